@@ -1,0 +1,199 @@
+"""The settings, validated. config/README.md describes each key.
+
+Cache keys leave out settings at their default, so that a new setting does not orphan finished
+work. In return, a default in this file must never change: change config/config.yaml instead.
+"""
+
+import difflib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import yaml
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from dflash.errors import UserError
+
+Auto = Literal["auto"]
+Texts = Annotated[list[str], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]
+Tiled = Annotated[int, Field(gt=0, multiple_of=128)]  # flex attention works in tiles of 128
+
+RECIPE_RATES = {"fast": 5e-3, "paper": 6e-4}
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
+
+
+class TargetConfig(Section):
+    model: str = Field(min_length=1)
+    revision: str = "main"
+    thinking: bool = False
+
+
+class DataConfig(Section):
+    sources: Texts = []
+    self_prompts: NonNegativeInt = 0
+    openers: Texts = Field(default=[""], min_length=1)
+    self_prompt_tokens: PositiveInt = 64
+    replies: Literal["generate", "keep"] = "generate"
+    max_new_tokens: int = Field(default=256, ge=2)
+    max_length: int = Field(default=3072, ge=8)
+    temperature: NonNegativeFloat = 0.0
+    validation_fraction: float = Field(default=0.02, gt=0, lt=1)
+    max_dropped_fraction: float = Field(default=0.5, ge=0, le=1)
+    seed: NonNegativeInt = 0
+
+
+class DrafterConfig(Section):
+    architecture: Literal["dflash"] = "dflash"
+    layers: PositiveInt = 5
+    block_size: int = Field(default=16, ge=2, le=128)
+    target_layers: Auto | Annotated[list[NonNegativeInt], Field(min_length=1)] = "auto"
+    mask_token_id: Auto | NonNegativeInt = "auto"
+    intermediate_size: Auto | PositiveInt = "auto"
+
+    @field_validator("target_layers")
+    @classmethod
+    def _ascending(cls, layers: Auto | list[int]) -> Auto | list[int]:
+        return layers if layers == "auto" else sorted(set(layers))
+
+
+class TrainConfig(Section):
+    recipe: Literal["fast", "paper"] = "fast"
+    steps: PositiveInt = 1000
+    lr: Auto | PositiveFloat = "auto"
+    rows_per_step: PositiveInt = 1
+    row_tokens: Tiled = 12288
+    row_slots: Tiled = 32768
+    compile: Auto | bool = "auto"
+    log_every: PositiveInt = 10
+    validate_every: PositiveInt = 100
+    validation_rows: PositiveInt = 4
+    checkpoint_every: PositiveInt = 100
+    keep_checkpoints: int = Field(default=2, ge=2)
+
+    @property
+    def peak_lr(self) -> float:
+        return RECIPE_RATES[self.recipe] if self.lr == "auto" else self.lr
+
+
+class TopologyConfig(Section):
+    mode: Literal["auto", "cached", "streaming"] = "auto"
+    targets: Auto | PositiveInt = "auto"
+    drafters: Auto | PositiveInt = "auto"
+    gpus: Auto | NonNegativeInt = "auto"
+    nodes: PositiveInt = 1
+    node_command: str = ""
+    spool_dir: str = ""
+    spool_gib: PositiveFloat = 8.0
+    restarts: NonNegativeInt = 2
+    stall_seconds: PositiveFloat = 600.0
+
+
+class EvaluateConfig(Section):
+    sources: Texts = Field(default=["bundled"], min_length=1)
+    max_prompts: PositiveInt = 200
+    max_new_tokens: int = Field(default=128, ge=2)
+    timed_prompts: PositiveInt = 2
+    temperature: NonNegativeFloat = 0.0
+
+
+class Config(Section):
+    name: str
+    seed: NonNegativeInt = 0
+    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    target: TargetConfig
+    data: DataConfig = DataConfig()
+    drafter: DrafterConfig = DrafterConfig()
+    train: TrainConfig = TrainConfig()
+    topology: TopologyConfig = TopologyConfig()
+    evaluate: EvaluateConfig = EvaluateConfig()
+
+    @field_validator("name")
+    @classmethod
+    def _folder_name(cls, name: str) -> str:
+        plain = name[:1].isalnum() and all(c.isalnum() or c in "._-" for c in name)
+        if not plain or name.lower() in ("cache", "index.html", "readme.md"):
+            raise ValueError(
+                "it names a folder in results/: start with a letter or digit, go on with those "
+                "or . _ -, and avoid 'cache', 'index.html' and 'README.md'"
+            )
+        return name
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        data = self.data
+        if not data.sources and not data.self_prompts:
+            raise ValueError("there is no data: set data.sources, or data.self_prompts above 0")
+        if data.max_length > self.train.row_tokens:
+            raise ValueError(
+                f"a conversation (data.max_length: {data.max_length}) must fit in a row "
+                f"(train.row_tokens: {self.train.row_tokens}): lower the first or raise the second"
+            )
+        return self
+
+
+def parse_config(settings: Mapping[str, Any]) -> Config:
+    try:
+        return Config.model_validate(settings)
+    except ValidationError as error:
+        problems: dict[str, list[str]] = {}
+        for problem in error.errors():
+            key, advice = _explain(problem)
+            problems.setdefault(key, []).append(advice)
+        lines = [f"  {key}: {'; or '.join(advice)}" for key, advice in problems.items()]
+        heading = "The config is not valid (config/README.md describes every key):"
+        raise UserError("\n".join([heading, *lines])) from None
+
+
+def read_config(paths: Sequence[Path]) -> Config:
+    """Stack YAML files as Snakemake does: later ones win, key by key."""
+    settings: dict[str, Any] = {}
+    for path in paths:
+        try:
+            overlay = yaml.safe_load(path.read_bytes()) or {}
+        except (OSError, yaml.YAMLError) as error:
+            raise UserError(f"Cannot read the config {path}: {error}") from None
+        if not isinstance(overlay, dict):
+            raise UserError(f"{path} must hold lines of `key: value`, as config/config.yaml does.")
+        for key, value in overlay.items():
+            both = isinstance(value, dict) and isinstance(settings.get(key), dict)
+            settings[key] = settings[key] | value if both else value
+    return parse_config(settings)
+
+
+def known_keys() -> list[str]:
+    keys = []
+    for name, field in Config.model_fields.items():
+        inner = getattr(field.annotation, "model_fields", None)
+        keys += [f"{name}.{key}" for key in inner] if inner else [name]
+    return keys
+
+
+def _explain(problem: Mapping[str, Any]) -> tuple[str, str]:
+    """The dotted key of a validation problem, and what to do about it."""
+    parts = [str(part) for part in problem["loc"]]
+    key = ".".join(parts[:1] if parts[:1] and parts[0] in known_keys() else parts[:2])
+    if problem["type"] == "extra_forbidden":
+        misplaced = [known for known in known_keys() if known.endswith(f".{parts[-1]}")]
+        candidates = misplaced or [*known_keys(), *Config.model_fields]
+        nearest = difflib.get_close_matches(key, candidates, n=1, cutoff=0)[0]
+        return key, f"unknown key; the nearest known one is {nearest}"
+    if problem["type"] == "value_error":
+        return key or "config", str(problem["ctx"]["error"])
+    if problem["type"] == "missing":
+        return key, "must be set"
+    return key, f"{problem['msg'].replace('Input should', 'should')}, not {problem['input']!r}"

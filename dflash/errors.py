@@ -1,0 +1,42 @@
+"""Errors that are shown without a traceback."""
+
+import errno
+from pathlib import Path
+
+
+class UserError(Exception):
+    """Something that the user can mend. The message names the cause and the remedy."""
+
+
+class Damaged(UserError):
+    """A stored file that is missing, cut short or changed."""
+
+    def __init__(self, path: Path, cause: str) -> None:
+        super().__init__(f"{path} is damaged ({cause}).")
+        self.path, self.cause = path, cause
+
+
+def check_version(path: Path, found: int, known: int) -> None:
+    if found > known:
+        raise UserError(
+            f"{path} has format version {found}, and this release reads up to {known}. "
+            "Upgrade dflash-workflow."
+        )
+
+
+def explain(error: BaseException) -> str | None:
+    """The message for an error that the user can mend, or None for one that is our fault."""
+    if isinstance(error, UserError):
+        return str(error)
+    full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+    if full or "No space left on device" in str(error):
+        return (
+            f"The disk is full ({error}). Free some space and run the same command again: "
+            "finished shards and checkpoints are kept."
+        )
+    if type(error).__name__ == "OutOfMemoryError":
+        return (
+            f"The GPU ran out of memory ({'.'.join(str(error).split('.')[:2])}). End other "
+            "programs on it, or lower train.row_slots and train.row_tokens."
+        )
+    return None

@@ -1,0 +1,57 @@
+"""A packed row on its device, ready for the drafter."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dflash.data.shards import Document
+from dflash.drafter.blocks import Blocks, Text
+from dflash.drafter.spec import DrafterSpec
+
+
+@dataclass(frozen=True)
+class Batch:
+    text: Text
+    states: Tensor  # [1, row tokens, taps * hidden]
+    blocks: Blocks
+
+
+@dataclass(frozen=True)
+class Batcher:
+    """Makes batches of one fixed shape."""
+
+    spec: DrafterSpec
+    row_tokens: int
+    row_slots: int
+    device: torch.device
+    dtype: torch.dtype
+
+    def batch(self, documents: Sequence[Document], block_size: int, seed: Sequence[int]) -> Batch:
+        text = Text.of(documents, self.row_tokens)
+        shape = self.row_tokens, self.spec.context_width * self.dtype.itemsize
+        staged = torch.empty(shape, dtype=torch.uint8, pin_memory=self.device.type == "cuda")
+        if documents:
+            parts = [document.states for document in documents if document.states is not None]
+            np.concatenate(parts, out=staged.numpy()[: text.length])
+        staged.numpy()[text.length :] = 0
+        states = staged.view(self.dtype)[None].to(self.device, non_blocking=True)
+        anchors = text.draw_anchors(self.row_slots // block_size, seed)
+        return Batch(text, states, self.blocks(text, anchors, block_size))
+
+    def blocks(self, text: Text, anchors: np.ndarray, block_size: int) -> Blocks:
+        mask = self.spec.mask_token_id
+        return Blocks.at(anchors, text, block_size, self.row_slots, mask, self.device)
+
+    def random(self, block_size: int, length: int, prompt: int) -> Batch:
+        """A row of random documents of `length` tokens, for warming up and for benchmarks."""
+        tokens = np.random.default_rng(0).integers(self.spec.vocab_size, size=self.row_tokens)
+        parts = [tokens[start : start + length] for start in range(0, self.row_tokens, length)]
+        documents = [Document(part, np.arange(len(part)) >= prompt) for part in parts]
+        text = Text.of(documents, self.row_tokens)
+        shape = self.row_tokens, self.spec.context_width
+        states = torch.randn(shape, device=self.device, dtype=self.dtype)[None]
+        anchors = text.draw_anchors(self.row_slots // block_size, (0,))
+        return Batch(text, states, self.blocks(text, anchors, block_size))

@@ -1,0 +1,122 @@
+"""Shards: conversations in Arrow IPC files, with or without the target's hidden states.
+
+Files are memory-mapped, and each conversation has its own checksum, so that reading one costs only
+its own bytes. docs/formats.md gives the layout.
+"""
+
+import bisect
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from dflash.errors import Damaged, check_version
+from dflash.runtime.files import atomic
+
+VERSION = 1
+SCHEMA = pa.schema(
+    [
+        ("tokens", pa.large_list(pa.int32())),
+        ("supervised", pa.large_list(pa.uint8())),
+        ("validation", pa.bool_()),
+        ("states", pa.large_binary()),
+        ("checksum", pa.uint64()),
+    ]
+)
+
+
+@dataclass(frozen=True)
+class Document:
+    tokens: np.ndarray  # int32 [length]
+    supervised: np.ndarray  # bool [length]: the target wrote this token, or would have
+    validation: bool = False
+    states: np.ndarray | None = None  # uint8 [length, bytes of a token's tapped states]
+
+    def checksum(self) -> int:
+        digest = xxhash.xxh3_64(bytes([self.validation]))
+        for array in (self.tokens, self.supervised, self.states):
+            if array is not None:
+                digest.update(np.ascontiguousarray(array).data)
+        return digest.intdigest()
+
+
+def write_shard(
+    path: Path, documents: Sequence[Document], states: np.ndarray | None = None, dtype: str = ""
+) -> None:
+    """`states` are the bytes of all the documents' states, in order: uint8 [tokens, bytes]."""
+    offsets = np.cumsum([0, *(len(document.tokens) for document in documents)], dtype=np.int64)
+    checksums = [
+        replace(document, states=None if states is None else states[start:end]).checksum()
+        for document, (start, end) in zip(documents, pairwise(offsets), strict=True)
+    ]
+    width = 0 if states is None else states.shape[1]
+    buffers = [None, pa.py_buffer(offsets * width), pa.py_buffer(b"" if states is None else states)]
+    columns = [
+        [document.tokens for document in documents],
+        [document.supervised.view(np.uint8) for document in documents],
+        [document.validation for document in documents],
+        pa.Array.from_buffers(pa.large_binary(), len(documents), buffers),
+        checksums,
+    ]
+    schema = SCHEMA.with_metadata({"version": str(VERSION), "dtype": dtype})
+    # States can be captured again, so after a power cut the checksums are enough.
+    with atomic(path, durable=states is None) as partial, pa.ipc.new_file(partial, schema) as file:
+        file.write_batch(pa.record_batch(columns, schema=schema))
+
+
+class Shard:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            with pa.memory_map(str(path)) as source:
+                batch = pa.ipc.open_file(source).get_batch(0)
+            batch.validate(full=True)
+            check_version(path, int(batch.schema.metadata[b"version"]), VERSION)
+            self._offsets = batch["tokens"].offsets.to_numpy()
+            self._tokens = batch["tokens"].values.to_numpy()
+            self._supervised = batch["supervised"].values.to_numpy().view(bool)
+            self._states, self._checksums = batch["states"], batch["checksum"].to_numpy()
+            self.validation = np.array(batch["validation"].to_pylist(), bool)
+        except (pa.ArrowException, OSError, ValueError, LookupError, TypeError) as error:
+            raise Damaged(path, str(error)) from None
+        self.lengths = np.diff(self._offsets)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __iter__(self) -> Iterator[Document]:
+        return (self[index] for index in range(len(self)))
+
+    def __getitem__(self, index: int) -> Document:
+        span = slice(*self._offsets[index : index + 2])
+        try:
+            raw = np.frombuffer(self._states[index].as_buffer(), np.uint8)
+            states = raw.reshape(self.lengths[index], -1) if len(raw) else None
+        except (ValueError, TypeError) as error:
+            raise Damaged(self.path, str(error)) from None
+        validation = bool(self.validation[index])
+        document = Document(self._tokens[span], self._supervised[span], validation, states)
+        if document.checksum() != self._checksums[index]:
+            raise Damaged(self.path, f"conversation {index} does not match its checksum")
+        return document
+
+
+class Shards:
+    """Several shards read as one list of documents. `starts` numbers each shard's first one."""
+
+    def __init__(self, paths: Sequence[Path], starts: Sequence[int]) -> None:
+        self.paths, self.starts = paths, starts
+        self._open = lru_cache(maxsize=4096)(Shard)
+
+    def __getitem__(self, index: int) -> Document:
+        shard = bisect.bisect_right(self.starts, index) - 1
+        return self._open(self.paths[shard])[index - self.starts[shard]]
+
+
+def shard_path(folder: Path, number: int) -> Path:
+    return folder / f"shard-{number:06d}.arrow"

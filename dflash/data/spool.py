@@ -1,0 +1,70 @@
+"""The spool: a bounded ring of shards between one node's target ranks and its drafter ranks.
+
+Rows are numbered in the order of the plan. Row n takes the place of row n - slots, and may be
+written only once that one has been read. So the limit holds without a lock, and the oldest unread
+row is never kept out by later ones.
+"""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from dflash.config import Config
+from dflash.errors import UserError
+from dflash.runtime.files import write_text
+
+POLL_SECONDS = 0.005
+MOST_SLOTS = 256  # running further ahead gains nothing
+
+
+def row_bytes(config: Config, token_bytes: int) -> int:
+    """An upper bound on a row's shard. Tokens, masks, offsets and checksums add little."""
+    return config.train.row_tokens * (token_bytes + 24) + 8192
+
+
+def spool_slots(config: Config, token_bytes: int) -> int:
+    slots = int(config.topology.spool_gib * 2**30) // row_bytes(config, token_bytes)
+    if not slots:
+        raise UserError(
+            f"One row of hidden states takes {row_bytes(config, token_bytes) / 2**30:.3g} GiB. "
+            "Raise topology.spool_gib to several times that."
+        )
+    return min(slots, MOST_SLOTS)
+
+
+@dataclass(frozen=True)
+class Spool:
+    folder: Path
+    slots: int
+
+    def start(self, done: int) -> None:
+        """Tell the targets how many steps the drafters' checkpoint holds."""
+        write_text(self.folder / "start", str(done), durable=False)
+
+    def wait_for_start(self) -> int:
+        return int(_wait_for(self.folder / "start").read_text())
+
+    def reserve(self, number: int) -> Path:
+        """Wait until there is room for this row, and give the path to write it to."""
+        if number >= self.slots:
+            _wait_for(self.folder / f"room-{number}").unlink()
+        return self._path(number)
+
+    @contextmanager
+    def take(self, number: int) -> Iterator[Path]:
+        """Wait for this row's shard, lend it, and then pass its place on."""
+        path = _wait_for(self._path(number))
+        yield path
+        path.unlink()
+        (self.folder / f"room-{number + self.slots}").touch()
+
+    def _path(self, number: int) -> Path:
+        return self.folder / f"row-{number}.arrow"
+
+
+def _wait_for(path: Path) -> Path:
+    while not path.exists():  # a writer that never comes is the supervisor's to notice
+        time.sleep(POLL_SECONDS)
+    return path

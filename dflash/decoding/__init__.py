@@ -1,0 +1,1 @@
+"""One batched engine for plain and speculative decoding."""

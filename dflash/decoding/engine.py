@@ -1,0 +1,197 @@
+"""Batched decoding. Plain decoding is speculative decoding with a block of one.
+
+Drafts are greedy. The target chooses its own token at every slot, and a draft stands as long as it
+equals that choice. Every committed token is thus the target's, greedy or sampled; for such drafts
+this is the same as rejection sampling.
+"""
+
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dflash.decoding import graphs
+from dflash.decoding.cache import Cache, Extend, Prefill
+from dflash.decoding.proposer import Proposer
+from dflash.runtime.device import free_bytes, synchronize
+from dflash.target.model import Target
+from dflash.target.padding import pad, token_budget
+
+MAX_ROWS = {"cpu": 256, "cuda": 4096}  # larger batches are no faster
+SHRINK_AT = 0.8  # finished rows leave the batch when only this share is still going
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Sequence[int]
+    max_new_tokens: int
+    seed: tuple[int, ...] = (0,)  # a sampled reply follows from this, whatever its batch
+
+
+@dataclass(frozen=True)
+class Reply:
+    tokens: list[int]  # with the stop token, if one came
+    commits: list[int]  # tokens committed by each check; the prefill's one is not among them
+
+
+@dataclass
+class Rows:
+    """The sequences being decoded. A step changes these tensors in place."""
+
+    index: Tensor  # [rows] which request
+    anchor: Tensor  # [rows] position of the last committed token
+    limit: Tensor  # [rows] last position that may be written
+    tokens: Tensor  # [rows, length]
+    draws: Tensor  # [rows, length] the uniform number that samples the token after a position
+    commits: Tensor  # [rows, length] tokens committed by the check that started at a position
+
+    def take(self, which: Tensor | slice) -> "Rows":
+        return Rows(*(tensor[which] for tensor in vars(self).values()))
+
+
+@dataclass
+class Engine:
+    target: Target
+    stop_tokens: Collection[int]
+    temperature: float = 0.0
+    proposer: Proposer | None = None
+    on_step: Callable[[int], None] = lambda rows: None  # told how many rows took the step
+    step_seconds: float = field(default=0.0, init=False)  # all time in steps, without prefill
+
+    def __post_init__(self) -> None:
+        self.device = self.target.device
+        self.block = self.proposer.drafter.spec.block_size if self.proposer else 1
+        self.is_stop = torch.zeros(len(self.target.tables.head), dtype=torch.bool)
+        self.is_stop[list(self.stop_tokens)] = True
+        self.is_stop = self.is_stop.to(self.device)
+        self.recorded = self.device.type == "cuda" and self._can_record()
+
+    def decode(self, requests: Sequence[Request]) -> list[Reply]:
+        """Answer the requests, in batches of similar length that fit the device."""
+        order = sorted(range(len(requests)), key=lambda i: -len(requests[i].prompt))
+        new_tokens = max((request.max_new_tokens for request in requests), default=0)
+        replies: dict[int, Reply] = {}
+        while order:
+            fit = self.rows_that_fit(len(requests[order[0]].prompt) + new_tokens)
+            size = -(-len(order) // -(-len(order) // fit))  # equal batches
+            batch, order = order[:size], order[size:]
+            for index, reply in self._decode_batch([requests[i] for i in batch]):
+                replies[batch[index]] = reply
+        return [replies[i] for i in range(len(requests))]
+
+    def rows_that_fit(self, length: int) -> int:
+        cache = (length + self.block) * self.target.cache_bytes_per_token
+        logits = self.block * len(self.is_stop) * (12 if self.temperature else 4)
+        most = MAX_ROWS[self.device.type] // max(1, self.block // 4)
+        return max(1, min(most, free_bytes(self.device) // 2 // (cache + logits)))
+
+    @torch.inference_mode()
+    def _decode_batch(self, requests: list[Request]) -> Iterator[tuple[int, Reply]]:
+        rows = self._new_rows(requests)
+        caches = Cache(*rows.tokens.shape), Cache(*rows.tokens.shape)  # target's, drafter's
+        self._prefill(rows, caches, [len(request.prompt) for request in requests])
+        while True:
+            finished = self._finished(rows)
+            yield from _replies(rows.take(finished), requests)
+            if finished.all():
+                return
+            rows = _shrink(rows, caches, finished)
+            step: Callable[[], None] = partial(self._step, rows, caches)
+            if self.recorded:
+                step = graphs.record(step)
+            synchronize(self.device)
+            start = time.perf_counter()
+            while (going := int((~self._finished(rows)).sum())) > SHRINK_AT * len(rows.index):
+                step()
+                self.on_step(going)
+            self.step_seconds += time.perf_counter() - start
+
+    def _step(self, rows: Rows, caches: tuple[Cache, Cache]) -> None:
+        """Check one block in each row, and commit what stands."""
+        anchor = rows.anchor[:, None]
+        positions = anchor + torch.arange(self.block, device=self.device)
+        span = caches[0].length if self.recorded else int(positions.max()) + 1
+        block = rows.tokens.gather(1, anchor)
+        drafter_cache = Extend(caches[1], positions, span, causal=False)
+        if self.proposer:
+            block = self.proposer.propose(block, drafter_cache)
+        hidden, tapped = self.target.forward(block, positions, Extend(caches[0], positions, span))
+        if self.proposer:
+            self.proposer.remember(tapped, positions, drafter_cache)
+        chosen = self._choose(hidden, rows.draws.gather(1, positions))
+        stands = (block[:, 1:] == chosen[:, :-1]) & ~self.is_stop[chosen[:, :-1]]
+        count = (stands.cumprod(1).sum(1) + 1).minimum(rows.limit - rows.anchor)
+        count *= ~self._finished(rows)
+        rows.tokens.scatter_(1, positions + 1, chosen)
+        rows.commits.scatter_(1, anchor, count[:, None])
+        rows.anchor += count
+
+    def _prefill(self, rows: Rows, caches: tuple[Cache, Cache], lengths: list[int]) -> None:
+        """Read the prompts, longest first, and commit each one's first token."""
+        first = 0
+        while first < len(lengths):
+            width = lengths[first]
+            part = rows.take(slice(first, first + max(1, token_budget(self.device) // width)))
+            positions = torch.arange(width, device=self.device)[None]
+            hidden, tapped = self.target.forward(
+                part.tokens[:, :width], positions, Prefill(caches[0], first)
+            )
+            if self.proposer:
+                self.proposer.remember(tapped, positions, Prefill(caches[1], first))
+            anchor = part.anchor[:, None]
+            last = hidden.take_along_dim(anchor[:, :, None], 1)
+            part.tokens.scatter_(1, anchor + 1, self._choose(last, part.draws.gather(1, anchor)))
+            part.anchor += 1
+            first += len(anchor)
+            self.on_step(len(anchor))
+
+    def _choose(self, hidden: Tensor, draws: Tensor) -> Tensor:
+        logits = self.target.logits(hidden)
+        if not self.temperature:
+            return logits.max(-1).indices  # on a CPU, three times as fast as argmax
+        mass = logits.float().div_(self.temperature).softmax(-1).cumsum_(-1)
+        chosen = torch.searchsorted(mass, draws[..., None] * mass[..., -1:], right=True)
+        return chosen[..., 0].clamp_(max=mass.shape[-1] - 1)
+
+    def _finished(self, rows: Rows) -> Tensor:
+        last = rows.tokens.gather(1, rows.anchor[:, None])[:, 0]
+        return self.is_stop[last] | (rows.anchor >= rows.limit)
+
+    def _new_rows(self, requests: list[Request]) -> Rows:
+        ends = np.array([len(request.prompt) - 1 for request in requests])
+        limits = ends + [request.max_new_tokens for request in requests]
+        length = -(-(int(limits.max()) + self.block + 1) // 16) * 16  # kernels like multiples of 16
+        tokens = pad([request.prompt for request in requests], length)
+        draws = np.zeros(tokens.shape, np.float32)
+        if self.temperature:
+            for row, end, request in zip(draws, ends, requests, strict=True):
+                row[end:] = np.random.default_rng(request.seed).random(length - end, np.float32)
+        arrays = np.arange(len(requests)), ends, limits, tokens, draws, np.zeros_like(tokens)
+        return Rows(*(torch.from_numpy(array).to(self.device) for array in arrays))
+
+    @torch.inference_mode()
+    def _can_record(self) -> bool:
+        self.recorded = True
+        rows = self._new_rows([Request([0], 1)])
+        caches = Cache(*rows.tokens.shape), Cache(*rows.tokens.shape)
+        return graphs.can_record(partial(self._step, rows, caches))
+
+
+def _shrink(rows: Rows, caches: tuple[Cache, Cache], finished: Tensor) -> Rows:
+    """Move the last unfinished rows into the places of finished ones, and cut the batch there."""
+    going = int((~finished).sum())
+    holes, movers = finished[:going].nonzero()[:, 0], (~finished[going:]).nonzero()[:, 0] + going
+    for tensor in [*vars(rows).values(), *caches[0].tensors(), *caches[1].tensors()]:
+        tensor[holes] = tensor[movers]
+    return rows.take(slice(going))
+
+
+def _replies(rows: Rows, requests: list[Request]) -> Iterator[tuple[int, Reply]]:
+    columns = (t.cpu().numpy() for t in (rows.index, rows.anchor, rows.tokens, rows.commits))
+    for index, anchor, tokens, commits in zip(*columns, strict=True):
+        written = tokens[len(requests[index].prompt) : anchor + 1]
+        yield index, Reply(written.tolist(), commits[commits > 0].tolist())

@@ -1,0 +1,42 @@
+"""CUDA graphs: a decoding step is a thousand small kernels, slower to launch than to run."""
+
+import logging
+import warnings
+from collections.abc import Callable
+from functools import cache
+
+import torch
+
+log = logging.getLogger(__name__)
+
+
+def can_record(probe: Callable[[], object]) -> bool:
+    """Run `probe`, and say whether it never waits for the GPU, as a router of experts may."""
+    stream = _stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        probe()  # lets libraries set themselves up on this stream
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            probe()
+        except RuntimeError as error:
+            log.info("Decoding without CUDA graphs: %s", error)
+            return False
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+            stream.synchronize()
+    return True
+
+
+def record(step: Callable[[], None]) -> Callable[[], None]:
+    """A function that repeats the kernels of `step`, which has not been run by recording it."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=_stream(), capture_error_mode="thread_local"):
+        step()
+    return graph.replay
+
+
+@cache
+def _stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()

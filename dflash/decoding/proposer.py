@@ -1,0 +1,34 @@
+"""The drafter's part in decoding: it remembers the target's states, and proposes blocks."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dflash.decoding.cache import Extend, Prefill
+from dflash.drafter.model import Drafter
+from dflash.target.tables import Tables
+
+
+@dataclass
+class Proposer:
+    drafter: Drafter
+    tables: Tables
+
+    def remember(self, tapped: list[Tensor], positions: Tensor, cache: Prefill | Extend) -> None:
+        context = self.drafter.context(torch.cat(tapped, -1))
+        rope = self.drafter.rope(positions)
+        for index, layer in enumerate(self.drafter.layers):
+            cache.store(index, *layer.self_attn.keys_and_values(context, rope))
+
+    def propose(self, anchors: Tensor, cache: Extend) -> Tensor:
+        """From anchors [rows, 1] to whole blocks [rows, block]: each anchor, then its drafts."""
+        spec = self.drafter.spec
+        tokens = F.pad(anchors, (0, spec.block_size - 1), value=spec.mask_token_id)
+        x, rope = self.tables.embedding[tokens], self.drafter.rope(cache.positions)
+        for index, layer in enumerate(self.drafter.layers):
+            x = layer(x, None, rope, partial(cache.attend, index))
+        drafts = (self.drafter.norm(x[:, 1:]) @ self.tables.head.T).max(-1).indices
+        return torch.cat([anchors, drafts], 1)

@@ -1,0 +1,1 @@
+"""The drafter: its shape, its layers, its loss and its serving format."""

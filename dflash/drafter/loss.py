@@ -1,0 +1,64 @@
+"""Cross-entropy over the full vocabulary, without ever holding all logits, and the slots' weights.
+
+The head is frozen, so a slot's gradient is known as soon as its logits are: the head's rows
+averaged under the softmax, less the label's row. It is kept in place of the logits, and scaled by
+the slot's weight in the backward pass. Nothing is computed twice.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Softmax = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+
+DPACE_ALPHA = 0.5
+
+
+def softmax(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """The probabilities, and each label's negative log-probability."""
+    probabilities = logits.softmax(-1)
+    right = probabilities.gather(1, labels[:, None])[:, 0].float()
+    return probabilities, -right.clamp(min=1e-37).log()
+
+
+class CrossEntropy(torch.autograd.Function):
+    """From hidden [slots, width] to each slot's loss, `chunk` slots at a time."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, head: Tensor, labels: Tensor, chunk: int, softmax: Softmax
+    ) -> Tensor:
+        gradient, losses = head[labels], []
+        parts = (tensor.split(chunk) for tensor in (hidden.detach(), labels, gradient))
+        for rows, wanted, part in zip(*parts, strict=True):
+            probabilities, loss = softmax(rows @ head.T, wanted)
+            part.addmm_(probabilities, head, beta=-1)
+            losses.append(loss)
+        ctx.save_for_backward(gradient)
+        return torch.cat(losses)
+
+    @staticmethod
+    def backward(ctx: Any, weights: Tensor) -> tuple[Tensor | None, ...]:
+        (gradient,) = ctx.saved_tensors
+        return gradient * weights[:, None].to(gradient.dtype), None, None, None, None
+
+
+def chunk_size(slots: int) -> int:
+    """A sixteenth of a row divides the labelled slots of blocks of 4, 8 and 16 evenly."""
+    return min(max(slots // 16, 512), 2048)
+
+
+def decaying_weights(losses: Tensor, valid: Tensor) -> Tensor:
+    """The paper's exp(-(k - 1) / gamma) for slot k. Both inputs are [blocks, block size - 1]."""
+    gamma = float(np.interp(valid.shape[1] + 1, [8, 10, 16], [4, 5, 7]))
+    return valid * torch.exp(-torch.arange(valid.shape[1], device=valid.device) / gamma)
+
+
+def dpace_weights(losses: Tensor, valid: Tensor) -> Tensor:
+    """D-PACE (arXiv 2605.18810): a slot weighs as much as the accepted length that rests on it."""
+    smoothed = (1 - DPACE_ALPHA) * torch.exp(-losses.detach()) + DPACE_ALPHA
+    reached = smoothed.cumprod(1) * valid
+    return reached.flip(1).cumsum(1).flip(1)

@@ -1,0 +1,121 @@
+"""The DFlash drafter: Qwen3 layers whose queries come from a block of mask tokens, and whose keys
+and values also come from the target's hidden states.
+
+Parameters are named as in the export. They are cast to the input's dtype where they are used, so
+that fp32 weights compute in bf16. Who sees what is left to an `attend` function: masks over a
+packed row in training, a cache in decoding.
+"""
+
+from collections.abc import Callable
+from typing import cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dflash.drafter.spec import DrafterSpec
+
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # q, k, v: [rows, heads, tokens, head_dim]
+
+
+def project(x: Tensor, *maps: nn.Linear) -> Tensor:
+    """Apply several linear maps in one matrix product."""
+    weights = [linear.weight.to(x.dtype) for linear in maps]
+    return F.linear(x, torch.cat(weights) if len(maps) > 1 else weights[0])
+
+
+def rotate(x: Tensor, rope: Tensor) -> Tensor:
+    """RoPE. x: [rows, tokens, heads, head_dim]; rope: [rows, tokens, 1, head_dim]."""
+    (cos, sin), (low, high) = rope.chunk(2, -1), x.chunk(2, -1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(x.dtype)
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__()
+        self.weight, self.eps = nn.Parameter(torch.ones(width)), eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x.float(), self.weight.shape, self.weight.float(), self.eps).to(x.dtype)
+
+
+class Attention(nn.Module):
+    def __init__(self, spec: DrafterSpec) -> None:
+        super().__init__()
+        self.head_dim = spec.head_dim
+        self.q_proj = nn.Linear(spec.hidden_size, spec.heads * spec.head_dim, bias=False)
+        self.k_proj = nn.Linear(spec.hidden_size, spec.kv_heads * spec.head_dim, bias=False)
+        self.v_proj = nn.Linear(spec.hidden_size, spec.kv_heads * spec.head_dim, bias=False)
+        self.o_proj = nn.Linear(spec.heads * spec.head_dim, spec.hidden_size, bias=False)
+        self.q_norm = RMSNorm(spec.head_dim, spec.norm_eps)
+        self.k_norm = RMSNorm(spec.head_dim, spec.norm_eps)
+
+    def keys_and_values(self, x: Tensor, rope: Tensor) -> tuple[Tensor, Tensor]:
+        k, v = project(x, self.k_proj, self.v_proj).unflatten(-1, (-1, self.head_dim)).chunk(2, 2)
+        return rotate(self.k_norm(k), rope).transpose(1, 2), v.transpose(1, 2)
+
+    def forward(self, x: Tensor, context: Tensor | None, rope: Tensor, attend: Attend) -> Tensor:
+        q = project(x, self.q_proj).unflatten(-1, (-1, self.head_dim))
+        q = rotate(self.q_norm(q), rope[:, -x.shape[1] :]).transpose(1, 2)
+        k, v = self.keys_and_values(x if context is None else torch.cat([context, x], 1), rope)
+        return project(attend(q, k, v).transpose(1, 2).flatten(2), self.o_proj)
+
+
+class MLP(nn.Module):
+    def __init__(self, spec: DrafterSpec) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(spec.hidden_size, spec.intermediate_size, bias=False)
+        self.up_proj = nn.Linear(spec.hidden_size, spec.intermediate_size, bias=False)
+        self.down_proj = nn.Linear(spec.intermediate_size, spec.hidden_size, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up = project(x, self.gate_proj, self.up_proj).chunk(2, -1)
+        return project(F.silu(gate) * up, self.down_proj)
+
+
+class Layer(nn.Module):
+    def __init__(self, spec: DrafterSpec) -> None:
+        super().__init__()
+        self.input_layernorm = RMSNorm(spec.hidden_size, spec.norm_eps)
+        self.self_attn = Attention(spec)
+        self.post_attention_layernorm = RMSNorm(spec.hidden_size, spec.norm_eps)
+        self.mlp = MLP(spec)
+
+    def forward(self, x: Tensor, context: Tensor | None, rope: Tensor, attend: Attend) -> Tensor:
+        """x: [rows, slots, hidden]. `rope` covers the context, if any, and then the slots."""
+        x = x + self.self_attn(self.input_layernorm(x), context, rope, attend)
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+
+class Drafter(nn.Module):
+    context_scale: Tensor
+
+    def __init__(self, spec: DrafterSpec) -> None:
+        super().__init__()
+        self.spec = spec
+        self.fc = nn.Linear(spec.context_width, spec.hidden_size, bias=False)
+        self.hidden_norm = RMSNorm(spec.hidden_size, spec.norm_eps)
+        self.layers = cast(list[Layer], nn.ModuleList(Layer(spec) for _ in range(spec.layers)))
+        self.norm = RMSNorm(spec.hidden_size, spec.norm_eps)
+        # A fixed factor for each channel of the context. The export folds it into fc.
+        self.register_buffer("context_scale", torch.ones(spec.context_width))
+        for weight in self.parameters():
+            if weight.ndim == 2:
+                nn.init.normal_(weight, std=0.02)
+
+    def context(self, states: Tensor) -> Tensor:
+        """From the target's tapped states to what every layer attends to."""
+        weight = (self.fc.weight * self.context_scale).to(states.dtype)
+        return self.hidden_norm(F.linear(states, weight))
+
+    def rope(self, positions: Tensor) -> Tensor:
+        steps = torch.arange(0, self.spec.head_dim, 2, device=positions.device)
+        angles = positions[:, :, None, None] / self.spec.rope_theta ** (steps / self.spec.head_dim)
+        return torch.cat([angles.cos(), angles.sin()], -1)
+
+    def forward(self, x: Tensor, states: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        """Run many blocks over one context. `positions` are the context's, then the slots'."""
+        context, rope = self.context(states), self.rope(positions)
+        for layer in self.layers:
+            x = layer(x, context, rope, attend)
+        return self.norm(x)

@@ -1,0 +1,1 @@
+"""The target model: its files, its forward pass, and the work done with it."""

@@ -1,0 +1,92 @@
+"""The stored text and states of an experiment: opening them, and capturing what is missing."""
+
+import logging
+import shutil
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dflash.data.corpus import Corpus
+from dflash.data.shards import Shard, Shards, shard_path
+from dflash.errors import Damaged, UserError
+from dflash.experiment import Experiment
+from dflash.runtime.files import read_json, write_json
+from dflash.runtime.launch import launch, throughput
+from dflash.runtime.topology import target_layout
+
+log = logging.getLogger(__name__)
+
+SHARD_BYTES = 2**28
+SHARD_DOCUMENTS = 256
+USABLE_DISK = 0.9  # checkpoints and exports need the rest
+
+
+def open_corpus(experiment: Experiment) -> Corpus:
+    return Corpus(experiment.folder("generate"), experiment.record("generate")["shards"])
+
+
+def open_states(experiment: Experiment) -> Shards:
+    folder = experiment.folder("capture")
+    starts = read_json(folder / "plan.json")["starts"]
+    return Shards([shard_path(folder, number) for number in range(len(starts))], starts)
+
+
+def write_plan(experiment: Experiment) -> None:
+    """Divide the corpus into shards. Shards of another corpus, from before `-R generate`, go."""
+    folder, digest = experiment.folder("capture"), experiment.record("generate")["digest"]
+    if (folder / "plan.json").exists() and read_json(folder / "plan.json")["digest"] == digest:
+        return
+    for stale in folder.glob("shard-*"):
+        stale.unlink()
+    starts, size = [0], 0
+    for index, length in enumerate(open_corpus(experiment).lengths.tolist()):
+        if size >= SHARD_BYTES or index - starts[-1] == SHARD_DOCUMENTS:
+            starts.append(index)
+            size = 0
+        size += length * experiment.token_bytes
+    write_json(folder / "plan.json", {"version": 1, "digest": digest, "starts": starts})
+
+
+def missing_shards(experiment: Experiment, thorough: bool = False) -> dict[int, int]:
+    """The number and tokens of each shard to capture. `thorough` reads every byte of the others."""
+    states, missing = open_states(experiment), {}
+    sizes = np.add.reduceat(open_corpus(experiment).lengths, states.starts).tolist()
+    for number, path in enumerate(states.paths):
+        if not path.exists() or not _is_whole(path, thorough):
+            missing[number] = sizes[number]
+    return missing
+
+
+def lack_of_space(experiment: Experiment, needed: int) -> str | None:
+    """What to tell the user if so many bytes of states would not fit the disk."""
+    free = shutil.disk_usage(experiment.results).free
+    if needed <= USABLE_DISK * free:
+        return None
+    return (
+        f"The hidden states need {needed / 2**30:,.1f} GiB, and the disk has {free / 2**30:,.1f} "
+        "GiB free. Free some space, or set topology.mode to streaming, which stores none."
+    )
+
+
+def capture_shards(experiment: Experiment, missing: dict[int, int]) -> dict[str, Any]:
+    """Capture these shards, if there are any, and give the speed."""
+    if not missing:
+        return {}
+    tokens, layout = sum(missing.values()), target_layout(experiment, len(missing))
+    if problem := lack_of_space(experiment, tokens * experiment.token_bytes):
+        raise UserError(problem)
+    modules, bar = {"target": "dflash.target.capturing"}, ("capture", tokens, "token")
+    return throughput(layout, launch(experiment, layout, modules, {"shards": list(missing)}, bar))
+
+
+def _is_whole(path: Path, thorough: bool) -> bool:
+    try:
+        shard = Shard(path)
+        if thorough:
+            list(shard)
+    except Damaged as error:
+        log.warning("%s It will be captured again.", error)
+        path.unlink()
+        return False
+    return True

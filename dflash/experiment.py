@@ -1,0 +1,127 @@
+"""An experiment: a validated config with all that planning resolved, and the paths of its files.
+
+The Snakefile loads this on every call, so it imports no torch.
+"""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from dflash.config import Config
+from dflash.drafter.spec import choose_taps
+from dflash.errors import UserError, check_version
+from dflash.runtime.files import read_json
+from dflash.target.files import TargetShape, model_folder
+
+RECORD_VERSION = 1
+STREAMING_GPUS = 8
+UNCACHED = ("export", "report")
+
+
+class Experiment(BaseModel):
+    config: Config
+    gpus: int  # on each node
+    dtype: Literal["bfloat16", "float32"]
+    revision: str  # the target's commit, or a hash of its folder
+    unresolved: str = ""  # why the revision is not known: validate's to report
+    keys: dict[str, str] = {}
+    forced: list[str] = []  # stages that Snakemake was told to run afresh
+    results: Path = Path("results")
+
+    @property
+    def streams(self) -> bool:
+        """Whether streaming is settled. If not, `auto` still turns to it when the disk is small."""
+        mode = self.config.topology.mode
+        return mode == "streaming" or (mode == "auto" and self.gpus >= STREAMING_GPUS)
+
+    @property
+    def compiles(self) -> bool:
+        return self.gpus > 0 or self.config.train.compile is True
+
+    @cached_property
+    def target_shape(self) -> TargetShape:
+        return TargetShape(**self.record("validate")["target"])
+
+    @cached_property
+    def target_folder(self) -> Path:
+        folder = Path(self.record("validate")["target_folder"])
+        return folder if folder.exists() else model_folder(self.config.target.model, self.revision)
+
+    @property
+    def token_bytes(self) -> int:
+        return self.state_bytes(self.target_shape)
+
+    def state_bytes(self, target: TargetShape) -> int:
+        """The size of one token's tapped states."""
+        taps = choose_taps(self.config.drafter, target.layers)
+        return len(taps) * target.hidden_size * (2 if self.dtype == "bfloat16" else 4)
+
+    @property
+    def home(self) -> Path:
+        return self.results / self.config.name
+
+    @property
+    def drafter(self) -> Path:
+        return self.home / "drafter"
+
+    @property
+    def stage_lock(self) -> Path:
+        return self.results / "cache" / "stage.lock"
+
+    def log(self, stage: str) -> Path:
+        return self.home / "logs" / f"{stage}.log"
+
+    def folder(self, stage: str) -> Path:
+        if stage in UNCACHED:
+            return self.home / "stages"
+        return self.results / "cache" / f"{stage}-{self.keys[stage]}"
+
+    def output(self, stage: str) -> Path:
+        """The one small file that Snakemake knows of a stage: its record, written last."""
+        if stage in UNCACHED:
+            return self.stamp(stage)
+        planned = stage == "capture" and self.streams
+        return self.folder(stage) / ("planned.json" if planned else "done.json")
+
+    def stamp(self, stage: str) -> Path:
+        """For a stage that writes under the experiment's name: tells whose files are there."""
+        return self.home / "stages" / f"{stage}-{self.keys[stage]}.json"
+
+    def kept_record(self, stage: str) -> Path | None:
+        """A copy that Snakemake does not delete, for stages whose work must not be done twice.
+
+        It deletes the output of a job that outlived it, taking that for incomplete.
+        """
+        lasting = stage in ("prepare", "generate", "train") or (
+            stage == "capture" and not self.streams
+        )
+        return self.folder(stage) / "record.json" if lasting else None
+
+    def record(self, stage: str) -> dict[str, Any]:
+        path = self.kept_record(stage) or self.output(stage)
+        try:
+            record = read_json(path)
+        except (OSError, ValueError):
+            raise UserError(
+                f"{path} is missing or unreadable. Run the stage {stage} first: with snakemake, "
+                f"add `-R {stage}`."
+            ) from None
+        check_version(path, record["version"], RECORD_VERSION)
+        return record
+
+    def reopen(self, stage: str) -> None:
+        """Mark a stage as unfinished. It goes on from whatever it has stored."""
+        for path in filter(None, (self.kept_record(stage), self.output(stage))):
+            path.unlink(missing_ok=True)
+
+    def clear_stamps(self, stage: str) -> None:
+        """Before a stage overwrites what an earlier config left under this name."""
+        for path in (self.home / "stages").glob(f"{stage}-*.json"):
+            path.unlink()
+
+    def link_metrics(self) -> None:
+        link = self.home / "metrics.jsonl"
+        link.unlink(missing_ok=True)
+        link.symlink_to(Path("..", "cache", self.folder("train").name, "metrics.jsonl"))

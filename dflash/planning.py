@@ -1,0 +1,142 @@
+"""From a config to an experiment: what `auto` means on this machine, and each stage's cache key.
+
+A key hashes the settings that change a stage's result, the content of its inputs, and the key of
+the stage before. Device counts, host names and logging intervals are in none that guards real work.
+"""
+
+import hashlib
+import json
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from pydantic import BaseModel
+
+from dflash.config import Config
+from dflash.data.sources import evaluation_files, training_files
+from dflash.errors import UserError
+from dflash.experiment import Experiment
+from dflash.runtime import machine
+from dflash.runtime.files import read_json, write_json
+from dflash.target import files
+
+PACKAGE = Path(__file__).parent
+TRAINING_CODE = ("drafter/[!s]*.py", "training/step.py", "data/plan.py")
+SHARD_FORMAT = 1  # raised only if shards that exist can no longer serve
+
+PREPARE_SETTINGS = {"replies", "max_length", "validation_fraction", "max_dropped_fraction", "seed"}
+ROW_SETTINGS = {"recipe", "row_tokens", "row_slots"}
+
+
+def plan_experiment(config: Config) -> Experiment:
+    gpus = len(machine.gpu_ids()) if config.topology.gpus == "auto" else config.topology.gpus
+    fastest = "bfloat16" if gpus or machine.cpu_has_bf16() else "float32"
+    experiment = Experiment.model_validate(
+        {
+            "config": config,
+            "gpus": gpus,
+            "dtype": fastest if config.dtype == "auto" else config.dtype,
+            "revision": config.target.revision,
+        }
+    )
+    memory = Memory(experiment.results / "cache" / "memory.json")
+    try:
+        experiment.revision = memory.revision(config.target.model, config.target.revision)
+    except UserError as error:  # a dry run needs no model
+        experiment.unresolved = str(error)
+    experiment.keys = _keys(experiment, memory)
+    memory.save()
+    return experiment
+
+
+def code_hash(*patterns: str) -> str:
+    paths = sorted(path for pattern in patterns for path in PACKAGE.glob(pattern))
+    return _hash(*(path.read_text(encoding="utf-8") for path in paths))
+
+
+def package_versions(*names: str) -> dict[str, str]:
+    versions = {}
+    for name in names:
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions
+
+
+def _keys(experiment: Experiment, memory: "Memory") -> dict[str, str]:
+    config, dtype = experiment.config, experiment.dtype
+    data, train, drafter = config.data, config.train, _set(config.drafter)
+    target = experiment.revision, experiment.unresolved and config.target.model
+    sources = [memory.content(path) for path in training_files(config)]
+    prompts = {name: memory.content(path) for name, path in evaluation_files(config).items()}
+    device = machine.device_name(experiment.gpus) if experiment.gpus else "CPU"
+    tools = package_versions("torch", "triton", "transformers"), device
+
+    prepare = _hash(target, config.target.thinking, sources, _set(data, PREPARE_SETTINGS))
+    generate = _hash(prepare, dtype, _set(data, exclude={"sources"}))
+    capture = _hash(generate, config.drafter.target_layers, SHARD_FORMAT)
+    schedule = _set(train, ROW_SETTINGS | {"steps", "rows_per_step"}), train.peak_lr
+    trained = _hash(capture, config.seed, drafter, schedule)
+    shapes = drafter, _set(train, ROW_SETTINGS), experiment.compiles
+    warmup = _hash(tools, target, dtype, shapes, code_hash(*TRAINING_CODE, "warmup.py"))
+    ranks = _set(config.topology), experiment.gpus
+    decoding = code_hash("evaluate.py", "decoding/*.py", "drafter/serving.py")
+    evaluate = _hash(trained, tools, prompts, _set(config.evaluate, exclude={"sources"}), decoding)
+    card = config.target.model, code_hash("export.py", "drafter/serving.py", "reporting/card*")
+    return {
+        "validate": _hash(warmup, capture, ranks, config.target.model, code_hash("validate.py")),
+        "warmup": warmup,
+        "prepare": prepare,
+        "generate": generate,
+        "capture": capture,
+        "train": trained,
+        "export": _hash(trained, card),
+        "evaluate": evaluate,
+        "report": _hash(evaluate, card, code_hash("report.py", "reporting/*.*")),
+    }
+
+
+def _set(section: BaseModel, include: set[str] | None = None, **options: Any) -> dict[str, Any]:
+    return section.model_dump(include=include, exclude_defaults=True, **options)
+
+
+def _hash(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:12]
+
+
+class Memory:
+    """Remembers files' hashes by size and time, and hub revisions, so that planning is quick."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            self.known = read_json(path)
+        except (OSError, ValueError):
+            self.known = {}
+        self.loaded = dict(self.known)
+
+    def content(self, path: Path) -> str:
+        name, status = str(path.resolve()), path.stat()
+        stamp = [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+        if self.known.get(name, [None])[:-1] != stamp:
+            with path.open("rb") as file:
+                digest = hashlib.file_digest(file, xxhash.xxh3_128)
+            self.known[name] = [*stamp, digest.hexdigest()]
+        return self.known[name][-1]
+
+    def revision(self, model: str, revision: str) -> str:
+        """A branch keeps the commit that it had at first, so an upload retrains nothing unasked."""
+        if files.is_local(model):
+            folder = files.config_file(model, revision).parent
+            paths = sorted(path for pattern in files.PATTERNS for path in folder.glob(pattern))
+            return _hash({path.name: self.content(path) for path in paths})
+        name = f"{model}@{revision}"
+        if name not in self.known:
+            self.known[name] = files.config_file(model, revision).parent.name
+        return self.known[name]
+
+    def save(self) -> None:
+        if self.known != self.loaded:
+            with suppress(OSError):  # it only saves time
+                write_json(self.path, self.known, durable=False)

@@ -1,0 +1,157 @@
+"""One rank, as torchrun starts it: `python -m dflash.runtime.rank JOB_FOLDER`.
+
+Every device has its own process, because compiling in one thread breaks compiled calls in another.
+This module imports no torch, so the rank can choose its GPU first.
+"""
+
+import importlib
+import logging
+import os
+import shutil
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NoReturn
+
+from dflash.errors import Damaged, explain
+from dflash.runtime import machine
+from dflash.runtime.files import is_locked, try_lock
+from dflash.runtime.job import Job, Status, spool_prefix
+
+BEAT_SECONDS = 0.25
+
+
+class Rank:
+    def __init__(self, job: Job, number: int) -> None:
+        self.job, self.number, layout = job, number, job.layout
+        self.node, self.place = divmod(number, layout.ranks)
+        is_target = self.place < layout.targets
+        self.role = "target" if is_target else "drafter"
+        per_node = layout.targets if is_target else layout.drafters
+        self.local_index = self.place if is_target else self.place - layout.targets
+        self.index = self.node * per_node + self.local_index  # among the ranks of its role
+        self.peers = layout.nodes * per_node
+        self.threads = max(1, job.cores // layout.ranks)
+        self.spool = job.spool(self.node)
+        self.private_folder = job.folder / f"rank-{number}"
+        self.meeting = (job.folder / "drafters.store").resolve().as_uri()
+        where = f"process {os.getpid()} on {socket.gethostname()}"
+        self.status = Status(role=self.role, name=f"{self.role} rank {self.index} ({where})")
+        self._idle, self._since = False, time.monotonic()
+        self._clock = threading.Lock()
+
+    @property
+    def asked_to_stop(self) -> bool:
+        return self.job.stop_file.exists()
+
+    def tick(self) -> None:
+        """Show that the work is moving."""
+        self.status.ticks += 1
+
+    def report(self, done: int, note: str = "") -> None:
+        """This rank's part of the progress bar."""
+        self.status.done, self.status.note = done, note
+        self.tick()
+
+    @contextmanager
+    def with_peers(self, blocked: bool = True) -> Iterator[None]:
+        """Work that cannot end before other ranks do theirs: a stall here is not this rank's."""
+        self.status.blocked = blocked
+        yield
+        self.status.blocked = False
+        self.tick()
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Idle time, for want of rows or of room for them."""
+        self.account(idle=True)
+        with self.with_peers():
+            yield
+        self.account(idle=False)
+
+    def account(self, idle: bool | None = None) -> None:
+        """Book the time since the last call. Start-up, before the first tick, is not booked."""
+        with self._clock:
+            now = time.monotonic()
+            if self.status.ticks and self._idle:
+                self.status.waiting_seconds += now - self._since
+            elif self.status.ticks:
+                self.status.busy_seconds += now - self._since
+            self._since, self._idle = now, self._idle if idle is None else idle
+
+
+def main() -> NoReturn:
+    job = Job.model_validate_json((Path(sys.argv[1]) / "job.json").read_bytes())
+    rank = Rank(job, int(os.environ["RANK"]))
+    signal.signal(signal.SIGTERM, lambda *_: job.stop_file.touch())
+    file = try_lock(job.status_file(rank.number))
+    assert file, "two ranks have one number"
+    descriptor = os.open(file.name, os.O_WRONLY)
+    status, writing = rank.status, threading.Lock()
+    threading.Thread(target=_beat, args=(rank, descriptor, writing), daemon=True).start()
+    try:
+        _set_up(rank)
+        status.result = importlib.import_module(job.modules[rank.role]).work(rank) or {}
+        status.state = "finished"
+    except Exception as error:
+        traceback.print_exc()
+        message = explain(error)
+        status.error = (message or f"{type(error).__name__}: {error}")[:2000]
+        status.mendable = message is not None
+        status.damaged = error.path if isinstance(error, Damaged) else None
+        status.state = "failed"
+    with writing:
+        rank.account()
+        status.write(descriptor)
+        if status.state == "failed":
+            _end(rank)
+    # Peers may still need this rank's sockets, and its node's spool. The supervisor ends it.
+    threading.Event().wait()
+    raise AssertionError
+
+
+def _set_up(rank: Rank) -> None:
+    print(f"Started {rank.status.name}.", flush=True)
+    logger = logging.getLogger("dflash")
+    logger.setLevel(logging.INFO)
+    logger.addHandler(logging.FileHandler(rank.job.messages_file(rank.number), encoding="utf-8"))
+    if rank.job.layout.gpus and (gpus := machine.gpu_ids()[: rank.job.layout.gpus]):
+        # Compiled graphs name their device. So each rank's GPU is its cuda:0, as in warmup.
+        own = rank.place % len(gpus)
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[own:] + gpus[:own])
+    if rank.job.layout.targets and rank.job.layout.drafters:
+        for stale in rank.spool.parent.glob(f"{spool_prefix(rank.job.experiment)}*"):
+            if not stale.name.endswith(rank.job.folder.name):
+                shutil.rmtree(stale, ignore_errors=True)
+        rank.spool.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+
+def _beat(rank: Rank, descriptor: int, writing: threading.Lock) -> None:
+    """Keep the status fresh, and end the rank with its launcher, which torchrun would not do."""
+    launcher = os.getppid()
+    while os.getppid() == launcher and is_locked(rank.job.supervisor_lock):
+        with writing, suppress(OSError):
+            rank.status.beats += 1
+            rank.account()
+            rank.status.write(descriptor)
+        time.sleep(BEAT_SECONDS)
+    shutil.rmtree(rank.spool, ignore_errors=True)
+    _end(rank)
+
+
+def _end(rank: Rank) -> NoReturn:
+    """At once: threads and process groups may be waiting for ranks that are gone."""
+    with suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(0 if rank.status.state == "finished" else 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,89 @@
+"""What every stage does around its own work: the command line, a lock, a log and a record."""
+
+import argparse
+import logging
+import shutil
+import signal
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from dflash.config import read_config
+from dflash.errors import Damaged, UserError, explain
+from dflash.experiment import RECORD_VERSION, Experiment
+from dflash.planning import plan_experiment
+from dflash.runtime.files import PARTIAL, read_json, try_lock, write_json
+from dflash.runtime.progress import start_log
+
+log = logging.getLogger(__name__)
+
+Work = Callable[[Experiment], dict[str, Any]]
+
+
+def run_stage(stage: str, work: Work, copy_to: str = "") -> None:
+    """`work` gives the stage's record. `copy_to` names a copy of it under results/<name>/."""
+    parser = argparse.ArgumentParser(f"python -m dflash.{stage}", description=work.__doc__)
+    parser.add_argument("overlays", nargs="*", type=Path, help="laid over config/config.yaml")
+    parser.add_argument("--experiment", type=Path, help=argparse.SUPPRESS)  # from the workflow
+    arguments = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        if arguments.experiment:
+            experiment = Experiment.model_validate_json(arguments.experiment.read_bytes())
+        else:
+            experiment = plan_experiment(
+                read_config([Path("config/config.yaml"), *arguments.overlays])
+            )
+        _run(stage, work, experiment, copy_to)
+    except KeyboardInterrupt:
+        log.error("Stopped on request. Run the same command to go on.")
+        sys.exit(1)
+    except Exception as error:
+        message = explain(error)
+        log.error("Error: %s", message or error, exc_info=message is None)
+        sys.exit(1)
+
+
+def _run(stage: str, work: Work, experiment: Experiment, copy_to: str) -> None:
+    folder, kept = experiment.folder(stage), experiment.kept_record(stage)
+    folder.mkdir(parents=True, exist_ok=True)
+    # Ranks, their spool and the devices belong to one stage at a time.
+    lock = try_lock(experiment.stage_lock)
+    if not lock:
+        raise UserError("Another stage is running in this folder. Wait for it, or stop it.")
+    with lock:
+        start_log(stage, experiment.log(stage))
+        experiment.clear_stamps(stage)
+        if kept and kept.exists() and stage in experiment.forced:
+            kept.unlink()
+            shutil.rmtree(folder)
+            folder.mkdir()
+        if kept and kept.exists():
+            log.info("Reusing %s.", folder)
+            record = read_json(kept)
+        else:
+            for leftover in folder.glob(f"*{PARTIAL}"):
+                leftover.unlink()
+            start = time.perf_counter()
+            record = {"version": RECORD_VERSION, **_attempt(work, experiment)}
+            record["seconds"] = record.get("seconds", 0.0) + time.perf_counter() - start
+            log.info("Done in %.0f s.", record["seconds"])
+            if kept:
+                write_json(kept, record)
+        if copy_to:
+            write_json(experiment.home / copy_to, record)
+            write_json(experiment.stamp(stage), record)
+        write_json(experiment.output(stage), record)
+
+
+def _attempt(work: Work, experiment: Experiment) -> dict[str, Any]:
+    try:
+        return work(experiment)
+    except Damaged as error:  # text that an earlier stage wrote
+        for stage in ("prepare", "generate"):
+            if error.path.parent == experiment.folder(stage):
+                error.path.unlink(missing_ok=True)
+                experiment.reopen(stage)
+        raise UserError(f"{error} Run the same command again to write it anew.") from None

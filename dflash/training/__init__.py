@@ -1,0 +1,1 @@
+"""The training loop, and what feeds and records it."""

@@ -1,0 +1,83 @@
+"""Checkpoints: one safetensors file each, with a version and a checksum of everything in it."""
+
+import json
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from dflash.errors import Damaged, check_version
+from dflash.runtime.files import atomic
+
+log = logging.getLogger(__name__)
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    progress: dict[str, Any]  # with at least `step`
+    weights: dict[str, Tensor]
+    moments: dict[str, Tensor]
+
+
+def save(folder: Path, checkpoint: Checkpoint, keep: int) -> None:
+    tensors = {
+        f"{kind}:{name}": tensor.detach().cpu()
+        for kind in ("weights", "moments")
+        for name, tensor in getattr(checkpoint, kind).items()
+    }
+    progress = json.dumps(checkpoint.progress)
+    header = {"version": str(VERSION), "progress": progress, "checksum": _sum(progress, tensors)}
+    path = folder / f"step-{checkpoint.progress['step']:09d}.safetensors"
+    with atomic(path) as partial:
+        save_file(tensors, partial, header)
+    # Any later file is one that a resume found damaged.
+    kept = [other for other in _newest_first(folder) if other <= path][:keep]
+    for other in set(_newest_first(folder)) - set(kept):
+        other.unlink()
+
+
+def latest(folder: Path) -> Checkpoint | None:
+    """The newest checkpoint that is whole."""
+    for path in _newest_first(folder):
+        try:
+            return load(path)
+        except Damaged as error:
+            log.warning("%s Falling back to the checkpoint before it, or to the start.", error)
+    return None
+
+
+def load(path: Path) -> Checkpoint:
+    try:
+        with safe_open(path, "pt") as file:
+            header = file.metadata()
+            check_version(path, int(header["version"]), VERSION)
+            tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
+        if _sum(header["progress"], tensors) != header["checksum"]:
+            raise Damaged(path, "it does not match its checksum")
+    except (SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise Damaged(path, str(error)) from None
+    weights, moments = (
+        {name.removeprefix(kind): t for name, t in tensors.items() if name.startswith(kind)}
+        for kind in ("weights:", "moments:")
+    )
+    return Checkpoint(json.loads(header["progress"]), weights, moments)
+
+
+def _newest_first(folder: Path) -> list[Path]:
+    return sorted(folder.glob("step-*.safetensors"), reverse=True)
+
+
+def _sum(progress: str, tensors: dict[str, Tensor]) -> str:
+    digest = xxhash.xxh3_128(progress.encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        digest.update(tensor.flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()

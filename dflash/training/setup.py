@@ -1,0 +1,22 @@
+"""Building the trainer, alike in warmup and in every drafter rank, so that their graphs match."""
+
+import torch
+
+from dflash.data.batches import Batcher
+from dflash.drafter.model import Drafter
+from dflash.drafter.recipe import Recipe
+from dflash.drafter.spec import DrafterSpec
+from dflash.experiment import Experiment
+from dflash.target.tables import load_tables
+from dflash.training.step import Trainer
+
+
+def build(
+    experiment: Experiment, spec: DrafterSpec, device: torch.device
+) -> tuple[Trainer, Batcher]:
+    config, dtype = experiment.config, getattr(torch, experiment.dtype)
+    tables = load_tables(experiment.target_folder, experiment.target_shape.tied_head, device, dtype)
+    torch.manual_seed(config.seed)
+    drafter = Drafter(spec).to(device)  # drawn on the CPU: the same weights on any device
+    trainer = Trainer(drafter, tables, Recipe.of(config).fast, experiment.compiles)
+    return trainer, Batcher(spec, config.train.row_tokens, config.train.row_slots, device, dtype)

@@ -1,0 +1,108 @@
+"""One training step: gradients from a few rows, summed over ranks, then one update."""
+
+import math
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from dflash.data.batches import Batch
+from dflash.drafter import loss
+from dflash.drafter.attention import DenseAttention, SparseAttention
+from dflash.drafter.blocks import Blocks
+from dflash.drafter.model import Drafter
+from dflash.drafter.optimizer import Optimizer
+from dflash.target.tables import Tables
+
+MAX_GRADIENT_NORM = 1.0
+
+
+@dataclass(frozen=True)
+class Outcome:
+    loss: float
+    gradient_norm: float
+    tokens: int
+    stop: bool  # some rank was asked to stop
+
+    @property
+    def applied(self) -> bool:
+        return math.isfinite(self.loss) and math.isfinite(self.gradient_norm)
+
+
+class Trainer:
+    def __init__(self, drafter: Drafter, tables: Tables, fast: bool, compiled: bool) -> None:
+        self.drafter, self.tables = drafter, tables
+        self.optimizer = Optimizer(drafter, muon=fast, dtype=tables.head.dtype)
+        self.weigh = loss.dpace_weights if fast else loss.decaying_weights
+        self.attention = SparseAttention if tables.head.is_cuda else DenseAttention
+        self.softmax: loss.Softmax = loss.softmax
+        if compiled:
+            self._compile()
+        self.ranks = dist.get_world_size() if dist.is_initialized() else 1
+        self.model: nn.Module = drafter
+        if self.ranks > 1:
+            self.model = DistributedDataParallel(
+                drafter, broadcast_buffers=False, gradient_as_bucket_view=True, init_sync=False
+            )
+        self._sums = tables.head.new_zeros(2, dtype=torch.float32)  # weighted loss, weight
+        self._tokens = 0
+
+    def accumulate(self, batch: Batch, last: bool = True) -> None:
+        """Add a row's gradient. With a step's `last` row, the ranks exchange theirs."""
+        local = isinstance(self.model, DistributedDataParallel) and not last
+        with self.model.no_sync() if local else nullcontext():  # type: ignore[operator]
+            blocks = batch.blocks
+            hidden = self._hidden(self.model, batch.states, blocks)
+            chunk = loss.chunk_size(len(blocks.tokens))
+            losses = loss.CrossEntropy.apply(
+                hidden, self.tables.head, blocks.labels.flatten(), chunk, self.softmax
+            ).view_as(blocks.labels)
+            weights = self.weigh(losses, blocks.valid)
+            total = (losses * weights).sum()
+            total.backward()
+        self._sums += torch.stack([total.detach(), weights.sum()])
+        self._tokens += batch.text.length
+
+    def update(self, lr: float, stop: bool = False) -> Outcome:
+        """Divide by the weight of all ranks' slots, clip, and apply, unless it is not finite."""
+        gradients = [w.grad for w in self.drafter.parameters() if w.grad is not None]
+        counts = torch.tensor([self._tokens, stop], dtype=torch.float64)
+        sums = torch.cat([self._sums.double(), counts.to(self._sums.device, non_blocking=True)])
+        if self.ranks > 1:
+            dist.all_reduce(sums)
+        norm = nn.utils.get_total_norm(gradients)
+        total, weight, tokens, stops, size = torch.cat([sums, norm[None]]).tolist()
+        scale = self.ranks / (weight or 1.0)  # DDP gives the mean over ranks
+        outcome = Outcome(total / (weight or 1.0), size * scale, int(tokens), stops > 0)
+        if outcome.applied:
+            clip = MAX_GRADIENT_NORM / max(outcome.gradient_norm, MAX_GRADIENT_NORM)
+            torch._foreach_mul_(gradients, scale * clip)
+            self.optimizer.step(lr)
+        self.drafter.zero_grad()
+        self._sums.zero_()
+        self._tokens = 0
+        return outcome
+
+    def predict(self, states: Tensor, blocks: Blocks) -> Tensor:
+        """The drafted tokens [blocks, block size - 1], from the graphs that training compiled."""
+        hidden = self._hidden(self.drafter, states, blocks).detach()
+        chunks = hidden.split(loss.chunk_size(len(blocks.tokens)))
+        drafts = [(chunk @ self.tables.head.T).max(-1).indices for chunk in chunks]
+        return torch.cat(drafts).view_as(blocks.labels)
+
+    def _hidden(self, model: nn.Module, states: Tensor, blocks: Blocks) -> Tensor:
+        # With a gradient, the first layer's input is like the others', and shares their graph.
+        x = self.tables.embedding[blocks.tokens][None].requires_grad_()
+        attend = self.attention(blocks.sight, len(blocks.positions))
+        return blocks.predicting(model(x, states, blocks.positions[None], attend))
+
+    def _compile(self) -> None:
+        """Whole graphs of fixed shapes: whatever cannot be compiled is an error."""
+        options: dict = {"fullgraph": True, "dynamic": False}
+        for module in (*self.drafter.layers, self.drafter.norm):
+            module.compile(**options)
+        self.drafter.context = torch.compile(self.drafter.context, **options)  # type: ignore[method-assign]
+        self.softmax = torch.compile(loss.softmax, **options)

@@ -1,0 +1,58 @@
+# The default experiment: a small drafter for a small model, in about ten minutes on two cores.
+# config/README.md describes every key. To change some, put them in a file of your own:
+#   snakemake --cores all --configfile mine.yaml
+name: smollm2
+seed: 0
+
+target:
+  model: HuggingFaceTB/SmolLM2-135M-Instruct
+
+data:
+  sources: []
+  self_prompts: 768
+  # The target continues each of these as a user would: code, maths and chat in turn.
+  openers:
+    - "Write a Python function that"
+    - "A store sells"
+    - "Explain"
+    - "Complete this Python function:\n\ndef"
+    - "Tom has"
+    - "What"
+    - "Implement a function to"
+    - "Sarah bought"
+    - "Write a short"
+    - "from typing import List\n\n\ndef"
+    - "There are"
+    - "How can I"
+    - "Write a program that"
+    - "A farmer has"
+    - "Describe"
+    - "def"
+    - "If a"
+    - ""
+  replies: generate
+  max_new_tokens: 128
+  max_length: 1024
+
+drafter:
+  architecture: dflash
+  layers: 2
+  block_size: 8
+
+train:
+  recipe: fast
+  steps: 330
+  rows_per_step: 3
+  row_tokens: 1024
+  row_slots: 384
+  checkpoint_every: 100
+
+topology:
+  mode: auto
+  targets: auto
+  drafters: auto
+
+evaluate:
+  sources: [bundled]
+  max_new_tokens: 128
+  timed_prompts: 1

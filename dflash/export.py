@@ -1,0 +1,36 @@
+"""Stage export: write the drafter as vLLM, SGLang and llama.cpp read it, with a model card."""
+
+from typing import Any
+
+from dflash.drafter.serving import save_drafter
+from dflash.drafter.spec import DrafterSpec
+from dflash.errors import UserError
+from dflash.experiment import Experiment
+from dflash.reporting.card import model_card
+from dflash.runtime.files import write_text
+from dflash.runtime.stage import run_stage
+from dflash.training import checkpoints
+
+
+def export(experiment: Experiment) -> dict[str, Any]:
+    """Turn the last checkpoint into results/<name>/drafter/."""
+    steps = experiment.record("train")["steps"]
+    checkpoint = checkpoints.latest(experiment.folder("train"))
+    if checkpoint is None or checkpoint.progress["step"] != steps:
+        experiment.reopen("train")
+        raise UserError(
+            "The final checkpoint is missing or damaged. Run the same command again, and training "
+            "goes on from the one before it."
+        )
+    spec = DrafterSpec(**checkpoint.progress["spec"])
+    save_drafter(experiment.drafter, spec, checkpoint.weights, experiment.dtype)
+    write_text(experiment.drafter / "README.md", model_card(experiment, spec))
+    experiment.link_metrics()
+    return {
+        "parameters": sum(weight.numel() for weight in checkpoint.weights.values())
+        - spec.context_width
+    }
+
+
+if __name__ == "__main__":
+    run_stage("export", export)

@@ -1,0 +1,74 @@
+"""Stage generate: the target writes the replies, and prompts too where asked.
+
+Token ids are kept as generated. Decoding and encoding them again would not give the same ids.
+"""
+
+import logging
+from typing import Any
+
+import numpy as np
+
+from dflash.data.corpus import SHARD_DOCUMENTS, Corpus, Digest, prompt_hashes
+from dflash.data.shards import Shard, shard_path, write_shard
+from dflash.data.template import Template
+from dflash.errors import UserError
+from dflash.experiment import Experiment
+from dflash.runtime.files import atomic
+from dflash.runtime.launch import launch, throughput
+from dflash.runtime.stage import run_stage
+from dflash.runtime.topology import target_layout
+
+log = logging.getLogger("dflash")
+
+
+def generate(experiment: Experiment) -> dict[str, Any]:
+    """Write the shards of text that are missing."""
+    data, folder = experiment.config.data, experiment.folder("generate")
+    prepared = experiment.record("prepare")["shards"]
+    count = prepared + -(-data.self_prompts // SHARD_DOCUMENTS)
+    if data.replies == "keep":
+        for number in range(prepared):
+            documents = list(Shard(shard_path(experiment.folder("prepare"), number)))
+            write_shard(shard_path(folder, number), documents)
+    missing = [number for number in range(count) if not shard_path(folder, number).exists()]
+    speed = {}
+    if missing:
+        log.info(
+            "Writing %d of %d shards, of %d conversations each.",
+            len(missing),
+            count,
+            SHARD_DOCUMENTS,
+        )
+        layout = target_layout(experiment, len(missing))
+        modules, bar = {"target": "dflash.target.writing"}, ("generate", None, "token")
+        speed = throughput(layout, launch(experiment, layout, modules, {"shards": missing}, bar))
+    return {"shards": count, **_survey(experiment, Corpus(folder, count)), **speed}
+
+
+def _survey(experiment: Experiment, corpus: Corpus) -> dict[str, Any]:
+    """What later stages need to know of the text as a whole."""
+    used = np.zeros(experiment.target_shape.vocab_size, bool)
+    digest, prompts, labels = Digest(), [], 0
+    for document in corpus:
+        used[document.tokens] = True
+        digest.add(document)
+        prompts += prompt_hashes(document)
+        labels += int((document.supervised[1:] & document.supervised[:-1]).sum())
+    if not labels:
+        raise UserError(
+            "There is nothing to train on: no reply has two tokens. Raise data.max_length, and "
+            "check that the target's chat template opens a reply."
+        )
+    with atomic(experiment.folder("generate") / "prompts.u64") as partial:
+        np.array(prompts, "<u8").tofile(partial)
+    template = Template(experiment.target_folder, experiment.config.target.thinking)
+    return {
+        "conversations": len(corpus.lengths),
+        "tokens": int(corpus.lengths.sum()),
+        "digest": str(digest),
+        "spare_token": template.spare_token(used),
+    }
+
+
+if __name__ == "__main__":
+    run_stage("generate", generate)

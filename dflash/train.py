@@ -1,0 +1,124 @@
+"""Stage train: start the ranks, and start them again from a checkpoint if one fails.
+
+The loop itself is in training/loop.py, and a step in training/step.py.
+"""
+
+import logging
+import shutil
+from dataclasses import asdict
+from typing import Any
+
+from dflash.data.spool import spool_slots
+from dflash.drafter.spec import design
+from dflash.errors import Damaged, UserError
+from dflash.experiment import Experiment
+from dflash.planning import TRAINING_CODE, code_hash
+from dflash.runtime.job import Status
+from dflash.runtime.launch import Stopped, launch
+from dflash.runtime.stage import run_stage
+from dflash.runtime.topology import Layout, Rates, training_layout
+from dflash.runtime.watch import RankFailure
+from dflash.target import store
+
+log = logging.getLogger("dflash")
+
+MODULES = {"target": "dflash.training.streaming", "drafter": "dflash.training.loop"}
+UPSTREAM = ("validate", "warmup", "prepare", "generate", "capture")
+
+
+def train(experiment: Experiment) -> dict[str, Any]:
+    """Train the drafter, going on from the last checkpoint if there is one."""
+    config, folder = experiment.config, experiment.folder("train")
+    # Kept with the result, so that the report and evaluate outlive deleted caches.
+    upstream = {stage: experiment.record(stage) for stage in UPSTREAM}
+    shutil.copy(experiment.folder("generate") / "prompts.u64", folder)
+    (folder / "metrics.jsonl").touch()
+    experiment.link_metrics()
+
+    streaming = upstream["capture"]["mode"] == "streaming" and config.topology.mode != "cached"
+    rates = Rates(**upstream["warmup"]["rates"])
+    layout = training_layout(experiment, streaming, rates)
+    spec = design(config.drafter, experiment.target_shape, upstream["generate"]["spare_token"])
+    details = {
+        "spec": asdict(spec),
+        "spool_slots": spool_slots(config, experiment.token_bytes) if streaming else None,
+        "step_seconds": rates.step_seconds(layout, config.train.rows_per_step),
+    }
+    ranks, restarts = _train_through_failures(experiment, layout, details)
+
+    results = [rank.result for rank in ranks if rank.role == "drafter"]
+    progress = results[0]
+    if progress["step"] < config.train.steps:
+        raise Stopped(f"Saved step {progress['step']} and stopped. Run the same command to go on.")
+    return {
+        "mode": "streaming" if streaming else "cached",
+        "topology": str(layout),
+        "steps": progress["step"],
+        "seconds": progress["resumed_seconds"],
+        "tokens_per_s": progress["tokens"] / progress["seconds"],
+        **{key: progress[key] for key in ("skipped_steps", "slow", "val_acceptance_length")},
+        "restarts": restarts,
+        "sides": _sides(ranks),
+        "compile": _compiled_after_warmup(results, upstream["warmup"]["compile"]["graphs"]),
+        "code": code_hash(*TRAINING_CODE),
+        "upstream": upstream,
+    }
+
+
+def _train_through_failures(
+    experiment: Experiment, layout: Layout, details: dict[str, Any]
+) -> tuple[list[Status], int]:
+    allowed, restarts = experiment.config.topology.restarts, 0
+    bar = "train", experiment.config.train.steps, "step"
+    if not layout.targets:
+        store.write_plan(experiment)
+        store.capture_shards(experiment, store.missing_shards(experiment))
+    while True:
+        try:
+            return launch(experiment, layout, MODULES, details, bar), restarts
+        except Damaged as damage:
+            if damage.path.parent == experiment.folder("generate"):
+                raise
+            missing = {} if layout.targets else store.missing_shards(experiment, thorough=True)
+            if missing:
+                store.capture_shards(experiment, missing)
+                continue
+            failure: UserError = damage  # in the spool, which a restart fills anew
+        except RankFailure as error:
+            failure = error
+        if restarts == allowed:
+            raise UserError(
+                f"{failure} Run the same command to go on from the last checkpoint; "
+                f"topology.restarts ({allowed}) is how often that happens by itself."
+            )
+        restarts += 1
+        log.warning("%s Restart %d of %d, from the last checkpoint.", failure, restarts, allowed)
+
+
+def _sides(ranks: list[Status]) -> dict[str, dict[str, float]]:
+    """The mean busy and waiting time of a rank on each side, since the last start."""
+    sides = {}
+    for role in dict.fromkeys(rank.role for rank in ranks):
+        side = [rank for rank in ranks if rank.role == role]
+        sides[role] = {
+            "ranks": len(side),
+            "busy_seconds": sum(rank.busy_seconds for rank in side) / len(side),
+            "waiting_seconds": sum(rank.waiting_seconds for rank in side) / len(side),
+        }
+    return sides
+
+
+def _compiled_after_warmup(results: list[dict[str, Any]], warm_graphs: int) -> dict[str, int]:
+    counts = [result["compile"] for result in results]
+    totals = {
+        "cache_hits": sum(count["cache_hits"] for count in counts),
+        "cache_misses": sum(count["cache_misses"] for count in counts),
+        "recompiles": sum(max(0, count["graphs"] - warm_graphs) for count in counts),
+    }
+    if totals["cache_misses"] or totals["recompiles"]:
+        log.warning("Ranks compiled after warmup (%s). `-R warmup` fills the cache anew.", totals)
+    return totals
+
+
+if __name__ == "__main__":
+    run_stage("train", train)

@@ -1,0 +1,88 @@
+"""Stage warmup: compile every graph of training, one after another, and measure the rates.
+
+Rows have a fixed shape, so this also finds the peak memory before any long work begins.
+"""
+
+import logging
+import shutil
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from dflash.data.shards import Document
+from dflash.drafter.recipe import Recipe
+from dflash.drafter.spec import DrafterSpec, design
+from dflash.experiment import Experiment
+from dflash.runtime import compiling, machine
+from dflash.runtime.device import open_device, synchronize
+from dflash.runtime.progress import Bar
+from dflash.runtime.stage import run_stage
+from dflash.runtime.topology import Rates
+from dflash.target.capturing import capture
+from dflash.target.model import Target
+from dflash.training.setup import build
+
+log = logging.getLogger("dflash")
+
+
+def warmup(experiment: Experiment) -> dict[str, Any]:
+    """Fill the compile cache, and time the target and the drafter on one row."""
+    shutil.rmtree(experiment.folder("warmup") / "compiled", ignore_errors=True)  # may be cut short
+    compiling.use_cache(experiment.folder("warmup"))
+    device = open_device(experiment.gpus > 0, machine.cores())
+    spec = design(experiment.config.drafter, experiment.target_shape, spare_token=0)
+    capture_row = _time_target(experiment, spec, device)
+    if experiment.gpus:
+        torch.cuda.reset_peak_memory_stats()
+    rates = Rates(capture_row, *_warm_drafter(experiment, spec, device))
+    log.info("A row takes %.3g s to capture and %.3g s to train on.", capture_row, rates.train_row)
+    peak_gib = torch.cuda.max_memory_allocated() / 2**30 if experiment.gpus else None
+    return {"rates": asdict(rates), "compile": compiling.counts(), "peak_gib": peak_gib}
+
+
+def _time_target(experiment: Experiment, spec: DrafterSpec, device: torch.device) -> float:
+    dtype, row_tokens = getattr(torch, experiment.dtype), experiment.config.train.row_tokens
+    target = Target.load(experiment.target_folder, device, dtype, spec.target_layer_ids)
+    length = min(512, experiment.config.data.max_length)
+    shape = row_tokens // length, length
+    rows = np.random.default_rng(0).integers(spec.vocab_size, size=shape, dtype=np.int32)
+    documents = [Document(tokens, np.ones(length, bool)) for tokens in rows]
+    seconds = min(_seconds(lambda: capture(target, documents), device) for _ in range(2))
+    return seconds * row_tokens / rows.size
+
+
+def _warm_drafter(
+    experiment: Experiment, spec: DrafterSpec, device: torch.device
+) -> tuple[float, float]:
+    """The seconds of a row and of an update. Validation runs the same graphs as training."""
+    trainer, batcher = build(experiment, spec, device)
+    length = experiment.config.data.max_length
+    sizes = [*Recipe.of(experiment.config).block_sizes, *[spec.block_size] * 3]
+    rows, updates = [], []
+    if experiment.compiles:
+        log.info("Compiling. This takes a minute or two, once for each shape.")
+    with Bar("warmup", len(sizes), "step") as bar:
+        for size in sizes:
+            batch = batcher.random(size, length, prompt=length // 4)
+            rows.append(_seconds(partial(trainer.accumulate, batch), device))
+            updates.append(_seconds(lambda: trainer.update(lr=0.0), device))
+            bar.show(len(rows))
+    return statistics.median(rows[-3:]), statistics.median(updates[-3:])
+
+
+def _seconds(work: Callable[[], object], device: torch.device) -> float:
+    synchronize(device)
+    start = time.perf_counter()
+    work()
+    synchronize(device)
+    return time.perf_counter() - start
+
+
+if __name__ == "__main__":
+    run_stage("warmup", warmup)

@@ -1,0 +1,90 @@
+"""What the Snakefile asks: which inputs a stage needs now, and what to do as a run starts."""
+
+import os
+import shlex
+import sys
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from dflash.config import parse_config
+from dflash.errors import UserError, explain
+from dflash.experiment import Experiment
+from dflash.planning import TRAINING_CODE, code_hash, plan_experiment
+from dflash.runtime.files import is_locked, try_lock, write_text
+
+CHAIN = ("prepare", "generate", "capture", "train", "evaluate")  # each uses the one before
+
+
+class Stages:
+    def __init__(self, settings: Mapping[str, Any], snakemake: Any) -> None:
+        """`snakemake` is the Snakefile's `workflow` object."""
+        try:
+            config = parse_config(settings)
+            self.saved = Path("results", config.name, "stages", "experiment.json")
+            if snakemake.remote_exec:  # a cluster job keeps the keys of the machine that sent it
+                self.experiment = Experiment.model_validate_json(self.saved.read_bytes())
+            else:
+                self.experiment = plan_experiment(config)
+                self.experiment.forced = self._forced(snakemake.dag_settings)
+                self._warn_of_new_code()
+        except UserError as error:
+            sys.exit(f"Error: {error}")
+        self.output, self.stamp = self.experiment.output, self.experiment.stamp
+        self.log = self.experiment.log
+
+    def needs(self, stage: str, *others: str) -> dict[str, Path]:
+        """Others' outputs are inputs only while the stage has work to do.
+
+        Its key already holds all that it depends on. If they stayed inputs, checking a new machine
+        or capturing deleted shards again would make Snakemake redo finished training.
+        """
+        return {other: self.output(other) for other in others if self._pending(stage)}
+
+    def command(self, stage: str) -> str:
+        """With this interpreter, and in place of the shell, so that signals reach the stage."""
+        words = [sys.executable, "-m", f"dflash.{stage}", "--experiment", str(self.saved)]
+        return f"exec {shlex.join(words)}"
+
+    def start(self) -> None:
+        """Refuse a second run, and leave the experiment where the stages read it."""
+        try:
+            self.experiment.stage_lock.parent.mkdir(parents=True, exist_ok=True)
+            self._lock = try_lock(self.experiment.stage_lock.with_name("run.lock"))
+            if not self._lock or is_locked(self.experiment.stage_lock):
+                raise UserError(
+                    f"Another run is alive in {Path.cwd()}. Wait for it, or stop it with Ctrl-C "
+                    "or SIGTERM; it saves first."
+                )
+            write_text(self.saved, self.experiment.model_dump_json(indent=2))
+        except (UserError, OSError) as error:
+            sys.exit(f"Error: {explain(error) or error}")
+
+    def _pending(self, stage: str) -> bool:
+        output = self.experiment.kept_record(stage) or self.output(stage)
+        if stage in self.experiment.forced or not output.exists():
+            return True
+        if stage == "evaluate":  # one key can be trained twice, with different rounding
+            trained = self.output("train")
+            stale = self._pending("train") or not trained.exists()
+            return stale or trained.stat().st_mtime > output.stat().st_mtime
+        return False
+
+    def _forced(self, dag: Any) -> list[str]:
+        """The stages that -R, -f or -F names, and those that use their results."""
+        if dag is None:
+            return []
+        named: Collection[Any] = [*dag.forcerun, *(dag.targets if dag.forcetargets else [])]
+        words = {os.path.normpath(word) for word in named}
+        hit = [dag.forceall or bool({s, str(self.experiment.output(s))} & words) for s in CHAIN]
+        return list(CHAIN[hit.index(True) :]) if any(hit) else []
+
+    def _warn_of_new_code(self) -> None:
+        if self.experiment.output("train").exists() and "train" not in self.experiment.forced:
+            code = self.experiment.record("train")["code"]
+            if code != code_hash(*TRAINING_CODE):
+                print(
+                    "The training code has changed since this drafter was trained. "
+                    "To train it again, add `-R train`.",
+                    file=sys.stderr,
+                )

@@ -1,0 +1,39 @@
+rule prepare:
+    """Read the data, apply the chat template, hold out a validation split."""
+    input:
+        **stages.needs("prepare", "validate"),
+    output:
+        record=stages.output("prepare"),
+        stamp=stages.stamp("prepare"),
+        data=home / "data.json",
+    log:
+        stages.log("prepare"),
+    threads: workflow.cores
+    shell:
+        stages.command("prepare")
+
+
+rule generate:
+    """The target writes the replies, and prompts where asked."""
+    input:
+        **stages.needs("generate", "validate", "warmup", "prepare"),
+    output:
+        record=stages.output("generate"),
+    log:
+        stages.log("generate"),
+    threads: workflow.cores
+    shell:
+        stages.command("generate")
+
+
+rule capture:
+    """Store the target's hidden states as Arrow shards."""
+    input:
+        **stages.needs("capture", "validate", "generate"),
+    output:
+        record=stages.output("capture"),
+    log:
+        stages.log("capture"),
+    threads: workflow.cores
+    shell:
+        stages.command("capture")

@@ -1,0 +1,27 @@
+rule train:
+    """Train the drafter, from the last checkpoint if there is one."""
+    input:
+        **stages.needs("train", "validate", "warmup", "prepare", "generate", "capture"),
+    output:
+        record=stages.output("train"),
+    log:
+        stages.log("train"),
+    threads: workflow.cores
+    shell:
+        stages.command("train")
+
+
+rule export:
+    """Write the drafter for vLLM, SGLang and llama.cpp."""
+    input:
+        train=stages.output("train"),
+    output:
+        record=stages.output("export"),
+        config=home / "drafter/config.json",
+        weights=home / "drafter/model.safetensors",
+        card=home / "drafter/README.md",
+    log:
+        stages.log("export"),
+    threads: workflow.cores
+    shell:
+        stages.command("export")

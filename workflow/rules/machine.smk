@@ -1,0 +1,22 @@
+rule validate:
+    """Check packages, devices, memory and disk against the config."""
+    output:
+        record=stages.output("validate"),
+    log:
+        stages.log("validate"),
+    threads: workflow.cores
+    shell:
+        stages.command("validate")
+
+
+rule warmup:
+    """Compile every graph serially, and measure the rates."""
+    input:
+        **stages.needs("warmup", "validate"),
+    output:
+        record=stages.output("warmup"),
+    log:
+        stages.log("warmup"),
+    threads: workflow.cores
+    shell:
+        stages.command("warmup")

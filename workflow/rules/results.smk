@@ -1,0 +1,29 @@
+rule evaluate:
+    """Measure acceptance and decoding speed, from the exported files."""
+    input:
+        **stages.needs("evaluate", "validate", "export"),
+        train=stages.output("train"),
+    output:
+        record=stages.output("evaluate"),
+    log:
+        stages.log("evaluate"),
+    threads: workflow.cores
+    shell:
+        stages.command("evaluate")
+
+
+rule report:
+    """Write the page and the summary."""
+    input:
+        prepare=stages.stamp("prepare"),
+        export=stages.output("export"),
+        evaluate=stages.output("evaluate"),
+    output:
+        record=stages.output("report"),
+        page=home / "report.html",
+        summary=home / "summary.json",
+    log:
+        stages.log("report"),
+    threads: workflow.cores
+    shell:
+        stages.command("report")

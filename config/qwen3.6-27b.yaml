@@ -1,0 +1,23 @@
+# A production drafter for Qwen3.6-27B on eight GPUs: five run the target, three train the drafter.
+# Add your own prompts under data.sources, and lower self_prompts to match.
+# This target has linear-attention layers, which validate refuses for now: only a dry run passes.
+name: qwen3.6-27b
+target: {model: Qwen/Qwen3.6-27B, thinking: false}
+data:
+  self_prompts: 400000
+  self_prompt_tokens: 256
+  max_new_tokens: 2048
+  max_length: 3072
+  validation_fraction: 0.001
+drafter: {layers: 5, block_size: 16}
+train:
+  steps: 8000
+  lr: 1e-3 # the recipe's rate suits narrow drafters; this one is a cautious guess
+  rows_per_step: 24
+  row_tokens: 6144
+  row_slots: 16384
+  validate_every: 250
+  validation_rows: 3
+  checkpoint_every: 250
+topology: {mode: streaming, gpus: 8, targets: 5, drafters: 3, spool_dir: /dev/shm, spool_gib: 16}
+evaluate: {max_new_tokens: 1024, timed_prompts: 8}

@@ -1,0 +1,60 @@
+import os
+import shutil
+from contextlib import suppress
+
+import psutil
+import pytest
+import tiny
+import torch
+from filelock import FileLock
+from folders import Folder
+
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def once(tmp_path_factory):
+    """Builds a folder once for all of pytest's workers."""
+    base = tmp_path_factory.getbasetemp()
+    base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+
+    def build(name, fill):
+        with FileLock(base / f"{name}.lock"):
+            if not (base / f"{name}.built").exists():
+                shutil.rmtree(base / name, ignore_errors=True)
+                fill(base / name)
+                (base / f"{name}.built").touch()
+        return base / name
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def target_folder(once):
+    return once("target", tiny.save_target)
+
+
+@pytest.fixture(scope="session")
+def unbroken(once, target_folder):
+    """A finished run: cached, on one rank. Not to be changed."""
+    return Folder(once("unbroken", lambda path: Folder.create(path, target_folder).run()))
+
+
+@pytest.fixture
+def finished(unbroken, tmp_path):
+    folder = unbroken.copy(tmp_path / "work")
+    yield folder
+    for process in folder.processes():  # only after a failure
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+@pytest.fixture
+def untrained(finished):
+    finished.forget("train")
+    return finished
+
+
+@pytest.fixture
+def fresh(tmp_path, target_folder):
+    return Folder.create(tmp_path / "fresh", target_folder)

@@ -1,0 +1,153 @@
+"""The drafter, its mask and its loss, against plain implementations."""
+
+import math
+
+import numpy as np
+import pytest
+import tiny
+import torch
+import torch.nn.functional as F
+from torch.nn.attention.flex_attention import create_block_mask
+
+from dflash.config import DrafterConfig
+from dflash.data.shards import Document
+from dflash.drafter import loss
+from dflash.drafter.attention import DenseAttention, SparseAttention, visible
+from dflash.drafter.blocks import Text
+from dflash.drafter.optimizer import Muon
+from dflash.drafter.recipe import Recipe
+from dflash.drafter.spec import choose_taps
+from dflash.errors import UserError
+
+
+def run(drafter, states, blocks, attention=DenseAttention):
+    x = tiny.tables().embedding[blocks.tokens][None]
+    attend = attention(blocks.sight, len(blocks.positions))
+    return drafter(x, states, blocks.positions[None], attend)[0]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_block_sees_only_its_own_documents_past(seed):
+    rng, batcher, drafter = np.random.default_rng(seed), tiny.batcher(), tiny.drafter()
+    batch = batcher.batch(tiny.documents([30, 45, 38], seed), 8, (seed,))
+    anchors = batch.text.draw_anchors(16, (seed,))
+    which = rng.integers(16)
+    anchor, slots = anchors[which], slice(8 * which, 8 * which + 8)
+    start = anchor - batch.text.positions[anchor]
+    expected = run(drafter, batch.states, batch.blocks)[slots]
+
+    states = torch.randn_like(batch.states)
+    states[0, start:anchor] = batch.states[0, start:anchor]
+    tokens = rng.integers(256, size=128)
+    tokens[anchor] = batch.text.tokens[anchor]
+    text = Text(tokens, batch.text.supervised, batch.text.positions, batch.text.length)
+    blocks = batcher.blocks(text, anchors, 8)
+    assert torch.equal(run(drafter, states, blocks)[slots], expected)
+
+    for edge in (start, anchor - 1):
+        changed = states.clone()
+        changed[0, edge] += 1
+        assert not torch.allclose(run(drafter, changed, blocks)[slots], expected)
+
+
+def test_labels_follow_the_anchor_and_end_with_the_reply():
+    first = Document(np.arange(10, 18), np.array([0, 1, 1, 1, 0, 0, 1, 1], bool))
+    second = Document(np.arange(20, 23), np.ones(3, bool))
+    text = Text.of([first, second], 128)
+    assert text.anchors().tolist() == [1, 2, 6, 8, 9]
+    blocks = tiny.batcher().blocks(text, text.anchors(), 6)
+    labels = [row[valid].tolist() for row, valid in zip(blocks.labels, blocks.valid, strict=True)]
+    assert labels == [[12, 13], [13], [17], [21, 22], [22]] + [[]] * 16
+    assert blocks.tokens[:7].tolist() == [11, *[tiny.SPARE] * 5, 12]
+    assert blocks.positions[128 + 24 : 128 + 30].tolist() == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize("block_size", [4, 10, 16])
+def test_sparse_tiles_are_those_that_torch_finds_from_the_whole_mask(block_size):
+    batch = tiny.batcher(1024, 512).batch(tiny.documents([700, 40, 250]), block_size, (0,))
+    sight = batch.blocks.sight
+    ours = SparseAttention(sight, 1536).mask
+    theirs = create_block_mask(lambda b, h, q, k: visible(sight, q, k), 1, 1, 512, 1536, "cpu")
+
+    def tiles(mask, kind):
+        counts, indices = (getattr(mask, f"{kind}_{x}")[0, 0] for x in ("num_blocks", "indices"))
+        return [sorted(row[:count].tolist()) for count, row in zip(counts, indices, strict=True)]
+
+    assert any(tiles(theirs, "full_kv"))
+    for kind in ("kv", "full_kv", "q", "full_q"):
+        assert tiles(ours, kind) == tiles(theirs, kind)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_attention_backends_agree_with_a_plain_softmax():
+    """Flex attention's gradients need a GPU: see test_gpu.py."""
+    sight = tiny.batcher().batch(tiny.documents([30, 45]), 8, (0,)).blocks.sight
+    torch.manual_seed(0)
+    inputs = [torch.randn(1, h, n, 16, requires_grad=True) for h, n in [(4, 128), *[(2, 256)] * 2]]
+    q, k, v = inputs
+    seen = torch.zeros(128, 256, dtype=torch.bool)
+    for row, (a, b, c, d) in zip(seen, sight.T, strict=True):
+        row[a:b] = row[c:d] = True
+    scores = (q @ k.repeat_interleave(2, 1).mT / 4).masked_fill(~seen, -math.inf)
+    plain = scores.softmax(-1) @ v.repeat_interleave(2, 1)
+    dense = DenseAttention(sight, 256)(q, k, v)
+    torch.testing.assert_close(dense, plain)
+    gradients = (torch.autograd.grad(out.square().sum(), inputs) for out in (dense, plain))
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+    with torch.no_grad():
+        sparse = SparseAttention(sight, 256)(q.detach(), k.detach(), v.detach())
+    torch.testing.assert_close(sparse, plain)
+
+
+def test_chunked_cross_entropy_equals_torchs():
+    head = tiny.tables().head
+    hidden, labels = torch.randn(50, 64, requires_grad=True), torch.randint(264, (50,))
+    weights = torch.rand(50)
+    ours = loss.CrossEntropy.apply(hidden, head, labels, 16, loss.softmax)
+    theirs = F.cross_entropy(hidden @ head.T, labels, reduction="none")
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(*(torch.autograd.grad(x @ weights, hidden) for x in (ours, theirs)))
+
+
+def test_slot_weights():
+    losses = -torch.tensor([[1.0, 0.5, 0.2]], requires_grad=True).log()
+    weights = loss.dpace_weights(losses, torch.tensor([[True, True, False]]))
+    assert weights.tolist() == [pytest.approx([1 + 0.75, 0.75, 0])]
+    assert not weights.requires_grad
+    for block_size, gamma in [(16, 7), (10, 5), (8, 4)]:
+        decayed = loss.decaying_weights(losses, torch.ones(1, block_size - 1, dtype=torch.bool))
+        assert decayed[0, :2].tolist() == pytest.approx([1, math.exp(-1 / gamma)])
+
+
+@pytest.mark.parametrize("shape", [(32, 48), (48, 32)])
+def test_muon_follows_torchs(shape):
+    torch.manual_seed(0)
+    ours, other, theirs = (torch.zeros(shape, requires_grad=True) for _ in range(3))
+    muon = Muon([other, ours], torch.float32)
+    muon.param_groups[0]["lr"] = 0.01
+    reference = torch.optim.Muon([theirs], 0.01, weight_decay=0, adjust_lr_fn="match_rms_adamw")
+    for _ in range(4):
+        theirs.grad, other.grad = torch.randn(shape), 100 * torch.randn(shape)
+        ours.grad = theirs.grad.clone()
+        muon.step()
+        reference.step()
+    assert (ours - theirs).norm() < 0.03 * theirs.norm()  # torch's works in bf16
+
+
+def test_schedules():
+    fast, paper = Recipe(True, 100, 1.0, 16), Recipe(False, 100, 1.0, 16)
+    assert [fast.block_size_at(step) for step in (1, 50, 51, 85, 86)] == [4, 4, 8, 8, 16]
+    assert [fast.lr_at(step) for step in (1, 4, 51, 76, 100)] == [0.25, 1, 1, 0.5, 0.02]
+    assert (fast.block_sizes, paper.block_sizes, paper.block_size_at(1)) == ([4, 8, 16], [16], 16)
+    assert [paper.lr_at(step) for step in (4, 52, 100)] == pytest.approx([1, 0.5, 0], abs=0.01)
+
+
+def test_taps_are_ones_that_every_server_reads_alike():
+    assert choose_taps(DrafterConfig(), 30) == [1, 8, 14, 20, 27]
+    assert choose_taps(DrafterConfig(), 36) == [1, 9, 17, 25, 33]
+    for layers in range(2, 10):
+        taps = choose_taps(DrafterConfig(), layers)
+        assert taps == sorted(set(taps)) and 0 <= taps[0] <= taps[-1] <= layers - 2
+    assert choose_taps(DrafterConfig(target_layers=[4, 2, 4]), 6) == [2, 4]
+    with pytest.raises(UserError, match="only layers 0 to 4"):
+        choose_taps(DrafterConfig(target_layers=[5]), 6)

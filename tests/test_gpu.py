@@ -1,0 +1,43 @@
+"""The paths that only a GPU takes."""
+
+import numpy as np
+import pytest
+import tiny
+import torch
+
+from dflash.decoding.engine import Engine, Request
+from dflash.decoding.proposer import Proposer
+from dflash.runtime.device import open_device
+from dflash.target.model import Target
+from dflash.training.step import Trainer
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def test_compiled_flex_attention_equals_dense_in_outputs_and_gradients():
+    results = []
+    for device in (open_device(True, 1), tiny.CPU):
+        drafter, on_gpu = tiny.drafter().to(device), device.type == "cuda"
+        trainer = Trainer(drafter, tiny.tables(device=device), fast=True, compiled=on_gpu)
+        batch = tiny.batcher(1024, 512, device=device).batch(
+            tiny.documents([700, 40, 250]), 8, (0,)
+        )
+        hidden = trainer._hidden(drafter, batch.states, batch.blocks)
+        trainer.accumulate(batch)
+        results.append({"out": hidden} | {name: w.grad for name, w in drafter.named_parameters()})
+    flex, dense = results
+    errors = {name: ((flex[name].cpu() - x).norm() / x.norm()).item() for name, x in dense.items()}
+    print("relative error of outputs:", errors["out"], "and the largest:", max(errors.values()))
+    assert max(errors.values()) < 1e-3, errors
+
+
+def test_recorded_decoding_equals_decoding_on_the_cpu():
+    rng = np.random.default_rng(0)
+    asked = [Request(rng.integers(256, size=3 + i).tolist(), 2 + 3 * i, (i,)) for i in range(12)]
+    expected = Engine(Target(tiny.language_model()), [5]).decode(asked)
+    device = open_device(True, 1)
+    target = Target(tiny.language_model().to(device), [1, 3])
+    for proposer in (None, Proposer(tiny.drafter().to(device), target.tables)):
+        engine = Engine(target, [5], proposer=proposer)
+        assert engine.recorded
+        assert [r.tokens for r in engine.decode(asked)] == [r.tokens for r in expected]

@@ -1,0 +1,160 @@
+"""The config, the cache keys, validate's checks and the choice of ranks."""
+
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from folders import ROOT
+
+from dflash import validate
+from dflash.config import known_keys, parse_config, read_config
+from dflash.errors import UserError
+from dflash.planning import plan_experiment
+from dflash.runtime.topology import Layout, Rates, target_layout, training_layout
+from dflash.target.files import read_shape
+
+WORK = ["prepare", "generate", "capture", "train", "evaluate"]
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("model").mkdir()
+    Path("model/config.json").write_text("{}")
+    Path("a.jsonl").write_text("one")
+
+
+def config(**changes):
+    base = {"name": "x", "dtype": "float32", "target": {"model": "model"}}
+    base |= {"data": {"sources": ["a.jsonl"]}, "topology": {"gpus": 0}}
+    for key, value in changes.items():
+        base[key] = base.get(key, {}) | value if isinstance(value, dict) else value
+    return parse_config(base)
+
+
+def experiment(**changes):
+    return plan_experiment(config(**changes))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"train": {"step": 1}}, "train.step: unknown key; the nearest known one is train.steps"),
+        ({"trian": {}}, "the nearest known one is train"),
+        ({"lr": 1}, "the nearest known one is train.lr"),
+        ({"train": {"lr": "quick"}}, "train.lr: should be 'auto'"),
+        ({"train": {"lr": "nan"}}, "train.lr"),
+        ({"train": {"row_slots": 100}}, "multiple of 128"),
+        ({"train": {"row_tokens": 128}}, "must fit in a row"),
+        ({"data": {"sources": []}}, "there is no data"),
+        ({"name": "../x"}, "it names a folder"),
+        ({"name": "cache"}, "it names a folder"),
+    ],
+)
+def test_a_bad_setting_is_named(changes, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        config(**changes)
+
+
+def test_overlays_stack_and_a_recipe_sets_the_rate():
+    Path("mine.yaml").write_text("train: {recipe: paper, steps: '7'}")
+    stacked = read_config(
+        [ROOT / "config/config.yaml", ROOT / "config/smoke.yaml", Path("mine.yaml")]
+    )
+    assert (stacked.name, stacked.train.steps, stacked.train.log_every) == ("smoke", 7, 1)
+    assert stacked.train.peak_lr == 6e-4
+    assert config(train={"recipe": "paper", "lr": "1e-3"}).train.peak_lr == 1e-3
+
+
+def test_every_key_is_documented():
+    documented = re.findall(r"^\| `([\w.]+)` \|", (ROOT / "config/README.md").read_text(), re.M)
+    assert sorted(key for key in documented if not key.endswith(".yaml")) == sorted(known_keys())
+
+
+@pytest.mark.parametrize(
+    ("changes", "first"),
+    [
+        ({"target": {"thinking": True}}, "prepare"),
+        ({"data": {"replies": "keep"}}, "prepare"),
+        ({"dtype": "bfloat16"}, "generate"),
+        ({"data": {"max_new_tokens": 9}}, "generate"),
+        ({"drafter": {"target_layers": [1]}}, "capture"),
+        ({"drafter": {"block_size": 4}}, "train"),
+        ({"seed": 1}, "train"),
+        ({"train": {"lr": 1e-3}}, "train"),
+        ({"evaluate": {"sources": ["a.jsonl"]}}, "evaluate"),
+        ({"name": "y", "train": {"lr": "5e-3", "log_every": 3, "checkpoint_every": 9}}, None),
+        ({"topology": {"mode": "streaming", "drafters": 3, "nodes": 2}}, None),
+    ],
+)
+def test_a_setting_changes_the_keys_from_its_stage_on(changes, first):
+    before, after = experiment().keys, experiment(**changes).keys
+    changed = [stage for stage in WORK if before[stage] != after[stage]]
+    assert changed == (WORK[WORK.index(first) :] if first else [])
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "model/config.json"])
+def test_keys_follow_a_files_content_and_not_its_time(name):
+    before, path = experiment().keys, Path(name)
+    path.touch()
+    assert experiment().keys == before
+    status = path.stat()
+    path.write_text("x" * status.st_size)
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns + 1))
+    assert experiment().keys["prepare"] != before["prepare"]
+
+
+def test_released_keys_never_change():
+    """If they did, users' finished work would no longer be found."""
+    assert [experiment().keys[stage] for stage in WORK[:4]] == PINNED
+
+
+def test_two_evaluation_files_cannot_share_a_name():
+    Path("model/a.jsonl").write_text("two")
+    with pytest.raises(UserError, match="both be reported as a"):
+        experiment(evaluate={"sources": ["a.jsonl", "model/*.jsonl"]})
+
+
+def test_validate_lists_every_problem(target_folder, monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    changes = {"topology": {"gpus": 64, "spool_dir": "gone"}, "train": {"compile": False}}
+    with pytest.raises(UserError) as caught:
+        validate.validate(experiment(target={"model": str(target_folder)}, **changes))
+    for remedy in ("gpus", "train.compile", "build-essential", "data.max_length", "spool_dir"):
+        assert remedy in str(caught.value)
+
+
+def test_validate_refuses_recurrent_layers_and_states_beyond_the_disk(target_folder):
+    shape = read_shape(target_folder)
+    huge = experiment(data={"self_prompts": 10**12, "max_length": 99}, topology={"mode": "cached"})
+    assert "topology.mode to streaming" in next(validate.disk_problems(huge, shape))
+    hybrid = replace(shape, layer_types=["linear_attention"])
+    assert "linear_attention" in next(validate.target_problems(huge, hybrid))
+
+
+@pytest.mark.parametrize(
+    ("capture_row", "topology", "split"),
+    [
+        (5 / 3, {}, (5, 3)),
+        (1.2, {}, (5, 3)),  # 4+4 promises less than 10% more
+        (0.6, {}, (3, 5)),
+        (7.0, {}, (7, 1)),
+        (0.6, {"targets": 5}, (5, 3)),
+        (0.6, {"drafters": 2}, (6, 2)),
+        (0.6, {"gpus": 1, "mode": "streaming"}, (1, 1)),
+        (0.6, {"gpus": 0, "mode": "streaming", "targets": 5, "drafters": 3}, (5, 3)),
+        (0.6, {"gpus": 4}, (0, 4)),
+        (0.6, {"mode": "cached"}, (0, 8)),
+    ],
+)
+def test_the_split(capture_row, topology, split):
+    planned = experiment(topology={"gpus": 8} | topology, train={"rows_per_step": 60})
+    layout = training_layout(planned, planned.streams, Rates(capture_row * 1.04, 1.0, 0.0))
+    assert (layout.targets, layout.drafters) == split
+
+
+def test_generation_uses_every_gpu_and_nccl_needs_one_for_each_drafter():
+    assert target_layout(experiment(topology={"gpus": 8, "targets": 5}), 100).targets == 8
+    assert [Layout(5, 3, gpus).backend for gpus in (0, 1, 8)] == ["gloo", "gloo", "nccl"]

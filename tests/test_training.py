@@ -1,0 +1,157 @@
+"""A training step, checkpoints, and what training measures."""
+
+import copy
+import json
+
+import numpy as np
+import pytest
+import tiny
+import torch
+import torch.nn.functional as F
+
+from dflash.drafter.attention import DenseAttention
+from dflash.drafter.model import Drafter
+from dflash.errors import UserError
+from dflash.training import checkpoints, measure
+from dflash.training.checkpoints import Checkpoint
+from dflash.training.metrics import Pace, append_metrics, cut_metrics, read_metrics
+from dflash.training.step import Trainer
+
+
+def row(seed, dtype=torch.float32, lengths=(40, 50)):
+    return tiny.batcher(dtype=dtype).batch(tiny.documents(lengths, seed, dtype), 8, (seed,))
+
+
+def step(trainer, *batches, lr=1e-3):
+    for batch in batches:
+        trainer.accumulate(batch)
+    return trainer.update(lr)
+
+
+def test_the_paper_recipe_equals_a_plain_implementation():
+    drafter, tables = tiny.drafter(), tiny.tables()
+    plain = copy.deepcopy(drafter)
+    trainer = Trainer(drafter, tables, fast=False, compiled=False)
+    optimizer = torch.optim.AdamW(plain.parameters(), 1e-3, weight_decay=0)
+    for seed in range(3):
+        batches, total, weight = [row(seed), row(seed + 10, lengths=[12])], 0, 0
+        for batch in batches:
+            blocks = batch.blocks
+            x, attend = tables.embedding[blocks.tokens][None], DenseAttention(blocks.sight, 256)
+            hidden = plain(x, batch.states, blocks.positions[None], attend).view(16, 8, 64)[:, 1:]
+            losses = F.cross_entropy((hidden @ tables.head.T).mT, blocks.labels, reduction="none")
+            weights = blocks.valid * torch.exp(-torch.arange(7) / 4)
+            total, weight = total + (losses * weights).sum(), weight + weights.sum()
+        (total / weight).backward()
+        norm = torch.nn.utils.clip_grad_norm_(plain.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        outcome = step(trainer, *batches)
+        assert outcome.loss == pytest.approx((total / weight).item(), rel=1e-5)
+        assert outcome.gradient_norm == pytest.approx(norm.item(), rel=1e-4)
+    torch.testing.assert_close(drafter.state_dict(), plain.state_dict(), atol=1e-4, rtol=0)
+
+
+def test_padding_blocks_and_empty_rows_weigh_nothing():
+    documents, outcomes = tiny.documents([12]), []
+    for slots, empty_rows in [(128, 0), (512, 1)]:
+        batcher = tiny.batcher(row_slots=slots)
+        batches = [batcher.batch(documents, 8, (0,)), *[batcher.batch([], 8, (0,))] * empty_rows]
+        outcomes.append(step(Trainer(tiny.drafter(), tiny.tables(), True, False), *batches))
+    assert outcomes[0].applied
+    assert outcomes[1].loss == pytest.approx(outcomes[0].loss)
+    assert outcomes[1].gradient_norm == pytest.approx(outcomes[0].gradient_norm, rel=1e-5)
+
+
+@pytest.mark.parametrize("fast", [True, False])
+def test_a_non_finite_update_leaves_no_trace(fast):
+    hit, clean = (Trainer(tiny.drafter(), tiny.tables(), fast, False) for _ in range(2))
+    poisoned = row(5)
+    poisoned.states[0, 3, 0] = torch.inf
+    step(hit, row(0))
+    assert not step(hit, poisoned).applied
+    step(hit, row(1))
+    for seed in (0, 1):
+        step(clean, row(seed))
+    torch.testing.assert_close(hit.drafter.state_dict(), clean.drafter.state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("fast", [True, False])
+def test_bf16_training_keeps_fp32_state_across_a_resume(fast, tmp_path):
+    bf16 = torch.bfloat16
+    first, second = (Trainer(Drafter(tiny.spec()), tiny.tables(bf16), fast, False) for _ in "ab")
+    step(first, row(0, bf16), lr=1e-4)  # far below bf16's spacing at 1.0
+    saved = Checkpoint({"step": 1}, first.drafter.state_dict(), first.optimizer.state())
+    checkpoints.save(tmp_path, saved, keep=2)
+    loaded = checkpoints.latest(tmp_path)
+    second.drafter.load_state_dict(loaded.weights)
+    second.optimizer.load(loaded.moments)
+    for trainer in (first, second):
+        step(trainer, row(1, bf16), lr=1e-4)
+    state = second.drafter.state_dict() | second.optimizer.state()
+    assert {tensor.dtype for tensor in state.values()} == {torch.float32}
+    assert (second.drafter.norm.weight != 1).all()
+    expected = first.drafter.state_dict() | first.optimizer.state()
+    torch.testing.assert_close(state, expected, atol=0, rtol=0)
+
+
+def save_steps(folder, steps):
+    for number in steps:
+        weights = {"w": torch.full((64,), float(number))}
+        checkpoints.save(folder, Checkpoint({"step": number}, weights, {}), keep=2)
+    return sorted(folder.iterdir())
+
+
+def test_any_damage_to_a_checkpoint_falls_back_to_the_one_before(tmp_path):
+    _, newest = save_steps(tmp_path, [1, 2, 3])
+    whole = newest.read_bytes()
+    assert checkpoints.latest(tmp_path).progress == {"step": 3}
+    cuts = [whole[:size] for size in (0, 5, 100, len(whole) - 1)]
+    flips = [whole[:i] + bytes([whole[i] ^ 0x40]) + whole[i + 1 :] for i in range(0, len(whole), 3)]
+    for damaged in cuts + flips:
+        newest.write_bytes(damaged)
+        assert checkpoints.latest(tmp_path).weights["w"].tolist() == [2.0] * 64
+
+
+def test_a_damaged_checkpoint_does_not_push_out_whole_ones(tmp_path):
+    save_steps(tmp_path, [2, 9])[-1].write_bytes(b"")
+    assert [path.stem[-1] for path in save_steps(tmp_path, [4])] == ["2", "4"]
+
+
+def test_a_checkpoint_from_a_later_release_is_refused_and_kept(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(checkpoints, "VERSION", 2)
+        save_steps(tmp_path, [1])
+    with pytest.raises(UserError, match="Upgrade"):
+        checkpoints.latest(tmp_path)
+
+
+def test_context_scale_ignores_padding():
+    batches = [row(0), row(1, lengths=[10])]
+    states = torch.cat([batch.states[0, : batch.text.length] for batch in batches])
+    scale = measure.context_scale(batches, tiny.batcher())
+    torch.testing.assert_close((states * scale).square().mean(0), torch.ones(128))
+
+
+def test_checks_are_counted_by_walking_the_blocks():
+    # Every anchor of an easy stretch scores, but a server visits only its first: 6 tokens, 3 checks.
+    assert measure.count_checks([3, 4, 5, 6, 7, 8], [3, 2, 1, 0, 0, 0]) == 3
+    assert measure.count_checks([3, 4, 20, 21], [2, 1, 0, 1]) == 3
+
+
+def test_metrics_are_strict_json_and_are_cut_back(tmp_path):
+    path = tmp_path / "metrics.jsonl"
+    for number, value in enumerate([1.0, np.nan, 3.0], 1):
+        append_metrics(path, {"step": number, "loss": value})
+    path.write_text(path.read_text() + '{"step": 4, "lo')
+    assert len(read_metrics(path)) == 3
+    cut_metrics(path, 2)
+    assert [json.loads(line)["loss"] for line in path.read_text().splitlines()] == [1.0, None]
+
+
+def test_only_a_lasting_slowdown_is_flagged():
+    pace, flags = Pace(expected_seconds=1.0), []
+    for seconds in [1.1] * 70 + [40.0] + [1.1] * 70 + [2.0] * 40 + [1.0] * 60:
+        pace.add(seconds)
+        flags.append(pace.is_slow())
+    assert not any(flags[:150]) and flags[180] and not flags[-1]

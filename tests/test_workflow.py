@@ -1,0 +1,137 @@
+"""The whole workflow on a tiny target: what it writes, and what a change reruns."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+from folders import ROOT
+
+STAGES = [
+    "validate",
+    "warmup",
+    "prepare",
+    "generate",
+    "capture",
+    "train",
+    "export",
+    "evaluate",
+    "report",
+]
+FROM_TRAIN = set(STAGES[5:])
+
+
+def stamps(folder, pattern):
+    return {path: path.stat().st_mtime_ns for path in folder.path.glob(f"results/cache/{pattern}")}
+
+
+def test_results(unbroken):
+    summary, data = unbroken.read("summary.json"), unbroken.read("data.json")
+    assert summary["lossless"] is True and summary["speedup"] > 0
+    assert summary["acceptance_length"] == summary["datasets"]["held"]["acceptance_length"] >= 1
+    assert summary["datasets"]["held"]["dropped"] == {"in the training data": 1}
+    assert summary["datasets"]["held"]["prompts"] == summary["datasets"]["held"]["identical"] == 3
+    assert list(summary["stages"]) == STAGES
+    assert all(stage["seconds"] > 0 for stage in summary["stages"].values())
+    assert all(summary["stages"][stage]["tokens_per_s"] > 0 for stage in STAGES[3:6])
+    assert (data["rows_read"], data["rows_kept"], data["dropped"]) == (300, 300, {})
+    assert unbroken.record("generate")["conversations"] == 320
+    metrics = unbroken.metrics()
+    assert [line["step"] for line in metrics] == list(range(1, 25))
+    assert [line["step"] for line in metrics if "val_acceptance_length" in line] == [10, 20, 24]
+    assert metrics[11]["loss"] < metrics[0]["loss"]
+    assert (unbroken.home / "report.html").read_text().count("data:image/svg") == 4
+    assert "--speculative-algorithm DFLASH" in (unbroken.home / "drafter/README.md").read_text()
+    assert all((unbroken.home / "logs" / f"{stage}.log").read_text() for stage in STAGES)
+    assert len(list(unbroken.cache("train").glob("step-*"))) == 2
+    unbroken.assert_tidy()
+
+
+def test_a_second_run_does_nothing(finished):
+    assert "Nothing to be done" in finished.run()
+
+
+def test_a_new_rate_trains_again_and_going_back_trains_nothing(finished, unbroken):
+    trained = stamps(finished, "train-*/*")
+    assert finished.rules("--config", "train={lr: 1e-3}") == FROM_TRAIN
+    assert finished.metrics()[-1]["loss"] != unbroken.metrics()[-1]["loss"]
+    assert finished.rules() == {"export", "report"}
+    assert stamps(finished, "train-*/*").items() >= trained.items()
+    assert finished.metrics() == unbroken.metrics()
+    weights = (folder.home / "drafter/model.safetensors" for folder in (finished, unbroken))
+    assert len({path.read_bytes() for path in weights}) == 1
+
+
+def test_new_evaluation_prompts_rerun_only_evaluate_and_report(finished):
+    finished.write_prompts("held.jsonl", ["Something else."])
+    finished.configure(evaluate={"temperature": 0.7})
+    assert finished.rules() == {"evaluate", "report"}
+    assert finished.read("summary.json")["datasets"]["held"]["prompts"] == 1
+
+
+def test_a_second_experiment_shares_the_shards(finished):
+    shards = stamps(finished, "*/shard-*")
+    finished.configure(name="other", drafter={"layers": 1}, train={"recipe": "paper", "steps": 3})
+    assert finished.rules("export") == {"validate", "warmup", "prepare", "train", "export"}
+    assert stamps(finished, "*/shard-*") == shards
+    assert (finished.home / "../other/data.json").read_text() == (
+        finished.home / "data.json"
+    ).read_text()
+
+
+def test_finished_training_outlives_other_ranks_logging_and_deleted_shards(finished):
+    finished.configure(topology={"mode": "streaming", "drafters": 2}, train={"log_every": 5})
+    finished.forget("capture", "generate", "warmup", "validate")
+    assert finished.rules("-n") == set()
+
+
+def test_training_starts_afresh_when_forced_or_deleted(finished):
+    before = stamps(finished, "train-*/step-*")
+    assert finished.rules("-n", "-R", "train") == FROM_TRAIN
+    finished.run("train", "-R", "train")
+    assert not stamps(finished, "train-*/step-*").items() & before.items()
+    assert finished.rules("-n") == FROM_TRAIN - {"train"}
+    finished.forget("train")
+    assert finished.rules("-n") == FROM_TRAIN
+    shutil.rmtree(finished.path / "results/cache")
+    assert finished.rules("-n") == set(STAGES)
+
+
+def test_finished_training_is_kept_if_snakemake_takes_it_for_incomplete(finished):
+    before = stamps(finished, "train-*/step-*")
+    (finished.cache("train") / "done.json").unlink()
+    assert "Reusing" in finished.run("train")
+    assert stamps(finished, "train-*/step-*") == before
+
+
+def test_a_stage_runs_by_itself(finished):
+    shutil.rmtree(finished.home / "drafter")
+    command = [sys.executable, "-m", "dflash.export"]
+    subprocess.run(command, cwd=finished.path, env=finished.env, check=True)
+    config = json.loads((finished.home / "drafter/config.json").read_text())
+    assert config["dflash_config"]["target_layer_ids"] == [1, 2, 3]
+    assert config["rope_theta"] == config["rope_parameters"]["rope_theta"] == 1e6
+
+
+def test_bad_settings_fail_with_the_remedy_and_no_traceback(fresh):
+    screens = {
+        "the nearest known one is train.steps": ["--config", "train={step: 3}"],
+        "no file matches gone.jsonl": ["--config", "data={sources: [gone.jsonl]}"],
+        "has no config.json": ["--config", "target={model: config}"],
+    }
+    for message, words in screens.items():
+        screen = fresh.run(*words, fails=True)
+        assert message in screen and "Traceback" not in screen
+
+
+@pytest.mark.parametrize("overlay", sorted(path.name for path in ROOT.glob("config/*.yaml")))
+def test_every_overlay_passes_a_dry_run(overlay, fresh):
+    shutil.copy(ROOT / "config/config.yaml", fresh.path / "config")
+    fresh.env["HF_HUB_OFFLINE"] = "1"
+    assert fresh.rules("-n", "--configfile", f"config/{overlay}") == set(STAGES)
+
+
+def test_planning_imports_no_torch():
+    code = "import sys, dflash.workflow; assert not {'torch', 'transformers'} & set(sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=False).returncode == 0

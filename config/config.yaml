@@ -32,7 +32,7 @@ data:
     - ""
   replies: generate
   max_new_tokens: 128
-  max_length: 1024
+  max_length: 512
 
 drafter:
   architecture: dflash
@@ -41,9 +41,10 @@ drafter:
 
 train:
   recipe: fast
-  steps: 330
+  steps: 280
+  validate_every: 70
   rows_per_step: 3
-  row_tokens: 1024
+  row_tokens: 512
   row_slots: 384
   checkpoint_every: 100
 

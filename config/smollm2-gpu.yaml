@@ -1,7 +1,7 @@
 # The default target, trained properly, in minutes on one GPU.
 # Add prompts from your own domain under data.sources: they raise acceptance there.
 name: smollm2-gpu
-data: {self_prompts: 4096, max_new_tokens: 256}
+data: {self_prompts: 4096, max_new_tokens: 256, max_length: 1024}
 drafter: {layers: 5, block_size: 16}
 train:
   steps: 2500
@@ -11,4 +11,4 @@ train:
   log_every: 25
   validate_every: 500
   checkpoint_every: 1000
-evaluate: {max_prompts: 2000, max_new_tokens: 256, timed_prompts: 16}
+evaluate: {max_prompts: 2000, max_new_tokens: 256, timed_prompts: 8}

@@ -63,7 +63,7 @@ def evaluate(experiment: Experiment) -> dict[str, Any]:
     drafter = load_drafter(experiment.drafter, device, dtype)
     target = Target.load(experiment.target_folder, device, dtype, drafter.spec.target_layer_ids)
     plain = Engine(target, template.stop_tokens, settings.temperature)
-    speculative = replace(plain, proposer=Proposer(drafter, target.tables))
+    speculative = replace(plain, proposer=Proposer(drafter, target))
 
     by_name = {name: [trial for trial in trials if trial.dataset == name] for name in files}
     timed = [trial for group in by_name.values() for trial in group[: settings.timed_prompts]]

@@ -7,7 +7,7 @@ from dflash.drafter.spec import DrafterSpec
 from dflash.errors import UserError
 from dflash.experiment import Experiment
 from dflash.reporting.card import model_card
-from dflash.runtime.files import write_text
+from dflash.runtime.files import remove_partials, write_text
 from dflash.runtime.stage import run_stage
 from dflash.training import checkpoints
 
@@ -22,6 +22,7 @@ def export(experiment: Experiment) -> dict[str, Any]:
             "The final checkpoint is missing or damaged. Run the same command again, and training "
             "goes on from the one before it."
         )
+    remove_partials(experiment.drafter)
     spec = DrafterSpec(**checkpoint.progress["spec"])
     save_drafter(experiment.drafter, spec, checkpoint.weights, experiment.dtype)
     write_text(experiment.drafter / "README.md", model_card(experiment, spec))

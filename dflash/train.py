@@ -13,6 +13,7 @@ from dflash.drafter.spec import design
 from dflash.errors import Damaged, UserError
 from dflash.experiment import Experiment
 from dflash.planning import TRAINING_CODE, code_hash
+from dflash.runtime.files import remove_partials
 from dflash.runtime.job import Status
 from dflash.runtime.launch import Stopped, launch
 from dflash.runtime.stage import run_stage
@@ -74,6 +75,7 @@ def _train_through_failures(
         store.write_plan(experiment)
         store.capture_shards(experiment, store.missing_shards(experiment))
     while True:
+        remove_partials(experiment.folder("train"))
         try:
             return launch(experiment, layout, MODULES, details, bar), restarts
         except Damaged as damage:

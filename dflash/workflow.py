@@ -3,7 +3,7 @@
 import os
 import shlex
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ CHAIN = ("prepare", "generate", "capture", "train", "evaluate")  # each uses the
 class Stages:
     def __init__(self, settings: Mapping[str, Any], snakemake: Any) -> None:
         """`snakemake` is the Snakefile's `workflow` object."""
+        self.snakemake = snakemake
         try:
             config = parse_config(settings)
             self.saved = Path("results", config.name, "stages", "experiment.json")
@@ -26,20 +27,23 @@ class Stages:
                 self.experiment = Experiment.model_validate_json(self.saved.read_bytes())
             else:
                 self.experiment = plan_experiment(config)
-                self.experiment.forced = self._forced(snakemake.dag_settings)
                 self._warn_of_new_code()
         except UserError as error:
             sys.exit(f"Error: {error}")
         self.output, self.stamp = self.experiment.output, self.experiment.stamp
         self.log = self.experiment.log
 
-    def needs(self, stage: str, *others: str) -> dict[str, Path]:
+    def needs(self, stage: str, *others: str) -> Callable[[Any], list[Path]]:
         """Others' outputs are inputs only while the stage has work to do.
 
         Its key already holds all that it depends on. If they stayed inputs, checking a new machine
         or capturing deleted shards again would make Snakemake redo finished training.
         """
-        return {other: self.output(other) for other in others if self._pending(stage)}
+        return lambda _: [self.output(other) for other in others if self._pending(stage)]
+
+    def key(self, stage: str) -> str:
+        """As a param: with a result named as the target, a missing input alone reruns nothing."""
+        return self.experiment.keys[stage]
 
     def command(self, stage: str) -> str:
         """With this interpreter, and in place of the shell, so that signals reach the stage."""
@@ -56,13 +60,14 @@ class Stages:
                     f"Another run is alive in {Path.cwd()}. Wait for it, or stop it with Ctrl-C "
                     "or SIGTERM; it saves first."
                 )
+            self.experiment.forced = self._forced()
             write_text(self.saved, self.experiment.model_dump_json(indent=2))
         except (UserError, OSError) as error:
             sys.exit(f"Error: {explain(error) or error}")
 
     def _pending(self, stage: str) -> bool:
         output = self.experiment.kept_record(stage) or self.output(stage)
-        if stage in self.experiment.forced or not output.exists():
+        if stage in self._forced() or not output.exists():
             return True
         if stage == "evaluate":  # one key can be trained twice, with different rounding
             trained = self.output("train")
@@ -70,17 +75,18 @@ class Stages:
             return stale or trained.stat().st_mtime > output.stat().st_mtime
         return False
 
-    def _forced(self, dag: Any) -> list[str]:
+    def _forced(self) -> list[str]:
         """The stages that -R, -f or -F names, and those that use their results."""
-        if dag is None:
-            return []
-        named: Collection[Any] = [*dag.forcerun, *(dag.targets if dag.forcetargets else [])]
+        dag = self.snakemake.dag_settings  # not set until the Snakefile has been read
+        if self.snakemake.remote_exec or dag is None:
+            return self.experiment.forced
+        named = [*dag.forcerun, *(dag.targets if dag.forcetargets else [])]
         words = {os.path.normpath(word) for word in named}
         hit = [dag.forceall or bool({s, str(self.experiment.output(s))} & words) for s in CHAIN]
         return list(CHAIN[hit.index(True) :]) if any(hit) else []
 
     def _warn_of_new_code(self) -> None:
-        if self.experiment.output("train").exists() and "train" not in self.experiment.forced:
+        if self.experiment.output("train").exists():
             code = self.experiment.record("train")["code"]
             if code != code_hash(*TRAINING_CODE):
                 print(

@@ -74,7 +74,7 @@ def export(once, target):
 @pytest.fixture
 def speculative(target, export):
     drafter = load_drafter(export, tiny.CPU, torch.float32)
-    return Engine(target, STOPS, proposer=Proposer(drafter, target.tables))
+    return Engine(target, STOPS, proposer=Proposer(drafter, target))
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "mistral", "gpt2"])
@@ -89,7 +89,7 @@ def test_batched_decoding_equals_transformers_one_by_one(family):
         output = model.generate(prompt, max_new_tokens=limit, eos_token_id=STOPS, pad_token_id=0)
         expected.append(output[0, len(request.prompt) :].tolist())
     target = Target(model, [1, 3])
-    for proposer in (None, Proposer(tiny.drafter(), target.tables)):
+    for proposer in (None, Proposer(tiny.drafter(), target)):
         replies = Engine(target, STOPS, proposer=proposer).decode(asked)
         assert [reply.tokens for reply in replies] == expected
 

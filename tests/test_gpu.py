@@ -37,7 +37,7 @@ def test_recorded_decoding_equals_decoding_on_the_cpu():
     expected = Engine(Target(tiny.language_model()), [5]).decode(asked)
     device = open_device(True, 1)
     target = Target(tiny.language_model().to(device), [1, 3])
-    for proposer in (None, Proposer(tiny.drafter().to(device), target.tables)):
+    for proposer in (None, Proposer(tiny.drafter().to(device), target)):
         engine = Engine(target, [5], proposer=proposer)
         assert engine.recorded
         assert [r.tokens for r in engine.decode(asked)] == [r.tokens for r in expected]

@@ -108,7 +108,12 @@ def test_keys_follow_a_files_content_and_not_its_time(name):
 
 def test_released_keys_never_change():
     """If they did, users' finished work would no longer be found."""
-    assert [experiment().keys[stage] for stage in WORK[:4]] == PINNED
+    assert [experiment().keys[stage] for stage in WORK[:4]] == [
+        "03b0556aedd4",
+        "16a15055a0f6",
+        "b9538f4da757",
+        "9f2b5adee1d3",
+    ]
 
 
 def test_two_evaluation_files_cannot_share_a_name():

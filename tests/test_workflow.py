@@ -73,7 +73,13 @@ def test_new_evaluation_prompts_rerun_only_evaluate_and_report(finished):
 def test_a_second_experiment_shares_the_shards(finished):
     shards = stamps(finished, "*/shard-*")
     finished.configure(name="other", drafter={"layers": 1}, train={"recipe": "paper", "steps": 3})
-    assert finished.rules("export") == {"validate", "warmup", "prepare", "train", "export"}
+    assert finished.rules("prepare", "export") == {
+        "validate",
+        "warmup",
+        "prepare",
+        "train",
+        "export",
+    }
     assert stamps(finished, "*/shard-*") == shards
     assert (finished.home / "../other/data.json").read_text() == (
         finished.home / "data.json"

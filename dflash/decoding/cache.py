@@ -60,7 +60,6 @@ class Extend:
 
     cache: Cache
     positions: Tensor  # [rows, new tokens]
-    span: int  # no position reaches this
     causal: bool = True
 
     def __post_init__(self) -> None:
@@ -82,18 +81,22 @@ class Extend:
     ) -> Tensor:
         self.store(layer, k, v)
         rows, heads, new, _ = q.shape
-        keys, values = (buffer[:rows, :, : self.span] for buffer in self.cache.layers[layer])
+        keys, values = (buffer[:rows] for buffer in self.cache.layers[layer])
         # The query heads of a group become extra queries, so that keys are read only once.
         group = heads // k.shape[1]
         folded = q.reshape(rows, k.shape[1], group * new, -1)
         bias = self._bias(group, window, q.dtype)
-        mixed = F.scaled_dot_product_attention(folded, keys, values, bias, scale=scale)
+        if q.is_cpu:  # for so few queries, three times as fast as the fused kernel
+            scores = torch.add(bias, folded @ keys.mT, alpha=scale or q.shape[-1] ** -0.5)
+            mixed = scores.softmax(-1) @ values
+        else:
+            mixed = F.scaled_dot_product_attention(folded, keys, values, bias, scale=scale)
         return mixed.reshape(rows, heads, new, -1)
 
     def _bias(self, group: int, window: int | None, dtype: torch.dtype) -> Tensor:
         if (group, window) not in self._biases:
             query = self.positions.repeat(1, group)[:, None, :, None]
-            key = torch.arange(self.span, device=query.device)
+            key = torch.arange(self.cache.length, device=query.device)
             hidden = key > (query if self.causal else query[:, :, -1:].expand_as(query))
             if window:
                 hidden |= key <= query - window

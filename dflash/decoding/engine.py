@@ -114,12 +114,11 @@ class Engine:
         """Check one block in each row, and commit what stands."""
         anchor = rows.anchor[:, None]
         positions = anchor + torch.arange(self.block, device=self.device)
-        span = caches[0].length if self.recorded else int(positions.max()) + 1
         block = rows.tokens.gather(1, anchor)
-        drafter_cache = Extend(caches[1], positions, span, causal=False)
+        drafter_cache = Extend(caches[1], positions, causal=False)
         if self.proposer:
             block = self.proposer.propose(block, drafter_cache)
-        hidden, tapped = self.target.forward(block, positions, Extend(caches[0], positions, span))
+        hidden, tapped = self.target.forward(block, positions, Extend(caches[0], positions))
         if self.proposer:
             self.proposer.remember(tapped, positions, drafter_cache)
         chosen = self._choose(hidden, rows.draws.gather(1, positions))
@@ -175,7 +174,6 @@ class Engine:
 
     @torch.inference_mode()
     def _can_record(self) -> bool:
-        self.recorded = True
         rows = self._new_rows([Request([0], 1)])
         caches = Cache(*rows.tokens.shape), Cache(*rows.tokens.shape)
         return graphs.can_record(partial(self._step, rows, caches))

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from dflash.decoding.cache import Extend, Prefill
 from dflash.drafter.model import Drafter
-from dflash.target.tables import Tables
+from dflash.target.model import Target
 
 
 @dataclass
 class Proposer:
     drafter: Drafter
-    tables: Tables
+    target: Target
 
     def remember(self, tapped: list[Tensor], positions: Tensor, cache: Prefill | Extend) -> None:
         context = self.drafter.context(torch.cat(tapped, -1))
@@ -27,8 +27,8 @@ class Proposer:
         """From anchors [rows, 1] to whole blocks [rows, block]: each anchor, then its drafts."""
         spec = self.drafter.spec
         tokens = F.pad(anchors, (0, spec.block_size - 1), value=spec.mask_token_id)
-        x, rope = self.tables.embedding[tokens], self.drafter.rope(cache.positions)
+        x, rope = self.target.tables.embedding[tokens], self.drafter.rope(cache.positions)
         for index, layer in enumerate(self.drafter.layers):
             x = layer(x, None, rope, partial(cache.attend, index))
-        drafts = (self.drafter.norm(x[:, 1:]) @ self.tables.head.T).max(-1).indices
+        drafts = self.target.head(self.drafter.norm(x[:, 1:])).max(-1).indices
         return torch.cat([anchors, drafts], 1)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from dflash.data.shards import Document
+from dflash.runtime.device import to_device
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ class Blocks:
             text.tokens[inside],
             np.logical_and.accumulate(valid, 1),
         )
-        return cls(*(torch.from_numpy(array).to(device) for array in arrays))
+        return cls(*(to_device(array, device) for array in arrays))
 
     def predicting(self, hidden: Tensor) -> Tensor:
         """From [1, slots, hidden] to the slots that have labels: [labels, hidden]."""

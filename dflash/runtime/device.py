@@ -3,6 +3,7 @@
 import ctypes
 import sys
 
+import numpy as np
 import psutil
 import torch
 
@@ -15,6 +16,12 @@ def open_device(gpu: bool, threads: int) -> torch.device:
     # cuDNN builds a plan for every new shape, and decoding meets many.
     torch.backends.cuda.enable_cudnn_sdp(False)
     return torch.device("cuda", 0)
+
+
+def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """Through pinned memory, so that the copy holds up neither this thread nor others' launches."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 def synchronize(device: torch.device) -> None:

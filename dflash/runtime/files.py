@@ -29,6 +29,12 @@ def atomic(path: Path, *, durable: bool = True) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
+def remove_partials(folder: Path) -> None:
+    """What killed writers left. safetensors writes under a hidden name of its own."""
+    for leftover in [*folder.glob(f"*{PARTIAL}"), *folder.glob(".tmp*")]:
+        leftover.unlink()
+
+
 def write_text(path: Path, text: str, *, durable: bool = True) -> None:
     with atomic(path, durable=durable) as partial:
         partial.write_text(text, encoding="utf-8")

@@ -14,7 +14,7 @@ from dflash.config import read_config
 from dflash.errors import Damaged, UserError, explain
 from dflash.experiment import RECORD_VERSION, Experiment
 from dflash.planning import plan_experiment
-from dflash.runtime.files import PARTIAL, read_json, try_lock, write_json
+from dflash.runtime.files import read_json, remove_partials, try_lock, write_json
 from dflash.runtime.progress import start_log
 
 log = logging.getLogger(__name__)
@@ -64,8 +64,7 @@ def _run(stage: str, work: Work, experiment: Experiment, copy_to: str) -> None:
             log.info("Reusing %s.", folder)
             record = read_json(kept)
         else:
-            for leftover in folder.glob(f"*{PARTIAL}"):
-                leftover.unlink()
+            remove_partials(folder)
             start = time.perf_counter()
             record = {"version": RECORD_VERSION, **_attempt(work, experiment)}
             record["seconds"] = record.get("seconds", 0.0) + time.perf_counter() - start

@@ -16,6 +16,7 @@ from transformers.utils import logging as transformers_logging
 
 from dflash.decoding.cache import Extend, Prefill
 from dflash.errors import UserError
+from dflash.target.repacking import frozen_linear, repack
 from dflash.target.tables import Tables
 
 ATTENTION = "preallocated"  # transformers takes any name with "flash" in it for FlashAttention
@@ -32,6 +33,8 @@ class Target:
             model.get_input_embeddings().weight, model.get_output_embeddings().weight
         )
         self.device, self.dtype = model.device, model.dtype
+        repack(self.decoder)
+        self.head = frozen_linear(self.tables.head)
         self.taps = list(taps)
         self.layers = next(
             module
@@ -65,7 +68,7 @@ class Target:
         return torch.cat(tapped, -1)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits = hidden @ self.tables.head.T
+        logits = self.head(hidden)
         cap = getattr(self.config, "final_logit_softcapping", None)
         return torch.tanh(logits / cap) * cap if cap else logits
 

@@ -1,7 +1,7 @@
 rule prepare:
     """Read the data, apply the chat template, hold out a validation split."""
     input:
-        **stages.needs("prepare", "validate"),
+        upstream=stages.needs("prepare", "validate"),
     output:
         record=stages.output("prepare"),
         stamp=stages.stamp("prepare"),
@@ -16,7 +16,7 @@ rule prepare:
 rule generate:
     """The target writes the replies, and prompts where asked."""
     input:
-        **stages.needs("generate", "validate", "warmup", "prepare"),
+        upstream=stages.needs("generate", "validate", "warmup", "prepare"),
     output:
         record=stages.output("generate"),
     log:
@@ -29,7 +29,7 @@ rule generate:
 rule capture:
     """Store the target's hidden states as Arrow shards."""
     input:
-        **stages.needs("capture", "validate", "generate"),
+        upstream=stages.needs("capture", "validate", "generate"),
     output:
         record=stages.output("capture"),
     log:

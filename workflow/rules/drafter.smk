@@ -1,7 +1,7 @@
 rule train:
     """Train the drafter, from the last checkpoint if there is one."""
     input:
-        **stages.needs("train", "validate", "warmup", "prepare", "generate", "capture"),
+        upstream=stages.needs("train", "validate", "warmup", "prepare", "generate", "capture"),
     output:
         record=stages.output("train"),
     log:
@@ -23,5 +23,7 @@ rule export:
     log:
         stages.log("export"),
     threads: workflow.cores
+    params:
+        key=stages.key("export"),
     shell:
         stages.command("export")

@@ -12,7 +12,7 @@ rule validate:
 rule warmup:
     """Compile every graph serially, and measure the rates."""
     input:
-        **stages.needs("warmup", "validate"),
+        upstream=stages.needs("warmup", "validate"),
     output:
         record=stages.output("warmup"),
     log:

@@ -1,7 +1,7 @@
 rule evaluate:
     """Measure acceptance and decoding speed, from the exported files."""
     input:
-        **stages.needs("evaluate", "validate", "export"),
+        upstream=stages.needs("evaluate", "validate", "export"),
         train=stages.output("train"),
     output:
         record=stages.output("evaluate"),
@@ -25,5 +25,7 @@ rule report:
     log:
         stages.log("report"),
     threads: workflow.cores
+    params:
+        key=stages.key("report"),
     shell:
         stages.command("report")

@@ -57,6 +57,10 @@ class DataConfig(Section):
     seed: NonNegativeInt = 0
 
 
+class CaptureConfig(Section):
+    fp8: bool = False
+
+
 class DrafterConfig(Section):
     architecture: Literal["dflash"] = "dflash"
     layers: PositiveInt = 5
@@ -78,6 +82,7 @@ class TrainConfig(Section):
     rows_per_step: PositiveInt = 1
     row_tokens: Tiled = 12288
     row_slots: Tiled = 32768
+    fp8: bool = False
     compile: Auto | bool = "auto"
     log_every: PositiveInt = 10
     validate_every: PositiveInt = 100
@@ -117,6 +122,7 @@ class Config(Section):
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     target: TargetConfig
     data: DataConfig = DataConfig()
+    capture: CaptureConfig = CaptureConfig()
     drafter: DrafterConfig = DrafterConfig()
     train: TrainConfig = TrainConfig()
     topology: TopologyConfig = TopologyConfig()

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from dflash.config import Config
-from dflash.drafter.spec import choose_taps
+from dflash.drafter.spec import choose_taps, state_bytes
 from dflash.errors import UserError, check_version
 from dflash.runtime.files import read_json
 from dflash.target.files import TargetShape, model_folder
@@ -56,7 +56,8 @@ class Experiment(BaseModel):
     def state_bytes(self, target: TargetShape) -> int:
         """The size of one token's tapped states."""
         taps = choose_taps(self.config.drafter, target.layers)
-        return len(taps) * target.hidden_size * (2 if self.dtype == "bfloat16" else 4)
+        itemsize = 2 if self.dtype == "bfloat16" else 4
+        return state_bytes(len(taps), target.hidden_size, itemsize, self.config.capture.fp8)
 
     @property
     def home(self) -> Path:

@@ -14,9 +14,10 @@ from dflash.data.template import Template
 from dflash.errors import UserError
 from dflash.experiment import Experiment
 from dflash.runtime.files import atomic
-from dflash.runtime.launch import launch, throughput
+from dflash.runtime.launch import launch
 from dflash.runtime.stage import run_stage
 from dflash.runtime.topology import target_layout
+from dflash.runtime.totals import throughput
 
 log = logging.getLogger("dflash")
 

@@ -23,11 +23,11 @@ from dflash.runtime.files import read_json, write_json
 from dflash.target import files
 
 PACKAGE = Path(__file__).parent
-TRAINING_CODE = ("drafter/[!s]*.py", "training/step.py", "data/plan.py")
+TRAINING_CODE = ("drafter/[!s]*.py", "kernels/*.py", "training/step.py", "data/plan.py")
 SHARD_FORMAT = 1  # raised only if shards that exist can no longer serve
 
 PREPARE_SETTINGS = {"replies", "max_length", "validation_fraction", "max_dropped_fraction", "seed"}
-ROW_SETTINGS = {"recipe", "row_tokens", "row_slots"}
+ROW_SETTINGS = {"recipe", "row_tokens", "row_slots", "fp8"}
 
 
 def plan_experiment(config: Config) -> Experiment:
@@ -75,11 +75,13 @@ def _keys(experiment: Experiment, memory: "Memory") -> dict[str, str]:
 
     prepare = _hash(target, config.target.thinking, sources, _set(data, PREPARE_SETTINGS))
     generate = _hash(prepare, dtype, _set(data, exclude={"sources"}))
-    capture = _hash(generate, config.drafter.target_layers, SHARD_FORMAT)
+    capture = _hash(generate, config.drafter.target_layers, _set(config.capture), SHARD_FORMAT)
     schedule = _set(train, ROW_SETTINGS | {"steps", "rows_per_step"}), train.peak_lr
     trained = _hash(capture, config.seed, drafter, schedule)
     shapes = drafter, _set(train, ROW_SETTINGS), experiment.compiles
-    warmup = _hash(tools, target, dtype, shapes, code_hash(*TRAINING_CODE, "warmup.py"))
+    warmup = _hash(
+        tools, target, dtype, shapes, code_hash(*TRAINING_CODE, "warmup.py", "target/packing.py")
+    )
     ranks = _set(config.topology), experiment.gpus
     decoding = code_hash("evaluate.py", "decoding/*.py", "drafter/serving.py")
     evaluate = _hash(trained, tools, prompts, _set(config.evaluate, exclude={"sources"}), decoding)

@@ -14,7 +14,16 @@ log = logging.getLogger("dflash")
 
 SUMMARY_VERSION = 1
 FIGURES = ("acceptance_length", "speedup", "lossless", "slot_acceptance", "datasets")
-STAGE_FIGURES = ("seconds", "tokens_per_s", "mode", "topology", "sides", "compile", "restarts")
+STAGE_FIGURES = (
+    "seconds",
+    "tokens_per_s",
+    "flop_utilisation",
+    "mode",
+    "topology",
+    "sides",
+    "compile",
+    "restarts",
+)
 
 
 def report(experiment: Experiment) -> dict[str, Any]:

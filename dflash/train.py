@@ -18,6 +18,7 @@ from dflash.runtime.job import Status
 from dflash.runtime.launch import Stopped, launch
 from dflash.runtime.stage import run_stage
 from dflash.runtime.topology import Layout, Rates, training_layout
+from dflash.runtime.totals import compiled_after_warmup, sides
 from dflash.runtime.watch import RankFailure
 from dflash.target import store
 
@@ -47,8 +48,7 @@ def train(experiment: Experiment) -> dict[str, Any]:
     }
     ranks, restarts = _train_through_failures(experiment, layout, details)
 
-    results = [rank.result for rank in ranks if rank.role == "drafter"]
-    progress = results[0]
+    progress = next(rank.result for rank in ranks if rank.role == "drafter")
     if progress["step"] < config.train.steps:
         raise Stopped(f"Saved step {progress['step']} and stopped. Run the same command to go on.")
     return {
@@ -57,10 +57,13 @@ def train(experiment: Experiment) -> dict[str, Any]:
         "steps": progress["step"],
         "seconds": progress["resumed_seconds"],
         "tokens_per_s": progress["tokens"] / progress["seconds"],
+        "flop_utilisation": progress["flops"]
+        / progress["device_seconds"]
+        / upstream["warmup"]["peak_flops"]["rate"],
         **{key: progress[key] for key in ("skipped_steps", "slow", "val_acceptance_length")},
         "restarts": restarts,
-        "sides": _sides(ranks),
-        "compile": _compiled_after_warmup(results, upstream["warmup"]["compile"]["graphs"]),
+        "sides": sides(ranks),
+        "compile": compiled_after_warmup(ranks, upstream["warmup"]["graphs"]),
         "code": code_hash(*TRAINING_CODE),
         "upstream": upstream,
     }
@@ -95,31 +98,6 @@ def _train_through_failures(
             )
         restarts += 1
         log.warning("%s Restart %d of %d, from the last checkpoint.", failure, restarts, allowed)
-
-
-def _sides(ranks: list[Status]) -> dict[str, dict[str, float]]:
-    """The mean busy and waiting time of a rank on each side, since the last start."""
-    sides = {}
-    for role in dict.fromkeys(rank.role for rank in ranks):
-        side = [rank for rank in ranks if rank.role == role]
-        sides[role] = {
-            "ranks": len(side),
-            "busy_seconds": sum(rank.busy_seconds for rank in side) / len(side),
-            "waiting_seconds": sum(rank.waiting_seconds for rank in side) / len(side),
-        }
-    return sides
-
-
-def _compiled_after_warmup(results: list[dict[str, Any]], warm_graphs: int) -> dict[str, int]:
-    counts = [result["compile"] for result in results]
-    totals = {
-        "cache_hits": sum(count["cache_hits"] for count in counts),
-        "cache_misses": sum(count["cache_misses"] for count in counts),
-        "recompiles": sum(max(0, count["graphs"] - warm_graphs) for count in counts),
-    }
-    if totals["cache_misses"] or totals["recompiles"]:
-        log.warning("Ranks compiled after warmup (%s). `-R warmup` fills the cache anew.", totals)
-    return totals
 
 
 if __name__ == "__main__":

@@ -74,6 +74,9 @@ def device_problems(experiment: Experiment) -> Iterator[str]:
         )
     elif found and torch.cuda.get_device_capability() < (8, 0):
         yield "This GPU is too old for bf16 (A100 or later). Set `topology: {gpus: 0}` for the CPU."
+    capable = found and torch.cuda.get_device_capability() >= (8, 9)
+    if experiment.config.train.fp8 and not (capable and experiment.dtype == "bfloat16"):
+        yield "FP8 training needs bfloat16, on an L40, H100 or later. Remove train.fp8."
     if experiment.gpus and experiment.config.train.compile is False:
         yield "Uncompiled attention runs out of memory on a GPU. Remove train.compile."
     variable, names = ("CC", ["gcc", "clang"]) if experiment.gpus else ("CXX", ["g++"])
@@ -88,7 +91,10 @@ def device_problems(experiment: Experiment) -> Iterator[str]:
 
 def target_problems(experiment: Experiment, shape: TargetShape) -> Iterator[str]:
     config = experiment.config
-    design(config.drafter, shape, spare_token=0)
+    spec = design(config.drafter, shape, spare_token=0)
+    sizes = spec.hidden_size, spec.intermediate_size, spec.head_dim, spec.vocab_size
+    if config.train.fp8 and any(size % 16 for size in sizes):
+        yield f"FP8 needs sizes in multiples of 16, not {sizes}. Remove train.fp8."
     if others := set(shape.layer_types) - {"full_attention", "sliding_attention"}:
         yield (
             f"The target has {', '.join(sorted(others))} layers, which are not supported. "

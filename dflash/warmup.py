@@ -3,6 +3,7 @@
 Rows have a fixed shape, so this also finds the peak memory before any long work begins.
 """
 
+import gc
 import logging
 import shutil
 import statistics
@@ -24,11 +25,12 @@ from dflash.runtime.device import open_device, synchronize
 from dflash.runtime.progress import Bar
 from dflash.runtime.stage import run_stage
 from dflash.runtime.topology import Rates
-from dflash.target.capturing import capture
-from dflash.target.model import Target
+from dflash.target.capturing import Capturer
 from dflash.training.setup import build
 
 log = logging.getLogger("dflash")
+
+LISTED_FLOPS = {"H100 80GB HBM3": 989e12, "A100": 312e12}
 
 
 def warmup(experiment: Experiment) -> dict[str, Any]:
@@ -37,23 +39,45 @@ def warmup(experiment: Experiment) -> dict[str, Any]:
     compiling.use_cache(experiment.folder("warmup"))
     device = open_device(experiment.gpus > 0, machine.cores())
     spec = design(experiment.config.drafter, experiment.target_shape, spare_token=0)
-    capture_row = _time_target(experiment, spec, device)
+    if experiment.compiles:
+        log.info("Compiling. This takes a minute or two, once for each shape.")
+    capture_row = _time_target(experiment, device)
+    target_graphs = compiling.counts()["graphs"]
+    gc.collect()
     if experiment.gpus:
         torch.cuda.reset_peak_memory_stats()
     rates = Rates(capture_row, *_warm_drafter(experiment, spec, device))
     log.info("A row takes %.3g s to capture and %.3g s to train on.", capture_row, rates.train_row)
     peak_gib = torch.cuda.max_memory_allocated() / 2**30 if experiment.gpus else None
-    return {"rates": asdict(rates), "compile": compiling.counts(), "peak_gib": peak_gib}
+    compiled = compiling.counts()["graphs"]
+    return {
+        "rates": asdict(rates),
+        "graphs": {"target": target_graphs, "drafter": compiled - target_graphs},
+        "peak_gib": peak_gib,
+        "peak_flops": _peak_flops(device, getattr(torch, experiment.dtype)),
+    }
 
 
-def _time_target(experiment: Experiment, spec: DrafterSpec, device: torch.device) -> float:
-    dtype, row_tokens = getattr(torch, experiment.dtype), experiment.config.train.row_tokens
-    target = Target.load(experiment.target_folder, device, dtype, spec.target_layer_ids)
+def _peak_flops(device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+    """What utilisation is measured against: the maker's dense bf16 rate, or a large product's."""
+    name = torch.cuda.get_device_name() if device.type == "cuda" else ""
+    if listed := [rate for card, rate in LISTED_FLOPS.items() if card in name]:
+        return {"rate": listed[0], "basis": "the card's listed bf16 rate"}
+    size = 8192 if name else 1024
+    x = torch.randn(size, size, device=device, dtype=dtype)
+    seconds = min(_seconds(lambda: x @ x.T.clone(), device) for _ in range(5))
+    return {"rate": 2 * size**3 / seconds, "basis": "a large matrix product on this device"}
+
+
+def _time_target(experiment: Experiment, device: torch.device) -> float:
+    capturer, row_tokens = Capturer.of(experiment, device), experiment.config.train.row_tokens
     length = min(512, experiment.config.data.max_length)
     shape = row_tokens // length, length
-    rows = np.random.default_rng(0).integers(spec.vocab_size, size=shape, dtype=np.int32)
+    rows = np.random.default_rng(0).integers(
+        experiment.target_shape.vocab_size, size=shape, dtype=np.int32
+    )
     documents = [Document(tokens, np.ones(length, bool)) for tokens in rows]
-    seconds = min(_seconds(lambda: capture(target, documents), device) for _ in range(2))
+    seconds = min(_seconds(lambda: capturer.states(documents), device) for _ in range(2))
     return seconds * row_tokens / rows.size
 
 
@@ -65,8 +89,6 @@ def _warm_drafter(
     length = experiment.config.data.max_length
     sizes = [*Recipe.of(experiment.config).block_sizes, *[spec.block_size] * 3]
     rows, updates = [], []
-    if experiment.compiles:
-        log.info("Compiling. This takes a minute or two, once for each shape.")
     with Bar("warmup", len(sizes), "step") as bar:
         for size in sizes:
             batch = batcher.random(size, length, prompt=length // 4)

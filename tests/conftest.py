@@ -4,12 +4,13 @@ from contextlib import suppress
 
 import psutil
 import pytest
-import tiny
 import torch
 from filelock import FileLock
 from folders import Folder
 
 torch.set_num_threads(1)
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(scope="session")
@@ -31,6 +32,8 @@ def once(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def target_folder(once):
+    import tiny  # it imports Triton, which must first be told to interpret
+
     return once("target", tiny.save_target)
 
 

@@ -18,7 +18,7 @@ from dflash.decoding.engine import Engine, Reply, Request
 from dflash.decoding.proposer import Proposer
 from dflash.drafter.model import Drafter
 from dflash.drafter.serving import load_drafter, save_drafter
-from dflash.target.capturing import capture
+from dflash.target.capturing import Capturer
 from dflash.target.model import Target
 from dflash.training import measure
 from dflash.training.step import Trainer
@@ -38,7 +38,8 @@ def transcripts(target, asked):
     for request, reply in zip(asked, Engine(target, STOPS).decode(asked), strict=True):
         tokens = np.array([*request.prompt, *reply.tokens], np.int32)
         document = Document(tokens, np.arange(len(tokens)) >= len(request.prompt))
-        documents.append(replace(document, states=capture(target, [document])))
+        states = Capturer(target).states([document]).view(torch.uint8).numpy()
+        documents.append(replace(document, states=states))
     return documents
 
 

@@ -103,7 +103,7 @@ def test_chunked_cross_entropy_equals_torchs():
     head = tiny.tables().head
     hidden, labels = torch.randn(50, 64, requires_grad=True), torch.randint(264, (50,))
     weights = torch.rand(50)
-    ours = loss.CrossEntropy.apply(hidden, head, labels, 16, loss.softmax)
+    ours = loss.CrossEntropy.apply(hidden, head, labels, 16)
     theirs = F.cross_entropy(hidden @ head.T, labels, reduction="none")
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(*(torch.autograd.grad(x @ weights, hidden) for x in (ours, theirs)))

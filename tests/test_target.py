@@ -1,13 +1,12 @@
 """The target's states and tables, against transformers' own."""
 
-import numpy as np
 import pytest
 import tiny
 import torch
 from safetensors.torch import save_file
 
 from dflash.errors import UserError
-from dflash.target.capturing import capture
+from dflash.target.capturing import Capturer
 from dflash.target.files import read_shape
 from dflash.target.model import Target
 from dflash.target.tables import load_tables
@@ -26,17 +25,18 @@ def test_captured_states_are_the_outputs_of_the_tapped_layers(family):
             hidden = model(ids, output_hidden_states=True).hidden_states
             expected.append(torch.cat([hidden[1 + 1], hidden[3 + 1]], -1)[0])
     hook.remove()
-    states = torch.from_numpy(capture(Target(model, [1, 3]), documents).view(np.float32))
+    states = Capturer(Target(model, [1, 3])).states(documents)
     torch.testing.assert_close(states, torch.cat(expected), atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(states[:, 64:], torch.cat(hooked), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("value", [0.0, float("nan"), float("inf")])
-def test_zero_or_non_finite_states_are_refused(value):
+def test_zero_or_non_finite_states_are_refused(value, tmp_path):
     model = tiny.language_model()
     model.model.layers[3].register_forward_hook(lambda _, __, out: torch.full_like(out, value))
     with pytest.raises(UserError, match="layer 3 is zero or not finite"):
-        capture(Target(model, [1, 3]), tiny.documents([9]))
+        list(Capturer(Target(model, [1, 3])).write([(tmp_path / "shard", tiny.documents([9]))]))
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(("family", "tied"), [("llama", True), ("llama", False), ("gpt2", True)])

@@ -134,7 +134,7 @@ def test_context_scale_ignores_padding():
 
 
 def test_checks_are_counted_by_walking_the_blocks():
-    # Every anchor of an easy stretch scores, but a server visits only its first: 6 tokens, 3 checks.
+    # Every anchor of an easy stretch scores, but a server visits only its first.
     assert measure.count_checks([3, 4, 5, 6, 7, 8], [3, 2, 1, 0, 0, 0]) == 3
     assert measure.count_checks([3, 4, 20, 21], [2, 1, 0, 1]) == 3
 

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from dflash.data.shards import Document
+from dflash.data.states import decode
 from dflash.drafter.blocks import Blocks, Text
-from dflash.drafter.spec import DrafterSpec
+from dflash.drafter.cost import row_flops
+from dflash.drafter.spec import DrafterSpec, state_bytes
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,7 @@ class Batch:
     text: Text
     states: Tensor  # [1, row tokens, taps * hidden]
     blocks: Blocks
+    flops: float
 
 
 @dataclass(frozen=True)
@@ -28,18 +31,24 @@ class Batcher:
     row_slots: int
     device: torch.device
     dtype: torch.dtype
+    fp8_shards: bool = False
 
     def batch(self, documents: Sequence[Document], block_size: int, seed: Sequence[int]) -> Batch:
         text = Text.of(documents, self.row_tokens)
-        shape = self.row_tokens, self.spec.context_width * self.dtype.itemsize
+        taps = len(self.spec.target_layer_ids)
+        shape = (
+            self.row_tokens,
+            state_bytes(taps, self.spec.hidden_size, self.dtype.itemsize, self.fp8_shards),
+        )
         staged = torch.empty(shape, dtype=torch.uint8, pin_memory=self.device.type == "cuda")
         if documents:
             parts = [document.states for document in documents if document.states is not None]
             np.concatenate(parts, out=staged.numpy()[: text.length])
         staged.numpy()[text.length :] = 0
-        states = staged.view(self.dtype)[None].to(self.device, non_blocking=True)
+        stored = staged.to(self.device, non_blocking=True)
+        states = decode(stored, taps, self.fp8_shards, self.dtype)
         anchors = text.draw_anchors(self.row_slots // block_size, seed)
-        return Batch(text, states, self.blocks(text, anchors, block_size))
+        return self.anchored(text, states, anchors, block_size)
 
     def blocks(self, text: Text, anchors: np.ndarray, block_size: int) -> Blocks:
         mask = self.spec.mask_token_id
@@ -52,6 +61,10 @@ class Batcher:
         documents = [Document(part, np.arange(len(part)) >= prompt) for part in parts]
         text = Text.of(documents, self.row_tokens)
         shape = self.row_tokens, self.spec.context_width
-        states = torch.randn(shape, device=self.device, dtype=self.dtype)[None]
+        states = torch.randn(shape, device=self.device, dtype=self.dtype)
         anchors = text.draw_anchors(self.row_slots // block_size, (0,))
-        return Batch(text, states, self.blocks(text, anchors, block_size))
+        return self.anchored(text, states, anchors, block_size)
+
+    def anchored(self, text: Text, states: Tensor, anchors: np.ndarray, block_size: int) -> Batch:
+        flops = row_flops(self.spec, text.length, text.positions[anchors], block_size)
+        return Batch(text, states[None], self.blocks(text, anchors, block_size), flops)

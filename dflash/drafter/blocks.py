@@ -65,7 +65,12 @@ class Blocks:
         # Padding blocks are anchored at 0: they have no context, and see only themselves.
         anchor = np.append(anchors, 0)[block.clip(max=len(anchors))]
         own = size + block * block_size
-        sight = [anchor - text.positions[anchor], anchor, own, own + block_size]
+        sight = [
+            anchor - text.positions[anchor],
+            anchor,
+            own,
+            (own + block_size).clip(max=size + slots),
+        ]
 
         real = np.arange(slots // block_size)[:, None] < len(anchors)
         ahead = anchor[::block_size, None][: len(real)] + np.arange(1, block_size)

@@ -5,50 +5,38 @@ averaged under the softmax, less the label's row. It is kept in place of the log
 the slot's weight in the backward pass. Nothing is computed twice.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-Softmax = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
-
 DPACE_ALPHA = 0.5
-
-
-def softmax(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """The probabilities, and each label's negative log-probability."""
-    probabilities = logits.softmax(-1)
-    right = probabilities.gather(1, labels[:, None])[:, 0].float()
-    return probabilities, -right.clamp(min=1e-37).log()
 
 
 class CrossEntropy(torch.autograd.Function):
     """From hidden [slots, width] to each slot's loss, `chunk` slots at a time."""
 
     @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, head: Tensor, labels: Tensor, chunk: int, softmax: Softmax
-    ) -> Tensor:
-        gradient, losses = head[labels], []
+    def forward(ctx: Any, hidden: Tensor, head: Tensor, labels: Tensor, chunk: int) -> Tensor:
+        gradient, right = head[labels], []
         parts = (tensor.split(chunk) for tensor in (hidden.detach(), labels, gradient))
         for rows, wanted, part in zip(*parts, strict=True):
-            probabilities, loss = softmax(rows @ head.T, wanted)
+            probabilities = (rows @ head.T).softmax(-1)
+            right.append(probabilities.gather(1, wanted[:, None])[:, 0])
             part.addmm_(probabilities, head, beta=-1)
-            losses.append(loss)
         ctx.save_for_backward(gradient)
-        return torch.cat(losses)
+        return -torch.cat(right).float().clamp(min=1e-37).log()
 
     @staticmethod
     def backward(ctx: Any, weights: Tensor) -> tuple[Tensor | None, ...]:
         (gradient,) = ctx.saved_tensors
-        return gradient * weights[:, None].to(gradient.dtype), None, None, None, None
+        return gradient * weights[:, None].to(gradient.dtype), None, None, None
 
 
-def chunk_size(slots: int) -> int:
-    """A sixteenth of a row divides the labelled slots of blocks of 4, 8 and 16 evenly."""
-    return min(max(slots // 16, 512), 2048)
+def chunk_size(head: Tensor) -> int:
+    """Slots whose logits are held at once: about a GiB on a GPU, and far less on a CPU."""
+    return max(1, 2**30 // (head.itemsize * len(head)) // 2048) * 2048 if head.is_cuda else 512
 
 
 def decaying_weights(losses: Tensor, valid: Tensor) -> Tensor:

@@ -12,16 +12,42 @@ from typing import cast
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
+from dflash.drafter import fp8
 from dflash.drafter.spec import DrafterSpec
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # q, k, v: [rows, heads, tokens, head_dim]
 
 
-def project(x: Tensor, *maps: nn.Linear) -> Tensor:
+class Linear(nn.Linear):
+    fp8 = False
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs, bias=False)
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=0.02)
+
+
+def project(x: Tensor, *maps: Linear) -> Tensor:
     """Apply several linear maps in one matrix product."""
-    weights = [linear.weight.to(x.dtype) for linear in maps]
-    return F.linear(x, torch.cat(weights) if len(maps) > 1 else weights[0])
+    weight = torch.cat([linear.weight for linear in maps]) if len(maps) > 1 else maps[0].weight
+    return fp8.linear(x, weight) if maps[0].fp8 else F.linear(x, weight.to(x.dtype))
+
+
+def unsaved(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """A cheap function whose result compiled code works out again for the backward pass."""
+    return (
+        checkpoint(function, x, use_reentrant=False)
+        if torch.compiler.is_compiling()
+        else function(x)
+    )
+
+
+def gated(x: Tensor) -> Tensor:
+    gate, up = x.chunk(2, -1)
+    return F.silu(gate) * up
 
 
 def rotate(x: Tensor, rope: Tensor) -> Tensor:
@@ -43,10 +69,10 @@ class Attention(nn.Module):
     def __init__(self, spec: DrafterSpec) -> None:
         super().__init__()
         self.head_dim = spec.head_dim
-        self.q_proj = nn.Linear(spec.hidden_size, spec.heads * spec.head_dim, bias=False)
-        self.k_proj = nn.Linear(spec.hidden_size, spec.kv_heads * spec.head_dim, bias=False)
-        self.v_proj = nn.Linear(spec.hidden_size, spec.kv_heads * spec.head_dim, bias=False)
-        self.o_proj = nn.Linear(spec.heads * spec.head_dim, spec.hidden_size, bias=False)
+        self.q_proj = Linear(spec.hidden_size, spec.heads * spec.head_dim)
+        self.k_proj = Linear(spec.hidden_size, spec.kv_heads * spec.head_dim)
+        self.v_proj = Linear(spec.hidden_size, spec.kv_heads * spec.head_dim)
+        self.o_proj = Linear(spec.heads * spec.head_dim, spec.hidden_size)
         self.q_norm = RMSNorm(spec.head_dim, spec.norm_eps)
         self.k_norm = RMSNorm(spec.head_dim, spec.norm_eps)
 
@@ -64,13 +90,12 @@ class Attention(nn.Module):
 class MLP(nn.Module):
     def __init__(self, spec: DrafterSpec) -> None:
         super().__init__()
-        self.gate_proj = nn.Linear(spec.hidden_size, spec.intermediate_size, bias=False)
-        self.up_proj = nn.Linear(spec.hidden_size, spec.intermediate_size, bias=False)
-        self.down_proj = nn.Linear(spec.intermediate_size, spec.hidden_size, bias=False)
+        self.gate_proj = Linear(spec.hidden_size, spec.intermediate_size)
+        self.up_proj = Linear(spec.hidden_size, spec.intermediate_size)
+        self.down_proj = Linear(spec.intermediate_size, spec.hidden_size)
 
     def forward(self, x: Tensor) -> Tensor:
-        gate, up = project(x, self.gate_proj, self.up_proj).chunk(2, -1)
-        return project(F.silu(gate) * up, self.down_proj)
+        return project(unsaved(gated, project(x, self.gate_proj, self.up_proj)), self.down_proj)
 
 
 class Layer(nn.Module):
@@ -83,8 +108,8 @@ class Layer(nn.Module):
 
     def forward(self, x: Tensor, context: Tensor | None, rope: Tensor, attend: Attend) -> Tensor:
         """x: [rows, slots, hidden]. `rope` covers the context, if any, and then the slots."""
-        x = x + self.self_attn(self.input_layernorm(x), context, rope, attend)
-        return x + self.mlp(self.post_attention_layernorm(x))
+        x = x + self.self_attn(unsaved(self.input_layernorm, x), context, rope, attend)
+        return x + self.mlp(unsaved(self.post_attention_layernorm, x))
 
 
 class Drafter(nn.Module):
@@ -93,15 +118,12 @@ class Drafter(nn.Module):
     def __init__(self, spec: DrafterSpec) -> None:
         super().__init__()
         self.spec = spec
-        self.fc = nn.Linear(spec.context_width, spec.hidden_size, bias=False)
+        self.fc = Linear(spec.context_width, spec.hidden_size)
         self.hidden_norm = RMSNorm(spec.hidden_size, spec.norm_eps)
         self.layers = cast(list[Layer], nn.ModuleList(Layer(spec) for _ in range(spec.layers)))
         self.norm = RMSNorm(spec.hidden_size, spec.norm_eps)
         # A fixed factor for each channel of the context. The export folds it into fc.
         self.register_buffer("context_scale", torch.ones(spec.context_width))
-        for weight in self.parameters():
-            if weight.ndim == 2:
-                nn.init.normal_(weight, std=0.02)
 
     def context(self, states: Tensor) -> Tensor:
         """From the target's tapped states to what every layer attends to."""

@@ -29,7 +29,9 @@ class Muon(torch.optim.Optimizer):
         shapes = defaultdict(list)
         for matrix in matrices:
             shapes[matrix.shape].append(matrix)
-        super().__init__([{"params": group} for group in shapes.values()], {"lr": 0.0})
+        super().__init__(
+            [{"params": group} for group in shapes.values()], {"lr": 0.0, "scale": 1.0}
+        )
         self.dtype = dtype
 
     @torch.no_grad()
@@ -42,6 +44,7 @@ class Muon(torch.optim.Optimizer):
                     self.state[weight]["momentum"] = torch.zeros_like(weight)
             gradients = [weight.grad for weight in weights]
             momenta = [self.state[weight]["momentum"] for weight in weights]
+            torch._foreach_mul_(gradients, group["scale"])
             torch._foreach_lerp_(momenta, gradients, 1 - MOMENTUM)
             torch._foreach_lerp_(gradients, momenta, MOMENTUM)  # Nesterov
             torch._foreach_copy_(updates.unbind(), gradients)
@@ -63,10 +66,13 @@ class Optimizer:
             *([Muon(matrices, dtype)] if matrices else []),
         ]
 
-    def step(self, lr: float) -> None:
+    def step(self, lr: float, scale: float) -> None:
+        """Update with the gradients times `scale`, which fused AdamW applies in passing."""
+        device = next(iter(self.weights.values())).device
+        vars(self.parts[0])["grad_scale"] = torch.full((), 1 / scale, device=device)  # as AMP does
         for part in self.parts:
             for group in part.param_groups:
-                group["lr"] = lr
+                group.update(lr=lr, scale=scale)
             part.step()
 
     def state(self) -> dict[str, Tensor]:

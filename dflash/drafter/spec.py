@@ -68,3 +68,8 @@ def design(config: DrafterConfig, target: TargetShape, spare_token: int | None) 
         head_dim=target.head_dim,
         max_positions=target.max_positions,
     )
+
+
+def state_bytes(taps: int, hidden_size: int, itemsize: int, fp8: bool) -> int:
+    """The stored size of one token's context: see data/states.py."""
+    return taps * (hidden_size + 4 if fp8 else hidden_size * itemsize)

@@ -34,6 +34,7 @@ def headline(records: dict[str, Any]) -> dict[str, str]:
         "speed-up": number(evaluation["speedup"], unit="x"),
         "lossless": "yes" if evaluation["lossless"] else "no",
         "training tokens/s": number(records["train"]["tokens_per_s"], 0),
+        "model FLOP utilisation": number(100 * records["train"]["flop_utilisation"], 1, "%"),
     }
 
 

@@ -17,6 +17,10 @@ def use_cache(folder: Path) -> None:
     torch._inductor.config.cpp.dynamic_threads = True  # ranks have fewer threads than warmup
     torch._dynamo.config.optimize_ddp = False  # it would cut the graphs that warmup compiled whole
     torch._dynamo.config.fail_on_recompile_limit_hit = True  # never go on uncompiled
+    if torch.cuda.is_available():
+        import triton
+
+        triton.knobs.compilation.listener = _count_kernel
 
 
 def use_copy(warm: Path, private: Path) -> None:
@@ -26,10 +30,15 @@ def use_copy(warm: Path, private: Path) -> None:
 
 
 def counts() -> dict[str, int]:
-    """The graphs that this process traced, and how many it took from the cache or compiled."""
+    """The graphs that this process traced, and how many graphs and kernels it had to compile."""
     inductor = counters["inductor"]
+    missed = inductor["fxgraph_cache_miss"] + inductor["fxgraph_cache_bypass"]
     return {
         "graphs": counters["stats"]["unique_graphs"],
         "cache_hits": inductor["fxgraph_cache_hit"],
-        "cache_misses": inductor["fxgraph_cache_miss"] + inductor["fxgraph_cache_bypass"],
+        "cache_misses": missed + counters["dflash"]["kernels_compiled"],
     }
+
+
+def _count_kernel(*, cache_hit: bool, **_: object) -> None:
+    counters["dflash"]["kernels_compiled"] += not cache_hit

@@ -24,6 +24,11 @@ def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
+def is_hopper() -> bool:
+    """An H100 or H200, whose shared memory the attention kernels' tiles fill."""
+    return torch.cuda.get_device_capability() == (9, 0)
+
+
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)

@@ -60,12 +60,6 @@ def launch(
         return _supervise(job, launchers, progress)
 
 
-def throughput(layout: Layout, ranks: list[Status]) -> dict[str, Any]:
-    """For a stage's record, from ranks that each give their `tokens` and `seconds`."""
-    tokens, seconds = ([rank.result[key] for rank in ranks] for key in ("tokens", "seconds"))
-    return {"tokens_per_s": sum(tokens) / max(seconds), "topology": str(layout)}
-
-
 def clear_spools(experiment: Experiment) -> None:
     for spool in spool_home(experiment).glob(f"{spool_prefix(experiment)}*"):
         shutil.rmtree(spool, ignore_errors=True)

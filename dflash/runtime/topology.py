@@ -22,6 +22,11 @@ class Layout:
         return self.targets + self.drafters
 
     @property
+    def drafter_devices(self) -> int:
+        """Over all nodes. A node's processors count as one device."""
+        return self.nodes * max(1, min(self.drafters, self.gpus))
+
+    @property
     def backend(self) -> str:
         """NCCL needs a GPU for each drafter."""
         return "nccl" if self.drafters <= self.gpus else "gloo"

@@ -1,85 +1,160 @@
-"""Capture: the target's tapped hidden states for whole conversations."""
+"""Capture: the target's tapped hidden states for whole conversations, into shards."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
+from torch import Tensor
 
 from dflash.data.shards import Document, shard_path, write_shard
+from dflash.data.states import encode
+from dflash.decoding.cache import Prefill
 from dflash.drafter.spec import choose_taps
 from dflash.errors import UserError
-from dflash.runtime.device import open_device
+from dflash.experiment import Experiment
+from dflash.runtime import compiling
+from dflash.runtime.device import open_device, synchronize
 from dflash.runtime.rank import Rank
-from dflash.target import store
+from dflash.target import packing, store
 from dflash.target.model import Target
 from dflash.target.padding import pad, token_budget
 
+Place = Path | Callable[[], Path]  # where a shard goes, or a function that waits for room
+
+WRITERS = 4  # one thread cannot write as fast as a GPU captures
+
 
 def work(rank: Rank) -> dict[str, Any]:
-    """Write this rank's share of the missing shards, each while the next is being computed."""
+    """Write this rank's share of the missing shards."""
     experiment = rank.job.experiment
-    target, corpus = load_target(rank), store.open_corpus(experiment)
+    capturer, corpus = Capturer.of_rank(rank), store.open_corpus(experiment)
     bounds = [*store.open_states(experiment).starts, len(corpus.lengths)]
-    start, tokens = time.perf_counter(), 0
-    writing: Future | None = None
-    with ThreadPoolExecutor(1) as writer:
-        for number in rank.job.details["shards"][rank.index :: rank.peers]:
-            documents = [corpus[index] for index in range(*bounds[number : number + 2])]
-            states = capture(target, documents, rank.tick)
-            if writing:
-                writing.result()
-            path = shard_path(experiment.folder("capture"), number)
-            writing = writer.submit(write_shard, path, documents, states, experiment.dtype)
-            tokens += len(states)
-            rank.report(tokens)
-        if writing:
-            writing.result()
-    return {"tokens": tokens, "seconds": time.perf_counter() - start}
-
-
-def load_target(rank: Rank) -> Target:
-    experiment = rank.job.experiment
-    device = open_device(rank.job.layout.gpus > 0, rank.threads)
-    taps = choose_taps(experiment.config.drafter, experiment.target_shape.layers)
-    return Target.load(experiment.target_folder, device, getattr(torch, experiment.dtype), taps)
-
-
-@torch.inference_mode()
-def capture(
-    target: Target, documents: Sequence[Document], on_batch: Callable[[], None] = lambda: None
-) -> np.ndarray:
-    """The documents' states end to end, as bytes: uint8 [tokens, bytes]."""
-    lengths = [len(document.tokens) for document in documents]
-    order = sorted(range(len(documents)), key=lambda index: -lengths[index])
-    found = {}
-    while order:  # in batches of similar length, so that little is padding
-        width = lengths[order[0]]
-        size = max(1, token_budget(target.device) // width)
-        batch, order = order[:size], order[size:]
-        tokens = torch.from_numpy(pad([documents[index].tokens for index in batch], width))
-        for index, row in zip(batch, target.states(tokens.to(target.device)), strict=True):
-            found[index] = row[: lengths[index]]
-        on_batch()
-    states = torch.cat([found[index] for index in range(len(documents))])
-    check_states(states, target)
-    host = (
-        torch.empty(states.shape, dtype=states.dtype, pin_memory=True) if states.is_cuda else None
+    shards = (
+        (
+            shard_path(experiment.folder("capture"), number),
+            [corpus[index] for index in range(*bounds[number : number + 2])],
+        )
+        for number in rank.job.details["shards"][rank.index :: rank.peers]
     )
-    return (states if host is None else host.copy_(states)).view(torch.uint8).numpy()
+    start, tokens = time.perf_counter(), 0
+    for count in capturer.write(shards):
+        rank.report(tokens := tokens + count)
+    return {"tokens": tokens, "seconds": time.perf_counter() - start, "compile": compiling.counts()}
 
 
-def check_states(states: torch.Tensor, target: Target) -> None:
-    """A drafter would train on zeros or NaNs without complaint, and learn nothing from them."""
-    by_tap = states.unflatten(1, (len(target.taps), -1))
-    peaks = torch.maximum(by_tap.amax(2), -by_tap.amin(2))  # [tokens, taps]
-    # A single zero state is real: a padding token's embedding may be zero, and stay so.
-    sound = peaks.isfinite().all(0) & ((peaks > 0).float().mean(0) > 0.5)
-    for layer, good in zip(target.taps, sound.tolist(), strict=True):
-        if not good:
-            raise UserError(
-                f"The output of the target's layer {layer} is zero or not finite, so it was not "
-                "stored. Check that the target's files are whole, or set `dtype: float32`."
+class Capturer:
+    def __init__(self, target: Target, fp8: bool = False) -> None:
+        self.target, self.fp8, self.packs = target, fp8, packing.can_pack(target)
+        self.on_batch: Callable[[], None] = lambda: None
+        self.waiting: Callable[[], AbstractContextManager] = nullcontext
+        if self.packs:
+            packing.compile_layers(target)
+
+    @classmethod
+    def of(cls, experiment: Experiment, device: torch.device) -> "Capturer":
+        taps = choose_taps(experiment.config.drafter, experiment.target_shape.layers)
+        dtype = getattr(torch, experiment.dtype)
+        return cls(
+            Target.load(experiment.target_folder, device, dtype, taps),
+            experiment.config.capture.fp8,
+        )
+
+    @classmethod
+    def of_rank(cls, rank: Rank) -> "Capturer":
+        experiment = rank.job.experiment
+        compiling.use_copy(experiment.folder("warmup"), rank.private_folder)
+        capturer = cls.of(experiment, open_device(rank.job.layout.gpus > 0, rank.threads))
+        capturer.on_batch, capturer.waiting = rank.tick, rank.waiting
+        return capturer
+
+    @torch.no_grad()
+    def states(self, documents: Sequence[Document]) -> Tensor:
+        """The documents' states end to end: [tokens, taps * hidden], on the device."""
+        return torch.cat(list(self._packed(documents) if self.packs else self._padded(documents)))
+
+    def write(self, shards: Iterable[tuple[Place, Sequence[Document]]]) -> Iterator[int]:
+        """Capture each shard while earlier ones are written. Yields each one's tokens."""
+        writing: deque[Future] = deque()
+        writers = ThreadPoolExecutor(WRITERS)  # not joined on an error: some may wait for ever
+        for place, documents in shards:
+            writing.append(writers.submit(self._start(documents), place))
+            while writing and (len(writing) > WRITERS or writing[0].done()):
+                yield self._finished(writing.popleft())
+        yield from map(self._finished, writing)
+
+    def _finished(self, future: Future) -> int:
+        if not future.done():
+            synchronize(self.target.device)  # from here on the device is idle
+        with self.waiting():
+            return future.result()
+
+    def _start(self, documents: Sequence[Document]) -> Callable[[Place], int]:
+        """Set the device to work on a shard. The function that is given stores it."""
+        states, taps = self.states(documents), self.target.taps
+        peaks = states.unflatten(1, (len(taps), -1)).norm(torch.inf, 2)
+        # One zero state can be real: a padding token's embedding may be zero, and stay so.
+        sound = peaks.isfinite().all(0) & ((peaks > 0).float().mean(0) > 0.5)
+        fetch = _fetch_later(sound, encode(states, len(taps), self.fp8))
+        dtype = "float8_e4m3fn" if self.fp8 else str(states.dtype).removeprefix("torch.")
+
+        def finish(place: Place) -> int:
+            sound, stored = fetch()
+            if not sound.all():  # a drafter would train on these without complaint
+                raise UserError(
+                    f"The output of the target's layer {taps[sound.tolist().index(False)]} is zero "
+                    "or not finite, so it was not stored. Check that the target's files are whole, "
+                    "or set `dtype: float32`."
+                )
+            write_shard(
+                place if isinstance(place, Path) else place(), documents, stored.numpy(), dtype
             )
+            return len(stored)
+
+        return finish
+
+    def _packed(self, documents: Sequence[Document]) -> Iterator[Tensor]:
+        batch: list[Document] = []
+        tokens = 0
+        for count, document in enumerate(documents, 1):
+            batch.append(document)
+            tokens += len(document.tokens)
+            if tokens >= token_budget(self.target.device) or count == len(documents):
+                yield packing.packed_states(self.target, batch)
+                self.on_batch()
+                batch, tokens = [], 0
+
+    def _padded(self, documents: Sequence[Document]) -> Iterator[Tensor]:
+        """In batches of similar length, so that little is padding."""
+        lengths, device = [len(document.tokens) for document in documents], self.target.device
+        order = sorted(range(len(documents)), key=lambda index: -lengths[index])
+        found = {}
+        while order:
+            width = lengths[order[0]]
+            size = max(1, token_budget(device) // width)
+            batch, order = order[:size], order[size:]
+            tokens = torch.from_numpy(pad([documents[index].tokens for index in batch], width))
+            positions = torch.arange(width, device=device)[None]
+            rows = self.target.states(tokens.to(device), positions, Prefill())
+            found |= {index: row[: lengths[index]] for index, row in zip(batch, rows, strict=True)}
+            self.on_batch()
+        return (found[index] for index in range(len(documents)))
+
+
+def _fetch_later(*tensors: Tensor) -> Callable[[], Sequence[Tensor]]:
+    """A function that copies the tensors to the host, beside whatever the GPU does next."""
+    if not tensors[0].is_cuda:
+        return lambda: tensors
+    computed = torch.cuda.Event(blocking=True)
+    computed.record()
+
+    def fetch() -> Sequence[Tensor]:
+        computed.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return [torch.empty(t.shape, dtype=t.dtype, pin_memory=True).copy_(t) for t in tensors]
+
+    return fetch

@@ -7,19 +7,24 @@ cache classes, which change between releases.
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AutoModelForCausalLM
 from transformers.utils import logging as transformers_logging
 
-from dflash.decoding.cache import Extend, Prefill
 from dflash.errors import UserError
 from dflash.target.repacking import frozen_linear, repack
 from dflash.target.tables import Tables
 
 ATTENTION = "preallocated"  # transformers takes any name with "flash" in it for FlashAttention
+
+
+class Attention(Protocol):
+    def attend(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None
+    ) -> Tensor: ...
 
 
 class Target:
@@ -53,18 +58,17 @@ class Target:
         return cls(model.to(device), taps)
 
     def forward(
-        self, tokens: Tensor, positions: Tensor, attention: Prefill | Extend
+        self, tokens: Tensor, positions: Tensor, attention: Attention
     ) -> tuple[Tensor, list[Tensor]]:
         """The final hidden state and the tapped ones, each [rows, tokens, hidden]."""
         tapped: list[Tensor] = []
         return self._run(tokens, positions, attention, tapped, stop=False), tapped
 
-    def states(self, tokens: Tensor) -> Tensor:
-        """The context of right-padded sequences. Layers after the last tap are not run."""
-        positions = torch.arange(tokens.shape[1], device=self.device)[None]
+    def states(self, tokens: Tensor, positions: Tensor, attention: Attention) -> Tensor:
+        """The tapped states side by side. Layers after the last tap are not run."""
         tapped: list[Tensor] = []
         with suppress(_LastTap):
-            self._run(tokens, positions, Prefill(), tapped, stop=True)
+            self._run(tokens, positions, attention, tapped, stop=True)
         return torch.cat(tapped, -1)
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -73,17 +77,20 @@ class Target:
         return torch.tanh(logits / cap) * cap if cap else logits
 
     @property
+    def head_dim(self) -> int:
+        shared = self.config.hidden_size // self.config.num_attention_heads
+        return getattr(self.config, "head_dim", None) or shared
+
+    @property
     def cache_bytes_per_token(self) -> int:
-        heads = self.config.num_attention_heads
-        kv_heads = getattr(self.config, "num_key_value_heads", None) or heads
-        head_dim = getattr(self.config, "head_dim", None) or self.config.hidden_size // heads
-        return 2 * len(self.layers) * kv_heads * head_dim * self.dtype.itemsize
+        heads = getattr(self.config, "num_key_value_heads", None) or self.config.num_attention_heads
+        return 2 * len(self.layers) * heads * self.head_dim * self.dtype.itemsize
 
     def _run(
         self,
         tokens: Tensor,
         positions: Tensor,
-        attention: Prefill | Extend,
+        attention: Attention,
         tapped: list[Tensor],
         stop: bool,
     ) -> Tensor:
@@ -116,4 +123,6 @@ def _attention(
             "Set target.model to a Llama, Mistral or Qwen3 model."
         )
     scale, window = options.get("scaling"), options.get("sliding_window")
-    return options["dflash"].attend(module.layer_idx, q, k, v, scale, window).transpose(1, 2), None
+    # Compiled layers use no cache, and share one graph as long as none reads its own number.
+    layer = 0 if torch.compiler.is_compiling() else module.layer_idx
+    return options["dflash"].attend(layer, q, k, v, scale, window).transpose(1, 2), None

@@ -12,12 +12,13 @@ from dflash.data.shards import Shard, Shards, shard_path
 from dflash.errors import Damaged, UserError
 from dflash.experiment import Experiment
 from dflash.runtime.files import read_json, write_json
-from dflash.runtime.launch import launch, throughput
+from dflash.runtime.launch import launch
 from dflash.runtime.topology import target_layout
+from dflash.runtime.totals import compiled_after_warmup, throughput
 
 log = logging.getLogger(__name__)
 
-SHARD_BYTES = 2**28
+SHARD_BYTES = 400 * 2**20
 SHARD_DOCUMENTS = 256
 USABLE_DISK = 0.9  # checkpoints and exports need the rest
 
@@ -77,7 +78,9 @@ def capture_shards(experiment: Experiment, missing: dict[int, int]) -> dict[str,
     if problem := lack_of_space(experiment, tokens * experiment.token_bytes):
         raise UserError(problem)
     modules, bar = {"target": "dflash.target.capturing"}, ("capture", tokens, "token")
-    return throughput(layout, launch(experiment, layout, modules, {"shards": list(missing)}, bar))
+    ranks = launch(experiment, layout, modules, {"shards": list(missing)}, bar)
+    compiled = compiled_after_warmup(ranks, experiment.record("warmup")["graphs"])
+    return throughput(layout, ranks) | {"compile": compiled}
 
 
 def _is_whole(path: Path, thorough: bool) -> bool:

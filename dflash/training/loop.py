@@ -35,6 +35,8 @@ class Progress:
     step: int = 0
     tokens: int = 0
     seconds: float = 0.0  # in steps alone
+    flops: float = 0.0
+    device_seconds: float = 0.0  # the same, times the drafters' devices
     skipped_steps: int = 0
     skipped_in_a_row: int = 0
     slow: bool = False
@@ -114,6 +116,8 @@ class Run:
         progress.step += 1
         progress.tokens += outcome.tokens
         progress.seconds += seconds
+        progress.flops += outcome.flops
+        progress.device_seconds += seconds * self.rank.job.layout.drafter_devices
         progress.skipped_steps += not outcome.applied
         progress.skipped_in_a_row = 0 if outcome.applied else progress.skipped_in_a_row + 1
         self.pace.add(seconds)

@@ -17,6 +17,10 @@ def build(
     config, dtype = experiment.config, getattr(torch, experiment.dtype)
     tables = load_tables(experiment.target_folder, experiment.target_shape.tied_head, device, dtype)
     torch.manual_seed(config.seed)
-    drafter = Drafter(spec).to(device)  # drawn on the CPU: the same weights on any device
-    trainer = Trainer(drafter, tables, Recipe.of(config).fast, experiment.compiles)
-    return trainer, Batcher(spec, config.train.row_tokens, config.train.row_slots, device, dtype)
+    with device:
+        drafter = Drafter(spec)
+    train = config.train
+    trainer = Trainer(drafter, tables, Recipe.of(config).fast, experiment.compiles, train.fp8)
+    return trainer, Batcher(
+        spec, train.row_tokens, train.row_slots, device, dtype, config.capture.fp8
+    )

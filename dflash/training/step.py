@@ -11,11 +11,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from dflash.data.batches import Batch
 from dflash.drafter import loss
-from dflash.drafter.attention import DenseAttention, SparseAttention
 from dflash.drafter.blocks import Blocks
 from dflash.drafter.model import Drafter
 from dflash.drafter.optimizer import Optimizer
 from dflash.target.tables import Tables
+from dflash.training import tuning
 
 MAX_GRADIENT_NORM = 1.0
 
@@ -25,6 +25,7 @@ class Outcome:
     loss: float
     gradient_norm: float
     tokens: int
+    flops: float
     stop: bool  # some rank was asked to stop
 
     @property
@@ -33,14 +34,15 @@ class Outcome:
 
 
 class Trainer:
-    def __init__(self, drafter: Drafter, tables: Tables, fast: bool, compiled: bool) -> None:
+    def __init__(
+        self, drafter: Drafter, tables: Tables, fast: bool, compiled: bool, fp8: bool = False
+    ) -> None:
         self.drafter, self.tables = drafter, tables
         self.optimizer = Optimizer(drafter, muon=fast, dtype=tables.head.dtype)
         self.weigh = loss.dpace_weights if fast else loss.decaying_weights
-        self.attention = SparseAttention if tables.head.is_cuda else DenseAttention
-        self.softmax: loss.Softmax = loss.softmax
+        self.attention, self.cross_entropy = tuning.choose_kernels(drafter, tables.head, fp8)
         if compiled:
-            self._compile()
+            tuning.compile_drafter(drafter)
         self.ranks = dist.get_world_size() if dist.is_initialized() else 1
         self.model: nn.Module = drafter
         if self.ranks > 1:
@@ -48,7 +50,7 @@ class Trainer:
                 drafter, broadcast_buffers=False, gradient_as_bucket_view=True, init_sync=False
             )
         self._sums = tables.head.new_zeros(2, dtype=torch.float32)  # weighted loss, weight
-        self._tokens = 0
+        self._tokens, self._flops = 0, 0.0
 
     def accumulate(self, batch: Batch, last: bool = True) -> None:
         """Add a row's gradient. With a step's `last` row, the ranks exchange theirs."""
@@ -56,40 +58,37 @@ class Trainer:
         with self.model.no_sync() if local else nullcontext():  # type: ignore[operator]
             blocks = batch.blocks
             hidden = self._hidden(self.model, batch.states, blocks)
-            chunk = loss.chunk_size(len(blocks.tokens))
-            losses = loss.CrossEntropy.apply(
-                hidden, self.tables.head, blocks.labels.flatten(), chunk, self.softmax
-            ).view_as(blocks.labels)
+            losses = self.cross_entropy(hidden, blocks.labels.flatten()).view_as(blocks.labels)
             weights = self.weigh(losses, blocks.valid)
             total = (losses * weights).sum()
             total.backward()
         self._sums += torch.stack([total.detach(), weights.sum()])
         self._tokens += batch.text.length
+        self._flops += batch.flops
 
     def update(self, lr: float, stop: bool = False) -> Outcome:
         """Divide by the weight of all ranks' slots, clip, and apply, unless it is not finite."""
         gradients = [w.grad for w in self.drafter.parameters() if w.grad is not None]
-        counts = torch.tensor([self._tokens, stop], dtype=torch.float64)
+        counts = torch.tensor([self._tokens, self._flops, stop], dtype=torch.float64)
         sums = torch.cat([self._sums.double(), counts.to(self._sums.device, non_blocking=True)])
         if self.ranks > 1:
             dist.all_reduce(sums)
         norm = nn.utils.get_total_norm(gradients)
-        total, weight, tokens, stops, size = torch.cat([sums, norm[None]]).tolist()
+        total, weight, tokens, flops, stops, size = torch.cat([sums, norm[None]]).tolist()
         scale = self.ranks / (weight or 1.0)  # DDP gives the mean over ranks
-        outcome = Outcome(total / (weight or 1.0), size * scale, int(tokens), stops > 0)
+        outcome = Outcome(total / (weight or 1.0), size * scale, int(tokens), flops, stops > 0)
         if outcome.applied:
             clip = MAX_GRADIENT_NORM / max(outcome.gradient_norm, MAX_GRADIENT_NORM)
-            torch._foreach_mul_(gradients, scale * clip)
-            self.optimizer.step(lr)
+            self.optimizer.step(lr, scale * clip)
         self.drafter.zero_grad()
         self._sums.zero_()
-        self._tokens = 0
+        self._tokens, self._flops = 0, 0.0
         return outcome
 
     def predict(self, states: Tensor, blocks: Blocks) -> Tensor:
         """The drafted tokens [blocks, block size - 1], from the graphs that training compiled."""
         hidden = self._hidden(self.drafter, states, blocks).detach()
-        chunks = hidden.split(loss.chunk_size(len(blocks.tokens)))
+        chunks = hidden.split(loss.chunk_size(self.tables.head))
         drafts = [(chunk @ self.tables.head.T).max(-1).indices for chunk in chunks]
         return torch.cat(drafts).view_as(blocks.labels)
 
@@ -98,11 +97,3 @@ class Trainer:
         x = self.tables.embedding[blocks.tokens][None].requires_grad_()
         attend = self.attention(blocks.sight, len(blocks.positions))
         return blocks.predicting(model(x, states, blocks.positions[None], attend))
-
-    def _compile(self) -> None:
-        """Whole graphs of fixed shapes: whatever cannot be compiled is an error."""
-        options: dict = {"fullgraph": True, "dynamic": False}
-        for module in (*self.drafter.layers, self.drafter.norm):
-            module.compile(**options)
-        self.drafter.context = torch.compile(self.drafter.context, **options)  # type: ignore[method-assign]
-        self.softmax = torch.compile(loss.softmax, **options)

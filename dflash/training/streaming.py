@@ -3,16 +3,27 @@
 Target ranks belong to no process group. The spool tells them after which step to start.
 """
 
+from collections.abc import Iterator
+from functools import partial
+
 from dflash.data.plan import Plan, node_rows
-from dflash.data.shards import write_shard
+from dflash.data.shards import Document
 from dflash.data.spool import Spool
+from dflash.runtime import compiling
 from dflash.runtime.rank import Rank
-from dflash.target import capturing, store
+from dflash.target import store
+from dflash.target.capturing import Capturer, Place
 
 
-def work(rank: Rank) -> None:
+def work(rank: Rank) -> dict[str, dict[str, int]]:
+    for _ in Capturer.of_rank(rank).write(_rows(rank)):
+        # Kept up to date, since the job ends with its drafters and may not wait for this rank.
+        rank.status.result = {"compile": compiling.counts()}
+    return rank.status.result
+
+
+def _rows(rank: Rank) -> Iterator[tuple[Place, list[Document]]]:
     experiment, layout = rank.job.experiment, rank.job.layout
-    target = capturing.load_target(rank)
     corpus = store.open_corpus(experiment)
     plan = Plan(experiment.config, corpus.lengths, corpus.validation)
     spool = Spool(rank.spool, rank.job.details["spool_slots"])
@@ -20,8 +31,4 @@ def work(rank: Rank) -> None:
         done = spool.wait_for_start()
     for number, _, row in node_rows(plan.groups(done), rank.node, layout):
         if number % layout.targets == rank.local_index:
-            documents = [corpus[index] for index in row.documents]
-            states = capturing.capture(target, documents)
-            with rank.waiting():
-                path = spool.reserve(number)
-            write_shard(path, documents, states, experiment.dtype)
+            yield partial(spool.reserve, number), [corpus[index] for index in row.documents]

@@ -29,7 +29,7 @@ rule generate:
 rule capture:
     """Store the target's hidden states as Arrow shards."""
     input:
-        upstream=stages.needs("capture", "validate", "generate"),
+        upstream=stages.needs("capture", "validate", "warmup", "generate"),
     output:
         record=stages.output("capture"),
     log:

@@ -1,0 +1,84 @@
+"""Time the product's training step on the standard workload. Prints one line of JSON.
+
+    python benchmarks/step.py [--precision bf16|fp8]
+
+The work is that of peer_step.py: all anchors, all slots, the full vocabulary, clipping and AdamW.
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+import workload
+from workload import DEVICE, GPU, SPEC
+
+from dflash.data.batches import Batch, Batcher
+from dflash.drafter.model import Drafter
+from dflash.drafter.spec import DrafterSpec
+from dflash.runtime import compiling
+from dflash.target.tables import Tables
+from dflash.training.step import Trainer
+
+
+def build(spec: DrafterSpec, fast: bool, fp8: bool) -> Trainer:
+    torch.manual_seed(0)
+    with DEVICE:
+        shape = spec.vocab_size, spec.hidden_size
+        tables = Tables(*(torch.randn(shape, dtype=torch.bfloat16).mul_(0.02) for _ in range(2)))
+        return Trainer(Drafter(spec), tables, fast, compiled=GPU, fp8=fp8)
+
+
+def standard_row(context: int | None = None) -> Batch:
+    """Four sequences with 512 anchors each, or one of `context` tokens with as many in all."""
+    tokens = context or workload.ROW_TOKENS
+    batcher = Batcher(SPEC, tokens, workload.ROW_SLOTS, DEVICE, torch.bfloat16)
+    batch = batcher.random(workload.BLOCK, context or workload.LENGTH, workload.PROMPT)
+    if context:
+        return batch
+    rng = np.random.default_rng(0)
+    by_sequence = np.split(batch.text.anchors(), workload.SEQUENCES)
+    anchors = np.concatenate([rng.choice(part, workload.ANCHORS, False) for part in by_sequence])
+    return batcher.anchored(batch.text, batch.states[0], np.sort(anchors), workload.BLOCK)
+
+
+def measure(trainer: Trainer, batch: Batch, rows: int) -> None:
+    def step() -> None:
+        for _ in range(rows):
+            trainer.accumulate(batch)
+        assert trainer.update(lr=6e-4).applied
+
+    def update_seconds() -> float:
+        trainer.accumulate(batch)
+        return workload.seconds(lambda: trainer.update(lr=6e-4))
+
+    first, median = workload.seconds(step), workload.median_seconds(step)
+    workload.show(
+        step_ms=round(median * 1e3),
+        tokens_per_s=round(rows * batch.text.length / median),
+        peak_gib=round(torch.cuda.max_memory_allocated() / 2**30, 1) if GPU else None,
+        update_ms=round(min(update_seconds() for _ in range(3)) * 1e3),
+        tflop=round(rows * batch.flops / 1e12, 1),
+        first_step_s=round(first),
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Time a training step on the standard workload.")
+    parser.add_argument("--precision", choices=["bf16", "fp8"], default="bf16")
+    parser.add_argument("--recipe", choices=["paper", "fast"], default="paper")
+    parser.add_argument("--rows", type=int, default=1, help="rows in a step")
+    parser.add_argument("--context", type=int, help="one sequence of this many tokens")
+    parser.add_argument("--cache", type=Path, help="keep compiled code here between runs")
+    options = parser.parse_args()
+    if options.precision == "fp8" and not GPU:
+        parser.error("FP8 training needs a GPU")
+    with tempfile.TemporaryDirectory() as cold:
+        compiling.use_cache(options.cache or Path(cold))
+        trainer = build(SPEC, options.recipe == "fast", options.precision == "fp8")
+        measure(trainer, standard_row(options.context), options.rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,104 @@
+"""drafter/loss.py's cross-entropy for the GPU: one kernel between the head's two products.
+
+The kernel turns a slot's logits into the odds of every wrong token against the likeliest wrong one.
+Those lie between 0 and 1 however sure the drafter is, which suits bf16 and FP8 alike. The label's
+own term is added afterwards, as one row of the head.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from dflash.drafter import fp8
+
+
+@triton.jit
+def _odds(
+    LOGITS: tl.tensor, ODDS: tl.tensor, LABELS: tl.tensor, LOSS: tl.tensor, SHARE: tl.tensor,
+    VOCABULARY: tl.constexpr, TOP: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    slot = tl.program_id(0)
+    row, label = slot.to(tl.int64) * VOCABULARY, tl.load(LABELS + slot).to(tl.int32)
+    right = tl.load(LOGITS + row + label).to(tl.float32)
+    peaks = tl.full([BLOCK], -1e30, tl.float32)
+    for start in range(0, VOCABULARY, BLOCK):
+        token = start + tl.arange(0, BLOCK)
+        x = tl.load(LOGITS + row + token, token < VOCABULARY, -1e30, eviction_policy="evict_last")
+        peaks = tl.maximum(peaks, tl.where(token == label, -1e30, x.to(tl.float32)))
+    peak, totals = tl.max(peaks), tl.zeros([BLOCK], tl.float32)
+    for back in range(tl.cdiv(VOCABULARY, BLOCK)):  # from the end, which is still in the cache
+        token = ((VOCABULARY - 1) // BLOCK - back) * BLOCK + tl.arange(0, BLOCK)
+        x = tl.load(LOGITS + row + token, token < VOCABULARY, -1e30, eviction_policy="evict_first")
+        odds = tl.where(token == label, 0.0, tl.exp(x.to(tl.float32) - peak))
+        totals += odds
+        odds = (odds * TOP).to(ODDS.dtype.element_ty)
+        tl.store(ODDS + row + token, odds, token < VOCABULARY, eviction_policy="evict_first")
+    top = tl.maximum(peak, right)
+    whole = tl.exp(right - top) + tl.sum(totals) * tl.exp(peak - top)
+    tl.store(LOSS + slot, top + tl.log(whole) - right)
+    tl.store(SHARE + slot, tl.exp(peak - top) / whole)  # the likeliest wrong token's probability
+
+
+class Head:
+    """The frozen output head, as the loss uses it."""
+
+    top = 1.0
+
+    def __init__(self, weight: Tensor) -> None:
+        self.weight = weight
+
+    def logits_and_odds(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """The logits, and a place for their odds."""
+        logits = hidden @ self.weight.T
+        return logits, logits
+
+    def mix(self, odds: Tensor, out: Tensor) -> None:
+        torch.mm(odds, self.weight, out=out)
+
+
+class Fp8Head(Head):
+    top = 448.0  # the largest FP8 number, so that the long tail of small odds is not lost
+
+    def __init__(self, weight: Tensor) -> None:
+        # The softmax ignores what all rows share, so FP8's few digits are not spent on that.
+        super().__init__(weight - weight.mean(0))
+        self.unit = self.weight.abs().amax().float() / self.top
+        self.rows = (self.weight / self.unit).clamp_(-self.top, self.top).to(fp8.VALUES)
+        self.columns = self.rows.T.contiguous()
+        self.odds_unit = torch.full_like(self.unit, 1 / self.top)
+
+    def logits_and_odds(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        unit = hidden.norm(torch.inf).float().clamp(min=1e-20) / (self.top / 2)
+        logits = fp8.product((hidden / unit).to(fp8.VALUES), unit, self.rows, self.unit)
+        return logits, torch.empty_like(logits, dtype=fp8.VALUES)
+
+    def mix(self, odds: Tensor, out: Tensor) -> None:
+        out.copy_(fp8.product(odds, self.odds_unit, self.columns, self.unit, long_sum=True))
+
+
+class FusedCrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, head: Head, labels: Tensor, chunk: int) -> Tensor:
+        mixed = torch.empty_like(hidden)
+        losses, shares = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(2))
+        parts = (tensor.split(chunk) for tensor in (hidden.detach(), mixed, labels, losses, shares))
+        for rows, out, *columns in zip(*parts, strict=True):
+            logits, odds = head.logits_and_odds(rows)
+            _odds[(len(rows),)](
+                logits, odds, *columns, len(head.weight), head.top, 16384, num_warps=32
+            )
+            head.mix(odds, out)
+            del logits, odds  # before the next are made
+        ctx.save_for_backward(mixed, head.weight, labels, losses, shares)
+        return losses
+
+    @staticmethod
+    def backward(ctx: Any, weights: Tensor) -> tuple[Tensor | None, ...]:
+        mixed, head, labels, losses, shares = ctx.saved_tensors
+        wrong, right = (
+            (weights * factor)[:, None].to(mixed.dtype) for factor in (shares, torch.expm1(-losses))
+        )
+        return head[labels].mul_(right).addcmul_(mixed, wrong), None, None, None

@@ -1,0 +1,72 @@
+"""The target over documents laid end to end, with compiled layers: no padding, and no head.
+
+Only the number of tokens varies, so one graph with that one free size serves every layer and call.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from dflash.data.shards import Document
+from dflash.drafter.attention import TILE
+from dflash.drafter.blocks import Text
+from dflash.runtime.device import is_hopper, to_device
+from dflash.target.model import Target
+
+
+def can_pack(target: Target) -> bool:
+    """Whether our attention kernel suits the target. If not, documents are batched and padded."""
+    on_gpu = target.device.type == "cuda" and target.dtype == torch.bfloat16
+    return on_gpu and target.head_dim in (64, 128) and is_hopper()
+
+
+class Packed:
+    """Causal attention within each document, for each window that the target's layers have."""
+
+    def __init__(self, positions: np.ndarray, target: Target) -> None:
+        from dflash.kernels.spans import RangeAttention
+
+        self.by_window = {}
+        end = np.arange(len(positions)) + 1
+        for window in {None, getattr(target.config, "sliding_window", None)}:
+            start = end - np.minimum(positions + 1, window or len(positions))
+            sight = to_device(
+                np.stack([start, end, 0 * end, 0 * end]).astype(np.int32), target.device
+            )
+            attention = self.by_window[window] = RangeAttention(
+                sight, len(positions), backward=False
+            )
+            torch._dynamo.maybe_mark_dynamic(sight, 1)
+            torch._dynamo.maybe_mark_dynamic(attention.spans[0], 0)
+
+    def attend(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None
+    ) -> Tensor:
+        return self.by_window[window](q, k, v, scale)
+
+
+def packed_states(target: Target, documents: Sequence[Document]) -> Tensor:
+    """[tokens, taps * hidden]. Each padding token is a document of its own."""
+    length = sum(len(document.tokens) for document in documents)
+    text = Text.of(documents, max(2, -(-length // TILE)) * TILE)  # a size of 1 would be a new graph
+    tokens, positions = (to_device(x, target.device)[None] for x in (text.tokens, text.positions))
+    return target.states(tokens, positions, Packed(text.positions, target))[0, :length]
+
+
+def compile_layers(target: Target) -> None:
+    for layer in target.layers:
+        layer.forward = _with_free_length(torch.compile(layer.forward))
+
+
+def _with_free_length(forward: Callable) -> Callable:
+    def call(hidden: Tensor, *arguments: Any, **options: Any) -> Any:
+        for tensor in tree_leaves((hidden, arguments, options)):
+            if isinstance(tensor, Tensor) and tensor.shape[:2] == hidden.shape[:2]:
+                torch._dynamo.maybe_mark_dynamic(tensor, 1)
+        return forward(hidden, *arguments, **options)
+
+    return call

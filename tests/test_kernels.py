@@ -1,0 +1,114 @@
+"""The Triton kernels and FP8, against plain torch. With no GPU, Triton interprets them."""
+
+import pytest
+import tiny
+import torch
+import torch.nn.functional as F
+
+pytest.importorskip("triton")
+
+from dflash.data import states
+from dflash.drafter import fp8
+from dflash.drafter.attention import DenseAttention
+from dflash.kernels.cross_entropy import Fp8Head, FusedCrossEntropy, Head
+from dflash.kernels.spans import RangeAttention
+from dflash.runtime import compiling
+from dflash.target import packing
+from dflash.target.capturing import Capturer
+from dflash.target.model import Target
+
+GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if GPU else "cpu")
+# The interpreter has no bf16.
+DTYPE, TOLERANCE, HEAD_DIM = (torch.bfloat16, 1e-2, 128) if GPU else (torch.float32, 1e-5, 16)
+
+
+def error(ours, theirs):
+    return ((ours.float() - theirs).norm() / theirs.norm()).item()
+
+
+@pytest.mark.parametrize(
+    ("lengths", "block_size"), [([700, 40, 250], 4), ([30, 900], 10), ([12], 16), ([], 16)]
+)
+def test_attention_equals_dense_in_outputs_and_gradients(lengths, block_size):
+    batch = tiny.batcher(1024, 512).batch(tiny.documents(lengths), block_size, (0,))
+    sight = batch.blocks.sight.to(DEVICE)
+    torch.manual_seed(0)
+    shapes = [(6, 512), (2, 1536), (2, 1536), (6, 512)]
+    *inputs, dout = (torch.randn(1, *shape, HEAD_DIM).to(DEVICE, DTYPE) for shape in shapes)
+    results = []
+    for attention, dtype in ((RangeAttention, DTYPE), (DenseAttention, torch.float32)):
+        leaves = [x.to(dtype, copy=True).requires_grad_() for x in inputs]
+        out = attention(sight, 1536)(*leaves)
+        results.append([out, *torch.autograd.grad(out, leaves, dout.to(dtype))])
+    assert max(map(error, *results)) < TOLERANCE
+
+
+def cross_entropy_errors(head_class, dtype, vocabulary):
+    torch.manual_seed(0)
+    head = (torch.randn(vocabulary, 64) * 0.3 + 0.2).to(DEVICE, dtype)
+    labels, weights = torch.randint(vocabulary, (48,), device=DEVICE), torch.rand(48, device=DEVICE)
+    hidden = torch.randn(48, 64).to(DEVICE, dtype)
+    hidden[:8] = 3 * (head[labels[:8]] - 0.2)  # slots that are sure and right
+    exact = hidden.to(torch.float32, copy=True).requires_grad_()
+    ours = FusedCrossEntropy.apply(hidden.requires_grad_(), head_class(head), labels, 32)
+    theirs = F.cross_entropy(exact @ head.float().T, labels, reduction="none")
+    gradients = (
+        torch.autograd.grad(y @ weights, x)[0] for y, x in ((ours, hidden), (theirs, exact))
+    )
+    return error(ours, theirs), error(*gradients)
+
+
+@pytest.mark.parametrize("vocabulary", [261, 40_000])
+def test_fused_cross_entropy_equals_torchs(vocabulary):
+    assert max(cross_entropy_errors(Head, DTYPE, vocabulary)) < TOLERANCE
+
+
+@pytest.mark.skipif(not GPU, reason="the interpreter rounds to FP8 wrongly")
+def test_fp8_cross_entropy_is_near_torchs():
+    assert max(cross_entropy_errors(Fp8Head, torch.bfloat16, 40_000)) < 0.04
+
+
+@pytest.mark.parametrize("rows_with_gradient", [slice(None), slice(1, 8)])
+def test_fp8_linear_is_near_the_exact_one(rows_with_gradient):
+    torch.manual_seed(0)
+    x, weight = torch.randn(256, 64, device=DEVICE), torch.randn(96, 64, device=DEVICE) * 0.02
+    x[100] *= 6  # outside the sample
+    dout = torch.zeros(256, 96, device=DEVICE)
+    dout[rows_with_gradient].normal_(std=1e-6)
+    results = []
+    for linear, dtype in ((fp8.linear, torch.bfloat16), (F.linear, torch.float32)):
+        leaves = x.to(dtype, copy=True).requires_grad_(), weight.clone().requires_grad_()
+        out = linear(*leaves)
+        results.append([out, *torch.autograd.grad(out, leaves, dout.to(dtype))])
+    assert max(map(error, *results)) < 0.07
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_fp8_shards_keep_small_layers_and_tokens_beside_large_ones(dtype):
+    torch.manual_seed(0)
+    exact = torch.randn(5, 2, 64) * torch.logspace(-3, 4, 10).view(5, 2, 1)
+    stored = states.encode(exact.flatten(1).to(DEVICE, dtype), taps=2, fp8=True)
+    assert stored.shape == (5, 2 * (64 + 4))
+    back = states.decode(stored, 2, True, dtype).cpu().view(10, 64)
+    assert max(map(error, back, exact.view(10, 64))) < 0.04
+    assert not states.decode(torch.zeros_like(stored), 2, True, dtype).any()
+
+
+@pytest.mark.parametrize(("family", "window"), [("qwen3", None), ("mistral", 50)])
+def test_packed_capture_equals_each_document_alone_with_one_graph(family, window, monkeypatch):
+    def target(device, dtype):
+        model = tiny.language_model(family, sliding_window=window, head_dim=HEAD_DIM)
+        return Target(model.to(device, dtype), [1, 3])
+
+    reference = Capturer(target(tiny.CPU, torch.float32))
+    if not GPU:  # trace the layers as on a GPU, but generate no code
+        compile = torch.compile
+        monkeypatch.setattr(torch, "compile", lambda f: compile(f, backend="aot_eager"))
+        monkeypatch.setattr(packing, "can_pack", lambda _: True)
+    torch._dynamo.reset()
+    packed, before = Capturer(target(DEVICE, DTYPE)), compiling.counts()["graphs"]
+    for lengths in ([300, 5, 90], [20], [200, 400]):
+        documents = tiny.documents(lengths)
+        assert error(packed.states(documents).cpu(), reference.states(documents)) < 4 * TOLERANCE
+    assert compiling.counts()["graphs"] == before + 1

@@ -21,9 +21,9 @@ from dflash.errors import UserError
 
 
 def run(drafter, states, blocks, attention=DenseAttention):
-    x = tiny.tables().embedding[blocks.tokens][None]
+    x = tiny.tables().embedding[blocks.tokens]
     attend = attention(blocks.sight, len(blocks.positions))
-    return drafter(x, states, blocks.positions[None], attend)[0]
+    return drafter(x, blocks.size, states, blocks.positions[None], attend)[0]
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -58,7 +58,7 @@ def test_labels_follow_the_anchor_and_end_with_the_reply():
     blocks = tiny.batcher().blocks(text, text.anchors(), 6)
     labels = [row[valid].tolist() for row, valid in zip(blocks.labels, blocks.valid, strict=True)]
     assert labels == [[12, 13], [13], [17], [21, 22], [22]] + [[]] * 16
-    assert blocks.tokens[:7].tolist() == [11, *[tiny.SPARE] * 5, 12]
+    assert blocks.tokens[:3].tolist() == [tiny.SPARE, 11, 12]
     assert blocks.positions[128 + 24 : 128 + 30].tolist() == [1, 2, 3, 4, 5, 6]
 
 

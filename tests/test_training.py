@@ -37,8 +37,10 @@ def test_the_paper_recipe_equals_a_plain_implementation():
         batches, total, weight = [row(seed), row(seed + 10, lengths=[12])], 0, 0
         for batch in batches:
             blocks = batch.blocks
-            x, attend = tables.embedding[blocks.tokens][None], DenseAttention(blocks.sight, 256)
-            hidden = plain(x, batch.states, blocks.positions[None], attend).view(16, 8, 64)[:, 1:]
+            x, attend = tables.embedding[blocks.tokens], DenseAttention(blocks.sight, 256)
+            hidden = plain(x, 8, batch.states, blocks.positions[None], attend).view(16, 8, 64)[
+                :, 1:
+            ]
             losses = F.cross_entropy((hidden @ tables.head.T).mT, blocks.labels, reduction="none")
             weights = blocks.valid * torch.exp(-torch.arange(7) / 4)
             total, weight = total + (losses * weights).sum(), weight + weights.sum()

@@ -21,7 +21,8 @@ class Proposer:
         context = self.drafter.context(torch.cat(tapped, -1))
         rope = self.drafter.rope(positions)
         for index, layer in enumerate(self.drafter.layers):
-            cache.store(index, *layer.self_attn.keys_and_values(context, rope))
+            k, v = layer.self_attn.context_kv(context, rope)
+            cache.store(index, k.transpose(1, 2), v.transpose(1, 2))
 
     def propose(self, anchors: Tensor, cache: Extend) -> Tensor:
         """From anchors [rows, 1] to whole blocks [rows, block]: each anchor, then its drafts."""

@@ -44,7 +44,7 @@ class Text:
 
 @dataclass(frozen=True)
 class Blocks:
-    tokens: Tensor  # [slots] each block's anchor, then mask tokens
+    tokens: Tensor  # [1 + blocks] the mask token, then each block's anchor
     positions: Tensor  # [row tokens + slots]
     sight: Tensor  # [4, slots] the two ranges of keys that a slot sees: see attention.py
     labels: Tensor  # [blocks, block size - 1] for slots 1 and up
@@ -77,7 +77,7 @@ class Blocks:
         inside = ahead.clip(max=size - 1)
         valid = real & (ahead < size) & text.supervised[inside] & (text.positions[inside] > 0)
         arrays = (
-            np.where(offset == 0, text.tokens[anchor], mask_token_id),
+            np.append(mask_token_id, text.tokens[anchor[::block_size]]),
             np.concatenate([text.positions, text.positions[anchor] + offset]),
             np.stack(sight).astype(np.int32),
             text.tokens[inside],
@@ -85,7 +85,11 @@ class Blocks:
         )
         return cls(*(to_device(array, device) for array in arrays))
 
+    @property
+    def size(self) -> int:
+        return self.labels.shape[1] + 1
+
     def predicting(self, hidden: Tensor) -> Tensor:
         """From [1, slots, hidden] to the slots that have labels: [labels, hidden]."""
-        count, size = len(self.labels), self.labels.shape[1] + 1
+        count, size = len(self.labels), self.size
         return hidden[0, : count * size].unflatten(0, (count, size))[:, 1:].flatten(0, 1)

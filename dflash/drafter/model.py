@@ -33,21 +33,21 @@ class Linear(nn.Linear):
 def project(x: Tensor, *maps: Linear) -> Tensor:
     """Apply several linear maps in one matrix product."""
     weight = torch.cat([linear.weight for linear in maps]) if len(maps) > 1 else maps[0].weight
-    return fp8.linear(x, weight) if maps[0].fp8 else F.linear(x, weight.to(x.dtype))
+    small = maps[0].fp8 and torch.compiler.is_compiling()  # uncompiled, the casts cost too much
+    return fp8.linear(x, weight) if small else F.linear(x, weight.to(x.dtype))
 
 
-def unsaved(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+def unsaved(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
     """A cheap function whose result compiled code works out again for the backward pass."""
-    return (
-        checkpoint(function, x, use_reentrant=False)
-        if torch.compiler.is_compiling()
-        else function(x)
-    )
+    if torch.compiler.is_compiling():
+        return checkpoint(function, *inputs, use_reentrant=False)
+    return function(*inputs)
 
 
-def gated(x: Tensor) -> Tensor:
-    gate, up = x.chunk(2, -1)
-    return F.silu(gate) * up
+def spread(distinct: Tensor, block_size: int, slots: int) -> Tensor:
+    """From one row for the mask token and one for each anchor, to [1, slots, width]."""
+    masks = distinct[0].expand(len(distinct) - 1, block_size - 1, -1)
+    return torch.cat([distinct[1:, None], masks], 1).flatten(0, 1)[None, :slots]
 
 
 def rotate(x: Tensor, rope: Tensor) -> Tensor:
@@ -76,15 +76,26 @@ class Attention(nn.Module):
         self.q_norm = RMSNorm(spec.head_dim, spec.norm_eps)
         self.k_norm = RMSNorm(spec.head_dim, spec.norm_eps)
 
-    def keys_and_values(self, x: Tensor, rope: Tensor) -> tuple[Tensor, Tensor]:
-        k, v = project(x, self.k_proj, self.v_proj).unflatten(-1, (-1, self.head_dim)).chunk(2, 2)
-        return rotate(self.k_norm(k), rope).transpose(1, 2), v.transpose(1, 2)
+    def qkv(self, x: Tensor) -> Tensor:
+        return project(x, self.q_proj, self.k_proj, self.v_proj)
 
-    def forward(self, x: Tensor, context: Tensor | None, rope: Tensor, attend: Attend) -> Tensor:
-        q = project(x, self.q_proj).unflatten(-1, (-1, self.head_dim))
-        q = rotate(self.q_norm(q), rope[:, -x.shape[1] :]).transpose(1, 2)
-        k, v = self.keys_and_values(x if context is None else torch.cat([context, x], 1), rope)
-        return project(attend(q, k, v).transpose(1, 2).flatten(2), self.o_proj)
+    def context_kv(self, context: Tensor, rope: Tensor) -> tuple[Tensor, Tensor]:
+        k, v = project(context, self.k_proj, self.v_proj).chunk(2, -1)
+        return self._heads(k, self.k_norm, rope), self._heads(v)
+
+    def forward(self, qkv: Tensor, context: Tensor | None, rope: Tensor, attend: Attend) -> Tensor:
+        q, k, v = qkv.split([p.out_features for p in (self.q_proj, self.k_proj, self.v_proj)], -1)
+        before, own = rope.tensor_split([rope.shape[1] - q.shape[1]], 1)
+        q, k, v = self._heads(q, self.q_norm, own), self._heads(k, self.k_norm, own), self._heads(v)
+        if context is not None:
+            context_k, context_v = self.context_kv(context, before)
+            k, v = torch.cat([context_k, k], 1), torch.cat([context_v, v], 1)
+        mixed = attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
+        return project(mixed.transpose(1, 2).flatten(2), self.o_proj)
+
+    def _heads(self, x: Tensor, norm: RMSNorm | None = None, rope: Tensor | None = None) -> Tensor:
+        x = x.unflatten(-1, (-1, self.head_dim))
+        return x if norm is None or rope is None else rotate(norm(x), rope)
 
 
 class MLP(nn.Module):
@@ -95,7 +106,9 @@ class MLP(nn.Module):
         self.down_proj = Linear(spec.intermediate_size, spec.hidden_size)
 
     def forward(self, x: Tensor) -> Tensor:
-        return project(unsaved(gated, project(x, self.gate_proj, self.up_proj)), self.down_proj)
+        # Two products, not one: compiled, the backward pass is then a single kernel.
+        gate, up = project(x, self.gate_proj), project(x, self.up_proj)
+        return project(unsaved(lambda gate, up: F.silu(gate) * up, gate, up), self.down_proj)
 
 
 class Layer(nn.Module):
@@ -106,9 +119,19 @@ class Layer(nn.Module):
         self.post_attention_layernorm = RMSNorm(spec.hidden_size, spec.norm_eps)
         self.mlp = MLP(spec)
 
-    def forward(self, x: Tensor, context: Tensor | None, rope: Tensor, attend: Attend) -> Tensor:
+    def qkv(self, x: Tensor) -> Tensor:
+        return self.self_attn.qkv(unsaved(self.input_layernorm, x))
+
+    def forward(
+        self,
+        x: Tensor,
+        context: Tensor | None,
+        rope: Tensor,
+        attend: Attend,
+        qkv: Tensor | None = None,
+    ) -> Tensor:
         """x: [rows, slots, hidden]. `rope` covers the context, if any, and then the slots."""
-        x = x + self.self_attn(unsaved(self.input_layernorm, x), context, rope, attend)
+        x = x + self.self_attn(self.qkv(x) if qkv is None else qkv, context, rope, attend)
         return x + self.mlp(unsaved(self.post_attention_layernorm, x))
 
 
@@ -135,9 +158,19 @@ class Drafter(nn.Module):
         angles = positions[:, :, None, None] / self.spec.rope_theta ** (steps / self.spec.head_dim)
         return torch.cat([angles.cos(), angles.sin()], -1)
 
-    def forward(self, x: Tensor, states: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """Run many blocks over one context. `positions` are the context's, then the slots'."""
+    def forward(
+        self, inputs: Tensor, block_size: int, states: Tensor, positions: Tensor, attend: Attend
+    ) -> Tensor:
+        """Run many blocks over one row of context, whose `positions` are followed by the slots'.
+
+        `inputs` are the embeddings of the mask token and then of each block's anchor.
+        """
         context, rope = self.context(states), self.rope(positions)
-        for layer in self.layers:
+        first, *others = self.layers
+        # Most slots start alike, so the first layer projects each distinct input once.
+        slots = positions.shape[1] - states.shape[1]
+        x, qkv = (spread(rows, block_size, slots) for rows in (inputs, first.qkv(inputs)))
+        x = first(x, context, rope, attend, qkv)
+        for layer in others:
             x = layer(x, context, rope, attend)
         return self.norm(x)

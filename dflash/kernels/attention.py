@@ -24,9 +24,9 @@ class Tiling(NamedTuple):
     stages: int
 
 
-FORWARD = Tiling(128, 128, 8, 3)
+FORWARD = Tiling(64, 64, 4, 3)
 QUERY_GRADIENT = Tiling(128, 64, 8, 3)
-KEY_GRADIENT = Tiling(64, 128, 8, 3)
+KEY_GRADIENT = Tiling(64, 64, 4, 2)
 
 
 @triton.jit

@@ -1,8 +1,8 @@
 """drafter/loss.py's cross-entropy for the GPU: one kernel between the head's two products.
 
-The kernel turns a slot's logits into the odds of every wrong token against the likeliest wrong one.
-Those lie between 0 and 1 however sure the drafter is, which suits bf16 and FP8 alike. The label's
-own term is added afterwards, as one row of the head.
+The kernel turns a slot's logits into the odds of every wrong token against one token. The label's
+own term is added afterwards, as one row of the head. In bf16 the odds are against the label, which
+takes one pass. FP8 has too little range for that, so a pass before finds the likeliest wrong token.
 """
 
 from typing import Any
@@ -23,23 +23,27 @@ def _odds(
     slot = tl.program_id(0)
     row, label = slot.to(tl.int64) * VOCABULARY, tl.load(LABELS + slot).to(tl.int32)
     right = tl.load(LOGITS + row + label).to(tl.float32)
-    peaks = tl.full([BLOCK], -1e30, tl.float32)
-    for start in range(0, VOCABULARY, BLOCK):
-        token = start + tl.arange(0, BLOCK)
-        x = tl.load(LOGITS + row + token, token < VOCABULARY, -1e30, eviction_policy="evict_last")
-        peaks = tl.maximum(peaks, tl.where(token == label, -1e30, x.to(tl.float32)))
-    peak, totals = tl.max(peaks), tl.zeros([BLOCK], tl.float32)
-    for back in range(tl.cdiv(VOCABULARY, BLOCK)):  # from the end, which is still in the cache
+    base = right
+    if ODDS.dtype.element_ty.is_fp8():
+        peaks = tl.full([BLOCK], -1e30, tl.float32)
+        for start in range(0, VOCABULARY, BLOCK):
+            token = start + tl.arange(0, BLOCK)
+            x = tl.load(LOGITS + row + token, token < VOCABULARY, -1e30).to(tl.float32)
+            peaks = tl.maximum(peaks, tl.where(token == label, -1e30, x))
+        base = tl.max(peaks)
+    totals = tl.zeros([BLOCK], tl.float32)
+    for back in range(tl.cdiv(VOCABULARY, BLOCK)):  # from the end, which may still be in the cache
         token = ((VOCABULARY - 1) // BLOCK - back) * BLOCK + tl.arange(0, BLOCK)
-        x = tl.load(LOGITS + row + token, token < VOCABULARY, -1e30, eviction_policy="evict_first")
-        odds = tl.where(token == label, 0.0, tl.exp(x.to(tl.float32) - peak))
+        x = tl.load(LOGITS + row + token, token < VOCABULARY, -1e30).to(tl.float32) - base
+        # The cap keeps sums finite. It bites only where a slot's loss is above it.
+        odds = tl.where(token == label, 0.0, tl.exp(tl.where(x > 64.0, 64.0, x)))
         totals += odds
         odds = (odds * TOP).to(ODDS.dtype.element_ty)
-        tl.store(ODDS + row + token, odds, token < VOCABULARY, eviction_policy="evict_first")
-    top = tl.maximum(peak, right)
-    whole = tl.exp(right - top) + tl.sum(totals) * tl.exp(peak - top)
+        tl.store(ODDS + row + token, odds, token < VOCABULARY)
+    top = tl.maximum(base, right)
+    whole = tl.exp(right - top) + tl.sum(totals) * tl.exp(base - top)
     tl.store(LOSS + slot, top + tl.log(whole) - right)
-    tl.store(SHARE + slot, tl.exp(peak - top) / whole)  # the likeliest wrong token's probability
+    tl.store(SHARE + slot, tl.exp(base - top) / whole)  # the probability at odds of 1
 
 
 class Head:

@@ -93,7 +93,6 @@ class Trainer:
         return torch.cat(drafts).view_as(blocks.labels)
 
     def _hidden(self, model: nn.Module, states: Tensor, blocks: Blocks) -> Tensor:
-        # With a gradient, the first layer's input is like the others', and shares their graph.
-        x = self.tables.embedding[blocks.tokens][None].requires_grad_()
         attend = self.attention(blocks.sight, len(blocks.positions))
-        return blocks.predicting(model(x, states, blocks.positions[None], attend))
+        inputs = self.tables.embedding[blocks.tokens]
+        return blocks.predicting(model(inputs, blocks.size, states, blocks.positions[None], attend))

@@ -20,10 +20,10 @@ from dflash.drafter.spec import choose_taps
 from dflash.errors import UserError
 
 
-def run(drafter, states, blocks, attention=DenseAttention):
+def run(drafter, states, blocks):
     x = tiny.tables().embedding[blocks.tokens]
-    attend = attention(blocks.sight, len(blocks.positions))
-    return drafter(x, blocks.size, states, blocks.positions[None], attend)[0]
+    attend = DenseAttention(blocks.sight, len(blocks.positions))
+    return drafter(x, blocks.size, states, blocks.positions[None], lambda: attend)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -32,7 +32,7 @@ def test_a_block_sees_only_its_own_documents_past(seed):
     batch = batcher.batch(tiny.documents([30, 45, 38], seed), 8, (seed,))
     anchors = batch.text.draw_anchors(16, (seed,))
     which = rng.integers(16)
-    anchor, slots = anchors[which], slice(8 * which, 8 * which + 8)
+    anchor, slots = anchors[which], slice(7 * which, 7 * which + 7)
     start = anchor - batch.text.positions[anchor]
     expected = run(drafter, batch.states, batch.blocks)[slots]
 

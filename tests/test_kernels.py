@@ -10,6 +10,8 @@ pytest.importorskip("triton")
 from dflash.data import states
 from dflash.drafter import fp8
 from dflash.drafter.attention import DenseAttention
+from dflash.drafter.optimizer import Optimizer
+from dflash.kernels.adam import Adam
 from dflash.kernels.cross_entropy import Fp8Head, FusedCrossEntropy, Head
 from dflash.kernels.spans import RangeAttention
 from dflash.runtime import compiling
@@ -28,20 +30,37 @@ def error(ours, theirs):
 
 
 @pytest.mark.parametrize(
-    ("lengths", "block_size"), [([700, 40, 250], 4), ([30, 900], 10), ([12], 16), ([], 16)]
+    ("lengths", "block_size"), [([300, 40, 150], 4), ([30, 400], 10), ([12], 16), ([], 16)]
 )
 def test_attention_equals_dense_in_outputs_and_gradients(lengths, block_size):
-    batch = tiny.batcher(1024, 512).batch(tiny.documents(lengths), block_size, (0,))
+    batch = tiny.batcher(512, 256).batch(tiny.documents(lengths), block_size, (0,))
     sight = batch.blocks.sight.to(DEVICE)
     torch.manual_seed(0)
-    shapes = [(6, 512), (2, 1536), (2, 1536), (6, 512)]
+    shapes = [(6, 256), (2, 768), (2, 768), (6, 256)]
     *inputs, dout = (torch.randn(1, *shape, HEAD_DIM).to(DEVICE, DTYPE) for shape in shapes)
     results = []
     for attention, dtype in ((RangeAttention, DTYPE), (DenseAttention, torch.float32)):
         leaves = [x.to(dtype, copy=True).requires_grad_() for x in inputs]
-        out = attention(sight, 1536)(*leaves)
+        out = attention(sight, 768)(*leaves)
         results.append([out, *torch.autograd.grad(out, leaves, dout.to(dtype))])
     assert max(map(error, *results)) < TOLERANCE
+
+
+def test_adam_equals_torchs_and_can_take_over_its_state():
+    torch.manual_seed(0)
+    models = [torch.nn.Linear(70, 50, device=DEVICE) for _ in range(2)]
+    ours, theirs = Optimizer(models[0], False, DTYPE, Adam), Optimizer(models[1], False, DTYPE)
+    for step in range(4):
+        for mine, other in zip(*(model.parameters() for model in models), strict=True):
+            mine.grad = torch.randn_like(mine)
+            other.grad = mine.grad.clone()
+        ours.step(lr=0.1, scale=0.5**step)
+        theirs.step(lr=0.1, scale=0.5**step)
+        if step == 0:
+            torch.testing.assert_close(ours.state(), theirs.state(), check_device=False)
+            models[0].load_state_dict(models[1].state_dict())
+            ours.load(theirs.state())
+    torch.testing.assert_close(*(model.state_dict() for model in models))
 
 
 def cross_entropy_errors(head_class, dtype, vocabulary):
@@ -99,7 +118,7 @@ def test_fp8_shards_keep_small_layers_and_tokens_beside_large_ones(dtype):
 def test_packed_capture_equals_each_document_alone_with_one_graph(family, window, monkeypatch):
     def target(device, dtype):
         model = tiny.language_model(family, sliding_window=window, head_dim=HEAD_DIM)
-        return Target(model.to(device, dtype), [1, 3])
+        return Target(model.to(device, dtype), [0, 1])
 
     reference = Capturer(target(tiny.CPU, torch.float32))
     if not GPU:  # trace the layers as on a GPU, but generate no code
@@ -108,7 +127,7 @@ def test_packed_capture_equals_each_document_alone_with_one_graph(family, window
         monkeypatch.setattr(packing, "can_pack", lambda _: True)
     torch._dynamo.reset()
     packed, before = Capturer(target(DEVICE, DTYPE)), compiling.counts()["graphs"]
-    for lengths in ([300, 5, 90], [20], [200, 400]):
+    for lengths in ([150, 5, 90], [20], [100, 200]):
         documents = tiny.documents(lengths)
         assert error(packed.states(documents).cpu(), reference.states(documents)) < 4 * TOLERANCE
     assert compiling.counts()["graphs"] == before + 1

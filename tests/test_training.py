@@ -2,6 +2,7 @@
 
 import copy
 import json
+from functools import partial
 
 import numpy as np
 import pytest
@@ -37,10 +38,11 @@ def test_the_paper_recipe_equals_a_plain_implementation():
         batches, total, weight = [row(seed), row(seed + 10, lengths=[12])], 0, 0
         for batch in batches:
             blocks = batch.blocks
-            x, attend = tables.embedding[blocks.tokens], DenseAttention(blocks.sight, 256)
-            hidden = plain(x, 8, batch.states, blocks.positions[None], attend).view(16, 8, 64)[
-                :, 1:
-            ]
+            x, attention = (
+                tables.embedding[blocks.tokens],
+                partial(DenseAttention, blocks.sight, 256),
+            )
+            hidden = plain(x, 8, batch.states, blocks.positions[None], attention).view(16, 7, 64)
             losses = F.cross_entropy((hidden @ tables.head.T).mT, blocks.labels, reduction="none")
             weights = blocks.valid * torch.exp(-torch.arange(7) / 4)
             total, weight = total + (losses * weights).sum(), weight + weights.sum()

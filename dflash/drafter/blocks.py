@@ -88,8 +88,3 @@ class Blocks:
     @property
     def size(self) -> int:
         return self.labels.shape[1] + 1
-
-    def predicting(self, hidden: Tensor) -> Tensor:
-        """From [1, slots, hidden] to the slots that have labels: [labels, hidden]."""
-        count, size = len(self.labels), self.size
-        return hidden[0, : count * size].unflatten(0, (count, size))[:, 1:].flatten(0, 1)

@@ -122,6 +122,9 @@ class Layer(nn.Module):
     def qkv(self, x: Tensor) -> Tensor:
         return self.self_attn.qkv(unsaved(self.input_layernorm, x))
 
+    def feed_forward(self, x: Tensor) -> Tensor:
+        return x + self.mlp(unsaved(self.post_attention_layernorm, x))
+
     def forward(
         self,
         x: Tensor,
@@ -129,10 +132,11 @@ class Layer(nn.Module):
         rope: Tensor,
         attend: Attend,
         qkv: Tensor | None = None,
+        whole: bool = True,
     ) -> Tensor:
         """x: [rows, slots, hidden]. `rope` covers the context, if any, and then the slots."""
         x = x + self.self_attn(self.qkv(x) if qkv is None else qkv, context, rope, attend)
-        return x + self.mlp(unsaved(self.post_attention_layernorm, x))
+        return self.feed_forward(x) if whole else x
 
 
 class Drafter(nn.Module):
@@ -159,18 +163,29 @@ class Drafter(nn.Module):
         return torch.cat([angles.cos(), angles.sin()], -1)
 
     def forward(
-        self, inputs: Tensor, block_size: int, states: Tensor, positions: Tensor, attend: Attend
+        self,
+        inputs: Tensor,
+        block_size: int,
+        states: Tensor,
+        positions: Tensor,
+        attention: Callable[[], Attend],
     ) -> Tensor:
-        """Run many blocks over one row of context, whose `positions` are followed by the slots'.
+        """Run many blocks over one row, and give the hidden states of their slots 1 and up.
 
-        `inputs` are the embeddings of the mask token and then of each block's anchor.
+        `inputs` embed the mask token and then each block's anchor. `positions` are the context's
+        and then the slots'. The mask is built once the device has other work to do.
         """
-        context, rope = self.context(states), self.rope(positions)
-        first, *others = self.layers
+        context, rope, attend = self.context(states), self.rope(positions), attention()
+        slots, last = positions.shape[1] - states.shape[1], len(self.layers) - 1
         # Most slots start alike, so the first layer projects each distinct input once.
-        slots = positions.shape[1] - states.shape[1]
-        x, qkv = (spread(rows, block_size, slots) for rows in (inputs, first.qkv(inputs)))
-        x = first(x, context, rope, attend, qkv)
-        for layer in others:
-            x = layer(x, context, rope, attend)
-        return self.norm(x)
+        x, qkv = (spread(rows, block_size, slots) for rows in (inputs, self.layers[0].qkv(inputs)))
+        for index, layer in enumerate(self.layers):
+            x = layer(x, context, rope, attend, None if index else qkv, whole=index < last)
+        return self.finish(x, block_size)
+
+    def finish(self, x: Tensor, block_size: int) -> Tensor:
+        """The rest of the last layer, without the anchors: they have been attended to by now."""
+        blocks = x[0, : x.shape[1] // block_size * block_size].unflatten(0, (-1, block_size))
+        drafts = blocks[:, 1:].flatten(0, 1)
+        padded = F.pad(drafts, (0, 0, 0, -len(drafts) % 16))  # FP8 products need multiples of 16
+        return self.norm(self.layers[-1].feed_forward(padded)[: len(drafts)])

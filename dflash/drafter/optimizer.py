@@ -5,7 +5,7 @@ that fp32 runs are reproducible, and batches matrices of one shape.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -56,20 +56,29 @@ class Muon(torch.optim.Optimizer):
             torch._foreach_add_(weights, gradients, alpha=-rate)
 
 
+class Adam(torch.optim.AdamW):
+    """AdamW without weight decay, on gradients times the group's `scale`."""
+
+    def __init__(self, weights: Iterable[Tensor]) -> None:
+        super().__init__(weights, weight_decay=0.0, fused=True)
+
+    def step(self, closure: Any = None) -> Any:
+        (group,) = self.param_groups
+        torch._foreach_mul_([weight.grad for weight in group["params"]], group["scale"])
+        super().step()
+
+
 class Optimizer:
-    def __init__(self, model: nn.Module, muon: bool, dtype: torch.dtype) -> None:
+    def __init__(
+        self, model: nn.Module, muon: bool, dtype: torch.dtype, adam: Callable[..., Any] = Adam
+    ) -> None:
         self.weights = dict(model.named_parameters())
         matrices = [weight for weight in self.weights.values() if muon and weight.ndim == 2]
         others = [weight for weight in self.weights.values() if not muon or weight.ndim != 2]
-        self.parts: list[torch.optim.Optimizer] = [
-            torch.optim.AdamW(others, weight_decay=0.0, fused=True),
-            *([Muon(matrices, dtype)] if matrices else []),
-        ]
+        self.parts = [adam(others), *([Muon(matrices, dtype)] if matrices else [])]
 
     def step(self, lr: float, scale: float) -> None:
-        """Update with the gradients times `scale`, which fused AdamW applies in passing."""
-        device = next(iter(self.weights.values())).device
-        vars(self.parts[0])["grad_scale"] = torch.full((), 1 / scale, device=device)  # as AMP does
+        """Update with the gradients times `scale`."""
         for part in self.parts:
             for group in part.param_groups:
                 group.update(lr=lr, scale=scale)

@@ -25,7 +25,7 @@ class Tiling(NamedTuple):
 
 
 FORWARD = Tiling(64, 64, 4, 3)
-QUERY_GRADIENT = Tiling(128, 64, 8, 3)
+QUERY_GRADIENT = Tiling(64, 64, 4, 2)
 KEY_GRADIENT = Tiling(64, 64, 4, 2)
 
 

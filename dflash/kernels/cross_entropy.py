@@ -49,7 +49,7 @@ def _odds(
 class Head:
     """The frozen output head, as the loss uses it."""
 
-    top = 1.0
+    top, warps = 1.0, 8
 
     def __init__(self, weight: Tensor) -> None:
         self.weight = weight
@@ -65,6 +65,7 @@ class Head:
 
 class Fp8Head(Head):
     top = 448.0  # the largest FP8 number, so that the long tail of small odds is not lost
+    warps = 32  # few rows at a time, so that the second pass finds part of each in the cache
 
     def __init__(self, weight: Tensor) -> None:
         # The softmax ignores what all rows share, so FP8's few digits are not spent on that.
@@ -91,9 +92,8 @@ class FusedCrossEntropy(torch.autograd.Function):
         parts = (tensor.split(chunk) for tensor in (hidden.detach(), mixed, labels, losses, shares))
         for rows, out, *columns in zip(*parts, strict=True):
             logits, odds = head.logits_and_odds(rows)
-            _odds[(len(rows),)](
-                logits, odds, *columns, len(head.weight), head.top, 16384, num_warps=32
-            )
+            constants = len(head.weight), head.top, 512 * head.warps
+            _odds[(len(rows),)](logits, odds, *columns, *constants, num_warps=head.warps)
             head.mix(odds, out)
             del logits, odds  # before the next are made
         ctx.save_for_backward(mixed, head.weight, labels, losses, shares)

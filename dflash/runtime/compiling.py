@@ -16,6 +16,7 @@ def use_cache(folder: Path) -> None:
     torch._inductor.config.compile_threads = 1
     torch._inductor.config.cpp.dynamic_threads = True  # ranks have fewer threads than warmup
     torch._dynamo.config.optimize_ddp = False  # it would cut the graphs that warmup compiled whole
+    torch._dynamo.config.recompile_limit = 16  # the first, middle and last layers differ
     torch._dynamo.config.fail_on_recompile_limit_hit = True  # never go on uncompiled
     if torch.cuda.is_available():
         import triton

@@ -18,7 +18,7 @@ from dflash.data.spool import Spool
 from dflash.errors import Damaged
 from dflash.runtime.rank import Rank
 
-THREADS, AHEAD = 2, 3
+THREADS, AHEAD = 4, 4  # two threads read barely as fast as an H100 trains
 
 
 class Feed:

@@ -3,6 +3,7 @@
 import math
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -38,9 +39,9 @@ class Trainer:
         self, drafter: Drafter, tables: Tables, fast: bool, compiled: bool, fp8: bool = False
     ) -> None:
         self.drafter, self.tables = drafter, tables
-        self.optimizer = Optimizer(drafter, muon=fast, dtype=tables.head.dtype)
+        self.kernels = tuning.choose_kernels(drafter, tables.head, fp8)
+        self.optimizer = Optimizer(drafter, fast, tables.head.dtype, self.kernels.adam)
         self.weigh = loss.dpace_weights if fast else loss.decaying_weights
-        self.attention, self.cross_entropy = tuning.choose_kernels(drafter, tables.head, fp8)
         if compiled:
             tuning.compile_drafter(drafter)
         self.ranks = dist.get_world_size() if dist.is_initialized() else 1
@@ -58,7 +59,9 @@ class Trainer:
         with self.model.no_sync() if local else nullcontext():  # type: ignore[operator]
             blocks = batch.blocks
             hidden = self._hidden(self.model, batch.states, blocks)
-            losses = self.cross_entropy(hidden, blocks.labels.flatten()).view_as(blocks.labels)
+            losses = self.kernels.cross_entropy(hidden, blocks.labels.flatten()).view_as(
+                blocks.labels
+            )
             weights = self.weigh(losses, blocks.valid)
             total = (losses * weights).sum()
             total.backward()
@@ -93,6 +96,6 @@ class Trainer:
         return torch.cat(drafts).view_as(blocks.labels)
 
     def _hidden(self, model: nn.Module, states: Tensor, blocks: Blocks) -> Tensor:
-        attend = self.attention(blocks.sight, len(blocks.positions))
+        attention = partial(self.kernels.attention, blocks.sight, len(blocks.positions))
         inputs = self.tables.embedding[blocks.tokens]
-        return blocks.predicting(model(inputs, blocks.size, states, blocks.positions[None], attend))
+        return model(inputs, blocks.size, states, blocks.positions[None], attention)

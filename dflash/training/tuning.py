@@ -1,6 +1,7 @@
 """What the trainer runs on each kind of device. All choices compute the same, within rounding."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,18 +10,22 @@ from torch import Tensor
 from dflash.drafter.attention import DenseAttention, SparseAttention
 from dflash.drafter.loss import CrossEntropy, chunk_size
 from dflash.drafter.model import Attend, Drafter, Linear
+from dflash.drafter.optimizer import Adam
 from dflash.runtime.device import is_hopper
 
 
-def choose_kernels(
-    drafter: Drafter, head: Tensor, fp8: bool
-) -> tuple[Callable[[Tensor, int], Attend], Callable[[Tensor, Tensor], Tensor]]:
-    """The attention for a row's `sight` and keys, and the losses for hidden states and labels."""
+@dataclass(frozen=True)
+class Kernels:
+    attention: Callable[[Tensor, int], Attend]  # for a row's `sight`, and its number of keys
+    cross_entropy: Callable[[Tensor, Tensor], Tensor]  # each slot's, from hidden states and labels
+    adam: Callable[[list[Tensor]], torch.optim.Optimizer]
+
+
+def choose_kernels(drafter: Drafter, head: Tensor, fp8: bool) -> Kernels:
     chunk = chunk_size(head)
     if not head.is_cuda:
-        return DenseAttention, lambda hidden, labels: CrossEntropy.apply(
-            hidden, head, labels, chunk
-        )
+        return Kernels(DenseAttention, lambda x, y: CrossEntropy.apply(x, head, y, chunk), Adam)
+    from dflash.kernels import adam
     from dflash.kernels.cross_entropy import Fp8Head, FusedCrossEntropy, Head
     from dflash.kernels.spans import RangeAttention
 
@@ -31,13 +36,17 @@ def choose_kernels(
     fused = Fp8Head(head) if fp8 else Head(head)
     # Our kernel's tiles are chosen for this one shape, on Hopper. Flex attention takes any.
     tuned = drafter.spec.head_dim == 128 and head.dtype == torch.bfloat16 and is_hopper()
-    attention: Any = RangeAttention if tuned else SparseAttention
-    return attention, lambda hidden, labels: FusedCrossEntropy.apply(hidden, fused, labels, chunk)
+    return Kernels(
+        RangeAttention if tuned else SparseAttention,
+        lambda x, y: FusedCrossEntropy.apply(x, fused, y, chunk),
+        adam.Adam,
+    )
 
 
 def compile_drafter(drafter: Drafter) -> None:
     """Whole graphs of fixed shapes: whatever cannot be compiled is an error."""
     options: dict[str, Any] = {"fullgraph": True, "dynamic": False}
-    for module in (*drafter.layers, drafter.norm):
-        module.compile(**options)
-    drafter.context = torch.compile(drafter.context, **options)  # type: ignore[method-assign]
+    for layer in drafter.layers:
+        layer.compile(**options)
+    for name in ("context", "finish"):
+        setattr(drafter, name, torch.compile(getattr(drafter, name), **options))

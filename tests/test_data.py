@@ -138,6 +138,13 @@ def test_no_damage_to_a_shard_is_read_as_data(tmp_path):
     assert refused > len(flips) * 0.7
 
 
+def test_states_are_read_in_place(tmp_path):
+    documents, path = tiny.documents([3, 2]), tmp_path / "shard.arrow"
+    write_shard(path, documents, np.concatenate([d.states for d in documents]))
+    shard = Shard(path)
+    assert np.shares_memory(shard[1].states, shard[1].states)
+
+
 def test_a_shard_from_a_later_release_is_refused(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(shards, "VERSION", 2)

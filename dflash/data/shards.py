@@ -80,7 +80,12 @@ class Shard:
             self._offsets = batch["tokens"].offsets.to_numpy()
             self._tokens = batch["tokens"].values.to_numpy()
             self._supervised = batch["supervised"].values.to_numpy().view(bool)
-            self._states, self._checksums = batch["states"], batch["checksum"].to_numpy()
+            self._checksums = batch["checksum"].to_numpy()
+            # As raw buffers. Indexing the column would copy a value while holding the GIL, and so
+            # keep the training thread from launching its kernels.
+            _, ends, states = batch["states"].buffers()
+            self._state_offsets = np.frombuffer(ends, np.int64)
+            self._states = np.frombuffer(states or b"", np.uint8)
             self.validation = np.array(batch["validation"].to_pylist(), bool)
         except (pa.ArrowException, OSError, ValueError, LookupError, TypeError) as error:
             raise Damaged(path, str(error)) from None
@@ -94,10 +99,10 @@ class Shard:
 
     def __getitem__(self, index: int) -> Document:
         span = slice(*self._offsets[index : index + 2])
+        raw = self._states[slice(*self._state_offsets[index : index + 2])]
         try:
-            raw = np.frombuffer(self._states[index].as_buffer(), np.uint8)
             states = raw.reshape(self.lengths[index], -1) if len(raw) else None
-        except (ValueError, TypeError) as error:
+        except ValueError as error:
             raise Damaged(self.path, str(error)) from None
         validation = bool(self.validation[index])
         document = Document(self._tokens[span], self._supervised[span], validation, states)

@@ -45,6 +45,14 @@ class Stages:
         """As a param: with a result named as the target, a missing input alone reruns nothing."""
         return self.experiment.keys[stage]
 
+    def devices(self, every_node: bool = False) -> dict[str, int | str]:
+        """What a stage asks of Slurm. With `mpi` the executor leaves calling srun to the stage."""
+        gpus, nodes = self.experiment.gpus, self.experiment.config.topology.nodes
+        wanted: dict[str, int | str] = {"gres": f"gpu:{gpus}", "tasks_per_gpu": 0} if gpus else {}
+        if every_node and nodes > 1:
+            wanted |= {"nodes": nodes, "tasks": nodes, "mpi": "srun"}
+        return wanted
+
     def command(self, stage: str) -> str:
         """With this interpreter, and in place of the shell, so that signals reach the stage."""
         words = [sys.executable, "-m", f"dflash.{stage}", "--experiment", str(self.saved)]

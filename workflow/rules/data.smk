@@ -22,6 +22,8 @@ rule generate:
     log:
         stages.log("generate"),
     threads: workflow.cores
+    resources:
+        **stages.devices(every_node=True),
     shell:
         stages.command("generate")
 
@@ -35,5 +37,7 @@ rule capture:
     log:
         stages.log("capture"),
     threads: workflow.cores
+    resources:
+        **stages.devices(every_node=True),
     shell:
         stages.command("capture")

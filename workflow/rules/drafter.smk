@@ -7,6 +7,8 @@ rule train:
     log:
         stages.log("train"),
     threads: workflow.cores
+    resources:
+        **stages.devices(every_node=True),
     shell:
         stages.command("train")
 

@@ -5,6 +5,8 @@ rule validate:
     log:
         stages.log("validate"),
     threads: workflow.cores
+    resources:
+        **stages.devices(),
     shell:
         stages.command("validate")
 
@@ -18,5 +20,7 @@ rule warmup:
     log:
         stages.log("warmup"),
     threads: workflow.cores
+    resources:
+        **stages.devices(),
     shell:
         stages.command("warmup")

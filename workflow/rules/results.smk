@@ -8,6 +8,8 @@ rule evaluate:
     log:
         stages.log("evaluate"),
     threads: workflow.cores
+    resources:
+        **stages.devices(),
     shell:
         stages.command("evaluate")
 

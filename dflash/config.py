@@ -5,9 +5,10 @@ work. In return, a default in this file must never change: change config/config.
 """
 
 import difflib
+import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 import yaml
 from pydantic import (
@@ -20,6 +21,7 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     ValidationError,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -35,6 +37,17 @@ RECIPE_RATES = {"fast": 5e-3, "paper": 6e-4}
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_truth_for_a_number(cls, value: Any, info: ValidationInfo) -> Any:
+        """YAML reads `yes` as true, which would pass for 1."""
+        kind = cls.model_fields[str(info.field_name)].annotation
+        if isinstance(value, bool) and bool not in (kind, *get_args(kind)):
+            raise ValueError(
+                "should not be true or false (YAML reads yes, no, on and off as those)"
+            )
+        return value
 
 
 class TargetConfig(Section):
@@ -106,6 +119,11 @@ class TopologyConfig(Section):
     spool_gib: PositiveFloat = 8.0
     restarts: NonNegativeInt = 2
     stall_seconds: PositiveFloat = 600.0
+
+    @field_validator("node_command")
+    @classmethod
+    def _splits_into_words(cls, command: str) -> str:
+        return command if shlex.split(command) else ""
 
 
 class EvaluateConfig(Section):

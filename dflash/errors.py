@@ -3,6 +3,8 @@
 import errno
 from pathlib import Path
 
+STOPPED = "Stopped on request. Run the same command to go on."
+
 
 class UserError(Exception):
     """Something that the user can mend. The message names the cause and the remedy."""

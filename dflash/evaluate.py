@@ -46,6 +46,14 @@ class Trial:
 def evaluate(experiment: Experiment) -> dict[str, Any]:
     """Decode the prompts of evaluate.sources with the exported drafter, and without it."""
     settings, files = experiment.config.evaluate, evaluation_files(experiment.config)
+    exported, trained = experiment.stamp("export"), experiment.output("train")
+    if (
+        not (exported.exists() and trained.exists())
+        or exported.stat().st_mtime < trained.stat().st_mtime
+    ):
+        raise UserError(
+            f"{experiment.drafter} is not this config's drafter. Run the stage export first."
+        )
     template = Template(experiment.target_folder, experiment.config.target.thinking)
     tallies = {name: Tally() for name in files}
     trials = [

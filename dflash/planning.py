@@ -26,7 +26,7 @@ PACKAGE = Path(__file__).parent
 TRAINING_CODE = ("drafter/[!s]*.py", "kernels/*.py", "training/step.py", "data/plan.py")
 SHARD_FORMAT = 1  # raised only if shards that exist can no longer serve
 
-PREPARE_SETTINGS = {"replies", "max_length", "validation_fraction", "max_dropped_fraction", "seed"}
+PREPARE_SETTINGS = {"replies", "max_length", "validation_fraction", "seed"}
 ROW_SETTINGS = {"recipe", "row_tokens", "row_slots", "fp8"}
 
 
@@ -74,7 +74,7 @@ def _keys(experiment: Experiment, memory: "Memory") -> dict[str, str]:
     tools = package_versions("torch", "triton", "transformers"), device
 
     prepare = _hash(target, config.target.thinking, sources, _set(data, PREPARE_SETTINGS))
-    generate = _hash(prepare, dtype, _set(data, exclude={"sources"}))
+    generate = _hash(prepare, dtype, _set(data, exclude={"sources", "max_dropped_fraction"}))
     capture = _hash(generate, config.drafter.target_layers, _set(config.capture), SHARD_FORMAT)
     schedule = _set(train, ROW_SETTINGS | {"steps", "rows_per_step"}), train.peak_lr
     trained = _hash(capture, config.seed, drafter, schedule)
@@ -89,7 +89,7 @@ def _keys(experiment: Experiment, memory: "Memory") -> dict[str, str]:
     return {
         "validate": _hash(warmup, capture, ranks, config.target.model, code_hash("validate.py")),
         "warmup": warmup,
-        "prepare": prepare,
+        "prepare": _hash(prepare, data.max_dropped_fraction),  # it can stop a run, not change it
         "generate": generate,
         "capture": capture,
         "train": trained,

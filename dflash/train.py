@@ -8,19 +8,20 @@ import shutil
 from dataclasses import asdict
 from typing import Any
 
-from dflash.data.spool import spool_slots
+from dflash.data.spool import spool_problem, spool_slots
 from dflash.drafter.spec import design
 from dflash.errors import Damaged, UserError
 from dflash.experiment import Experiment
 from dflash.planning import TRAINING_CODE, code_hash
 from dflash.runtime.files import remove_partials
 from dflash.runtime.job import Status
-from dflash.runtime.launch import Stopped, launch
+from dflash.runtime.launch import Stopped, clear_spools, launch
 from dflash.runtime.stage import run_stage
 from dflash.runtime.topology import Layout, Rates, training_layout
 from dflash.runtime.totals import compiled_after_warmup, sides
 from dflash.runtime.watch import RankFailure
 from dflash.target import store
+from dflash.training.metrics import read_metrics
 
 log = logging.getLogger("dflash")
 
@@ -36,8 +37,13 @@ def train(experiment: Experiment) -> dict[str, Any]:
     shutil.copy(experiment.folder("generate") / "prompts.u64", folder)
     (folder / "metrics.jsonl").touch()
     experiment.link_metrics()
+    experiment.clear_stamps("export")  # so that going back to another config links its own again
+    earlier = read_metrics(folder / "metrics.jsonl")
 
     streaming = upstream["capture"]["mode"] == "streaming" and config.topology.mode != "cached"
+    clear_spools(experiment)
+    if streaming and (problem := spool_problem(config, experiment.token_bytes)):
+        raise UserError(problem)
     rates = Rates(**upstream["warmup"]["rates"])
     layout = training_layout(experiment, streaming, rates)
     spec = design(config.drafter, experiment.target_shape, upstream["generate"]["spare_token"])
@@ -55,7 +61,7 @@ def train(experiment: Experiment) -> dict[str, Any]:
         "mode": "streaming" if streaming else "cached",
         "topology": str(layout),
         "steps": progress["step"],
-        "seconds": progress["resumed_seconds"],
+        "seconds": earlier[-1]["seconds"] if earlier else 0.0,  # this run's are added
         "tokens_per_s": progress["tokens"] / progress["seconds"],
         "flop_utilisation": progress["flops"]
         / progress["device_seconds"]

@@ -12,13 +12,14 @@ from typing import Any
 
 import psutil
 
-from dflash.data.spool import row_bytes, spool_slots
+from dflash.data.readers import Tally, read_conversations
+from dflash.data.sources import evaluation_files, training_files
+from dflash.data.spool import spool_problem
 from dflash.drafter.spec import design
 from dflash.errors import UserError
 from dflash.experiment import Experiment
 from dflash.planning import package_versions
 from dflash.runtime import machine
-from dflash.runtime.job import spool_home
 from dflash.runtime.stage import run_stage
 from dflash.target import store
 from dflash.target.files import TargetShape, config_file, model_folder, read_shape
@@ -36,7 +37,10 @@ def validate(experiment: Experiment) -> dict[str, Any]:
         raise UserError(
             f"torch does not import ({error}). Run `rm -r .venv && make install`."
         ) from None
-    model, problems = experiment.config.target.model, list(device_problems(experiment))
+    model, problems = (
+        experiment.config.target.model,
+        [*device_problems(experiment), *file_problems(experiment)],
+    )
     try:
         if experiment.unresolved:
             raise UserError(experiment.unresolved)
@@ -89,6 +93,16 @@ def device_problems(experiment: Experiment) -> Iterator[str]:
         )
 
 
+def file_problems(experiment: Experiment) -> Iterator[str]:
+    """An unreadable evaluation file should not be found only after training."""
+    config = experiment.config
+    for path in [*training_files(config), *evaluation_files(config).values()]:
+        try:
+            next(read_conversations(path, list, Tally(quiet=True)))
+        except UserError as error:
+            yield str(error)
+
+
 def target_problems(experiment: Experiment, shape: TargetShape) -> Iterator[str]:
     config = experiment.config
     spec = design(config.drafter, shape, spare_token=0)
@@ -100,6 +114,8 @@ def target_problems(experiment: Experiment, shape: TargetShape) -> Iterator[str]
             f"The target has {', '.join(sorted(others))} layers, which are not supported. "
             "Set target.model to a Llama, Mistral or Qwen3 model."
         )
+    if config.evaluate.max_new_tokens >= shape.max_positions:
+        yield f"Lower evaluate.max_new_tokens: the target reads {shape.max_positions} tokens."
     if config.data.max_length > shape.max_positions:
         yield f"Lower data.max_length to {shape.max_positions}, the most that the target reads."
 
@@ -107,15 +123,8 @@ def target_problems(experiment: Experiment, shape: TargetShape) -> Iterator[str]
 def disk_problems(experiment: Experiment, shape: TargetShape) -> Iterator[str]:
     config, token_bytes = experiment.config, experiment.state_bytes(shape)
     if experiment.streams:
-        needed = spool_slots(config, token_bytes) * row_bytes(config, token_bytes)
-        home = spool_home(experiment)
-        if not os.access(home, os.W_OK) or not home.is_dir():
-            yield f"The spool cannot be written in {home}. Create it, or set topology.spool_dir."
-        elif needed > (free := shutil.disk_usage(home).free):
-            yield (
-                f"The spool may take {needed / GIB:.1f} GiB, and {home} has {free / GIB:.1f} free. "
-                "Lower topology.spool_gib, or set topology.spool_dir."
-            )
+        if problem := spool_problem(config, token_bytes):
+            yield problem
     elif config.topology.mode == "cached" and not experiment.folder("capture").exists():
         # A low estimate. Capture checks again, when the count is known.
         tokens = config.data.self_prompts * config.data.max_new_tokens // 2

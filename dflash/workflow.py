@@ -2,10 +2,15 @@
 
 import os
 import shlex
+import signal
 import sys
+import threading
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from dflash.config import parse_config
 from dflash.errors import UserError, explain
@@ -72,6 +77,7 @@ class Stages:
             write_text(self.saved, self.experiment.model_dump_json(indent=2))
         except (UserError, OSError) as error:
             sys.exit(f"Error: {explain(error) or error}")
+        _pass_on_sigterm()
 
     def _pending(self, stage: str) -> bool:
         output = self.experiment.kept_record(stage) or self.output(stage)
@@ -94,11 +100,25 @@ class Stages:
         return list(CHAIN[hit.index(True) :]) if any(hit) else []
 
     def _warn_of_new_code(self) -> None:
-        if self.experiment.output("train").exists():
-            code = self.experiment.record("train")["code"]
-            if code != code_hash(*TRAINING_CODE):
+        with suppress(UserError):  # not trained yet
+            if self.experiment.record("train")["code"] != code_hash(*TRAINING_CODE):
                 print(
                     "The training code has changed since this drafter was trained. "
                     "To train it again, add `-R train`.",
                     file=sys.stderr,
                 )
+
+
+def _pass_on_sigterm() -> None:
+    """Snakemake only stops starting jobs, and would let days of training run on."""
+    snakemakes_own = signal.getsignal(signal.SIGTERM)
+
+    def pass_on(number: int, frame: Any) -> None:
+        for stage in psutil.Process().children():
+            with suppress(psutil.NoSuchProcess):
+                stage.terminate()
+        if callable(snakemakes_own):
+            snakemakes_own(number, frame)
+
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, pass_on)

@@ -1,9 +1,11 @@
 """From files to rows: readers, the template, shards and the plan."""
 
+import errno
 import itertools
 import json
 from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -81,11 +83,18 @@ def test_losing_all_or_most_rows_is_an_error(template, tmp_path):
     [
         ({"question": "Q", "answer": "A"}, ["Q", "A"]),
         ({"task_id": "0", "prompt": "Q", "test": "T"}, ["Q"]),
+        ({"prompt": [{"role": "user", "content": "Q"}], "response": "A"}, ["Q", "A"]),
         ({"turns": ["Q", "And then?"]}, ["Q"]),
     ],
 )
 def test_the_forms_of_public_prompt_sets(row, texts):
     assert to_messages(row) == chat(*texts)
+
+
+def test_a_system_key_and_a_number_are_kept_as_written(tmp_path):
+    (tmp_path / "rows").write_text('{"system": "S", "question": "Q", "answer": 4.50}')
+    (messages,) = read_conversations(tmp_path / "rows", list, Tally())
+    assert messages == [{"role": "system", "content": "S"}, *chat("Q", "4.50")]
 
 
 def test_tokens_are_the_templates_and_the_mask_is_the_replies_with_their_end(template):
@@ -136,6 +145,14 @@ def test_no_damage_to_a_shard_is_read_as_data(tmp_path):
         except Damaged:
             refused += 1
     assert refused > len(flips) * 0.7
+
+
+def test_a_passing_fault_of_the_system_is_not_damage(tmp_path, monkeypatch):
+    with pytest.raises(Damaged):
+        Shard(tmp_path / "gone.arrow")
+    monkeypatch.setattr(shards.pa, "memory_map", Mock(side_effect=OSError(errno.EMFILE, "files")))
+    with pytest.raises(OSError, match="files"):
+        Shard(tmp_path / "shard.arrow")
 
 
 def test_states_are_read_in_place(tmp_path):

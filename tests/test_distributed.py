@@ -130,8 +130,19 @@ def test_sigterm_saves_and_a_resume_may_have_more_ranks_than_rows(untrained, unb
     folder.release()
     wait_until(lambda: not folder.processes(), 60)
     assert run.wait() != 0
+
     folder.configure(topology={"drafters": 5})
-    assert "Resuming after step 6" in folder.run("train")
+    folder.trap("logging step 9")
+    run = folder.start()
+    folder.wait_for_trap(run)
+    run.terminate()  # Snakemake alone
+    wait_until(lambda: any(folder.path.glob("results/cache/ranks/*/stop")), 10)
+    folder.release()
+    assert run.wait(60) != 0
+    assert "Resuming after step 6" in folder.screen.read_text()
+
+    folder.configure(topology={"drafters": 1})
+    assert "Resuming after step 10" in folder.run("train")
     folder.assert_trained_like(unbroken)
     folder.assert_tidy()
 

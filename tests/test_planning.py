@@ -46,6 +46,8 @@ def experiment(**changes):
         ({"lr": 1}, "the nearest known one is train.lr"),
         ({"train": {"lr": "quick"}}, "train.lr: should be 'auto'"),
         ({"train": {"lr": "nan"}}, "train.lr"),
+        ({"topology": {"gpus": True}}, "topology.gpus: should not be true or false"),
+        ({"topology": {"node_command": "ssh 'a"}}, "topology.node_command: No closing quotation"),
         ({"train": {"row_slots": 100}}, "multiple of 128"),
         ({"train": {"row_tokens": 128}}, "must fit in a row"),
         ({"data": {"sources": []}}, "there is no data"),
@@ -109,11 +111,16 @@ def test_keys_follow_a_files_content_and_not_its_time(name):
 def test_released_keys_never_change():
     """If they did, users' finished work would no longer be found."""
     assert [experiment().keys[stage] for stage in WORK[:4]] == [
-        "03b0556aedd4",
+        "fb2f6d78fd3a",
         "16a15055a0f6",
         "b9538f4da757",
         "9f2b5adee1d3",
     ]
+
+
+def test_the_limit_on_dropped_rows_reruns_prepare_alone():
+    before, after = experiment().keys, experiment(data={"max_dropped_fraction": 0.9}).keys
+    assert [stage for stage in WORK if before[stage] != after[stage]] == ["prepare"]
 
 
 def test_two_evaluation_files_cannot_share_a_name():
@@ -127,7 +134,14 @@ def test_validate_lists_every_problem(target_folder, monkeypatch):
     changes = {"topology": {"gpus": 64, "spool_dir": "gone"}, "train": {"compile": False}}
     with pytest.raises(UserError) as caught:
         validate.validate(experiment(target={"model": str(target_folder)}, **changes))
-    for remedy in ("gpus", "train.compile", "build-essential", "data.max_length", "spool_dir"):
+    for remedy in (
+        "gpus",
+        "train.compile",
+        "build-essential",
+        "data.max_length",
+        "spool_dir",
+        "JSONL",
+    ):
         assert remedy in str(caught.value)
 
 
@@ -163,3 +177,4 @@ def test_the_split(capture_row, topology, split):
 def test_generation_uses_every_gpu_and_nccl_needs_one_for_each_drafter():
     assert target_layout(experiment(topology={"gpus": 8, "targets": 5}), 100).targets == 8
     assert [Layout(5, 3, gpus).backend for gpus in (0, 1, 8)] == ["gloo", "gloo", "nccl"]
+    assert [Layout(0, 1, 1, 2, alone).backend for alone in (True, False)] == ["gloo", "nccl"]

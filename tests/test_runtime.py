@@ -90,9 +90,11 @@ class Ranks:
             self.watch.check()
 
 
-def test_a_killed_rank_is_named_and_not_the_peer_that_it_brought_down(tmp_path):
+@pytest.mark.parametrize("state", ["running", "finished"])
+def test_a_killed_rank_is_named_and_not_the_peer_that_it_brought_down(state, tmp_path):
     ranks = Ranks(tmp_path)
     ranks.live(30)
+    ranks.statuses[2].state = state
     ranks.locks[2].close()
     ranks.statuses[0].state = "failed"
     with pytest.raises(RankFailure, match=r"^rank 2 died"):

@@ -95,6 +95,7 @@ def test_finished_training_outlives_other_ranks_logging_and_deleted_shards(finis
 def test_training_starts_afresh_when_forced_or_deleted(finished):
     before = stamps(finished, "train-*/step-*")
     assert finished.rules("-n", "-R", "train") == FROM_TRAIN
+    (finished.cache("train") / "record.json").write_text("")
     finished.run("train", "-R", "train")
     assert not stamps(finished, "train-*/step-*").items() & before.items()
     assert finished.rules("-n") == FROM_TRAIN - {"train"}
@@ -113,6 +114,12 @@ def test_finished_training_is_kept_if_snakemake_takes_it_for_incomplete(finished
 
 def test_a_stage_runs_by_itself(finished):
     shutil.rmtree(finished.home / "drafter")
+    next(finished.home.glob("stages/export-*")).unlink()
+    command = [sys.executable, "-m", "dflash.evaluate"]
+    early = subprocess.run(
+        command, cwd=finished.path, env=finished.env, capture_output=True, text=True
+    )
+    assert early.returncode and "Run the stage export first" in early.stderr
     command = [sys.executable, "-m", "dflash.export"]
     subprocess.run(command, cwd=finished.path, env=finished.env, check=True)
     config = json.loads((finished.home / "drafter/config.json").read_text())

@@ -35,16 +35,25 @@ def to_messages(row: Any) -> list[Message]:
 def _turns(row: dict[str, Any]) -> list[Any]:
     if row.get("tools"):
         raise Unusable("uses tools")
+    system = [{"role": "system", "content": row["system"]}] if row.get("system") else []
     if isinstance(row.get("messages"), list):
-        return row["messages"]
+        return system + row["messages"]
     if isinstance(row.get("turns"), list):  # later questions follow replies that are not given
-        return [{"role": "user", "content": text} for text in row["turns"][:1]]
+        return system + _as_turns("user", next(iter(row["turns"]), None))
     for prompt, reply in PROMPT_COLUMNS.items():
         if prompt in row:
-            columns = {"user": prompt, "assistant": reply}
-            return [{"role": role, "content": row[c]} for role, c in columns.items() if c in row]
+            replies = _as_turns("assistant", row[reply]) if reply in row else []
+            return system + _as_turns("user", row[prompt]) + replies
     found = ", ".join(row) or "none"
     raise Unusable("no known column", f"found {found}; wanted one of {', '.join(COLUMNS)}")
+
+
+def _as_turns(role: str, cell: Any) -> list[Any]:
+    """A column holds either one turn's content, or a list of messages."""
+    listed = isinstance(cell, list) and all(
+        isinstance(turn, dict) and "role" in turn for turn in cell
+    )
+    return cell if listed else [{"role": role, "content": cell}]
 
 
 def _message(turn: Any) -> Message:

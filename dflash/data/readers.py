@@ -19,6 +19,7 @@ LOGGED_PER_REASON = 20
 
 @dataclass
 class Tally:
+    quiet: bool = False
     read: int = 0
     dropped: Counter[str] = field(default_factory=Counter)
     examples: dict[str, str] = field(default_factory=dict)
@@ -30,7 +31,7 @@ class Tally:
     def drop(self, place: str, problem: Unusable) -> None:
         self.dropped[problem.reason] += 1
         self.examples.setdefault(problem.reason, f"{place}: {problem}")
-        if self.dropped[problem.reason] <= LOGGED_PER_REASON:
+        if not self.quiet and self.dropped[problem.reason] <= LOGGED_PER_REASON:
             log.info("Dropped %s: %s", place, problem)
 
     def explain(self) -> str:
@@ -66,7 +67,8 @@ def read_conversations(
 
 def _parse(line: bytes) -> Any:
     try:
-        return json.loads(line.decode("utf-8-sig"))
+        # A number, as an answer may be, stays the text that was written.
+        return json.loads(line.decode("utf-8-sig"), parse_int=str, parse_float=str)
     except UnicodeDecodeError:
         raise Unusable("not UTF-8") from None
     except (ValueError, RecursionError) as error:

@@ -7,6 +7,7 @@ its own bytes. docs/formats.md gives the layout.
 import bisect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from errno import ENOENT
 from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
@@ -88,6 +89,13 @@ class Shard:
             self._states = np.frombuffer(states or b"", np.uint8)
             self.validation = np.array(batch["validation"].to_pylist(), bool)
         except (pa.ArrowException, OSError, ValueError, LookupError, TypeError) as error:
+            # Arrow's complaints of the content have no errno. The system's, such as a lack of
+            # memory or of permission, are no reason to replace the file.
+            if isinstance(error, MemoryError) or getattr(error, "errno", None) not in (
+                None,
+                ENOENT,
+            ):
+                raise
             raise Damaged(path, str(error)) from None
         self.lengths = np.diff(self._offsets)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from dflash.config import Config
 from dflash.errors import UserError
+from dflash.runtime.files import user_path
 
 BUNDLED = Path(__file__).parent.parent / "prompts"
 
@@ -31,7 +32,7 @@ def evaluation_files(config: Config) -> dict[str, Path]:
 def _expand(key: str, sources: list[str]) -> list[Path]:
     paths: list[Path] = []
     for source in sources:
-        path = Path(source).expanduser()
+        path = user_path(source)
         matches = [path] if path.exists() else glob.glob(str(path), recursive=True)  # noqa: PTH207
         found = sorted(Path(match) for match in matches if Path(match).is_file())
         if not found:

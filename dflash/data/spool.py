@@ -5,6 +5,9 @@ written only once that one has been read. So the limit holds without a lock, and
 row is never kept out by later ones.
 """
 
+import os
+import shutil
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +16,7 @@ from pathlib import Path
 
 from dflash.config import Config
 from dflash.errors import UserError
-from dflash.runtime.files import write_text
+from dflash.runtime.files import user_path, write_text
 
 POLL_SECONDS = 0.005
 MOST_SLOTS = 256  # running further ahead gains nothing
@@ -32,6 +35,26 @@ def spool_slots(config: Config, token_bytes: int) -> int:
             "Raise topology.spool_gib to several times that."
         )
     return min(slots, MOST_SLOTS)
+
+
+def spool_home(config: Config) -> Path:
+    return user_path(config.topology.spool_dir or tempfile.gettempdir())
+
+
+def spool_problem(config: Config, token_bytes: int) -> str | None:
+    """Why this machine cannot hold the spool, if it cannot."""
+    home, needed = (
+        spool_home(config),
+        spool_slots(config, token_bytes) * row_bytes(config, token_bytes),
+    )
+    if not home.is_dir() or not os.access(home, os.W_OK):
+        return f"The spool cannot be written in {home}. Create it, or set topology.spool_dir."
+    if needed > (free := shutil.disk_usage(home).free):
+        return (
+            f"The spool may take {needed / 2**30:.1f} GiB, and {home} has {free / 2**30:.1f} free. "
+            "Lower topology.spool_gib, or set topology.spool_dir."
+        )
+    return None
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,11 @@ from typing import IO, Any
 PARTIAL = ".partial"
 
 
+def user_path(text: str) -> Path:
+    """With ~ expanded. Unlike pathlib's method, this leaves the name of no user as it is."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
 @contextmanager
 def atomic(path: Path, *, durable: bool = True) -> Iterator[Path]:
     """Yield a name to write to, which becomes `path` if the block succeeds.

@@ -5,12 +5,12 @@ They talk through files and locks alone, which works across nodes and needs no o
 
 import hashlib
 import os
-import tempfile
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
+from dflash.data.spool import spool_home
 from dflash.experiment import Experiment
 from dflash.runtime.topology import Layout
 
@@ -44,13 +44,9 @@ class Job(BaseModel):
 
     def spool(self, node: int) -> Path:
         return (
-            spool_home(self.experiment)
+            spool_home(self.experiment.config)
             / f"{spool_prefix(self.experiment)}{node}-{self.folder.name}"
         )
-
-
-def spool_home(experiment: Experiment) -> Path:
-    return Path(experiment.config.topology.spool_dir or tempfile.gettempdir()).expanduser()
 
 
 def spool_prefix(experiment: Experiment) -> str:

@@ -1,7 +1,6 @@
 """The supervisor: starts a stage's ranks under torchrun, watches them, and tidies up."""
 
 import logging
-import os
 import shlex
 import shutil
 import signal
@@ -12,15 +11,17 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from threading import Event
 from typing import Any
 
 import psutil
 
-from dflash.errors import UserError
+from dflash.data.spool import spool_home
+from dflash.errors import STOPPED, Damaged, UserError
 from dflash.experiment import Experiment
 from dflash.runtime import machine
 from dflash.runtime.files import try_lock
-from dflash.runtime.job import Job, Status, spool_home, spool_prefix
+from dflash.runtime.job import Job, Status, spool_prefix
 from dflash.runtime.progress import Bar, log_file
 from dflash.runtime.topology import Layout
 from dflash.runtime.watch import RankFailure, Watch
@@ -52,20 +53,25 @@ def launch(
         modules=modules,
         details=details,
         folder=Path(tempfile.mkdtemp(prefix="", dir=home)),
-        cores=max(1, machine.cores() // (layout.nodes if _on_one_machine(experiment) else 1)),
+        cores=max(1, machine.cores() // (layout.nodes if layout.one_machine else 1)),
     )
     (job.folder / "job.json").write_text(job.model_dump_json(), encoding="utf-8")
     log.info("Running %s.", layout)
-    with _signals_ask_to_stop(job), _launchers(job) as launchers, Bar(*bar) as progress:
-        return _supervise(job, launchers, progress)
+    with _signals_ask_to_stop(job) as asked, _launchers(job) as launchers, Bar(*bar) as progress:
+        try:
+            return _supervise(job, launchers, progress, asked)
+        except (RankFailure, Damaged) as failure:
+            if asked.is_set():  # so this is no time to start again
+                raise Stopped(f"{STOPPED} While stopping: {failure}") from None
+            raise
 
 
 def clear_spools(experiment: Experiment) -> None:
-    for spool in spool_home(experiment).glob(f"{spool_prefix(experiment)}*"):
+    for spool in spool_home(experiment.config).glob(f"{spool_prefix(experiment)}*"):
         shutil.rmtree(spool, ignore_errors=True)
 
 
-def _supervise(job: Job, launchers: list[subprocess.Popen], bar: Bar) -> list[Status]:
+def _supervise(job: Job, launchers: list[subprocess.Popen], bar: Bar, asked: Event) -> list[Status]:
     watch = Watch(job)
     relayed: dict[int, int] = {}
     while True:
@@ -82,7 +88,9 @@ def _supervise(job: Job, launchers: list[subprocess.Popen], bar: Bar) -> list[St
             return statuses
         # Drafters that have begun save first. For the rest, all that is finished is on disk.
         if stopping and not any(s.role == "drafter" and s.ticks for s in statuses):
-            raise Stopped("Stopped on request. Run the same command to go on.")
+            if watch.absent() and not asked.is_set():  # torchrun stops the rest when one dies
+                raise RankFailure(f"Ranks {watch.absent()} died as they started. See {log_file()}.")
+            raise Stopped(STOPPED)
         if ended:
             raise RankFailure(f"torchrun ended before its ranks did. {log_file()} has its output.")
         time.sleep(POLL_SECONDS)
@@ -99,11 +107,6 @@ def _relay(path: Path, offset: int) -> int:
     return offset
 
 
-def _on_one_machine(experiment: Experiment) -> bool:
-    topology = experiment.config.topology
-    return topology.nodes == 1 or not (topology.node_command or "SLURM_JOB_ID" in os.environ)
-
-
 def node_commands(job: Job) -> list[list[str]]:
     """What starts torchrun on every node. They meet through a file, not through a port."""
     layout, topology = job.layout, job.experiment.config.topology
@@ -114,7 +117,7 @@ def node_commands(job: Job) -> list[list[str]]:
     torchrun += [f"--rdzv-endpoint={job.folder.resolve() / 'nodes.store'}"]
     torchrun += ["--rdzv-conf=store_type=file", f"--log-dir={job.folder.resolve() / 'torchrun'}"]
     torchrun += ["-m", "dflash.runtime.rank", str(job.folder)]
-    if _on_one_machine(job.experiment):
+    if job.layout.one_machine:
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         settings += [f"GLOO_SOCKET_IFNAME={loopback}", f"NCCL_SOCKET_IFNAME={loopback}"]
         return [["env", *settings, *torchrun]] * layout.nodes
@@ -145,7 +148,7 @@ def _launchers(job: Job) -> Iterator[list[subprocess.Popen]]:
                     process = psutil.Process(launcher.pid)
                     family += [*process.children(recursive=True), process]
         lock.close()
-        if not _on_one_machine(job.experiment):  # those ranks see the free lock, and tidy up
+        if not job.layout.one_machine:  # those ranks see the free lock, and tidy up
             psutil.wait_procs(family, GRACE_SECONDS)
             for launcher in launchers:
                 launcher.terminate()
@@ -171,14 +174,17 @@ def _start(command: list[str], output: Any) -> subprocess.Popen:
 
 
 @contextmanager
-def _signals_ask_to_stop(job: Job) -> Iterator[None]:
+def _signals_ask_to_stop(job: Job) -> Iterator[Event]:
+    asked = Event()
+
     def ask(*_: object) -> None:
+        asked.set()
         with suppress(OSError):
             job.stop_file.touch()
 
     before = {number: signal.signal(number, ask) for number in (signal.SIGTERM, signal.SIGINT)}
     try:
-        yield
+        yield asked
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from dflash.config import read_config
-from dflash.errors import Damaged, UserError, explain
+from dflash.errors import STOPPED, Damaged, UserError, explain
 from dflash.experiment import RECORD_VERSION, Experiment
 from dflash.planning import plan_experiment
-from dflash.runtime.files import read_json, remove_partials, try_lock, write_json
+from dflash.runtime.files import remove_partials, try_lock, write_json
 from dflash.runtime.progress import start_log
 
 log = logging.getLogger(__name__)
@@ -29,6 +29,7 @@ def run_stage(stage: str, work: Work, copy_to: str = "") -> None:
     parser.add_argument("--experiment", type=Path, help=argparse.SUPPRESS)  # from the workflow
     arguments = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    experiment = None
     try:
         if arguments.experiment:
             experiment = Experiment.model_validate_json(arguments.experiment.read_bytes())
@@ -37,12 +38,11 @@ def run_stage(stage: str, work: Work, copy_to: str = "") -> None:
                 read_config([Path("config/config.yaml"), *arguments.overlays])
             )
         _run(stage, work, experiment, copy_to)
-    except KeyboardInterrupt:
-        log.error("Stopped on request. Run the same command to go on.")
-        sys.exit(1)
-    except Exception as error:
-        message = explain(error)
+    except (Exception, KeyboardInterrupt) as error:
+        message = STOPPED if isinstance(error, KeyboardInterrupt) else explain(error)
         log.error("Error: %s", message or error, exc_info=message is None)
+        if experiment and experiment.forced:
+            log.error("To go on, leave out -R and -F: they would start finished stages afresh.")
         sys.exit(1)
 
 
@@ -62,7 +62,7 @@ def _run(stage: str, work: Work, experiment: Experiment, copy_to: str) -> None:
             folder.mkdir()
         if kept and kept.exists():
             log.info("Reusing %s.", folder)
-            record = read_json(kept)
+            record = experiment.record(stage)
         else:
             remove_partials(folder)
             start = time.perf_counter()

@@ -1,7 +1,9 @@
 """How many ranks of each kind run on a node, and on which device."""
 
 import math
+import os
 from dataclasses import dataclass
+from functools import partial
 
 from dflash.experiment import Experiment
 
@@ -16,6 +18,7 @@ class Layout:
     drafters: int
     gpus: int
     nodes: int = 1
+    one_machine: bool = True  # which then stands in for every node
 
     @property
     def ranks(self) -> int:
@@ -29,13 +32,15 @@ class Layout:
     @property
     def backend(self) -> str:
         """NCCL needs a GPU for each drafter."""
-        return "nccl" if self.drafters <= self.gpus else "gloo"
+        shared = self.drafters > self.gpus or (self.nodes > 1 and self.one_machine)
+        return "gloo" if shared else "nccl"
 
     def __str__(self) -> str:
         counts = {"target": self.targets, "drafter": self.drafters}
         ranks = " + ".join(f"{count} {role}" for role, count in counts.items() if count)
         device = f"{self.gpus} GPU{'s' * (self.gpus > 1)}" if self.gpus else "the CPU"
         nodes = f", on each of {self.nodes} nodes" if self.nodes > 1 else ""
+        nodes += " of this machine" if nodes and self.one_machine else ""
         return f"{ranks} rank{'s' * (self.ranks > 1)} on {device}{nodes}"
 
 
@@ -66,25 +71,32 @@ def target_layout(experiment: Experiment, shards: int) -> Layout:
     ranks = max(gpus, 1)
     if topology.targets != "auto" and not experiment.streams:
         ranks = topology.targets
-    return Layout(min(ranks, math.ceil(shards / topology.nodes)), 0, gpus, topology.nodes)
+    return _layout(experiment, min(ranks, math.ceil(shards / topology.nodes)), 0)
 
 
 def training_layout(experiment: Experiment, streaming: bool, rates: Rates) -> Layout:
     topology, gpus = experiment.config.topology, experiment.gpus
     targets, drafters, nodes = topology.targets, topology.drafters, topology.nodes
     rows = experiment.config.train.rows_per_step
+    layout = partial(_layout, experiment)
     if not streaming:
         useful = max(1, min(gpus, math.ceil(rows / nodes)))
-        return Layout(0, useful if drafters == "auto" else drafters, gpus, nodes)
+        return layout(0, useful if drafters == "auto" else drafters)
     if targets != "auto":
         drafters = max(1, gpus - targets) if drafters == "auto" else drafters
-        return Layout(targets, drafters, gpus, nodes)
+        return layout(targets, drafters)
     if drafters != "auto":
-        return Layout(max(1, gpus - drafters), drafters, gpus, nodes)
-    splits = [Layout(count, gpus - count, gpus, nodes) for count in range(1, gpus)]
+        return layout(max(1, gpus - drafters), drafters)
+    splits = [layout(count, gpus - count) for count in range(1, gpus)]
     if not splits:
-        return Layout(1, 1, gpus, nodes)
+        return layout(1, 1)
     usual = min(splits, key=lambda split: abs(split.targets - gpus * 5 / 8))
     best = min(splits, key=lambda split: rates.step_seconds(split, rows))
     gain = rates.step_seconds(usual, rows) / rates.step_seconds(best, rows)
     return best if gain >= WORTH_DEPARTING else usual
+
+
+def _layout(experiment: Experiment, targets: int, drafters: int) -> Layout:
+    topology = experiment.config.topology
+    spread = topology.nodes > 1 and bool(topology.node_command or "SLURM_JOB_ID" in os.environ)
+    return Layout(targets, drafters, experiment.gpus, topology.nodes, one_machine=not spread)

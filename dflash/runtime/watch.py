@@ -30,6 +30,9 @@ class Watch:
         states = {status.state for status in self.statuses.values() if status.role == role}
         return len(self.statuses) == self.count and states == {"finished"}
 
+    def absent(self) -> list[int]:
+        return sorted(set(range(self.count)) - set(self.statuses))
+
     def check(self) -> None:
         """Read the statuses, and raise if the job cannot go on."""
         dead = [number for number in range(self.count) if not self._refresh(number)]
@@ -41,7 +44,7 @@ class Watch:
                 raise UserError(status.error)
         # When a rank is killed its peers fail too, so the killed one is named first.
         for status in (self.statuses[number] for number in dead):
-            if status.state == "running":
+            if status.state != "failed":
                 raise RankFailure(f"{status.name} died: it was killed, or ran out of memory.")
         if failed:
             raise RankFailure(" ".join(f"{s.name} failed with {s.error}." for s in failed[:3]))
@@ -67,8 +70,7 @@ class Watch:
             s.name for n, s in running.items() if now - self._beat_at[n] > self.patience
         ]:
             return stopped
-        if len(self.statuses) < self.count:
-            absent = sorted(set(range(self.count)) - set(self.statuses))
+        if absent := self.absent():
             return [f"the start of ranks {absent}"] if now - self.started > start_up else []
         allowed = self.patience if all(status.ticks for status in running.values()) else start_up
         quiet = [status for n, status in running.items() if now - self._tick_at[n] > allowed]

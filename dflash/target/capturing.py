@@ -132,7 +132,7 @@ class Capturer:
         """In batches of similar length, so that little is padding."""
         lengths, device = [len(document.tokens) for document in documents], self.target.device
         order = sorted(range(len(documents)), key=lambda index: -lengths[index])
-        found = {}
+        found: dict[int, Tensor] = {}
         while order:
             width = lengths[order[0]]
             size = max(1, token_budget(device) // width)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dflash.errors import UserError
+from dflash.runtime.files import user_path
 
 PATTERNS = ["*.json", "*.safetensors", "*.jinja", "*.model", "*.txt"]
 
@@ -24,13 +25,13 @@ class TargetShape:
 
 
 def is_local(model: str) -> bool:
-    return Path(model).expanduser().is_dir()
+    return user_path(model).is_dir()
 
 
 def config_file(model: str, revision: str) -> Path:
     """The target's config.json. On the hub, its folder is named after the commit."""
     if is_local(model):
-        path = Path(model).expanduser() / "config.json"
+        path = user_path(model) / "config.json"
         if not path.exists():
             raise UserError(
                 f"{model} has no config.json. Set target.model to a folder written by "
@@ -48,7 +49,7 @@ def config_file(model: str, revision: str) -> Path:
 def model_folder(model: str, revision: str) -> Path:
     """The folder with the target's weights and tokenizer, downloaded if need be."""
     if is_local(model):
-        return Path(model).expanduser()
+        return user_path(model)
     from huggingface_hub import snapshot_download
 
     try:

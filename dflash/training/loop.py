@@ -3,6 +3,7 @@
 import logging
 import time
 from dataclasses import asdict, dataclass
+from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
@@ -15,6 +16,7 @@ from dflash.errors import UserError
 from dflash.runtime import compiling
 from dflash.runtime.device import open_device
 from dflash.runtime.rank import Rank
+from dflash.runtime.watch import START_UP_SECONDS
 from dflash.target import store
 from dflash.training import checkpoints, measure
 from dflash.training.feed import Feed
@@ -45,12 +47,8 @@ class Progress:
 
 def work(rank: Rank) -> dict[str, Any]:
     run = Run(rank)
-    resumed_seconds = run.progress.seconds
     run.train()
-    return asdict(run.progress) | {
-        "resumed_seconds": resumed_seconds,
-        "compile": compiling.counts(),
-    }
+    return asdict(run.progress) | {"compile": compiling.counts()}
 
 
 class Run:
@@ -60,8 +58,12 @@ class Run:
         self.settings, self.folder = experiment.config.train, experiment.folder("train")
         device = open_device(rank.job.layout.gpus > 0, rank.threads)
         if rank.peers > 1:
+            # Longer than the supervisor's patience: it can name the rank that is at fault.
+            patience = timedelta(
+                seconds=2 * max(START_UP_SECONDS, experiment.config.topology.stall_seconds)
+            )
             backend = rank.job.layout.backend
-            dist.init_process_group(backend, rank.meeting, world_size=rank.peers, rank=rank.index)
+            dist.init_process_group(backend, rank.meeting, patience, rank.peers, rank.index)
         if experiment.compiles:
             compiling.use_copy(experiment.folder("warmup"), rank.private_folder)
         self.trainer, self.batcher = build(experiment, DrafterSpec(**details["spec"]), device)

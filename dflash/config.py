@@ -32,7 +32,8 @@ Auto = Literal["auto"]
 Texts = Annotated[list[str], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]
 Tiled = Annotated[int, Field(gt=0, multiple_of=128)]  # flex attention works in tiles of 128
 
-RECIPE_RATES = {"fast": 5e-3, "paper": 6e-4}
+RECIPE_RATES = {"fast": 5e-3, "muon": 3e-3, "paper": 6e-4}
+WARM_START_RATE = 0.2  # of the recipe's
 
 
 class Section(BaseModel):
@@ -75,37 +76,47 @@ class CaptureConfig(Section):
 
 
 class DrafterConfig(Section):
-    architecture: Literal["dflash"] = "dflash"
+    init: str = ""
+    architecture: Literal["dflash", "dflash2"] = "dflash"
     layers: PositiveInt = 5
     block_size: int = Field(default=16, ge=2, le=128)
     target_layers: Auto | Annotated[list[NonNegativeInt], Field(min_length=1)] = "auto"
     mask_token_id: Auto | NonNegativeInt = "auto"
     intermediate_size: Auto | PositiveInt = "auto"
+    sliding_window: NonNegativeInt = 0
+    full_layers: list[NonNegativeInt] = []
+    causal: bool = False
 
     @field_validator("target_layers")
     @classmethod
     def _ascending(cls, layers: Auto | list[int]) -> Auto | list[int]:
         return layers if layers == "auto" else sorted(set(layers))
 
+    @model_validator(mode="after")
+    def _layers_exist(self) -> Self:
+        if self.full_layers and not (self.sliding_window and max(self.full_layers) < self.layers):
+            raise ValueError(
+                "full_layers are exceptions to sliding_window: set that, and name layers from 0 "
+                f"to {self.layers - 1}"
+            )
+        return self
+
 
 class TrainConfig(Section):
-    recipe: Literal["fast", "paper"] = "fast"
-    steps: PositiveInt = 1000
+    recipe: Literal["fast", "muon", "paper"] = "fast"
+    steps: NonNegativeInt = 1000
     lr: Auto | PositiveFloat = "auto"
     rows_per_step: PositiveInt = 1
     row_tokens: Tiled = 12288
     row_slots: Tiled = 32768
     fp8: bool = False
+    recompute: bool = False
     compile: Auto | bool = "auto"
     log_every: PositiveInt = 10
     validate_every: PositiveInt = 100
     validation_rows: PositiveInt = 4
     checkpoint_every: PositiveInt = 100
     keep_checkpoints: int = Field(default=2, ge=2)
-
-    @property
-    def peak_lr(self) -> float:
-        return RECIPE_RATES[self.recipe] if self.lr == "auto" else self.lr
 
 
 class TopologyConfig(Section):
@@ -146,6 +157,11 @@ class Config(Section):
     topology: TopologyConfig = TopologyConfig()
     evaluate: EvaluateConfig = EvaluateConfig()
 
+    @property
+    def peak_lr(self) -> float:
+        usual = RECIPE_RATES[self.train.recipe] * (WARM_START_RATE if self.drafter.init else 1)
+        return usual if self.train.lr == "auto" else self.train.lr
+
     @field_validator("name")
     @classmethod
     def _folder_name(cls, name: str) -> str:
@@ -160,7 +176,9 @@ class Config(Section):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         data = self.data
-        if not data.sources and not data.self_prompts:
+        if not self.train.steps and not self.drafter.init:
+            raise ValueError("train.steps is 0: raise it, or set drafter.init to a trained drafter")
+        if self.train.steps and not data.sources and not data.self_prompts:
             raise ValueError("there is no data: set data.sources, or data.self_prompts above 0")
         if data.max_length > self.train.row_tokens:
             raise ValueError(

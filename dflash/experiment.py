@@ -10,7 +10,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from dflash.config import Config
-from dflash.drafter.spec import choose_taps, state_bytes
+from dflash.drafter.spec import DrafterSpec, choose_taps, design, state_bytes
 from dflash.errors import UserError, check_version
 from dflash.runtime.files import read_json
 from dflash.target.files import TargetShape, model_folder
@@ -20,12 +20,25 @@ STREAMING_GPUS = 8
 UNCACHED = ("export", "report")
 
 
+class Start(BaseModel):
+    """The drafter that drafter.init names."""
+
+    model: str
+    revision: str
+    spec: DrafterSpec
+
+    @property
+    def folder(self) -> Path:
+        return model_folder(self.model, self.revision, "drafter.init")
+
+
 class Experiment(BaseModel):
     config: Config
     gpus: int  # on each node
     dtype: Literal["bfloat16", "float32"]
     revision: str  # the target's commit, or a hash of its folder
-    unresolved: str = ""  # why the revision is not known: validate's to report
+    start: Start | None = None
+    unresolved: list[str] = []  # what planning could not find: validate's to report
     keys: dict[str, str] = {}
     forced: list[str] = []  # stages that Snakemake was told to run afresh
     results: Path = Path("results")
@@ -35,6 +48,12 @@ class Experiment(BaseModel):
         """Whether streaming is settled. If not, `auto` still turns to it when the disk is small."""
         mode = self.config.topology.mode
         return mode == "streaming" or (mode == "auto" and self.gpus >= STREAMING_GPUS)
+
+    @property
+    def before_training(self) -> list[str]:
+        """The stages that train needs. A drafter that is only evaluated needs no states."""
+        later = ["warmup", "generate", "capture"] if self.config.train.steps else []
+        return ["validate", *later[:1], "prepare", *later[1:]]
 
     @property
     def compiles(self) -> bool:
@@ -48,6 +67,9 @@ class Experiment(BaseModel):
     def target_folder(self) -> Path:
         folder = Path(self.record("validate")["target_folder"])
         return folder if folder.exists() else model_folder(self.config.target.model, self.revision)
+
+    def drafter_spec(self, target: TargetShape, spare_token: int | None = 0) -> DrafterSpec:
+        return self.start.spec if self.start else design(self.config.drafter, target, spare_token)
 
     @property
     def token_bytes(self) -> int:

@@ -14,12 +14,14 @@ from typing import Any
 import xxhash
 from pydantic import BaseModel
 
-from dflash.config import Config
+from dflash.config import Config, DrafterConfig
 from dflash.data.sources import evaluation_files, training_files
+from dflash.drafter.serving_config import read_spec
+from dflash.drafter.spec import usual_taps
 from dflash.errors import UserError
-from dflash.experiment import Experiment
+from dflash.experiment import Experiment, Start
 from dflash.runtime import machine
-from dflash.runtime.files import read_json, write_json
+from dflash.runtime.files import read_json, user_path, write_json
 from dflash.target import files
 
 PACKAGE = Path(__file__).parent
@@ -45,10 +47,37 @@ def plan_experiment(config: Config) -> Experiment:
     try:
         experiment.revision = memory.revision(config.target.model, config.target.revision)
     except UserError as error:  # a dry run needs no model
-        experiment.unresolved = str(error)
+        experiment.unresolved.append(str(error))
+    try:
+        if config.drafter.init:
+            _adopt_start(experiment, memory)
+    except UserError as error:
+        experiment.unresolved.append(str(error))
     experiment.keys = _keys(experiment, memory)
     memory.save()
     return experiment
+
+
+def _adopt_start(experiment: Experiment, memory: "Memory") -> None:
+    """Find the drafter of drafter.init, whose shape then replaces the config's."""
+    init = experiment.config.drafter.init
+    if user_path(init).resolve() == experiment.drafter.resolve():
+        raise UserError(f"This run would overwrite {init}, its drafter.init. Give it another name.")
+    model, _, revision = (init, "", "") if files.is_local(init) else init.partition("@")
+    revision = memory.revision(model, revision or "main", "drafter.init")
+    spec, _ = read_spec(files.config_file(model, revision, "drafter.init").parent)
+    experiment.start = Start(model=model, revision=revision, spec=spec)
+    usual = spec.target_layer_ids == usual_taps(spec.num_target_layers)  # so that shards are shared
+    drafter = DrafterConfig().model_copy(
+        update={
+            "init": init,
+            "architecture": "dflash2" if spec.dflash2 else "dflash",
+            "layers": spec.layers,
+            "block_size": spec.block_size,
+            "target_layers": "auto" if usual else spec.target_layer_ids,
+        }
+    )
+    experiment.config = experiment.config.model_copy(update={"drafter": drafter})
 
 
 def code_hash(*patterns: str) -> str:
@@ -67,7 +96,9 @@ def package_versions(*names: str) -> dict[str, str]:
 def _keys(experiment: Experiment, memory: "Memory") -> dict[str, str]:
     config, dtype = experiment.config, experiment.dtype
     data, train, drafter = config.data, config.train, _set(config.drafter)
-    target = experiment.revision, experiment.unresolved and config.target.model
+    target = experiment.revision, config.target.model if experiment.unresolved else ""
+    if experiment.start:
+        drafter["init"] = experiment.start.revision
     sources = [memory.content(path) for path in training_files(config)]
     prompts = {name: memory.content(path) for name, path in evaluation_files(config).items()}
     device = machine.device_name(experiment.gpus) if experiment.gpus else "CPU"
@@ -76,16 +107,16 @@ def _keys(experiment: Experiment, memory: "Memory") -> dict[str, str]:
     prepare = _hash(target, config.target.thinking, sources, _set(data, PREPARE_SETTINGS))
     generate = _hash(prepare, dtype, _set(data, exclude={"sources", "max_dropped_fraction"}))
     capture = _hash(generate, config.drafter.target_layers, _set(config.capture), SHARD_FORMAT)
-    schedule = _set(train, ROW_SETTINGS | {"steps", "rows_per_step"}), train.peak_lr
+    schedule = _set(train, ROW_SETTINGS | {"steps", "rows_per_step"}), config.peak_lr
     trained = _hash(capture, config.seed, drafter, schedule)
-    shapes = drafter, _set(train, ROW_SETTINGS), experiment.compiles
+    shapes = drafter, _set(train, ROW_SETTINGS | {"recompute"}), experiment.compiles
     warmup = _hash(
         tools, target, dtype, shapes, code_hash(*TRAINING_CODE, "warmup.py", "target/packing.py")
     )
     ranks = _set(config.topology), experiment.gpus
-    decoding = code_hash("evaluate.py", "decoding/*.py", "drafter/serving.py")
+    decoding = code_hash("evaluate.py", "decoding/*.py", "drafter/serving*")
     evaluate = _hash(trained, tools, prompts, _set(config.evaluate, exclude={"sources"}), decoding)
-    card = config.target.model, code_hash("export.py", "drafter/serving.py", "reporting/card*")
+    card = config.target.model, code_hash("export.py", "drafter/serving*", "reporting/card*")
     return {
         "validate": _hash(warmup, capture, ranks, config.target.model, code_hash("validate.py")),
         "warmup": warmup,
@@ -127,15 +158,15 @@ class Memory:
             self.known[name] = [*stamp, digest.hexdigest()]
         return self.known[name][-1]
 
-    def revision(self, model: str, revision: str) -> str:
+    def revision(self, model: str, revision: str, key: str = "target.model") -> str:
         """A branch keeps the commit that it had at first, so an upload retrains nothing unasked."""
         if files.is_local(model):
-            folder = files.config_file(model, revision).parent
+            folder = files.config_file(model, revision, key).parent
             paths = sorted(path for pattern in files.PATTERNS for path in folder.glob(pattern))
             return _hash({path.name: self.content(path) for path in paths})
         name = f"{model}@{revision}"
         if name not in self.known:
-            self.known[name] = files.config_file(model, revision).parent.name
+            self.known[name] = files.config_file(model, revision, key).parent.name
         return self.known[name]
 
     def save(self) -> None:

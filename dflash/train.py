@@ -9,7 +9,6 @@ from dataclasses import asdict
 from typing import Any
 
 from dflash.data.spool import spool_problem, spool_slots
-from dflash.drafter.spec import design
 from dflash.errors import Damaged, UserError
 from dflash.experiment import Experiment
 from dflash.planning import TRAINING_CODE, code_hash
@@ -26,18 +25,19 @@ from dflash.training.metrics import read_metrics
 log = logging.getLogger("dflash")
 
 MODULES = {"target": "dflash.training.streaming", "drafter": "dflash.training.loop"}
-UPSTREAM = ("validate", "warmup", "prepare", "generate", "capture")
 
 
 def train(experiment: Experiment) -> dict[str, Any]:
     """Train the drafter, going on from the last checkpoint if there is one."""
     config, folder = experiment.config, experiment.folder("train")
-    # Kept with the result, so that the report and evaluate outlive deleted caches.
-    upstream = {stage: experiment.record(stage) for stage in UPSTREAM}
-    shutil.copy(experiment.folder("generate") / "prompts.u64", folder)
     (folder / "metrics.jsonl").touch()
     experiment.link_metrics()
     experiment.clear_stamps("export")  # so that going back to another config links its own again
+    # Kept with the result, so that the report and evaluate outlive deleted caches.
+    upstream = {stage: experiment.record(stage) for stage in experiment.before_training}
+    if not config.train.steps:
+        return _keep_the_start(experiment) | {"upstream": upstream}
+    shutil.copy(experiment.folder("generate") / "prompts.u64", folder)
     earlier = read_metrics(folder / "metrics.jsonl")
 
     streaming = upstream["capture"]["mode"] == "streaming" and config.topology.mode != "cached"
@@ -46,7 +46,7 @@ def train(experiment: Experiment) -> dict[str, Any]:
         raise UserError(problem)
     rates = Rates(**upstream["warmup"]["rates"])
     layout = training_layout(experiment, streaming, rates)
-    spec = design(config.drafter, experiment.target_shape, upstream["generate"]["spare_token"])
+    spec = experiment.drafter_spec(experiment.target_shape, upstream["generate"]["spare_token"])
     details = {
         "spec": asdict(spec),
         "spool_slots": spool_slots(config, experiment.token_bytes) if streaming else None,
@@ -73,6 +73,22 @@ def train(experiment: Experiment) -> dict[str, Any]:
         "code": code_hash(*TRAINING_CODE),
         "upstream": upstream,
     }
+
+
+def _keep_the_start(experiment: Experiment) -> dict[str, Any]:
+    """With no steps to take, the drafter of drafter.init is the final checkpoint."""
+    import torch
+
+    from dflash.drafter.serving import load_drafter
+    from dflash.training import checkpoints
+
+    assert experiment.start
+    folder = experiment.folder("train")
+    drafter = load_drafter(experiment.start.folder, torch.device("cpu"), torch.float32)
+    progress = {"spec": asdict(drafter.spec), "step": 0}
+    checkpoints.save(folder, checkpoints.Checkpoint(progress, drafter.state_dict(), {}), keep=1)
+    (folder / "prompts.u64").touch()
+    return {"steps": 0}
 
 
 def _train_through_failures(

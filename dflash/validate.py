@@ -15,7 +15,7 @@ import psutil
 from dflash.data.readers import Tally, read_conversations
 from dflash.data.sources import evaluation_files, training_files
 from dflash.data.spool import spool_problem
-from dflash.drafter.spec import design
+from dflash.drafter.spec import misfits
 from dflash.errors import UserError
 from dflash.experiment import Experiment
 from dflash.planning import package_versions
@@ -43,7 +43,7 @@ def validate(experiment: Experiment) -> dict[str, Any]:
     )
     try:
         if experiment.unresolved:
-            raise UserError(experiment.unresolved)
+            raise UserError("\n  - ".join(experiment.unresolved))
         shape = read_shape(config_file(model, experiment.revision).parent)
         problems += target_problems(experiment, shape)
         problems += disk_problems(experiment, shape)
@@ -105,7 +105,12 @@ def file_problems(experiment: Experiment) -> Iterator[str]:
 
 def target_problems(experiment: Experiment, shape: TargetShape) -> Iterator[str]:
     config = experiment.config
-    spec = design(config.drafter, shape, spare_token=0)
+    spec = experiment.drafter_spec(shape)
+    if differences := misfits(spec, shape):
+        yield (
+            f"The drafter {config.drafter.init} does not fit the target: {'; '.join(differences)}. "
+            "Set target.model to the model that it was trained for, or remove drafter.init."
+        )
     sizes = spec.hidden_size, spec.intermediate_size, spec.head_dim, spec.vocab_size
     if config.train.fp8 and any(size % 16 for size in sizes):
         yield f"FP8 needs sizes in multiples of 16, not {sizes}. Remove train.fp8."

@@ -18,7 +18,7 @@ import torch
 
 from dflash.data.shards import Document
 from dflash.drafter.recipe import Recipe
-from dflash.drafter.spec import DrafterSpec, design
+from dflash.drafter.spec import DrafterSpec
 from dflash.experiment import Experiment
 from dflash.runtime import compiling, machine
 from dflash.runtime.device import open_device, synchronize
@@ -38,7 +38,7 @@ def warmup(experiment: Experiment) -> dict[str, Any]:
     shutil.rmtree(experiment.folder("warmup") / "compiled", ignore_errors=True)  # may be cut short
     compiling.use_cache(experiment.folder("warmup"))
     device = open_device(experiment.gpus > 0, machine.cores())
-    spec = design(experiment.config.drafter, experiment.target_shape, spare_token=0)
+    spec = experiment.drafter_spec(experiment.target_shape)
     if experiment.compiles:
         log.info("Compiling. This takes a minute or two, once for each shape.")
     capture_row = _time_target(experiment, device)

@@ -101,7 +101,7 @@ class Stages:
 
     def _warn_of_new_code(self) -> None:
         with suppress(UserError):  # not trained yet
-            if self.experiment.record("train")["code"] != code_hash(*TRAINING_CODE):
+            if self.experiment.record("train").get("code") not in (None, code_hash(*TRAINING_CODE)):
                 print(
                     "The training code has changed since this drafter was trained. "
                     "To train it again, add `-R train`.",

@@ -3,18 +3,19 @@
 import json
 import sys
 import time
+from pathlib import Path
 
 import dflash.model as authors
 import torch
 from transformers import AutoModelForCausalLM
 
 
-def main(target_folder, drafter_folder, prompts, max_new_tokens, stop):
+def draft(drafter_folder, target_folder, prompts, max_new_tokens, stop):
     target = AutoModelForCausalLM.from_pretrained(target_folder, dtype=torch.float32)
-    drafter, loading = authors.DFlashDraftModel.from_pretrained(
+    (name,) = json.loads(Path(drafter_folder, "config.json").read_text())["architectures"]
+    drafter, loading = getattr(authors, name).from_pretrained(
         drafter_folder, dtype=torch.float32, output_loading_info=True
     )
-    authors._cuda_time = time.perf_counter
     blocks, results = [], []
     target.register_forward_pre_hook(lambda _, inputs: blocks.append(inputs[0][0].tolist()))
     for prompt in prompts:
@@ -27,8 +28,11 @@ def main(target_folder, drafter_folder, prompts, max_new_tokens, stop):
             {"blocks": blocks[1:], "commits": result.acceptance_lengths, "tokens": tokens}
         )
     faults = [str(fault) for faults in loading.values() for fault in faults]
-    print(json.dumps({"faults": faults, "results": results}))
+    return {"faults": faults, "results": results}
 
 
 if __name__ == "__main__":
-    main(**json.load(sys.stdin))
+    authors._cuda_time = time.perf_counter
+    task = json.load(sys.stdin)
+    folders = task.pop("drafter_folders")
+    print(json.dumps({name: draft(folder, **task) for name, folder in folders.items()}))

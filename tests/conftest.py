@@ -61,3 +61,18 @@ def untrained(finished):
 @pytest.fixture
 def fresh(tmp_path, target_folder):
     return Folder.create(tmp_path / "fresh", target_folder)
+
+
+@pytest.fixture(scope="session")
+def target(target_folder):
+    from dflash.target.model import Target
+
+    return Target.load(target_folder, torch.device("cpu"), torch.float32, [1, 3])
+
+
+@pytest.fixture(scope="session")
+def export(once, target):
+    """Gives the folder of a kind of trained drafter."""
+    import trained
+
+    return lambda kind: once(f"export-{kind}", lambda path: trained.train(path, target, kind))

@@ -12,23 +12,30 @@ from torch.nn.attention.flex_attention import create_block_mask
 from dflash.config import DrafterConfig
 from dflash.data.shards import Document
 from dflash.drafter import loss
-from dflash.drafter.attention import DenseAttention, SparseAttention, visible
+from dflash.drafter.attention import DenseAttention, SparseAttention, narrow, visible
 from dflash.drafter.blocks import Text
+from dflash.drafter.dflash2 import Selector
+from dflash.drafter.model import Drafter
 from dflash.drafter.optimizer import Muon
 from dflash.drafter.recipe import Recipe
-from dflash.drafter.spec import choose_taps
+from dflash.drafter.spec import Reach, choose_taps
 from dflash.errors import UserError
 
 
 def run(drafter, states, blocks):
     x = tiny.tables().embedding[blocks.tokens]
-    attend = DenseAttention(blocks.sight, len(blocks.positions))
-    return drafter(x, blocks.size, states, blocks.positions[None], lambda: attend)
+    keys = len(blocks.positions)
+
+    def attention(reach):
+        return DenseAttention(narrow(blocks.sight, keys, reach), keys)
+
+    return drafter(x, blocks.size, states, blocks.positions[None], attention)
 
 
+@pytest.mark.parametrize("kind", [{}, tiny.DFLASH2])
 @pytest.mark.parametrize("seed", range(5))
-def test_a_block_sees_only_its_own_documents_past(seed):
-    rng, batcher, drafter = np.random.default_rng(seed), tiny.batcher(), tiny.drafter()
+def test_a_block_sees_only_its_own_documents_past(seed, kind):
+    rng, batcher, drafter = np.random.default_rng(seed), tiny.batcher(), tiny.drafter(**kind)
     batch = batcher.batch(tiny.documents([30, 45, 38], seed), 8, (seed,))
     anchors = batch.text.draw_anchors(16, (seed,))
     which = rng.integers(16)
@@ -99,12 +106,14 @@ def test_attention_backends_agree_with_a_plain_softmax():
     torch.testing.assert_close(sparse, plain)
 
 
-def test_chunked_cross_entropy_equals_torchs():
+@pytest.mark.parametrize("cap", [None, 2.0])
+def test_chunked_cross_entropy_equals_torchs(cap):
     head = tiny.tables().head
     hidden, labels = torch.randn(50, 64, requires_grad=True), torch.randint(264, (50,))
     weights = torch.rand(50)
-    ours = loss.CrossEntropy.apply(hidden, head, labels, 16)
-    theirs = F.cross_entropy(hidden @ head.T, labels, reduction="none")
+    ours = loss.CrossEntropy.apply(hidden, head, labels, 16, None, cap)
+    logits = cap * (hidden @ head.T / cap).tanh() if cap else hidden @ head.T
+    theirs = F.cross_entropy(logits, labels, reduction="none")
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(*(torch.autograd.grad(x @ weights, hidden) for x in (ours, theirs)))
 
@@ -135,11 +144,48 @@ def test_muon_follows_torchs(shape):
 
 
 def test_schedules():
-    fast, paper = Recipe(True, 100, 1.0, 16), Recipe(False, 100, 1.0, 16)
+    fast, paper = Recipe("fast", 100, 1.0, 16), Recipe("paper", 100, 1.0, 16)
     assert [fast.block_size_at(step) for step in (1, 50, 51, 85, 86)] == [4, 4, 8, 8, 16]
     assert [fast.lr_at(step) for step in (1, 4, 51, 76, 100)] == [0.25, 1, 1, 0.5, 0.02]
     assert (fast.block_sizes, paper.block_sizes, paper.block_size_at(1)) == ([4, 8, 16], [16], 16)
     assert [paper.lr_at(step) for step in (4, 52, 100)] == pytest.approx([1, 0.5, 0], abs=0.01)
+
+
+def test_the_muon_recipe_and_a_warm_start_keep_whole_blocks():
+    muon, warm = Recipe("muon", 100, 1.0, 16), Recipe("fast", 100, 1.0, 16, warm=True)
+    assert muon.muon and not muon.scales_context
+    assert muon.lr_at(52) == pytest.approx(0.5, abs=0.01)
+    assert muon.block_sizes == warm.block_sizes == [16]
+
+
+@pytest.mark.parametrize("reach", [Reach(3), Reach(20), Reach(3, True), Reach(None, True)])
+def test_windows_and_causal_blocks_follow_positions(reach):
+    blocks = tiny.batcher().batch(tiny.documents([30, 45]), 10, (0,)).blocks
+    slot, key = torch.arange(128)[:, None], torch.arange(256)
+    ahead = blocks.positions - blocks.positions[128:, None]
+    expected = visible(blocks.sight, slot, key) & (ahead.abs() < (reach.window or 999))
+    expected &= (ahead <= 0) | (not reach.causal)
+    assert torch.equal(visible(narrow(blocks.sight, 256, reach), slot, key), expected)
+
+
+def test_dflash2_starts_as_dflash():
+    second, first = Drafter(tiny.spec(**tiny.DFLASH2)), Drafter(tiny.spec())
+    second.load_state_dict(first.state_dict(), strict=False)
+    batch, head = tiny.batcher().batch(tiny.documents([30, 45]), 8, (0,)), tiny.tables().head
+    hidden = [
+        run(drafter, batch.states, batch.blocks).view(16, 7, 64) for drafter in (first, second)
+    ]
+    torch.testing.assert_close(*hidden)
+    drafts = second.choose(hidden[0], lambda x: x @ head.T, batch.blocks.anchors)
+    assert torch.equal(drafts, (hidden[0] @ head.T).argmax(-1))
+
+
+@pytest.mark.parametrize("vocabulary", [264, 4096, 4097])
+def test_candidates_are_the_top_k(vocabulary):
+    logits = torch.randn(5, 3, vocabulary, generator=torch.Generator().manual_seed(0))
+    logits[0, 0, 8:12] += 9  # all in one run
+    found = Selector(tiny.spec(**tiny.DFLASH2)).candidates(logits)
+    torch.testing.assert_close(tuple(found), tuple(logits.topk(4)))
 
 
 def test_taps_are_ones_that_every_server_reads_alike():

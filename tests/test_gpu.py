@@ -14,11 +14,17 @@ from dflash.training.step import Trainer
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-def test_compiled_flex_attention_equals_dense_in_outputs_and_gradients():
+@pytest.mark.parametrize(
+    ("kind", "recomputes"),
+    [({}, False), (tiny.DFLASH2 | {"sliding_layers": [0], "sliding_window": 200}, True)],
+)
+def test_compiled_flex_attention_equals_dense_in_outputs_and_gradients(kind, recomputes):
     results = []
     for device in (open_device(True, 1), tiny.CPU):
-        drafter, on_gpu = tiny.drafter().to(device), device.type == "cuda"
-        trainer = Trainer(drafter, tiny.tables(device=device), fast=True, compiled=on_gpu)
+        drafter, on_gpu = tiny.drafter(**kind).to(device), device.type == "cuda"
+        for layer in drafter.layers:
+            layer.recomputes = recomputes and on_gpu
+        trainer = Trainer(drafter, tiny.tables(device=device), muon=True, compiled=on_gpu)
         batch = tiny.batcher(1024, 512, device=device).batch(
             tiny.documents([700, 40, 250]), 8, (0,)
         )

@@ -9,8 +9,9 @@ pytest.importorskip("triton")
 
 from dflash.data import states
 from dflash.drafter import fp8
-from dflash.drafter.attention import DenseAttention
+from dflash.drafter.attention import DenseAttention, narrow
 from dflash.drafter.optimizer import Optimizer
+from dflash.drafter.spec import Reach
 from dflash.kernels.adam import Adam
 from dflash.kernels.cross_entropy import Fp8Head, FusedCrossEntropy, Head
 from dflash.kernels.spans import RangeAttention
@@ -30,11 +31,19 @@ def error(ours, theirs):
 
 
 @pytest.mark.parametrize(
-    ("lengths", "block_size"), [([300, 40, 150], 4), ([30, 400], 10), ([12], 16), ([], 16)]
+    ("lengths", "block_size", "reach"),
+    [
+        ([300, 40, 150], 4, Reach()),
+        ([30, 400], 10, Reach()),
+        ([12], 16, Reach()),
+        ([], 16, Reach()),
+        ([30, 400], 10, Reach(200, True)),
+        ([30, 400], 16, Reach(5)),
+    ],
 )
-def test_attention_equals_dense_in_outputs_and_gradients(lengths, block_size):
+def test_attention_equals_dense_in_outputs_and_gradients(lengths, block_size, reach):
     batch = tiny.batcher(512, 256).batch(tiny.documents(lengths), block_size, (0,))
-    sight = batch.blocks.sight.to(DEVICE)
+    sight = narrow(batch.blocks.sight, 768, reach).to(DEVICE)
     torch.manual_seed(0)
     shapes = [(6, 256), (2, 768), (2, 768), (6, 256)]
     *inputs, dout = (torch.randn(1, *shape, HEAD_DIM).to(DEVICE, DTYPE) for shape in shapes)

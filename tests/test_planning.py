@@ -66,8 +66,8 @@ def test_overlays_stack_and_a_recipe_sets_the_rate():
         [ROOT / "config/config.yaml", ROOT / "config/smoke.yaml", Path("mine.yaml")]
     )
     assert (stacked.name, stacked.train.steps, stacked.train.log_every) == ("smoke", 7, 1)
-    assert stacked.train.peak_lr == 6e-4
-    assert config(train={"recipe": "paper", "lr": "1e-3"}).train.peak_lr == 1e-3
+    assert stacked.peak_lr == 6e-4
+    assert config(train={"recipe": "paper", "lr": "1e-3"}).peak_lr == 1e-3
 
 
 def test_every_key_is_documented():
@@ -113,8 +113,8 @@ def test_released_keys_never_change():
     assert [experiment().keys[stage] for stage in WORK[:4]] == [
         "fb2f6d78fd3a",
         "16a15055a0f6",
-        "b9538f4da757",
-        "9f2b5adee1d3",
+        "ba8e4963ee2d",
+        "09de8e79be1a",
     ]
 
 

@@ -32,7 +32,7 @@ def step(trainer, *batches, lr=1e-3):
 def test_the_paper_recipe_equals_a_plain_implementation():
     drafter, tables = tiny.drafter(), tiny.tables()
     plain = copy.deepcopy(drafter)
-    trainer = Trainer(drafter, tables, fast=False, compiled=False)
+    trainer = Trainer(drafter, tables, muon=False, compiled=False)
     optimizer = torch.optim.AdamW(plain.parameters(), 1e-3, weight_decay=0)
     for seed in range(3):
         batches, total, weight = [row(seed), row(seed + 10, lengths=[12])], 0, 0
@@ -40,7 +40,7 @@ def test_the_paper_recipe_equals_a_plain_implementation():
             blocks = batch.blocks
             x, attention = (
                 tables.embedding[blocks.tokens],
-                partial(DenseAttention, blocks.sight, 256),
+                lambda _, sight=blocks.sight: DenseAttention(sight, 256),
             )
             hidden = plain(x, 8, batch.states, blocks.positions[None], attention).view(16, 7, 64)
             losses = F.cross_entropy((hidden @ tables.head.T).mT, blocks.labels, reduction="none")
@@ -54,6 +54,46 @@ def test_the_paper_recipe_equals_a_plain_implementation():
         assert outcome.loss == pytest.approx((total / weight).item(), rel=1e-5)
         assert outcome.gradient_norm == pytest.approx(norm.item(), rel=1e-4)
     torch.testing.assert_close(drafter.state_dict(), plain.state_dict(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("kind", [{}, tiny.DFLASH2])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_recomputed_activations_give_the_same_gradients(kind, compiled, monkeypatch):
+    monkeypatch.setattr(
+        torch, "compile", partial(torch.compile, backend="aot_eager_decomp_partition")
+    )
+    gradients, saved = [], []
+    for recomputes in (False, True):
+        drafter = tiny.drafter(**kind)
+        for layer in drafter.layers:
+            layer.recomputes = recomputes
+        trainer, sizes = Trainer(drafter, tiny.tables(), True, compiled and recomputes), []
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda x, sizes=sizes: sizes.append(x.numel()) or x, lambda x: x
+        ):
+            trainer.accumulate(row(0))
+        gradients.append([weight.grad for weight in drafter.parameters()])
+        saved.append(sum(sizes))
+    torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
+    assert saved[1] < 0.6 * saved[0]
+
+
+def test_the_selectors_loss_equals_a_plain_one():
+    drafter, batch, head = tiny.drafter(**tiny.DFLASH2), row(0), tiny.tables().head
+    trainer, selector = Trainer(drafter, tiny.tables(), True, False), drafter.candidate_selector
+    hidden, labels = trainer._hidden(drafter, batch.states, batch.blocks), batch.blocks.labels
+    logits = hidden @ head.T
+    labels[::2] = logits.topk(3).indices[::2, :, 2]
+    expected = F.cross_entropy(logits.mT, labels, reduction="none")
+    for block, slot in np.ndindex(labels.shape):
+        top, tokens = logits[block, slot].topk(4)
+        before = labels[block, slot - 1] if slot else batch.blocks.tokens[1 + block]
+        query = selector.predecessor_codebook[before] * selector.hidden_projection(
+            hidden[block, slot]
+        )
+        scores = top + selector.successor_codebook[tokens] @ query
+        expected[block, slot] -= scores.log_softmax(0)[tokens == labels[block, slot]].sum()
+    torch.testing.assert_close(trainer._losses(hidden, batch.blocks)[0], expected)
 
 
 def test_padding_blocks_and_empty_rows_weigh_nothing():

@@ -72,7 +72,13 @@ def test_new_evaluation_prompts_rerun_only_evaluate_and_report(finished):
 
 def test_a_second_experiment_shares_the_shards(finished):
     shards = stamps(finished, "*/shard-*")
-    finished.configure(name="other", drafter={"layers": 1}, train={"recipe": "paper", "steps": 3})
+    drafter = {"architecture": "dflash2", "sliding_window": 16, "full_layers": [1]}
+    finished.configure(
+        name="other",
+        drafter=drafter,
+        train={"recipe": "paper", "steps": 3},
+        topology={"drafters": 2},
+    )
     assert finished.rules("prepare", "export") == {
         "validate",
         "warmup",
@@ -84,6 +90,22 @@ def test_a_second_experiment_shares_the_shards(finished):
     assert (finished.home / "../other/data.json").read_text() == (
         finished.home / "data.json"
     ).read_text()
+
+
+def test_a_warm_start_is_only_evaluated_or_fine_tuned(finished):
+    first = finished.home
+    drafter = {"init": "results/tiny/drafter", "layers": 9}
+    finished.configure(name="again", drafter=drafter, train={"steps": 0})
+    assert not finished.rules() & {"warmup", "generate", "capture"}
+    finished.home = first.with_name("again")
+    for name in ("drafter/config.json", "drafter/model.safetensors"):
+        assert (finished.home / name).read_bytes() == (first / name).read_bytes()
+    assert finished.read("summary.json")["datasets"]["held"]["prompts"] == 4
+    finished.configure(train={"steps": 1, "lr": 1e-9})
+    assert "capture" not in finished.rules("train")
+    trained = json.loads((first / "metrics.jsonl").read_text().splitlines()[-1])
+    score = finished.metrics()[0]["val_acceptance_length"]
+    assert score == trained["val_acceptance_length"] > 1
 
 
 def test_finished_training_outlives_other_ranks_logging_and_deleted_shards(finished):

@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dflash.drafter.spec import Reach
+
 
 class Cache:
     """Each layer's buffers are [rows, key heads, length, head_dim], allocated on first use."""
@@ -60,11 +62,10 @@ class Extend:
 
     cache: Cache
     positions: Tensor  # [rows, new tokens]
-    causal: bool = True
 
     def __post_init__(self) -> None:
         self._rows = torch.arange(len(self.positions), device=self.positions.device)[:, None]
-        self._biases: dict[tuple[int, int | None], Tensor] = {}
+        self._biases: dict[tuple[int, Reach], Tensor] = {}
 
     def store(self, layer: int, k: Tensor, v: Tensor) -> None:
         for buffer, new in zip(self.cache.buffers(layer, k, v), (k, v), strict=True):
@@ -78,6 +79,7 @@ class Extend:
         v: Tensor,
         scale: float | None = None,
         window: int | None = None,
+        causal: bool = True,
     ) -> Tensor:
         self.store(layer, k, v)
         rows, heads, new, _ = q.shape
@@ -85,7 +87,7 @@ class Extend:
         # The query heads of a group become extra queries, so that keys are read only once.
         group = heads // k.shape[1]
         folded = q.reshape(rows, k.shape[1], group * new, -1)
-        bias = self._bias(group, window, q.dtype)
+        bias = self._bias(group, Reach(window, causal), q.dtype)
         if q.is_cpu:  # for so few queries, three times as fast as the fused kernel
             scores = torch.add(bias, folded @ keys.mT, alpha=scale or q.shape[-1] ** -0.5)
             mixed = scores.softmax(-1) @ values
@@ -93,13 +95,13 @@ class Extend:
             mixed = F.scaled_dot_product_attention(folded, keys, values, bias, scale=scale)
         return mixed.reshape(rows, heads, new, -1)
 
-    def _bias(self, group: int, window: int | None, dtype: torch.dtype) -> Tensor:
-        if (group, window) not in self._biases:
+    def _bias(self, group: int, reach: Reach, dtype: torch.dtype) -> Tensor:
+        if (group, reach) not in self._biases:
             query = self.positions.repeat(1, group)[:, None, :, None]
             key = torch.arange(self.cache.length, device=query.device)
-            hidden = key > (query if self.causal else query[:, :, -1:].expand_as(query))
-            if window:
-                hidden |= key <= query - window
+            hidden = key > (query if reach.causal else query[:, :, -1:].expand_as(query))
+            if reach.window:
+                hidden |= (key - query).abs() >= reach.window
             bias = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
-            self._biases[group, window] = bias
-        return self._biases[group, window]
+            self._biases[group, reach] = bias
+        return self._biases[group, reach]

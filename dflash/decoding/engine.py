@@ -115,7 +115,7 @@ class Engine:
         anchor = rows.anchor[:, None]
         positions = anchor + torch.arange(self.block, device=self.device)
         block = rows.tokens.gather(1, anchor)
-        drafter_cache = Extend(caches[1], positions, causal=False)
+        drafter_cache = Extend(caches[1], positions)
         if self.proposer:
             block = self.proposer.propose(block, drafter_cache)
         hidden, tapped = self.target.forward(block, positions, Extend(caches[0], positions))

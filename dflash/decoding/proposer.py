@@ -28,8 +28,11 @@ class Proposer:
         """From anchors [rows, 1] to whole blocks [rows, block]: each anchor, then its drafts."""
         spec = self.drafter.spec
         tokens = F.pad(anchors, (0, spec.block_size - 1), value=spec.mask_token_id)
-        x, rope = self.target.tables.embedding[tokens], self.drafter.rope(cache.positions)
-        for index, layer in enumerate(self.drafter.layers):
-            x = layer(x, None, rope, partial(cache.attend, index))
-        drafts = self.target.head(self.drafter.norm(x[:, 1:])).max(-1).indices
+        x = self.target.tables.embedding[tokens] * spec.input_embedding_scale
+        rope = self.drafter.rope(cache.positions)
+        places = torch.arange(spec.block_size, device=x.device) if spec.dflash2 else None
+        for index, reach in enumerate(spec.reaches):
+            attend = partial(cache.attend, index, window=reach.window, causal=reach.causal)
+            x = self.drafter.layers[index](x, None, rope, attend, places)
+        drafts = self.drafter.choose(self.drafter.norm(x[:, 1:]), self.target.head, anchors[:, 0])
         return torch.cat([anchors, drafts], 1)

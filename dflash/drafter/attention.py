@@ -10,7 +10,21 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
+from dflash.drafter.spec import Reach
+
 TILE = 128
+
+
+def narrow(sight: Tensor, keys: int, reach: Reach) -> Tensor:
+    """The sight of a layer with a window, or with causal blocks."""
+    if reach == Reach():
+        return sight
+    start, anchor, own, own_end = sight
+    slot = torch.arange(keys - len(own), keys, dtype=sight.dtype, device=sight.device)
+    if reach.window:
+        start = start.maximum(anchor + (slot - own) - reach.window + 1).minimum(anchor)
+        own, own_end = own.maximum(slot - reach.window + 1), own_end.minimum(slot + reach.window)
+    return torch.stack([start, anchor, own, slot + 1 if reach.causal else own_end])
 
 
 def visible(sight: Tensor, slot: Tensor, key: Tensor) -> Tensor:

@@ -88,3 +88,7 @@ class Blocks:
     @property
     def size(self) -> int:
         return self.labels.shape[1] + 1
+
+    @property
+    def anchors(self) -> Tensor:
+        return self.tokens[1 : 1 + len(self.labels)]

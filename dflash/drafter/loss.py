@@ -5,6 +5,7 @@ averaged under the softmax, less the label's row. It is kept in place of the log
 the slot's weight in the backward pass. Nothing is computed twice.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,17 +14,38 @@ from torch import Tensor
 
 DPACE_ALPHA = 0.5
 
+Observer = Callable[[Tensor], None] | None  # shown each chunk's logits, before they are gone
+
+
+def soft_cap(logits: Tensor, cap: float | None) -> Tensor:
+    return torch.tanh(logits / cap) * cap if cap else logits
+
 
 class CrossEntropy(torch.autograd.Function):
     """From hidden [slots, width] to each slot's loss, `chunk` slots at a time."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, head: Tensor, labels: Tensor, chunk: int) -> Tensor:
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        head: Tensor,
+        labels: Tensor,
+        chunk: int,
+        observe: Observer = None,
+        cap: float | None = None,
+    ) -> Tensor:
         gradient, right = head[labels], []
-        parts = (tensor.split(chunk) for tensor in (hidden.detach(), labels, gradient))
+        parts = (tensor.split(chunk) for tensor in (hidden.detach(), labels[:, None], gradient))
         for rows, wanted, part in zip(*parts, strict=True):
-            probabilities = (rows @ head.T).softmax(-1)
-            right.append(probabilities.gather(1, wanted[:, None])[:, 0])
+            logits = soft_cap(rows @ head.T, cap)
+            if observe:
+                observe(logits)
+            probabilities = logits.softmax(-1)
+            right.append(probabilities.gather(1, wanted)[:, 0])
+            if cap:
+                slope = 1 - (logits / cap).square()
+                probabilities *= slope
+                part *= slope.gather(1, wanted)
             part.addmm_(probabilities, head, beta=-1)
         ctx.save_for_backward(gradient)
         return -torch.cat(right).float().clamp(min=1e-37).log()
@@ -31,7 +53,7 @@ class CrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, weights: Tensor) -> tuple[Tensor | None, ...]:
         (gradient,) = ctx.saved_tensors
-        return gradient * weights[:, None].to(gradient.dtype), None, None, None
+        return gradient * weights[:, None].to(gradient.dtype), *[None] * 5
 
 
 def chunk_size(head: Tensor) -> int:

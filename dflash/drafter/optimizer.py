@@ -1,4 +1,4 @@
-"""The recipes' optimizers: AdamW alone, or Muon on matrices and AdamW on norms.
+"""The recipes' optimizers: AdamW alone, or Muon on linear maps and AdamW on the rest.
 
 torch.optim.Muon always works in bf16, one matrix at a time. This one follows the run's dtype, so
 that fp32 runs are reproducible, and batches matrices of one shape.
@@ -73,8 +73,11 @@ class Optimizer:
         self, model: nn.Module, muon: bool, dtype: torch.dtype, adam: Callable[..., Any] = Adam
     ) -> None:
         self.weights = dict(model.named_parameters())
-        matrices = [weight for weight in self.weights.values() if muon and weight.ndim == 2]
-        others = [weight for weight in self.weights.values() if not muon or weight.ndim != 2]
+        matrices: list[Tensor] = []
+        others: list[Tensor] = []
+        for name, weight in self.weights.items():
+            is_map = weight.ndim == 2 and not name.endswith("codebook")
+            (matrices if muon and is_map else others).append(weight)
         self.parts = [adam(others), *([Muon(matrices, dtype)] if matrices else [])]
 
     def step(self, lr: float, scale: float) -> None:

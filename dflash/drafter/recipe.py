@@ -1,4 +1,4 @@
-"""The two training recipes, and their schedules. Steps count from 1."""
+"""The training recipes, and their schedules. Steps count from 1."""
 
 import math
 from dataclasses import dataclass
@@ -11,29 +11,44 @@ GROWTH = ((0.5, 4), (0.85, 8))  # the block size up to each share of the steps
 
 @dataclass(frozen=True)
 class Recipe:
-    fast: bool
+    name: str
     steps: int
     peak_lr: float
     block_size: int
+    warm: bool = False  # whether it starts from a trained drafter
 
     @classmethod
     def of(cls, config: Config) -> "Recipe":
-        train = config.train
-        return cls(train.recipe == "fast", train.steps, train.peak_lr, config.drafter.block_size)
+        train, drafter = config.train, config.drafter
+        return cls(
+            train.recipe, train.steps, config.peak_lr, drafter.block_size, bool(drafter.init)
+        )
+
+    @property
+    def muon(self) -> bool:
+        return self.name != "paper"
+
+    @property
+    def fast(self) -> bool:
+        return self.name == "fast"
 
     @property
     def scales_context(self) -> bool:
         return self.fast
 
     @property
+    def growth(self) -> list[tuple[float, int]]:
+        """Short blocks first: later slots cannot be learned before earlier ones are."""
+        grows = self.fast and not self.warm
+        return [(share, size) for share, size in GROWTH if grows and size < self.block_size]
+
+    @property
     def block_sizes(self) -> list[int]:
-        early = [size for _, size in GROWTH if self.fast and size < self.block_size]
-        return [*early, self.block_size]
+        return [*(size for _, size in self.growth), self.block_size]
 
     def block_size_at(self, step: int) -> int:
-        """Short blocks first: later slots cannot be learned before earlier ones are."""
-        early = [size for share, size in GROWTH if self.fast and step <= share * self.steps]
-        return min([*early, self.block_size])
+        early = (size for share, size in self.growth if step <= share * self.steps)
+        return next(early, self.block_size)
 
     def lr_at(self, step: int) -> float:
         warm = math.ceil(WARM_UP * self.steps)

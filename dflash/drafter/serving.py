@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -10,51 +9,12 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from dflash.drafter.model import Drafter
+from dflash.drafter.serving_config import read_spec, serving_config
 from dflash.drafter.spec import DrafterSpec
-from dflash.errors import UserError, check_version
-from dflash.runtime.files import atomic, read_json, write_json
+from dflash.errors import UserError
+from dflash.runtime.files import atomic, write_json
 
-VERSION = 1
-KEYS = {  # config.json's name for each of the spec's fields
-    "layers": "num_hidden_layers",
-    "block_size": "block_size",
-    "num_target_layers": "num_target_layers",
-    "vocab_size": "vocab_size",
-    "hidden_size": "hidden_size",
-    "intermediate_size": "intermediate_size",
-    "heads": "num_attention_heads",
-    "kv_heads": "num_key_value_heads",
-    "head_dim": "head_dim",
-    "max_positions": "max_position_embeddings",
-    "rope_theta": "rope_theta",
-    "norm_eps": "rms_norm_eps",
-}
-
-
-def serving_config(spec: DrafterSpec, dtype: str) -> dict[str, Any]:
-    """Everything is explicit, because servers' defaults differ. Nothing is copied from the target's
-    config: a server would obey a key that training ignored."""
-    return {
-        "architectures": ["DFlashDraftModel"],
-        "model_type": "qwen3",
-        **{key: getattr(spec, field) for field, key in KEYS.items()},
-        "dtype": dtype,
-        "hidden_act": "silu",
-        "attention_bias": False,
-        "tie_word_embeddings": False,
-        "rope_parameters": {"rope_type": "default", "rope_theta": spec.rope_theta},
-        "layer_types": ["full_attention"] * spec.layers,
-        "sliding_window": None,
-        "use_sliding_window": False,
-        "is_causal": False,
-        "dflash_config": {
-            "block_size": spec.block_size,
-            "mask_token_id": spec.mask_token_id,
-            "target_layer_ids": spec.target_layer_ids,
-            "input_embedding_scale": 1.0,
-        },
-        "dflash_workflow_version": VERSION,
-    }
+TARGETS_OWN = ("embed_tokens.weight", "lm_head.weight")  # which some exports repeat
 
 
 def save_drafter(
@@ -70,22 +30,28 @@ def save_drafter(
 
 
 def load_drafter(folder: Path, device: torch.device, dtype: torch.dtype) -> Drafter:
+    spec, taps = read_spec(folder)
+    with torch.device("meta"):
+        drafter = Drafter(spec)
     try:
-        config = read_json(folder / "config.json")
-        check_version(folder, config.get("dflash_workflow_version", VERSION), VERSION)
-        spec = DrafterSpec(
-            **{field: config[key] for field, key in KEYS.items()},
-            mask_token_id=config["dflash_config"]["mask_token_id"],
-            target_layer_ids=config["dflash_config"]["target_layer_ids"],
-        )
-        with torch.device("meta"):
-            drafter = Drafter(spec)
-        weights = load_file(folder / "model.safetensors")
+        weights = {
+            name.replace("codebook.weight", "codebook"): weight
+            for path in sorted(folder.glob("*.safetensors"))
+            for name, weight in load_file(path).items()
+            if name not in TARGETS_OWN
+        }
+        if taps != spec.target_layer_ids:
+            weights["fc.weight"] = _by_ascending_taps(weights["fc.weight"], taps)
         weights["context_scale"] = torch.ones(spec.context_width)
         drafter.load_state_dict(weights, assign=True)
-    except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
+    except (OSError, KeyError, RuntimeError, SafetensorError) as error:
         raise UserError(
-            f"Cannot load the drafter in {folder}: {error}\n"
-            "Write it again by adding `-R export` to your snakemake command."
+            f"The weights in {folder} are damaged, or do not match its config.json: {error}\n"
+            "Fetch them again or, if this workflow wrote them, add `-R export` to that run."
         ) from None
     return drafter.to(device, dtype).requires_grad_(False)
+
+
+def _by_ascending_taps(fc: Tensor, taps: list[int]) -> Tensor:
+    by_tap, listed = fc.unflatten(1, (len(taps), -1)), torch.tensor(taps)
+    return torch.cat([by_tap[:, listed == tap].sum(1) for tap in sorted(set(taps))], 1)

@@ -1,10 +1,19 @@
 """The drafter's shape, worked out from the config and the target's."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from dflash.config import DrafterConfig
 from dflash.errors import UserError
 from dflash.target.files import TargetShape
+
+
+class Reach(NamedTuple):
+    """How far a layer's slots see."""
+
+    window: int | None = None  # they see keys that are fewer than this many positions away
+    causal: bool = False  # and none of their block's later slots
 
 
 @dataclass(frozen=True)
@@ -23,10 +32,40 @@ class DrafterSpec:
     max_positions: int
     rope_theta: float = 1e6  # old SGLang assumes this value
     norm_eps: float = 1e-6
+    sliding_layers: list[int] = field(default_factory=list)
+    sliding_window: int | None = None
+    is_causal: bool | None = False  # None: the sliding layers are, and the others are not
+    # DFlash 2:
+    conv_kernel_size: int = 0
+    conv_group_size: int = 0
+    selector_rank: int = 0
+    selector_top_k: int = 0
+    # Only in others' drafters:
+    input_embedding_scale: float = 1.0
+    output_multiplier: float = 1.0
+    final_logit_softcapping: float | None = None
+    attention_bias: bool = False
+    rope_scaling: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def dflash2(self) -> bool:
+        return self.selector_rank > 0
+
+    @property
+    def reaches(self) -> list[Reach]:
+        full = Reach(None, bool(self.is_causal))
+        sliding = Reach(self.sliding_window, self.is_causal is not False)
+        return [sliding if i in self.sliding_layers else full for i in range(self.layers)]
 
     @property
     def context_width(self) -> int:
         return len(self.target_layer_ids) * self.hidden_size
+
+
+def usual_taps(target_layers: int) -> list[int]:
+    first = min(1, target_layers - 2)
+    top = max(target_layers - 3, first)
+    return sorted({round(first + i * (top - first) / 4) for i in range(5)})
 
 
 def choose_taps(config: DrafterConfig, target_layers: int) -> list[int]:
@@ -35,8 +74,7 @@ def choose_taps(config: DrafterConfig, target_layers: int) -> list[int]:
     if last < 0:
         raise UserError("The target has one layer. Set target.model to one with at least two.")
     if config.target_layers == "auto":
-        first, top = min(1, last), max(target_layers - 3, min(1, last))
-        return sorted({round(first + i * (top - first) / 4) for i in range(5)})
+        return usual_taps(target_layers)
     if config.target_layers[-1] > last:
         raise UserError(
             f"drafter.target_layers names layer {config.target_layers[-1]}, but servers can tap "
@@ -53,8 +91,8 @@ def design(config: DrafterConfig, target: TargetShape, spare_token: int | None) 
             f"Set drafter.mask_token_id to a token that your data does not need, below the "
             f"target's vocabulary size of {target.vocab_size}."
         )
-    width = config.intermediate_size
-    return DrafterSpec(
+    width, sliding = config.intermediate_size, set(range(config.layers)) - set(config.full_layers)
+    spec = DrafterSpec(
         layers=config.layers,
         block_size=config.block_size,
         mask_token_id=mask,
@@ -67,7 +105,33 @@ def design(config: DrafterConfig, target: TargetShape, spare_token: int | None) 
         kv_heads=target.kv_heads,
         head_dim=target.head_dim,
         max_positions=target.max_positions,
+        sliding_layers=sorted(sliding) if config.sliding_window else [],
+        sliding_window=config.sliding_window or None,
+        is_causal=config.causal,
     )
+    if config.architecture == "dflash":
+        return spec
+    return replace(
+        spec,
+        conv_kernel_size=2,
+        conv_group_size=math.gcd(16, target.hidden_size),
+        selector_rank=256,
+        selector_top_k=16,
+    )
+
+
+def misfits(spec: DrafterSpec, target: TargetShape) -> list[str]:
+    """How a drafter that was made elsewhere differs from one for this target."""
+    sizes = {
+        "hidden size": (spec.hidden_size, target.hidden_size),
+        "vocabulary": (spec.vocab_size, target.vocab_size),
+        "number of target layers": (spec.num_target_layers, target.layers),
+    }
+    return [
+        f"its {name} is {ours}, and the target's {theirs}"
+        for name, (ours, theirs) in sizes.items()
+        if ours != theirs
+    ]
 
 
 def state_bytes(taps: int, hidden_size: int, itemsize: int, fp8: bool) -> int:

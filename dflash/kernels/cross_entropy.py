@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from dflash.drafter import fp8
+from dflash.drafter.loss import Observer
 
 
 @triton.jit
@@ -86,12 +87,16 @@ class Fp8Head(Head):
 
 class FusedCrossEntropy(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, head: Head, labels: Tensor, chunk: int) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, head: Head, labels: Tensor, chunk: int, observe: Observer = None
+    ) -> Tensor:
         mixed = torch.empty_like(hidden)
         losses, shares = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(2))
         parts = (tensor.split(chunk) for tensor in (hidden.detach(), mixed, labels, losses, shares))
         for rows, out, *columns in zip(*parts, strict=True):
             logits, odds = head.logits_and_odds(rows)
+            if observe:
+                observe(logits)
             constants = len(head.weight), head.top, 512 * head.warps
             _odds[(len(rows),)](logits, odds, *columns, *constants, num_warps=head.warps)
             head.mix(odds, out)
@@ -105,4 +110,4 @@ class FusedCrossEntropy(torch.autograd.Function):
         wrong, right = (
             (weights * factor)[:, None].to(mixed.dtype) for factor in (shares, torch.expm1(-losses))
         )
-        return head[labels].mul_(right).addcmul_(mixed, wrong), None, None, None
+        return head[labels].mul_(right).addcmul_(mixed, wrong), *[None] * 4

@@ -29,10 +29,14 @@ def render_page(
 
 def headline(records: dict[str, Any]) -> dict[str, str]:
     evaluation = records["evaluate"]
-    return {
+    figures = {
         "Acceptance length": number(evaluation["acceptance_length"]),
         "speed-up": number(evaluation["speedup"], unit="x"),
         "lossless": "yes" if evaluation["lossless"] else "no",
+    }
+    if not records["train"]["steps"]:
+        return figures
+    return figures | {
         "training tokens/s": number(records["train"]["tokens_per_s"], 0),
         "model FLOP utilisation": number(100 * records["train"]["flop_utilisation"], 1, "%"),
     }
@@ -44,6 +48,8 @@ def _warnings(records: dict[str, Any]) -> Iterator[str]:
         yield "Some replies part from plain decoding where rounding does not explain it."
     if (evaluation["speedup"] or 1) < 1:
         yield "Decoding here is slower with this drafter than without. Train longer, on more data."
+    if not train["steps"]:
+        return
     if train["skipped_steps"]:
         yield f"{train['skipped_steps']} steps were not finite, and were left out. Lower train.lr."
     if train["slow"]:

@@ -1,4 +1,4 @@
-"""Finding a target's files, in a folder or on the hub, and reading its shape."""
+"""Finding a model's files, in a folder or on the hub, and reading a target's shape."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,14 +28,14 @@ def is_local(model: str) -> bool:
     return user_path(model).is_dir()
 
 
-def config_file(model: str, revision: str) -> Path:
-    """The target's config.json. On the hub, its folder is named after the commit."""
+def config_file(model: str, revision: str, key: str = "target.model") -> Path:
+    """The model's config.json. On the hub, its folder is named after the commit."""
     if is_local(model):
         path = user_path(model) / "config.json"
         if not path.exists():
             raise UserError(
-                f"{model} has no config.json. Set target.model to a folder written by "
-                "transformers' save_pretrained, or to a hub id."
+                f"{model} has no config.json. Set {key} to the folder that holds the model's "
+                "config.json and weights, or to a hub id."
             )
         return path
     from huggingface_hub import hf_hub_download
@@ -43,11 +43,11 @@ def config_file(model: str, revision: str) -> Path:
     try:
         return Path(hf_hub_download(model, "config.json", revision=revision))
     except Exception as error:  # the hub client passes on those of several libraries
-        raise _unreachable(model, revision, error) from None
+        raise _unreachable(key, model, revision, error) from None
 
 
-def model_folder(model: str, revision: str) -> Path:
-    """The folder with the target's weights and tokenizer, downloaded if need be."""
+def model_folder(model: str, revision: str, key: str = "target.model") -> Path:
+    """The folder with the model's weights and tokenizer, downloaded if need be."""
     if is_local(model):
         return user_path(model)
     from huggingface_hub import snapshot_download
@@ -57,7 +57,7 @@ def model_folder(model: str, revision: str) -> Path:
             model, revision=revision, allow_patterns=PATTERNS, ignore_patterns="*/*"
         )
     except Exception as error:
-        raise _unreachable(model, revision, error) from None
+        raise _unreachable(key, model, revision, error) from None
     return Path(folder)
 
 
@@ -88,10 +88,10 @@ def read_shape(folder: Path) -> TargetShape:
         ) from None
 
 
-def _unreachable(model: str, revision: str, error: Exception) -> UserError:
+def _unreachable(key: str, model: str, revision: str, error: Exception) -> UserError:
     cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
     return UserError(
-        f"target.model: {model} is not a folder, and the hub did not give its revision "
+        f"{key}: {model} is not a folder, and the hub did not give its revision "
         f"{revision} ({cause}). Check the name and the network; for a gated or private model, "
         "accept its terms and run `hf auth login`."
     )

@@ -83,6 +83,8 @@ class Run:
         if progress.step == 0 and plan.recipe.scales_context:
             scale = measure.context_scale(self.feed.take(len(plan.calibration)), self.batcher)
             self.trainer.drafter.context_scale.copy_(scale)
+            if plan.recipe.warm:  # so that it computes what it did
+                self.trainer.drafter.fc.weight.data /= scale
         for step in range(progress.step + 1, settings.steps + 1):
             outcome = self._step(step)
             last = outcome.stop or step == settings.steps

@@ -5,6 +5,7 @@ import torch
 from dflash.data.batches import Batcher
 from dflash.drafter.model import Drafter
 from dflash.drafter.recipe import Recipe
+from dflash.drafter.serving import load_drafter
 from dflash.drafter.spec import DrafterSpec
 from dflash.experiment import Experiment
 from dflash.target.tables import load_tables
@@ -19,8 +20,14 @@ def build(
     torch.manual_seed(config.seed)
     with device:
         drafter = Drafter(spec)
+    if experiment.start:
+        drafter.load_state_dict(
+            load_drafter(experiment.start.folder, device, torch.float32).state_dict()
+        )
     train = config.train
-    trainer = Trainer(drafter, tables, Recipe.of(config).fast, experiment.compiles, train.fp8)
+    for layer in drafter.layers:
+        layer.recomputes = train.recompute
+    trainer = Trainer(drafter, tables, Recipe.of(config).muon, experiment.compiles, train.fp8)
     return trainer, Batcher(
         spec, train.row_tokens, train.row_slots, device, dtype, config.capture.fp8
     )

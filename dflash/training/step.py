@@ -3,18 +3,22 @@
 import math
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from dflash.data.batches import Batch
 from dflash.drafter import loss
+from dflash.drafter.attention import narrow
 from dflash.drafter.blocks import Blocks
+from dflash.drafter.dflash2 import Candidates
 from dflash.drafter.model import Drafter
 from dflash.drafter.optimizer import Optimizer
+from dflash.drafter.parts import Attend
+from dflash.drafter.spec import Reach
 from dflash.target.tables import Tables
 from dflash.training import tuning
 
@@ -36,12 +40,13 @@ class Outcome:
 
 class Trainer:
     def __init__(
-        self, drafter: Drafter, tables: Tables, fast: bool, compiled: bool, fp8: bool = False
+        self, drafter: Drafter, tables: Tables, muon: bool, compiled: bool, fp8: bool = False
     ) -> None:
+        """With `muon` comes D-PACE; without, AdamW and the paper's weights."""
         self.drafter, self.tables = drafter, tables
         self.kernels = tuning.choose_kernels(drafter, tables.head, fp8)
-        self.optimizer = Optimizer(drafter, fast, tables.head.dtype, self.kernels.adam)
-        self.weigh = loss.dpace_weights if fast else loss.decaying_weights
+        self.optimizer = Optimizer(drafter, muon, tables.head.dtype, self.kernels.adam)
+        self.weigh = loss.dpace_weights if muon else loss.decaying_weights
         if compiled:
             tuning.compile_drafter(drafter)
         self.ranks = dist.get_world_size() if dist.is_initialized() else 1
@@ -57,12 +62,8 @@ class Trainer:
         """Add a row's gradient. With a step's `last` row, the ranks exchange theirs."""
         local = isinstance(self.model, DistributedDataParallel) and not last
         with self.model.no_sync() if local else nullcontext():  # type: ignore[operator]
-            blocks = batch.blocks
-            hidden = self._hidden(self.model, batch.states, blocks)
-            losses = self.kernels.cross_entropy(hidden, blocks.labels.flatten()).view_as(
-                blocks.labels
-            )
-            weights = self.weigh(losses, blocks.valid)
+            hidden = self._hidden(self.model, batch.states, batch.blocks)
+            losses, weights = self._losses(hidden, batch.blocks)
             total = (losses * weights).sum()
             total.backward()
         self._sums += torch.stack([total.detach(), weights.sum()])
@@ -90,12 +91,37 @@ class Trainer:
 
     def predict(self, states: Tensor, blocks: Blocks) -> Tensor:
         """The drafted tokens [blocks, block size - 1], from the graphs that training compiled."""
-        hidden = self._hidden(self.drafter, states, blocks).detach()
-        chunks = hidden.split(loss.chunk_size(self.tables.head))
-        drafts = [(chunk @ self.tables.head.T).max(-1).indices for chunk in chunks]
-        return torch.cat(drafts).view_as(blocks.labels)
+        hidden, head = self._hidden(self.drafter, states, blocks).detach(), self.tables.head
+        chunk = max(1, loss.chunk_size(head) // blocks.size)
+        parts = (t.split(chunk) for t in (hidden, blocks.anchors))
+        with torch.no_grad():
+            drafts = [
+                self.drafter.choose(slots, lambda x: F.linear(x, head), anchors)
+                for slots, anchors in zip(*parts, strict=True)
+            ]
+        return torch.cat(drafts)
 
     def _hidden(self, model: nn.Module, states: Tensor, blocks: Blocks) -> Tensor:
-        attention = partial(self.kernels.attention, blocks.sight, len(blocks.positions))
+        """[blocks, block size - 1, width]"""
+        keys = len(blocks.positions)
+
+        def attention(reach: Reach) -> Attend:
+            return self.kernels.attention(narrow(blocks.sight, keys, reach), keys)
+
         inputs = self.tables.embedding[blocks.tokens]
-        return model(inputs, blocks.size, states, blocks.positions[None], attention)
+        hidden = model(inputs, blocks.size, states, blocks.positions[None], attention)
+        return hidden.unflatten(0, blocks.labels.shape)
+
+    def _losses(self, hidden: Tensor, blocks: Blocks) -> tuple[Tensor, Tensor]:
+        """Each slot's loss and weight."""
+        selector, labels = self.drafter.candidate_selector, blocks.labels
+        multiplier, found = self.drafter.spec.output_multiplier, []
+        observe = (lambda logits: found.append(selector.candidates(logits))) if selector else None
+        scaled = hidden if multiplier == 1 else hidden * multiplier
+        losses = self.kernels.cross_entropy(scaled.flatten(0, 1), labels.flatten(), observe)
+        losses = losses.view_as(labels)
+        weights = self.weigh(losses, blocks.valid)
+        if selector:
+            columns = (torch.cat(c).unflatten(0, labels.shape) for c in zip(*found, strict=True))
+            losses = losses + selector.losses(hidden, Candidates(*columns), blocks.anchors, labels)
+        return losses, weights

@@ -8,23 +8,31 @@ import torch
 from torch import Tensor
 
 from dflash.drafter.attention import DenseAttention, SparseAttention
-from dflash.drafter.loss import CrossEntropy, chunk_size
-from dflash.drafter.model import Attend, Drafter, Linear
+from dflash.drafter.loss import CrossEntropy, Observer, chunk_size
+from dflash.drafter.model import Drafter
 from dflash.drafter.optimizer import Adam
+from dflash.drafter.parts import Attend, Linear
 from dflash.runtime.device import is_hopper
 
 
 @dataclass(frozen=True)
 class Kernels:
     attention: Callable[[Tensor, int], Attend]  # for a row's `sight`, and its number of keys
-    cross_entropy: Callable[[Tensor, Tensor], Tensor]  # each slot's, from hidden states and labels
+    cross_entropy: Callable[[Tensor, Tensor, Observer], Tensor]  # of hidden states and labels
     adam: Callable[[list[Tensor]], torch.optim.Optimizer]
 
 
 def choose_kernels(drafter: Drafter, head: Tensor, fp8: bool) -> Kernels:
-    chunk = chunk_size(head)
+    chunk, cap = chunk_size(head), drafter.spec.final_logit_softcapping
+
+    def plain(x: Tensor, y: Tensor, observe: Observer) -> Tensor:
+        return CrossEntropy.apply(x, head, y, chunk, observe, cap)
+
+    def fused(x: Tensor, y: Tensor, observe: Observer) -> Tensor:
+        return FusedCrossEntropy.apply(x, fused_head, y, chunk, observe)
+
     if not head.is_cuda:
-        return Kernels(DenseAttention, lambda x, y: CrossEntropy.apply(x, head, y, chunk), Adam)
+        return Kernels(DenseAttention, plain, Adam)
     from dflash.kernels import adam
     from dflash.kernels.cross_entropy import Fp8Head, FusedCrossEntropy, Head
     from dflash.kernels.spans import RangeAttention
@@ -33,14 +41,10 @@ def choose_kernels(drafter: Drafter, head: Tensor, fp8: bool) -> Kernels:
         for module in layer.modules():
             if isinstance(module, Linear):
                 module.fp8 = fp8
-    fused = Fp8Head(head) if fp8 else Head(head)
+    fused_head = Fp8Head(head) if fp8 else Head(head)
     # Our kernel's tiles are chosen for this one shape, on Hopper. Flex attention takes any.
     tuned = drafter.spec.head_dim == 128 and head.dtype == torch.bfloat16 and is_hopper()
-    return Kernels(
-        RangeAttention if tuned else SparseAttention,
-        lambda x, y: FusedCrossEntropy.apply(x, fused, y, chunk),
-        adam.Adam,
-    )
+    return Kernels(RangeAttention if tuned else SparseAttention, plain if cap else fused, adam.Adam)
 
 
 def compile_drafter(drafter: Drafter) -> None:

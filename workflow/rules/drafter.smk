@@ -1,7 +1,7 @@
 rule train:
     """Train the drafter, from the last checkpoint if there is one."""
     input:
-        upstream=stages.needs("train", "validate", "warmup", "prepare", "generate", "capture"),
+        upstream=stages.needs("train", *stages.experiment.before_training),
     output:
         record=stages.output("train"),
     log:

@@ -1,0 +1,138 @@
+"""Exports of every kind, ours and others', against the DFlash authors' package."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from safetensors.torch import load_file, save_file
+from trained import KINDS, STOPS, engine, requests
+
+from dflash.decoding import scoring
+from dflash.drafter.serving import load_drafter, save_drafter
+from dflash.drafter.serving_config import read_spec
+from dflash.errors import UserError
+
+AUTHORS = Path(os.environ.get("DFLASH_AUTHORS", Path(sys.prefix, "authors")))
+ASKED = requests(6) + requests(4, seed=1)
+
+
+def edited(source, folder, drop=(), **changes):
+    shutil.copytree(source, folder)
+    config = json.loads((folder / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(json.dumps({k: config[k] for k in config.keys() - drop}))
+    return folder
+
+
+def as_released(source, folder):
+    """With the keys of an older transformers, none of our own, and the taps in another order."""
+    rope = KINDS["foreign"]["rope_scaling"]
+    own = json.loads((source / "config.json").read_text())["dflash_config"]
+    del own["block_size"]
+    multiplier = own.pop("output_multiplier")
+    edited(
+        source,
+        folder,
+        {"rope_parameters", "dflash_workflow_version", "dtype", "rms_norm_eps"},
+        rope_scaling=rope,
+        output_multiplier=multiplier,
+        dflash_config=own | {"target_layer_ids": [3, 1]},
+    )
+    weights = load_file(source / "model.safetensors")
+    weights["fc.weight"] = weights["fc.weight"].roll(64, 1)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+@pytest.fixture(scope="module")
+def compared(once, export, target_folder):
+    """For each export, its folder and what the authors' package drafts with it."""
+
+    def run(folder):
+        assert AUTHORS.exists(), "`make test` installs the authors' package"
+        folders = {kind: str(export(kind)) for kind in KINDS}
+        folders["released"] = str(as_released(export("foreign"), folder / "released"))
+        task = {
+            "target_folder": str(target_folder),
+            "drafter_folders": folders,
+            "prompts": [request.prompt for request in ASKED],
+            "max_new_tokens": 40,
+            "stop": STOPS,
+        }
+        answer = subprocess.run(
+            [sys.executable, Path(__file__).with_name("authors.py")],
+            input=json.dumps(task),
+            env=os.environ | {"PYTHONPATH": str(AUTHORS)},
+            stdout=subprocess.PIPE,
+            text=True,
+            check=True,
+        )
+        (folder / "drafts.json").write_text(json.dumps([folders, json.loads(answer.stdout)]))
+
+    return json.loads((once("authors", run) / "drafts.json").read_text())
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "released"])
+def test_the_authors_package_drafts_the_same_tokens(kind, compared, target):
+    folder, theirs = (table[kind] for table in compared)
+    assert theirs["faults"] == []
+    ours = engine(target, Path(folder))
+    blocks, propose, commits = [], ours.proposer.propose, []
+    ours.proposer.propose = lambda *a: blocks.append(propose(*a)) or blocks[-1]
+    for request, result in zip(ASKED, theirs["results"], strict=True):
+        blocks.clear()
+        (reply,) = ours.decode([request])
+        whole = [block for block in result["blocks"] if len(block) == 8]  # they cut the last ones
+        assert [block[0].tolist() for block in blocks[: len(whole)]] == whole
+        assert reply.commits[: len(whole)] == result["commits"][: len(whole)]
+        assert reply.tokens == result["tokens"]
+        commits += reply.commits[: len(whole)]
+    assert sum(count >= 4 for count in commits) >= 10 and min(commits) == 1
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_validation_in_training_equals_real_decoding_of_the_export(kind, target, export):
+    score = scoring.acceptance(engine(target, export(kind)).decode(requests(12)), 8)
+    validated = float((export(kind) / "validated").read_text())
+    assert score["acceptance_length"] == pytest.approx(validated) and validated > 2
+
+
+def test_a_release_is_exported_again_with_all_its_settings(export, tmp_path):
+    drafter = load_drafter(as_released(export("foreign"), tmp_path / "in"), tiny.CPU, torch.float32)
+    save_drafter(tmp_path, drafter.spec, drafter.state_dict(), "float32")
+    assert drafter.spec == tiny.spec(**KINDS["foreign"])
+    for name in ("config.json", "model.safetensors"):
+        assert (tmp_path / name).read_bytes() == (export("foreign") / name).read_bytes()
+
+
+@pytest.mark.parametrize(("layers", "taps"), [(1, [18]), (5, [1, 9, 17, 25, 33])])
+def test_a_config_that_names_no_taps_has_the_authors(layers, taps, export, tmp_path):
+    changes = {"num_hidden_layers": layers, "num_target_layers": 36}
+    drop = {"layer_types", "is_causal", "block_size"}
+    folder = edited(
+        export("dflash"), tmp_path / "in", drop, dflash_config={"mask_token_id": 9}, **changes
+    )
+    spec, _ = read_spec(folder)
+    assert (spec.target_layer_ids, spec.block_size, spec.is_causal) == (taps, 16, False)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"architectures": ["LlamaForCausalLM"]}, "it is a LlamaForCausalLM"),
+        ({"dflash_config": {}}, "it has no 'mask_token_id'"),
+        ({"hidden_act": "gelu"}, "gelu"),
+        ({"rope_scaling": {"type": "dynamic"}}, "RoPE is dynamic"),
+        ({"hidden_size": "wide"}, "hidden_size"),
+        ({"intermediate_size": 8}, "do not match its config.json"),
+        ({"dflash_workflow_version": 2}, "Upgrade"),
+    ],
+)
+def test_what_cannot_be_computed_is_refused(changes, cause, export, tmp_path):
+    with pytest.raises(UserError, match=cause):
+        load_drafter(edited(export("dflash"), tmp_path / "in", **changes), tiny.CPU, torch.float32)

@@ -1,0 +1,74 @@
+"""Tiny drafters that have learned the tiny target's replies to `requests(12)`, in part."""
+
+from dataclasses import replace
+
+import numpy as np
+import tiny
+import torch
+
+from dflash.data.shards import Document
+from dflash.decoding.engine import Engine, Request
+from dflash.decoding.proposer import Proposer
+from dflash.drafter.model import Drafter
+from dflash.drafter.serving import load_drafter, save_drafter
+from dflash.target.capturing import Capturer
+from dflash.training import measure
+from dflash.training.step import Trainer
+
+STOPS = [tiny.STOP, 5]
+KINDS = {
+    "dflash": {},
+    "dflash2": tiny.DFLASH2,
+    "sliding": {"sliding_layers": [0], "sliding_window": 5},
+    "causal": {"is_causal": True},
+    "foreign": tiny.DFLASH2
+    | {
+        "sliding_layers": [1],
+        "sliding_window": 12,
+        "is_causal": None,
+        "input_embedding_scale": 3.0,
+        "output_multiplier": 1.5,
+        "final_logit_softcapping": 20.0,
+        "attention_bias": True,
+        "rope_theta": 500.0,
+        "rope_scaling": {"rope_type": "yarn", "factor": 16, "original_max_position_embeddings": 32},
+    },
+}
+
+
+def requests(count, seed=0, new=40):
+    rng = np.random.default_rng(seed)
+    prompts = [rng.integers(40, 48, size=rng.integers(3, 14)).tolist() for _ in range(count)]
+    return [Request(prompt, new, (index,)) for index, prompt in enumerate(prompts)]
+
+
+def transcripts(target, asked):
+    documents = []
+    for request, reply in zip(asked, Engine(target, STOPS).decode(asked), strict=True):
+        tokens = np.array([*request.prompt, *reply.tokens], np.int32)
+        document = Document(tokens, np.arange(len(tokens)) >= len(request.prompt))
+        states = Capturer(target).states([document]).view(torch.uint8).numpy()
+        documents.append(replace(document, states=states))
+    return documents
+
+
+def train(folder, target, kind):
+    torch.manual_seed(0)
+    batcher, drafter = tiny.batcher(256, 512), Drafter(tiny.spec(**KINDS[kind]))
+    documents, trainer = (
+        transcripts(target, requests(12)),
+        Trainer(drafter, target.tables, True, False),
+    )
+    rows = [documents[first : first + 4] for first in (0, 4, 8)]
+    batches = [batcher.batch(row, 8, (0,)) for row in rows]
+    drafter.context_scale.copy_(measure.context_scale(batches, batcher))
+    for step in range(120 if kind == "dflash" else 70):
+        trainer.accumulate(batcher.batch(rows[step % 3], 8, (step,)))
+        trainer.update(lr=0.02)
+    save_drafter(folder, drafter.spec, drafter.state_dict(), "float32")
+    (folder / "validated").write_text(str(measure.acceptance_length(trainer, batches, batcher)))
+
+
+def engine(target, export):
+    drafter = load_drafter(export, tiny.CPU, torch.float32)
+    return Engine(target, STOPS, proposer=Proposer(drafter, target))

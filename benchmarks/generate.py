@@ -16,9 +16,10 @@ import workload
 from transformers import AutoModelForCausalLM
 from workload import DEVICE
 
-from dflash.data.readers import Tally, read_conversations
 from dflash.data.template import Template
-from dflash.decoding.engine import Engine, Request
+from dflash.decoding.engine import Engine
+from dflash.decoding.requests import Request
+from dflash.reading.reader import Tally, read_conversations
 from dflash.target.files import model_folder
 from dflash.target.model import Target
 

@@ -1,6 +1,5 @@
 # A production drafter for Qwen3.6-27B on eight GPUs: five run the target, three train the drafter.
 # Add your own prompts under data.sources, and lower self_prompts to match.
-# This target has linear-attention layers, which validate refuses for now: only a dry run passes.
 name: qwen3.6-27b
 target: {model: Qwen/Qwen3.6-27B, thinking: false}
 data:

@@ -5,8 +5,10 @@ work. In return, a default in this file must never change: change config/config.
 """
 
 import difflib
+import re
 import shlex
 from collections.abc import Mapping, Sequence
+from functools import reduce
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
@@ -55,10 +57,38 @@ class TargetConfig(Section):
     model: str = Field(min_length=1)
     revision: str = "main"
     thinking: bool = False
+    trust_remote_code: bool = False
+    allow_unserved: bool = False
+
+
+class HubData(Section):
+    hub: str = Field(min_length=1)
+    split: str = "train"
+    subset: str = ""
+    revision: str = "main"
+
+
+Sources = Annotated[
+    list[str | HubData], BeforeValidator(lambda one: [one] if isinstance(one, str | dict) else one)
+]
+Column = Literal[
+    "messages",
+    "prompt",
+    "input",
+    "response",
+    "reasoning",
+    "system",
+    "tools",
+    "text",
+    "role",
+    "content",
+]
 
 
 class DataConfig(Section):
-    sources: Texts = []
+    sources: Sources = []
+    columns: dict[Column, str] = {}
+    roles: dict[str, Literal["system", "user", "assistant", "tool"]] = {}
     self_prompts: NonNegativeInt = 0
     openers: Texts = Field(default=[""], min_length=1)
     self_prompt_tokens: PositiveInt = 64
@@ -69,6 +99,24 @@ class DataConfig(Section):
     validation_fraction: float = Field(default=0.02, gt=0, lt=1)
     max_dropped_fraction: float = Field(default=0.5, ge=0, le=1)
     seed: NonNegativeInt = 0
+
+
+class ServerConfig(Section):
+    url: str = ""
+    model: str = ""
+    concurrency: int = Field(default=64, ge=1, le=4096)
+    timeout_seconds: PositiveFloat = 600.0
+    retries: NonNegativeInt = 8
+
+    @field_validator("url")
+    @classmethod
+    def _no_secrets(cls, url: str) -> str:
+        if url and not re.fullmatch(r"https?://[^\s@?#/]+(/[^\s@?#]*)?", url):
+            raise ValueError(
+                "should look like http://localhost:8000/v1, without a password or a query: "
+                "a key goes in the environment, as DFLASH_API_KEY"
+            )
+        return url
 
 
 class CaptureConfig(Section):
@@ -138,7 +186,7 @@ class TopologyConfig(Section):
 
 
 class EvaluateConfig(Section):
-    sources: Texts = Field(default=["bundled"], min_length=1)
+    sources: Sources = Field(default=["bundled"], min_length=1)
     max_prompts: PositiveInt = 200
     max_new_tokens: int = Field(default=128, ge=2)
     timed_prompts: PositiveInt = 2
@@ -151,6 +199,7 @@ class Config(Section):
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     target: TargetConfig
     data: DataConfig = DataConfig()
+    server: ServerConfig = ServerConfig()
     capture: CaptureConfig = CaptureConfig()
     drafter: DrafterConfig = DrafterConfig()
     train: TrainConfig = TrainConfig()
@@ -203,18 +252,36 @@ def parse_config(settings: Mapping[str, Any]) -> Config:
 
 def read_config(paths: Sequence[Path]) -> Config:
     """Stack YAML files as Snakemake does: later ones win, key by key."""
-    settings: dict[str, Any] = {}
-    for path in paths:
-        try:
-            overlay = yaml.safe_load(path.read_bytes()) or {}
-        except (OSError, yaml.YAMLError) as error:
-            raise UserError(f"Cannot read the config {path}: {error}") from None
-        if not isinstance(overlay, dict):
-            raise UserError(f"{path} must hold lines of `key: value`, as config/config.yaml does.")
-        for key, value in overlay.items():
-            both = isinstance(value, dict) and isinstance(settings.get(key), dict)
-            settings[key] = settings[key] | value if both else value
-    return parse_config(settings)
+    return parse_config(reduce(_overlaid, map(read_overlay, paths), {}))
+
+
+def read_overlay(path: Path) -> dict[str, Any]:
+    try:
+        overlay = yaml.load(path.read_bytes(), _NoRepeats) or {}
+    except (OSError, yaml.YAMLError, RecursionError) as error:
+        raise UserError(f"Cannot read the config {path}: {error}") from None
+    if not isinstance(overlay, dict):
+        raise UserError(f"{path} must hold lines of `key: value`, as config/config.yaml does.")
+    return overlay
+
+
+class _NoRepeats(yaml.SafeLoader):
+    """YAML readers let a second `train:` silently replace the first."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if (name := str(key.value)) in seen:
+                line = key.start_mark.line + 1
+                raise yaml.YAMLError(f"{name} is set again on line {line}. Join the two.")
+            seen.add(name)
+        return super().construct_mapping(node, deep)
+
+
+def _overlaid(base: Any, overlay: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(overlay, dict)):
+        return overlay
+    return base | {key: _overlaid(base.get(key), value) for key, value in overlay.items()}
 
 
 def known_keys() -> list[str]:
@@ -229,10 +296,14 @@ def _explain(problem: Mapping[str, Any]) -> tuple[str, str]:
     """The dotted key of a validation problem, and what to do about it."""
     parts = [str(part) for part in problem["loc"]]
     key = ".".join(parts[:1] if parts[:1] and parts[0] in known_keys() else parts[:2])
+    if "HubData" in parts:
+        return key, "a data set has the keys hub, and split, subset and revision if needed"
     if problem["type"] == "extra_forbidden":
-        misplaced = [known for known in known_keys() if known.endswith(f".{parts[-1]}")]
+        misplaced = [
+            known for known in known_keys() if known.endswith(f".{parts[-1].strip().lower()}")
+        ]
         candidates = misplaced or [*known_keys(), *Config.model_fields]
-        nearest = difflib.get_close_matches(key, candidates, n=1, cutoff=0)[0]
+        nearest = difflib.get_close_matches(key.lower(), candidates, n=1, cutoff=0)[0]
         return key, f"unknown key; the nearest known one is {nearest}"
     if problem["type"] == "value_error":
         return key or "config", str(problem["ctx"]["error"])

@@ -10,6 +10,10 @@ class UserError(Exception):
     """Something that the user can mend. The message names the cause and the remedy."""
 
 
+class HubFailure(UserError):
+    """A model or a data set that the hub did not give."""
+
+
 class Damaged(UserError):
     """A stored file that is missing, cut short or changed."""
 
@@ -24,6 +28,24 @@ def check_version(path: Path, found: int, known: int) -> None:
             f"{path} has format version {found}, and this release reads up to {known}. "
             "Upgrade dflash-workflow."
         )
+
+
+def hub_failure(what: str, revision: str, error: Exception) -> UserError:
+    kinds = {kind.__name__ for cause in (error, error.__cause__) for kind in type(cause).__mro__}
+    if explain(error):
+        return UserError(explain(error))
+    if "GatedRepoError" in kinds:
+        advice = "It is gated: accept its terms on its page, and run `hf auth login`."
+    elif "RevisionNotFoundError" in kinds:
+        advice = "It has no such revision: name a branch, a tag or a commit that it has."
+    elif kinds & {"RepositoryNotFoundError", "HFValidationError"}:
+        advice = "Check the name. If it is private, run `hf auth login`."
+    else:
+        advice = "Check the name and the network. If it is gated or private, run `hf auth login`."
+    cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
+    return HubFailure(
+        f"{what} did not come from the hub, at revision {revision} ({cause}). {advice}"
+    )
 
 
 def explain(error: BaseException) -> str | None:

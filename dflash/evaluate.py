@@ -6,23 +6,24 @@ time, which is where speculative decoding pays.
 
 import logging
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from dflash.data.conversations import Message, Unusable
 from dflash.data.corpus import prompt_hash
-from dflash.data.readers import Tally, read_conversations
-from dflash.data.sources import evaluation_files
 from dflash.data.template import Template
 from dflash.decoding import scoring
-from dflash.decoding.engine import Engine, Reply, Request
+from dflash.decoding.engine import Engine
 from dflash.decoding.proposer import Proposer
+from dflash.decoding.requests import Reply, Request
 from dflash.drafter.serving import load_drafter
 from dflash.errors import UserError
 from dflash.experiment import Experiment
+from dflash.reading.conversations import Conversation, Shapes, says_something
+from dflash.reading.reader import Tally, read_conversations
+from dflash.reading.sources import Source
+from dflash.reading.values import Unusable
 from dflash.runtime import machine
 from dflash.runtime.device import open_device
 from dflash.runtime.progress import Bar
@@ -45,7 +46,7 @@ class Trial:
 
 def evaluate(experiment: Experiment) -> dict[str, Any]:
     """Decode the prompts of evaluate.sources with the exported drafter, and without it."""
-    settings, files = experiment.config.evaluate, evaluation_files(experiment.config)
+    settings, files = experiment.config.evaluate, {s.name: s for s in experiment.evaluation_sources}
     exported, trained = experiment.stamp("export"), experiment.output("train")
     if (
         not (exported.exists() and trained.exists())
@@ -54,12 +55,12 @@ def evaluate(experiment: Experiment) -> dict[str, Any]:
         raise UserError(
             f"{experiment.drafter} is not this config's drafter. Run the stage export first."
         )
-    template = Template(experiment.target_folder, experiment.config.target.thinking)
+    template = Template.of(experiment)
     tallies = {name: Tally() for name in files}
     trials = [
         Trial(name, Request(prompt, settings.max_new_tokens, (index,)))
-        for name, path in files.items()
-        for index, prompt in enumerate(_prompts(experiment, template, path, tallies[name]))
+        for name, source in files.items()
+        for index, prompt in enumerate(_prompts(experiment, template, source, tallies[name]))
     ]
     if not trials:
         reasons = "".join(tally.explain() for tally in tallies.values())
@@ -69,7 +70,7 @@ def evaluate(experiment: Experiment) -> dict[str, Any]:
         getattr(torch, experiment.dtype),
     )
     drafter = load_drafter(experiment.drafter, device, dtype)
-    target = Target.load(experiment.target_folder, device, dtype, drafter.spec.target_layer_ids)
+    target = Target.of(experiment, device, drafter.spec.target_layer_ids)
     plain = Engine(target, template.stop_tokens, settings.temperature)
     speculative = replace(plain, proposer=Proposer(drafter, target))
 
@@ -90,22 +91,35 @@ def evaluate(experiment: Experiment) -> dict[str, Any]:
 
 
 def _prompts(
-    experiment: Experiment, template: Template, path: Path, tally: Tally
+    experiment: Experiment, template: Template, source: Source, tally: Tally
 ) -> list[list[int]]:
     """A file's prompts that were not trained on. If there are too many, an even spread of them."""
-    settings = experiment.config.evaluate
+    settings, data = experiment.config.evaluate, experiment.config.data
     trained = set(np.fromfile(experiment.folder("train") / "prompts.u64", "<u8").tolist())
     room = experiment.target_shape.max_positions - settings.max_new_tokens
 
-    def convert(messages: list[Message]) -> list[int]:
-        prompt = template.prompt(messages)
-        if prompt_hash(prompt) in trained:
+    def convert(conversation: Conversation) -> list[int]:
+        # The last turn whose history is given, and the first: training may have rewritten the rest.
+        messages, places = conversation.messages, conversation.reply_places()
+        given = (place for place in places[:-1] if not says_something(messages[place]))
+        ends = [*places[:1], *places[-1:]] or [len(messages)]
+        first, prompt = (
+            template.prompt(replace(conversation, messages=messages[:end]))
+            for end in (ends[0], next(given, ends[-1]))
+        )
+        if conversation.plain:  # its first half is the prompt
+            first = first[: data.max_length // 2]
+            prompt = prompt[: min(room, -(-len(prompt) // 2))]
+        if not trained.isdisjoint(map(prompt_hash, (first, prompt))):
             raise Unusable("in the training data")
         if len(prompt) > room:
             raise Unusable("too long", "the target has no room for evaluate.max_new_tokens more")
         return prompt
 
-    prompts = list(read_conversations(path, convert, tally))
+    shapes = Shapes(data.columns, data.roles)
+    prompts = [
+        p for file in source.files() for p in read_conversations(file, convert, tally, shapes)
+    ]
     count = min(len(prompts), settings.max_prompts)
     return [prompts[index * len(prompts) // count] for index in range(count)]
 

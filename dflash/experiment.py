@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from dflash.config import Config
 from dflash.drafter.spec import DrafterSpec, choose_taps, design, state_bytes
 from dflash.errors import UserError, check_version
+from dflash.reading.sources import Source
 from dflash.runtime.files import read_json
 from dflash.target.files import TargetShape, model_folder
 
@@ -38,6 +39,8 @@ class Experiment(BaseModel):
     dtype: Literal["bfloat16", "float32"]
     revision: str  # the target's commit, or a hash of its folder
     start: Start | None = None
+    sources: list[Source] = []
+    evaluation_sources: list[Source] = []
     unresolved: list[str] = []  # what planning could not find: validate's to report
     keys: dict[str, str] = {}
     forced: list[str] = []  # stages that Snakemake was told to run afresh
@@ -48,6 +51,11 @@ class Experiment(BaseModel):
         """Whether streaming is settled. If not, `auto` still turns to it when the disk is small."""
         mode = self.config.topology.mode
         return mode == "streaming" or (mode == "auto" and self.gpus >= STREAMING_GPUS)
+
+    @property
+    def before_generation(self) -> list[str]:
+        """Warmup shows that training will fit. But a server may be holding the GPUs for now."""
+        return ["validate", *([] if self.config.server.url else ["warmup"]), "prepare"]
 
     @property
     def before_training(self) -> list[str]:

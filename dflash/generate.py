@@ -4,6 +4,9 @@ Token ids are kept as generated. Decoding and encoding them again would not give
 """
 
 import logging
+import time
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -15,9 +18,13 @@ from dflash.errors import UserError
 from dflash.experiment import Experiment
 from dflash.runtime.files import atomic
 from dflash.runtime.launch import launch
+from dflash.runtime.progress import Bar
 from dflash.runtime.stage import run_stage
 from dflash.runtime.topology import target_layout
 from dflash.runtime.totals import throughput
+from dflash.target import store
+from dflash.target.server import Server
+from dflash.target.writing import Writer
 
 log = logging.getLogger("dflash")
 
@@ -27,6 +34,10 @@ def generate(experiment: Experiment) -> dict[str, Any]:
     data, folder = experiment.config.data, experiment.folder("generate")
     prepared = experiment.record("prepare")["shards"]
     count = prepared + -(-data.self_prompts // SHARD_DOCUMENTS)
+    if problem := store.foreseen_lack_of_space(
+        experiment, experiment.token_bytes, experiment.record("prepare")
+    ):
+        raise UserError(problem)
     if data.replies == "keep":
         for number in range(prepared):
             documents = list(Shard(shard_path(experiment.folder("prepare"), number)))
@@ -40,10 +51,34 @@ def generate(experiment: Experiment) -> dict[str, Any]:
             count,
             SHARD_DOCUMENTS,
         )
-        layout = target_layout(experiment, len(missing))
-        modules, bar = {"target": "dflash.target.writing"}, ("generate", None, "token")
-        speed = throughput(layout, launch(experiment, layout, modules, {"shards": missing}, bar))
+        speed = (_by_server if experiment.config.server.url else _by_ranks)(experiment, missing)
     return {"shards": count, **_survey(experiment, Corpus(folder, count)), **speed}
+
+
+def _by_ranks(experiment: Experiment, shards: list[int]) -> dict[str, Any]:
+    layout = target_layout(experiment, len(shards))
+    modules, bar = {"target": "dflash.target.generating"}, ("generate", None, "token")
+    return throughput(layout, launch(experiment, layout, modules, {"shards": shards}, bar))
+
+
+def _by_server(experiment: Experiment, shards: list[int]) -> dict[str, Any]:
+    config, template = experiment.config, Template.of(experiment)
+    server = Server(config.server, config.target.model, template)
+    writer = Writer(experiment, template, server.complete)
+    # Enough shards at a time that the server stays full while one waits for its last replies.
+    writers = ThreadPoolExecutor(config.server.concurrency // SHARD_DOCUMENTS + 2)
+    with closing(server), Bar("generate", None, "token") as bar:
+        server.probe()
+        start, left = time.perf_counter(), {writers.submit(writer.write, [n]) for n in shards}
+        try:
+            while left:
+                done, left = wait(left, 0.5, FIRST_EXCEPTION)
+                for future in done:
+                    future.result()
+                bar.show(server.tokens, f"{len(left)} shards to go")
+        finally:
+            writers.shutdown(wait=False, cancel_futures=True)
+    return {"tokens_per_s": server.tokens / (time.perf_counter() - start), "topology": "a server"}
 
 
 def _survey(experiment: Experiment, corpus: Corpus) -> dict[str, Any]:
@@ -62,7 +97,7 @@ def _survey(experiment: Experiment, corpus: Corpus) -> dict[str, Any]:
         )
     with atomic(experiment.folder("generate") / "prompts.u64") as partial:
         np.array(prompts, "<u8").tofile(partial)
-    template = Template(experiment.target_folder, experiment.config.target.thinking)
+    template = Template.of(experiment)
     return {
         "conversations": len(corpus.lengths),
         "tokens": int(corpus.lengths.sum()),

@@ -6,6 +6,7 @@ the stage before. Device counts, host names and logging intervals are in none th
 
 import hashlib
 import json
+import sys
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
@@ -14,12 +15,13 @@ from typing import Any
 import xxhash
 from pydantic import BaseModel
 
-from dflash.config import Config, DrafterConfig
-from dflash.data.sources import evaluation_files, training_files
+from dflash.config import Config, DrafterConfig, HubData
 from dflash.drafter.serving_config import read_spec
 from dflash.drafter.spec import usual_taps
-from dflash.errors import UserError
+from dflash.errors import HubFailure, UserError
 from dflash.experiment import Experiment, Start
+from dflash.reading import hub
+from dflash.reading.sources import Source, check_names, find_sources
 from dflash.runtime import machine
 from dflash.runtime.files import read_json, user_path, write_json
 from dflash.target import files
@@ -28,12 +30,12 @@ PACKAGE = Path(__file__).parent
 TRAINING_CODE = ("drafter/[!s]*.py", "kernels/*.py", "training/step.py", "data/plan.py")
 SHARD_FORMAT = 1  # raised only if shards that exist can no longer serve
 
-PREPARE_SETTINGS = {"replies", "max_length", "validation_fraction", "seed"}
+PREPARE_SETTINGS = {"columns", "roles", "replies", "max_length", "validation_fraction", "seed"}
 ROW_SETTINGS = {"recipe", "row_tokens", "row_slots", "fp8"}
 
 
 def plan_experiment(config: Config) -> Experiment:
-    gpus = len(machine.gpu_ids()) if config.topology.gpus == "auto" else config.topology.gpus
+    gpus = len(machine.cards()) if config.topology.gpus == "auto" else config.topology.gpus
     fastest = "bfloat16" if gpus or machine.cpu_has_bf16() else "float32"
     experiment = Experiment.model_validate(
         {
@@ -44,23 +46,37 @@ def plan_experiment(config: Config) -> Experiment:
         }
     )
     memory = Memory(experiment.results / "cache" / "memory.json")
-    try:
-        experiment.revision = memory.revision(config.target.model, config.target.revision)
-    except UserError as error:  # a dry run needs no model
-        experiment.unresolved.append(str(error))
-    try:
-        if config.drafter.init:
-            _adopt_start(experiment, memory)
-    except UserError as error:
-        experiment.unresolved.append(str(error))
+    for find in (_find_target, _find_start, _find_sources, _find_evaluation_sources):
+        try:
+            find(experiment, memory)
+        except HubFailure as error:  # a dry run needs no network
+            experiment.unresolved.append(str(error))
     experiment.keys = _keys(experiment, memory)
     memory.save()
     return experiment
 
 
-def _adopt_start(experiment: Experiment, memory: "Memory") -> None:
+def _find_target(experiment: Experiment, memory: "Memory") -> None:
+    target = experiment.config.target
+    experiment.revision = memory.revision(target.model, target.revision)
+
+
+def _find_sources(experiment: Experiment, memory: "Memory") -> None:
+    experiment.sources = find_sources(
+        "data.sources", experiment.config.data.sources, memory.listing
+    )
+
+
+def _find_evaluation_sources(experiment: Experiment, memory: "Memory") -> None:
+    listed = experiment.config.evaluate.sources
+    experiment.evaluation_sources = find_sources("evaluate.sources", listed, memory.listing)
+    check_names(experiment.evaluation_sources)
+
+
+def _find_start(experiment: Experiment, memory: "Memory") -> None:
     """Find the drafter of drafter.init, whose shape then replaces the config's."""
-    init = experiment.config.drafter.init
+    if not (init := experiment.config.drafter.init):
+        return
     if user_path(init).resolve() == experiment.drafter.resolve():
         raise UserError(f"This run would overwrite {init}, its drafter.init. Give it another name.")
     model, _, revision = (init, "", "") if files.is_local(init) else init.partition("@")
@@ -85,7 +101,7 @@ def code_hash(*patterns: str) -> str:
     return _hash(*(path.read_text(encoding="utf-8") for path in paths))
 
 
-def package_versions(*names: str) -> dict[str, str]:
+def _versions(*names: str) -> dict[str, str]:
     versions = {}
     for name in names:
         with suppress(metadata.PackageNotFoundError):
@@ -93,19 +109,26 @@ def package_versions(*names: str) -> dict[str, str]:
     return versions
 
 
+def _installed() -> list[str]:
+    """Every package and its version, so that validate runs again when one changes."""
+    return sorted(path.name for folder in sys.path for path in Path(folder).glob("*.dist-info"))
+
+
 def _keys(experiment: Experiment, memory: "Memory") -> dict[str, str]:
     config, dtype = experiment.config, experiment.dtype
     data, train, drafter = config.data, config.train, _set(config.drafter)
-    target = experiment.revision, config.target.model if experiment.unresolved else ""
+    target = experiment.revision, "".join(experiment.unresolved)
     if experiment.start:
         drafter["init"] = experiment.start.revision
-    sources = [memory.content(path) for path in training_files(config)]
-    prompts = {name: memory.content(path) for name, path in evaluation_files(config).items()}
+    sources = [memory.identity(source) for source in experiment.sources]
+    prompts = {source.name: memory.identity(source) for source in experiment.evaluation_sources}
     device = machine.device_name(experiment.gpus) if experiment.gpus else "CPU"
-    tools = package_versions("torch", "triton", "transformers"), device
+    tools = _versions("torch", "triton", "transformers"), device
 
     prepare = _hash(target, config.target.thinking, sources, _set(data, PREPARE_SETTINGS))
-    generate = _hash(prepare, dtype, _set(data, exclude={"sources", "max_dropped_fraction"}))
+    writing = _set(data, exclude={"sources", "max_dropped_fraction"})
+    writing |= {"server": config.server.model} if config.server.url else {}
+    generate = _hash(prepare, dtype, writing)
     capture = _hash(generate, config.drafter.target_layers, _set(config.capture), SHARD_FORMAT)
     schedule = _set(train, ROW_SETTINGS | {"steps", "rows_per_step"}), config.peak_lr
     trained = _hash(capture, config.seed, drafter, schedule)
@@ -116,9 +139,10 @@ def _keys(experiment: Experiment, memory: "Memory") -> dict[str, str]:
     ranks = _set(config.topology), experiment.gpus
     decoding = code_hash("evaluate.py", "decoding/*.py", "drafter/serving*")
     evaluate = _hash(trained, tools, prompts, _set(config.evaluate, exclude={"sources"}), decoding)
+    checks = code_hash("validate.py", "checks/*.py"), _installed()
     card = config.target.model, code_hash("export.py", "drafter/serving*", "reporting/card*")
     return {
-        "validate": _hash(warmup, capture, ranks, config.target.model, code_hash("validate.py")),
+        "validate": _hash(warmup, capture, prompts, ranks, _set(config.target), checks),
         "warmup": warmup,
         "prepare": _hash(prepare, data.max_dropped_fraction),  # it can stop a run, not change it
         "generate": generate,
@@ -157,6 +181,14 @@ class Memory:
                 digest = hashlib.file_digest(file, xxhash.xxh3_128)
             self.known[name] = [*stamp, digest.hexdigest()]
         return self.known[name][-1]
+
+    def identity(self, source: Source) -> str:
+        return _hash(source.commit, source.paths) if source.hub else self.content(*source.files())
+
+    def listing(self, wanted: HubData) -> dict[str, Any]:
+        if str(wanted) not in self.known:
+            self.known[str(wanted)] = hub.listing(wanted)
+        return self.known[str(wanted)]
 
     def revision(self, model: str, revision: str, key: str = "target.model") -> str:
         """A branch keeps the commit that it had at first, so an upload retrains nothing unasked."""

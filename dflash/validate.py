@@ -1,167 +1,120 @@
-"""Stage validate: check packages, devices, memory and disk against the config, before any work."""
+"""Stage validate: check packages, devices, memory and disk against the config, before any work.
+
+It lists all problems at once, and imports torch only when it has seen that work elsewhere.
+"""
 
 import logging
-import os
 import platform
-import shutil
 import socket
 from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import asdict
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import psutil
 
-from dflash.data.readers import Tally, read_conversations
-from dflash.data.sources import evaluation_files, training_files
+from dflash.checks import devices, packages, target
+from dflash.checks.probe import probe_torch
 from dflash.data.spool import spool_problem
-from dflash.drafter.spec import misfits
+from dflash.data.template import Template
 from dflash.errors import UserError
 from dflash.experiment import Experiment
-from dflash.planning import package_versions
+from dflash.reading.conversations import Shapes
+from dflash.reading.reader import Tally, read_conversations
 from dflash.runtime import machine
 from dflash.runtime.stage import run_stage
 from dflash.target import store
-from dflash.target.files import TargetShape, config_file, model_folder, read_shape
+from dflash.target.files import TargetShape, config_file, model_folder, read_config, shape_of
 
 log = logging.getLogger("dflash")
 
-GIB = 2**30
+RECORDED = ("dflash-workflow", "torch", "triton", "transformers", "pyarrow", "snakemake")
 
 
 def validate(experiment: Experiment) -> dict[str, Any]:
-    """Check the machine and the target against the config, and download the target."""
-    try:
-        import torch  # noqa: F401
-    except (ImportError, OSError) as error:
-        raise UserError(
-            f"torch does not import ({error}). Run `rm -r .venv && make install`."
-        ) from None
-    model, problems = (
-        experiment.config.target.model,
-        [*device_problems(experiment), *file_problems(experiment)],
-    )
-    try:
-        if experiment.unresolved:
-            raise UserError("\n  - ".join(experiment.unresolved))
-        shape = read_shape(config_file(model, experiment.revision).parent)
-        problems += target_problems(experiment, shape)
-        problems += disk_problems(experiment, shape)
-    except UserError as error:
-        problems.append(str(error))
-    if not problems:
-        log.info("Fetching %s, unless it is here already.", model)
-        folder = model_folder(model, experiment.revision)
-        problems += weight_problems(experiment, folder)
-    if problems:
-        raise UserError("This run cannot start." + "".join(f"\n  - {p}" for p in problems))
+    """Check the machine, the data and the target against the config, and download the target."""
+    installed, cards, settings = packages.installed(), machine.cards(), experiment.config.target
+    problems = [*packages.problems(installed), *experiment.unresolved]
+    problems += [*devices.busy_problems(experiment, cards), *devices.tool_problems(experiment)]
+    problems += file_problems(experiment)
+    with _noting(problems):
+        torch = probe_torch(experiment.gpus)
+        problems += devices.gpu_problems(experiment, torch, cards)
+        config_folder = config_file(settings.model, experiment.revision).parent
+        config = read_config(config_folder, settings.trust_remote_code)
+        shape = shape_of(config)
+        problems += target.family_problems(experiment, config, shape)
+        problems += target.setting_problems(experiment, shape)
+        problems += space_problems(experiment, shape)
+        sizes = [card.bytes for card in cards[: experiment.gpus] if card.bytes]
+        memory = min(sizes, default=psutil.virtual_memory().total)
+        problems += target.fit_problems(experiment, config, memory)
+    _refuse(problems)
+    with _noting(problems):
+        log.info("Fetching %s, unless it is here already.", settings.model)
+        folder = model_folder(settings.model, experiment.revision)
+        problems += target.weight_problems(folder)
+        problems += target.weight_problems(experiment.start.folder) if experiment.start else []
+        Template(folder, settings.thinking, settings.trust_remote_code)
+    _refuse(problems)
+    environment = {
+        "host": socket.gethostname(),
+        "system": platform.platform(),
+        "cores": machine.cores(),
+        "memory": f"{psutil.virtual_memory().total / 2**30:.0f} GiB",
+        "gpus": ", ".join(card.name for card in cards[: experiment.gpus]) or "none",
+        **({"driver": cards[0].driver, "cuda": torch.cuda} if experiment.gpus and cards else {}),
+        "python": platform.python_version(),
+        **{name: installed[name].version for name in RECORDED if name in installed},
+    }
     return {
         "target": asdict(shape),
         "target_folder": str(folder),
-        "environment": environment(experiment),
+        "served": target.is_served(shape),
+        "environment": environment,
     }
 
 
-def device_problems(experiment: Experiment) -> Iterator[str]:
-    import torch
-
-    found = torch.cuda.device_count() if experiment.gpus else 0
-    if experiment.gpus and not torch.version.cuda:
-        yield (
-            f"torch {torch.__version__} is built without CUDA. Install a CUDA build, or set "
-            "`topology: {gpus: 0}` to use the CPU."
-        )
-    elif found < experiment.gpus:
-        yield (
-            f"{experiment.gpus} GPUs are wanted, and torch can use {found}. Check the driver and "
-            "CUDA_VISIBLE_DEVICES, or lower topology.gpus."
-        )
-    elif found and torch.cuda.get_device_capability() < (8, 0):
-        yield "This GPU is too old for bf16 (A100 or later). Set `topology: {gpus: 0}` for the CPU."
-    capable = found and torch.cuda.get_device_capability() >= (8, 9)
-    if experiment.config.train.fp8 and not (capable and experiment.dtype == "bfloat16"):
-        yield "FP8 training needs bfloat16, on an L40, H100 or later. Remove train.fp8."
-    if experiment.gpus and experiment.config.train.compile is False:
-        yield "Uncompiled attention runs out of memory on a GPU. Remove train.compile."
-    variable, names = ("CC", ["gcc", "clang"]) if experiment.gpus else ("CXX", ["g++"])
-    if experiment.compiles and not any(
-        map(shutil.which, [os.environ[variable]] if variable in os.environ else names)
-    ):
-        yield (
-            f"Compiling needs {names[0]}, or the compiler that {variable} names. Install it: "
-            "`apt install build-essential`."
-        )
+def file_problems(experiment: Experiment) -> list[str]:
+    """Each source's first rows. An unreadable evaluation file must not show only after training."""
+    data = experiment.config.data
+    problems: list[str] = []
+    read = partial(read_conversations, shapes=Shapes(data.columns, data.roles))
+    for source in [*experiment.sources, *experiment.evaluation_sources]:
+        with _noting(problems), closing(read(source.files()[0], id, Tally(quiet=True))) as rows:
+            next(rows)
+    return problems
 
 
-def file_problems(experiment: Experiment) -> Iterator[str]:
-    """An unreadable evaluation file should not be found only after training."""
-    config = experiment.config
-    for path in [*training_files(config), *evaluation_files(config).values()]:
-        try:
-            next(read_conversations(path, list, Tally(quiet=True)))
-        except UserError as error:
-            yield str(error)
-
-
-def target_problems(experiment: Experiment, shape: TargetShape) -> Iterator[str]:
-    config = experiment.config
-    spec = experiment.drafter_spec(shape)
-    if differences := misfits(spec, shape):
-        yield (
-            f"The drafter {config.drafter.init} does not fit the target: {'; '.join(differences)}. "
-            "Set target.model to the model that it was trained for, or remove drafter.init."
-        )
-    sizes = spec.hidden_size, spec.intermediate_size, spec.head_dim, spec.vocab_size
-    if config.train.fp8 and any(size % 16 for size in sizes):
-        yield f"FP8 needs sizes in multiples of 16, not {sizes}. Remove train.fp8."
-    if others := set(shape.layer_types) - {"full_attention", "sliding_attention"}:
-        yield (
-            f"The target has {', '.join(sorted(others))} layers, which are not supported. "
-            "Set target.model to a Llama, Mistral or Qwen3 model."
-        )
-    if config.evaluate.max_new_tokens >= shape.max_positions:
-        yield f"Lower evaluate.max_new_tokens: the target reads {shape.max_positions} tokens."
-    if config.data.max_length > shape.max_positions:
-        yield f"Lower data.max_length to {shape.max_positions}, the most that the target reads."
-
-
-def disk_problems(experiment: Experiment, shape: TargetShape) -> Iterator[str]:
-    config, token_bytes = experiment.config, experiment.state_bytes(shape)
+def space_problems(experiment: Experiment, shape: TargetShape) -> list[str]:
+    token_bytes = experiment.state_bytes(shape)
     if experiment.streams:
-        if problem := spool_problem(config, token_bytes):
-            yield problem
-    elif config.topology.mode == "cached" and not experiment.folder("capture").exists():
-        # A low estimate. Capture checks again, when the count is known.
-        tokens = config.data.self_prompts * config.data.max_new_tokens // 2
-        if problem := store.lack_of_space(experiment, tokens * token_bytes):
-            yield problem
+        problem = spool_problem(experiment.config, token_bytes)
+    else:
+        problem = store.foreseen_lack_of_space(experiment, token_bytes)
+    return [problem] if problem else []
 
 
-def weight_problems(experiment: Experiment, folder: Path) -> Iterator[str]:
-    import torch
-
-    size = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
-    memory = psutil.virtual_memory().total
-    if experiment.gpus:
-        memory = torch.cuda.get_device_properties(0).total_memory
-    if not size:
-        yield f"{folder} has no .safetensors weights. Save the target with save_pretrained."
-    elif size > memory:
-        yield (
-            f"The target's weights take {size / GIB:.0f} GiB, and a device here has "
-            f"{memory / GIB:.0f}. Use a larger device, or a smaller target."
-        )
+@contextmanager
+def _noting(problems: list[str]) -> Iterator[None]:
+    """A problem that leaves the rest of a block with nothing to check."""
+    try:
+        yield
+    except UserError as error:
+        problems.append(str(error))
+    except (ImportError, OSError) as error:
+        if getattr(error, "errno", None):
+            raise
+        problems.append(f"A package does not import ({error}). Run `pip check`.")
 
 
-def environment(experiment: Experiment) -> dict[str, Any]:
-    packages = "dflash-workflow", "torch", "triton", "transformers", "pyarrow", "snakemake"
-    return {
-        "host": socket.gethostname(),
-        "gpus": machine.gpu_names()[: experiment.gpus],
-        "cores": machine.cores(),
-        "python": platform.python_version(),
-        **package_versions(*packages),
-    }
+def _refuse(problems: list[str]) -> None:
+    # Planning and validate may both have asked the hub, and been told the same.
+    distinct = {problem.split(" (")[0]: problem for problem in problems}.values()
+    if distinct:
+        lines = (problem.replace("\n", "\n  ") for problem in distinct)
+        raise UserError("This run cannot start." + "".join(f"\n  - {line}" for line in lines))
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from dflash.config import parse_config
+from dflash.config import parse_config, read_overlay
 from dflash.errors import UserError, explain
 from dflash.experiment import Experiment
 from dflash.planning import TRAINING_CODE, code_hash, plan_experiment
@@ -26,6 +26,8 @@ class Stages:
         """`snakemake` is the Snakefile's `workflow` object."""
         self.snakemake = snakemake
         try:
+            for path in snakemake.configfiles:
+                read_overlay(Path(path))  # it refuses what Snakemake would misread
             config = parse_config(settings)
             self.saved = Path("results", config.name, "stages", "experiment.json")
             if snakemake.remote_exec:  # a cluster job keeps the keys of the machine that sent it
@@ -50,13 +52,13 @@ class Stages:
         """As a param: with a result named as the target, a missing input alone reruns nothing."""
         return self.experiment.keys[stage]
 
-    def devices(self, every_node: bool = False) -> dict[str, int | str]:
+    def devices(self, every_node: bool = False, wanted: bool = True) -> dict[str, int | str]:
         """What a stage asks of Slurm. With `mpi` the executor leaves calling srun to the stage."""
         gpus, nodes = self.experiment.gpus, self.experiment.config.topology.nodes
-        wanted: dict[str, int | str] = {"gres": f"gpu:{gpus}", "tasks_per_gpu": 0} if gpus else {}
+        asked: dict[str, int | str] = {"gres": f"gpu:{gpus}", "tasks_per_gpu": 0} if gpus else {}
         if every_node and nodes > 1:
-            wanted |= {"nodes": nodes, "tasks": nodes, "mpi": "srun"}
-        return wanted
+            asked |= {"nodes": nodes, "tasks": nodes, "mpi": "srun"}
+        return asked if wanted else {}
 
     def command(self, stage: str) -> str:
         """With this interpreter, and in place of the shell, so that signals reach the stage."""

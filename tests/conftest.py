@@ -76,3 +76,11 @@ def export(once, target):
     import trained
 
     return lambda kind: once(f"export-{kind}", lambda path: trained.train(path, target, kind))
+
+
+@pytest.fixture
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/config.json").write_text("{}")
+    (tmp_path / "a.jsonl").write_text("one")

@@ -6,34 +6,16 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from trained import STOPS, engine, requests
+from trained import engine, requests
 
 from dflash.decoding import scoring
-from dflash.decoding.engine import Engine, Reply, Request
-from dflash.decoding.proposer import Proposer
+from dflash.decoding.requests import Reply, Request
 from dflash.target.model import Target
 
 
 @pytest.fixture
 def speculative(target, export):
     return engine(target, export("dflash"))
-
-
-@pytest.mark.parametrize("family", ["llama", "qwen3", "mistral", "gpt2"])
-def test_batched_decoding_equals_transformers_one_by_one(family):
-    changes = {"sliding_window": 8} if family == "mistral" else {}
-    model = tiny.language_model(family, **changes)
-    asked = [replace(r, max_new_tokens=1 + 3 * i) for i, r in enumerate(requests(9))]
-    expected = []
-    for request in asked:
-        prompt = torch.tensor([request.prompt])
-        limit = request.max_new_tokens
-        output = model.generate(prompt, max_new_tokens=limit, eos_token_id=STOPS, pad_token_id=0)
-        expected.append(output[0, len(request.prompt) :].tolist())
-    target = Target(model, [1, 3])
-    for proposer in (None, Proposer(tiny.drafter(), target)):
-        replies = Engine(target, STOPS, proposer=proposer).decode(asked)
-        assert [reply.tokens for reply in replies] == expected
 
 
 def test_a_stop_token_inside_an_accepted_run_ends_the_reply(speculative):

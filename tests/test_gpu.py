@@ -5,8 +5,9 @@ import pytest
 import tiny
 import torch
 
-from dflash.decoding.engine import Engine, Request
+from dflash.decoding.engine import Engine
 from dflash.decoding.proposer import Proposer
+from dflash.decoding.requests import Request
 from dflash.runtime.device import open_device
 from dflash.target.model import Target
 from dflash.training.step import Trainer
@@ -37,12 +38,13 @@ def test_compiled_flex_attention_equals_dense_in_outputs_and_gradients(kind, rec
     assert max(errors.values()) < 1e-3, errors
 
 
-def test_recorded_decoding_equals_decoding_on_the_cpu():
+@pytest.mark.parametrize("family", ["llama", "qwen3_5", "gemma4"])
+def test_recorded_decoding_equals_decoding_on_the_cpu(family):
     rng = np.random.default_rng(0)
     asked = [Request(rng.integers(256, size=3 + i).tolist(), 2 + 3 * i, (i,)) for i in range(12)]
-    expected = Engine(Target(tiny.language_model()), [5]).decode(asked)
+    expected = Engine(Target(tiny.language_model(family)), [5]).decode(asked)
     device = open_device(True, 1)
-    target = Target(tiny.language_model().to(device), [1, 3])
+    target = Target(tiny.language_model(family).to(device), [1, 3])
     for proposer in (None, Proposer(tiny.drafter().to(device), target)):
         engine = Engine(target, [5], proposer=proposer)
         assert engine.recorded

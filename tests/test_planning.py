@@ -1,41 +1,22 @@
-"""The config, the cache keys, validate's checks and the choice of ranks."""
+"""The config, the cache keys, and the choice of ranks."""
 
 import os
 import re
-from dataclasses import replace
+import shutil
 from pathlib import Path
 
 import pytest
 from folders import ROOT
+from plans import config, experiment
 
-from dflash import validate
-from dflash.config import known_keys, parse_config, read_config
+from dflash.config import known_keys, read_config
 from dflash.errors import UserError
-from dflash.planning import plan_experiment
 from dflash.runtime.topology import Layout, Rates, target_layout, training_layout
-from dflash.target.files import read_shape
 
 WORK = ["prepare", "generate", "capture", "train", "evaluate"]
 
 
-@pytest.fixture(autouse=True)
-def in_a_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    Path("model").mkdir()
-    Path("model/config.json").write_text("{}")
-    Path("a.jsonl").write_text("one")
-
-
-def config(**changes):
-    base = {"name": "x", "dtype": "float32", "target": {"model": "model"}}
-    base |= {"data": {"sources": ["a.jsonl"]}, "topology": {"gpus": 0}}
-    for key, value in changes.items():
-        base[key] = base.get(key, {}) | value if isinstance(value, dict) else value
-    return parse_config(base)
-
-
-def experiment(**changes):
-    return plan_experiment(config(**changes))
+pytestmark = pytest.mark.usefixtures("in_a_folder")
 
 
 @pytest.mark.parametrize(
@@ -51,6 +32,12 @@ def experiment(**changes):
         ({"train": {"row_slots": 100}}, "multiple of 128"),
         ({"train": {"row_tokens": 128}}, "must fit in a row"),
         ({"data": {"sources": []}}, "there is no data"),
+        ({"train": {"steps": 0}}, "set drafter.init"),
+        ({"Train ": {}}, "the nearest known one is train"),
+        ({"drafter": {"full_layers": [0]}}, "exceptions to sliding_window"),
+        ({"data": {"sources": [{"repo": "a/b"}]}}, "a data set has the keys hub"),
+        ({"data": {"columns": {"ask": "q"}}}, "data.columns: should be 'messages', 'prompt'"),
+        ({"server": {"url": "http://me:secret@localhost"}}, "DFLASH_API_KEY"),
         ({"name": "../x"}, "it names a folder"),
         ({"name": "cache"}, "it names a folder"),
     ],
@@ -70,6 +57,30 @@ def test_overlays_stack_and_a_recipe_sets_the_rate():
     assert config(train={"recipe": "paper", "lr": "1e-3"}).peak_lr == 1e-3
 
 
+def test_a_config_reads_alike_however_it_was_saved():
+    text = "name: é\ntarget: {model: m}\ndata:\n  self_prompts: 3\n".replace("é", "x # é")
+    found = []
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        Path("mine.yaml").write_bytes(text.replace("\n", "\r\n").encode(encoding))
+        found.append(read_config([Path("mine.yaml")]))
+    assert found[0] == found[1] == found[2]
+    Path("mine.yaml").write_text(text + "data: {seed: 1}")
+    with pytest.raises(UserError, match="data is set again on line 5"):
+        read_config([Path("mine.yaml")])
+
+
+def test_a_warm_start_takes_its_shape_and_key_from_the_export(export):
+    shutil.copytree(export("dflash2"), "start")
+    started = experiment(drafter={"init": "start", "layers": 7})
+    drafter = started.config.drafter
+    assert (drafter.architecture, drafter.layers, drafter.target_layers) == ("dflash2", 2, [1, 3])
+    assert started.config.peak_lr < config().peak_lr
+    shutil.move("start", "results/x/drafter")
+    with pytest.raises(UserError, match="would overwrite"):
+        experiment(drafter={"init": "results/x/drafter"})
+    assert experiment(name="y", drafter={"init": "results/x/drafter"}).keys == started.keys
+
+
 def test_every_key_is_documented():
     documented = re.findall(r"^\| `([\w.]+)` \|", (ROOT / "config/README.md").read_text(), re.M)
     assert sorted(key for key in documented if not key.endswith(".yaml")) == sorted(known_keys())
@@ -80,6 +91,9 @@ def test_every_key_is_documented():
     [
         ({"target": {"thinking": True}}, "prepare"),
         ({"data": {"replies": "keep"}}, "prepare"),
+        ({"data": {"columns": {"prompt": "q"}}}, "prepare"),
+        ({"server": {"url": "http://localhost:1"}}, "generate"),
+        ({"server": {"concurrency": 3}, "train": {"recompute": True}}, None),
         ({"dtype": "bfloat16"}, "generate"),
         ({"data": {"max_new_tokens": 9}}, "generate"),
         ({"drafter": {"target_layers": [1]}}, "capture"),
@@ -127,30 +141,6 @@ def test_two_evaluation_files_cannot_share_a_name():
     Path("model/a.jsonl").write_text("two")
     with pytest.raises(UserError, match="both be reported as a"):
         experiment(evaluate={"sources": ["a.jsonl", "model/*.jsonl"]})
-
-
-def test_validate_lists_every_problem(target_folder, monkeypatch):
-    monkeypatch.setenv("CC", "no-such-compiler")
-    changes = {"topology": {"gpus": 64, "spool_dir": "gone"}, "train": {"compile": False}}
-    with pytest.raises(UserError) as caught:
-        validate.validate(experiment(target={"model": str(target_folder)}, **changes))
-    for remedy in (
-        "gpus",
-        "train.compile",
-        "build-essential",
-        "data.max_length",
-        "spool_dir",
-        "JSONL",
-    ):
-        assert remedy in str(caught.value)
-
-
-def test_validate_refuses_recurrent_layers_and_states_beyond_the_disk(target_folder):
-    shape = read_shape(target_folder)
-    huge = experiment(data={"self_prompts": 10**12, "max_length": 99}, topology={"mode": "cached"})
-    assert "topology.mode to streaming" in next(validate.disk_problems(huge, shape))
-    hybrid = replace(shape, layer_types=["linear_attention"])
-    assert "linear_attention" in next(validate.target_problems(huge, hybrid))
 
 
 @pytest.mark.parametrize(

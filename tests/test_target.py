@@ -3,31 +3,22 @@
 import pytest
 import tiny
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from dflash.errors import UserError
 from dflash.target.capturing import Capturer
-from dflash.target.files import read_shape
+from dflash.target.files import read_config, shape_of
 from dflash.target.model import Target
 from dflash.target.tables import load_tables
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3", "mistral", "gpt2"])
-def test_captured_states_are_the_outputs_of_the_tapped_layers(family):
-    changes = {"sliding_window": 8} if family == "mistral" else {}
-    model, documents = tiny.language_model(family, **changes), tiny.documents([9, 30, 17])
-    expected, hooked = [], []
-    layers = model.transformer.h if family == "gpt2" else model.model.layers
-    hook = layers[3].register_forward_hook(lambda _, __, output: hooked.append(output[0]))
+def test_captured_states_equal_a_hook_on_the_tapped_layer():
+    model, (document,), hooked = tiny.language_model(), tiny.documents([9]), []
+    model.model.layers[3].register_forward_hook(lambda _, __, output: hooked.append(output[0]))
     with torch.no_grad():
-        for document in documents:
-            ids = torch.from_numpy(document.tokens)[None].long()
-            hidden = model(ids, output_hidden_states=True).hidden_states
-            expected.append(torch.cat([hidden[1 + 1], hidden[3 + 1]], -1)[0])
-    hook.remove()
-    states = Capturer(Target(model, [1, 3])).states(documents)
-    torch.testing.assert_close(states, torch.cat(expected), atol=1e-4, rtol=1e-4)
-    torch.testing.assert_close(states[:, 64:], torch.cat(hooked), atol=1e-4, rtol=1e-4)
+        model(torch.from_numpy(document.tokens)[None].long())
+    states = Capturer(Target(model, [1, 3])).states([document])
+    torch.testing.assert_close(states[:, 64:], hooked[0], atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("value", [0.0, float("nan"), float("inf")])
@@ -43,7 +34,9 @@ def test_zero_or_non_finite_states_are_refused(value, tmp_path):
 def test_tables_equal_the_targets(family, tied, tmp_path):
     model = tiny.language_model(family, tie_word_embeddings=tied)
     model.save_pretrained(tmp_path, max_shard_size="200KB")
-    tables = load_tables(tmp_path, read_shape(tmp_path).tied_head, tiny.CPU, torch.float32)
+    tables = load_tables(
+        tmp_path, shape_of(read_config(tmp_path)).tied_head, tiny.CPU, torch.float32
+    )
     assert torch.equal(tables.embedding, model.get_input_embeddings().weight)
     assert torch.equal(tables.head, model.get_output_embeddings().weight)
 
@@ -60,3 +53,19 @@ def test_a_missing_untied_head_is_an_error(tmp_path):
     save_file({"model.embed_tokens.weight": torch.ones(2, 2)}, tmp_path / "model.safetensors")
     with pytest.raises(UserError, match="lm_head"):
         load_tables(tmp_path, False, tiny.CPU, torch.float32)
+
+
+def test_a_layer_that_goes_round_our_cache_is_refused():
+    model = tiny.language_model()
+    model.model.layers[2].self_attn.forward = lambda hidden_states, **_: (hidden_states, None)
+    with pytest.raises(UserError, match="not supported"):
+        Target(model)
+
+
+def test_missing_weights_are_not_left_random(tmp_path):
+    tiny.save_target(tmp_path)
+    weights = load_file(tmp_path / "model.safetensors")
+    del weights["model.layers.2.mlp.up_proj.weight"]
+    save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
+    with pytest.raises(UserError, match=r"layers\.2\.mlp\.up_proj"):
+        Target.load(tmp_path, tiny.CPU, torch.float32)

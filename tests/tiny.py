@@ -3,7 +3,12 @@
 import numpy as np
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 
 from dflash.data.batches import Batcher
 from dflash.data.shards import Document
@@ -35,6 +40,49 @@ def tokenizer(template=TEMPLATE):
     )
 
 
+HYBRID = {
+    "layer_types": ["linear_attention", "linear_attention", "full_attention"] * 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "partial_rotary_factor": 0.5,
+        "mrope_section": [2, 1, 1],
+        "mrope_interleaved": True,
+    },
+}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+WINDOWS = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"] * 3}
+VISION = {"hidden_size": 16, "intermediate_size": 16, "patch_size": 4}
+FAMILIES = {
+    "llama": {},
+    "mistral": {"sliding_window": 8},
+    "qwen3": {},
+    "qwen3_moe": EXPERTS,
+    "qwen3_5": HYBRID,
+    "qwen3_5_moe": HYBRID | EXPERTS | {"shared_expert_intermediate_size": 32},
+    "gemma4": WINDOWS
+    | {
+        "global_head_dim": 32,
+        "num_kv_shared_layers": 2,
+        "vocab_size_per_layer_input": VOCABULARY,
+        "hidden_size_per_layer_input": 8,
+        "final_logit_softcapping": 30.0,
+        "pad_token_id": 263,
+    },
+    "gpt_oss": WINDOWS | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "gpt2": {},
+}
+WRAPPERS = {  # the other towers of multimodal families
+    "qwen3_5": {"vision_config": VISION | {"depth": 1, "num_heads": 2, "out_hidden_size": 64}},
+    "gemma4": {"vision_config": None, "audio_config": None},
+}
+WRAPPERS["qwen3_5_moe"] = WRAPPERS["qwen3_5"]
+
+
 def language_model(family="llama", **changes):
     torch.manual_seed(0)
     settings = {
@@ -51,15 +99,25 @@ def language_model(family="llama", **changes):
         "eos_token_id": STOP,
         "tie_word_embeddings": False,
     }
+    settings |= FAMILIES.get(family, {}) | changes
     if family == "gpt2":
         del settings["head_dim"], settings["num_key_value_heads"]
-    return AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(family, **settings | changes)
-    ).eval()
+    if family in WRAPPERS:
+        outer = WRAPPERS[family] | {"tie_word_embeddings": False, "initializer_range": 0.08}
+        config = AutoConfig.for_model(family, text_config=settings, **outer)
+        model = AutoModelForImageTextToText.from_config(config)
+    else:
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings))
+    for name, weight in model.named_parameters():  # so that these matter
+        if name.endswith("sinks"):
+            torch.nn.init.normal_(weight, 1.0, 2.0)
+        elif name.endswith("A_log"):
+            torch.nn.init.normal_(weight, -3.0, 1.0)
+    return model.eval()
 
 
-def save_target(folder):
-    language_model().save_pretrained(folder)
+def save_target(folder, family="llama"):
+    language_model(family).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return folder
 

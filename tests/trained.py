@@ -7,8 +7,9 @@ import tiny
 import torch
 
 from dflash.data.shards import Document
-from dflash.decoding.engine import Engine, Request
+from dflash.decoding.engine import Engine
 from dflash.decoding.proposer import Proposer
+from dflash.decoding.requests import Request
 from dflash.drafter.model import Drafter
 from dflash.drafter.serving import load_drafter, save_drafter
 from dflash.target.capturing import Capturer

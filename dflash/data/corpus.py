@@ -26,7 +26,7 @@ class Corpus(Shards):
 
 
 class Digest:
-    """A hash of documents' tokens and masks, and of nothing else."""
+    """A hash of documents' tokens and masks, with any turns that are still to be asked."""
 
     def __init__(self) -> None:
         self._hash = xxhash.xxh3_128()
@@ -34,6 +34,7 @@ class Digest:
     def add(self, document: Document) -> None:
         self._hash.update(len(document.tokens).to_bytes(8, "little"))
         self._hash.update(document.tokens.tobytes() + document.supervised.tobytes())
+        self._hash.update(document.conversation.encode())
 
     def __str__(self) -> str:
         return self._hash.hexdigest()

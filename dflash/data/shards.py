@@ -27,6 +27,7 @@ SCHEMA = pa.schema(
         ("validation", pa.bool_()),
         ("states", pa.large_binary()),
         ("checksum", pa.uint64()),
+        ("conversation", pa.large_string()),
     ]
 )
 
@@ -37,12 +38,14 @@ class Document:
     supervised: np.ndarray  # bool [length]: the target wrote this token, or would have
     validation: bool = False
     states: np.ndarray | None = None  # uint8 [length, bytes of a token's tapped states]
+    conversation: str = ""  # as JSON, if this is its first prompt and more turns are to follow
 
     def checksum(self) -> int:
         digest = xxhash.xxh3_64(bytes([self.validation]))
         for array in (self.tokens, self.supervised, self.states):
             if array is not None:
                 digest.update(np.ascontiguousarray(array).data)
+        digest.update(self.conversation.encode())
         return digest.intdigest()
 
 
@@ -63,6 +66,7 @@ def write_shard(
         [document.validation for document in documents],
         pa.Array.from_buffers(pa.large_binary(), len(documents), buffers),
         checksums,
+        [document.conversation for document in documents],
     ]
     schema = SCHEMA.with_metadata({"version": str(VERSION), "dtype": dtype})
     # States can be captured again, so after a power cut the checksums are enough.
@@ -88,6 +92,7 @@ class Shard:
             self._state_offsets = np.frombuffer(ends, np.int64)
             self._states = np.frombuffer(states or b"", np.uint8)
             self.validation = np.array(batch["validation"].to_pylist(), bool)
+            self._conversations = batch["conversation"] if batch.num_columns > 5 else None
         except (pa.ArrowException, OSError, ValueError, LookupError, TypeError) as error:
             # Arrow's complaints of the content have no errno. The system's, such as a lack of
             # memory or of permission, are no reason to replace the file.
@@ -113,7 +118,10 @@ class Shard:
         except ValueError as error:
             raise Damaged(self.path, str(error)) from None
         validation = bool(self.validation[index])
-        document = Document(self._tokens[span], self._supervised[span], validation, states)
+        rest = self._conversations[index].as_py() if self._conversations else ""
+        document = Document(
+            self._tokens[span], self._supervised[span], validation, states, rest or ""
+        )
         if document.checksum() != self._checksums[index]:
             raise Damaged(self.path, f"conversation {index} does not match its checksum")
         return document

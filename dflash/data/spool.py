@@ -48,11 +48,11 @@ def spool_problem(config: Config, token_bytes: int) -> str | None:
         spool_slots(config, token_bytes) * row_bytes(config, token_bytes),
     )
     if not home.is_dir() or not os.access(home, os.W_OK):
-        return f"The spool cannot be written in {home}. Create it, or set topology.spool_dir."
+        return f"The spool cannot be written. Run `mkdir -p {home}`, or set topology.spool_dir."
     if needed > (free := shutil.disk_usage(home).free):
         return (
             f"The spool may take {needed / 2**30:.1f} GiB, and {home} has {free / 2**30:.1f} free. "
-            "Lower topology.spool_gib, or set topology.spool_dir."
+            f"Set `topology: {{spool_gib: {free / 2**31:.2g}}}`, or another topology.spool_dir."
         )
     return None
 

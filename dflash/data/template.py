@@ -1,94 +1,167 @@
 """The target's own chat template and tokenizer. Every stage renders text through this class."""
 
-import os
+import json
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jinja2 import TemplateError
 
-from dflash.data.conversations import Message, Unusable
 from dflash.errors import UserError
+from dflash.experiment import Experiment
+from dflash.reading.conversations import Conversation, Message
+from dflash.reading.values import Unusable
 from dflash.runtime.files import read_json
+
+# For a target without a template: the turns are lines of one text, and a reply ends it.
+NO_TEMPLATE = (
+    "{{ start }}{% for m in messages %}{{ m.content }}"
+    "{% if m.role == 'assistant' %}{{ eos_token }}"
+    "{% elif not loop.last and not m.content[-1:].isspace() %}{{ '\\n' }}{% endif %}{% endfor %}"
+)
+MARK = "TEXTGOESHERE"
 
 
 class Template:
-    def __init__(self, folder: Path, thinking: bool) -> None:
+    def __init__(self, folder: Path, thinking: bool, trusted: bool = False) -> None:
         from transformers import AutoTokenizer
 
-        self.tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        self.thinking = thinking
-        if not self.tokenizer.chat_template:
+        try:
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
+            if not self.encode("text"):
+                raise ValueError("it has no vocabulary")
+        except Exception as error:  # each tokenizer library has its own
             raise UserError(
-                f"The tokenizer in {folder} has no chat template. Set target.model to the "
-                "instruction-tuned variant, or add a chat_template.jinja to a local copy."
-            )
+                f"The tokenizer in {folder} does not load ({str(error).strip()[:200]}). Copy the "
+                "target's tokenizer files there; if it has code, set target.trust_remote_code."
+            ) from None
+        self.thinking, self.chats = thinking, bool(self.tokenizer.chat_template)
+        adds_start = self.tokenizer("text")["input_ids"][0] == self.tokenizer.bos_token_id
+        self.start = self.tokenizer.bos_token if adds_start else ""  # of any text that it encodes
         self.stop_tokens = {self.tokenizer.eos_token_id} - {None}
         for path in (folder / "config.json", folder / "generation_config.json"):
-            listed = read_json(path).get("eos_token_id") if path.exists() else None
+            config = read_json(path) if path.exists() else {}
+            listed = (config | (config.get("text_config") or {})).get("eos_token_id")
             self.stop_tokens |= set(listed if isinstance(listed, list) else [listed]) - {None}
+        self.stop_texts = {self.spell([token]) for token in self.stop_tokens} - {""}
+        self.special = {i for i, t in self.tokenizer.added_tokens_decoder.items() if t.special}
 
-    def prompt(self, messages: list[Message]) -> list[int]:
-        """The tokens from which the target answers the last user turn."""
-        last = max(i for i, message in enumerate(messages) if message["role"] == "user")
-        return self.encode(self._render(messages[: last + 1], open_reply=True))
+    @classmethod
+    def of(cls, experiment: Experiment) -> "Template":
+        target = experiment.config.target
+        return cls(experiment.target_folder, target.thinking, target.trust_remote_code)
 
-    def transcript(self, messages: list[Message]) -> tuple[np.ndarray, np.ndarray]:
-        """A conversation's tokens, and which of them the target would have generated."""
-        text = self._render(messages, open_reply=False)
-        encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
-        tokens = np.array(encoded["input_ids"], np.int32)
-        ends = np.array([end for _, end in encoded["offset_mapping"]])
-        is_stop = np.isin(tokens, list(self.stop_tokens))
-        supervised, done = np.zeros(len(tokens), bool), 0
-        for turn in (i for i, message in enumerate(messages) if message["role"] == "assistant"):
-            before = self._render(messages[:turn], open_reply=True)
-            shared = len(os.path.commonprefix([before, text]))  # noqa: RUF071 (these are not paths)
-            first = int(np.searchsorted(ends, shared, "right"))
-            if first < done:
-                raise Unusable("template rewrites earlier turns")
-            stops = np.flatnonzero(is_stop[first:])
-            if len(stops):
-                done = first + stops[0] + 1
-            else:
-                through = self._render(messages[: turn + 1], open_reply=False)
-                done = int(np.searchsorted(ends, len(through), "right"))
-            supervised[first:done] = True
-        return tokens[:done], supervised[:done]
+    def render(self, conversation: Conversation, open_reply: bool = True) -> str:
+        if conversation.plain and self.chats:
+            advice = "for a chat model it can be a prompt: set `columns: {prompt: text}` under data"
+            raise Unusable("plain text", advice)
+        messages = conversation.messages
+        uses_tools = any(m["role"] == "tool" or "tool_calls" in m for m in messages)
+        if (uses_tools or conversation.tools) and self._tool_arguments is None:
+            raise Unusable("uses tools", "the target's chat template would leave them out")
+        as_text = uses_tools and self._tool_arguments == "text"
+        return self._apply(
+            [_spelled_out(m, as_text) for m in messages], conversation.tools, open_reply
+        )
+
+    def prompt(self, conversation: Conversation) -> list[int]:
+        """The tokens from which the target answers the conversation as it stands."""
+        return self.encode(self.render(conversation))
 
     def user_turn(self, opener: str) -> list[int]:
         """The tokens from which the target goes on writing a user's message."""
-        return self.encode(self._around_user_text()[0] + opener)
+        before, _ = self._around("user")
+        return self.encode(before + opener) or [min(self.stop_tokens)]
 
     def user_stop_tokens(self) -> set[int]:
-        closing = set(self.encode(self._around_user_text()[1])[:1])
+        closing = set(self.encode(self._around("user")[1])[:1])
         return self.stop_tokens | (closing & set(self.tokenizer.added_tokens_decoder))
+
+    @cached_property
+    def end_of_reply(self) -> list[int]:
+        """The stop token with which the template closes a reply, if it has one."""
+        closing = self.encode(self._around("assistant")[1])
+        return [token for token in closing if token in self.stop_tokens][:1]
+
+    def spoken(self, reply: list[int]) -> str:
+        """A reply as later turns show it: without its reasoning and its markers."""
+        body = reply[:-1] if reply and reply[-1] in self.stop_tokens else reply
+        start = max((i + 1 for i, token in enumerate(body) if token in self.special), default=0)
+        _, thought, text = self.spell(body[start:]).rpartition("</think>")
+        return text.lstrip() if thought else text
 
     def spare_token(self, used: np.ndarray) -> int | None:
         """A token for the mask: one with a row of its own, no duty, and no use in the data."""
         tokenizer = self.tokenizer
         duties = {tokenizer.bos_token_id, tokenizer.pad_token_id, tokenizer.unk_token_id}
-        special = {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
         unused = set(np.flatnonzero(~used[: len(tokenizer)]).tolist()) - duties - self.stop_tokens
-        return max(unused & special or unused, default=None)
+        return max(unused & self.special or unused, default=None)
 
     def encode(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
     def decode(self, tokens: list[int]) -> str:
+        """For people: without special tokens."""
         return self.tokenizer.decode(tokens, skip_special_tokens=True)
 
-    def _around_user_text(self) -> list[str]:
-        marker = "USER-TEXT-HERE"
-        return self._render([{"role": "user", "content": marker}], open_reply=True).split(marker)
+    def spell(self, tokens: list[int]) -> str:
+        """Exactly, special tokens too."""
+        return self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
 
-    def _render(self, messages: list[Message], open_reply: bool) -> str:
+    @cached_property
+    def _tool_arguments(self) -> str | None:
+        """How the template takes a call's arguments, found by trial; None if it ignores tools."""
+        schema = {"type": "object", "properties": {"a": {"type": "string", "description": "a"}}}
+        function = {"name": "f", "description": f"{MARK}tool", "parameters": schema}
+        call = {"name": "f", "arguments": {"a": f"{MARK}call"}}
+        messages: list[Message] = [
+            {"role": "user", "content": "a"},
+            {
+                "role": "assistant",
+                "content": "",
+                "tool_calls": [{"id": "c00000000", "type": "function", "function": call}],
+            },
+            {"role": "tool", "content": f"{MARK}result", "tool_call_id": "c00000000"},
+        ]
+        for form in ("object", "text"):
+            try:
+                spelled = [_spelled_out(message, form == "text") for message in messages]
+                text = self._apply(spelled, [{"type": "function", "function": function}], True)
+            except Unusable:
+                continue
+            whole = all(MARK + part in text for part in ("tool", "call", "result"))
+            if whole and f"'{MARK}call'" not in text:  # or it printed a Python object
+                return form
+        return None
+
+    def _around(self, role: str) -> tuple[str, str]:
+        asked = [] if role == "user" else [{"role": "user", "content": "a"}]
+        text = self._apply([*asked, {"role": role, "content": MARK}], [], role == "user")
+        before, _, after = text.partition(MARK)
+        return before, after
+
+    def _apply(self, messages: list[Message], tools: list[Any], open_reply: bool) -> str:
+        fallback = {} if self.chats else {"chat_template": NO_TEMPLATE, "start": self.start}
         try:
             return self.tokenizer.apply_chat_template(
                 messages,
+                tools=tools or None,
                 tokenize=False,
                 add_generation_prompt=open_reply,
                 enable_thinking=self.thinking,
+                **fallback,
             )
-        except TemplateError as error:
-            raise Unusable("refused by the chat template", str(error)) from None
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise Unusable("refused by the chat template", str(error)[:200]) from None
+
+
+def _spelled_out(message: Message, arguments_as_text: bool) -> Message:
+    if reasoning := message.get("reasoning_content"):  # templates differ in its name
+        message = message | {"reasoning": reasoning, "thinking": reasoning}
+    if arguments_as_text and "tool_calls" in message:
+        calls = []
+        for call in message["tool_calls"]:
+            text = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+            calls.append(call | {"function": call["function"] | {"arguments": text}})
+        message = message | {"tool_calls": calls}
+    return message

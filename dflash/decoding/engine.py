@@ -15,27 +15,15 @@ import torch
 from torch import Tensor
 
 from dflash.decoding import graphs
-from dflash.decoding.cache import Cache, Extend, Prefill
 from dflash.decoding.proposer import Proposer
+from dflash.decoding.requests import Reply, Request
 from dflash.runtime.device import free_bytes, synchronize
+from dflash.target.cache import Cache, Extend, Prefill
 from dflash.target.model import Target
 from dflash.target.padding import pad, token_budget
 
 MAX_ROWS = {"cpu": 256, "cuda": 4096}  # larger batches are no faster
 SHRINK_AT = 0.8  # finished rows leave the batch when only this share is still going
-
-
-@dataclass(frozen=True)
-class Request:
-    prompt: Sequence[int]
-    max_new_tokens: int
-    seed: tuple[int, ...] = (0,)  # a sampled reply follows from this, whatever its batch
-
-
-@dataclass(frozen=True)
-class Reply:
-    tokens: list[int]  # with the stop token, if one came
-    commits: list[int]  # tokens committed by each check; the prefill's one is not among them
 
 
 @dataclass
@@ -84,7 +72,7 @@ class Engine:
         return [replies[i] for i in range(len(requests))]
 
     def rows_that_fit(self, length: int) -> int:
-        cache = (length + self.block) * self.target.cache_bytes_per_token
+        cache = self.target.cache_bytes(length + self.block)
         logits = self.block * len(self.is_stop) * (12 if self.temperature else 4)
         most = MAX_ROWS[self.device.type] // max(1, self.block // 4)
         return max(1, min(most, free_bytes(self.device) // 2 // (cache + logits)))
@@ -115,10 +103,10 @@ class Engine:
         anchor = rows.anchor[:, None]
         positions = anchor + torch.arange(self.block, device=self.device)
         block = rows.tokens.gather(1, anchor)
-        drafter_cache = Extend(caches[1], positions)
+        target_cache, drafter_cache = (Extend(cache, positions) for cache in caches)
         if self.proposer:
             block = self.proposer.propose(block, drafter_cache)
-        hidden, tapped = self.target.forward(block, positions, Extend(caches[0], positions))
+        hidden, tapped = self.target.forward(block, positions, target_cache)
         if self.proposer:
             self.proposer.remember(tapped, positions, drafter_cache)
         chosen = self._choose(hidden, rows.draws.gather(1, positions))
@@ -128,6 +116,7 @@ class Engine:
         rows.tokens.scatter_(1, positions + 1, chosen)
         rows.commits.scatter_(1, anchor, count[:, None])
         rows.anchor += count
+        target_cache.commit(count)
 
     def _prefill(self, rows: Rows, caches: tuple[Cache, Cache], lengths: list[int]) -> None:
         """Read the prompts, longest first, and commit each one's first token."""
@@ -137,7 +126,7 @@ class Engine:
             part = rows.take(slice(first, first + max(1, token_budget(self.device) // width)))
             positions = torch.arange(width, device=self.device)[None]
             hidden, tapped = self.target.forward(
-                part.tokens[:, :width], positions, Prefill(caches[0], first)
+                part.tokens[:, :width], positions, Prefill(caches[0], first, part.anchor + 1)
             )
             if self.proposer:
                 self.proposer.remember(tapped, positions, Prefill(caches[1], first))

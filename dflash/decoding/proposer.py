@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dflash.decoding.cache import Extend, Prefill
 from dflash.drafter.model import Drafter
+from dflash.target.cache import Extend, Prefill, Rule
 from dflash.target.model import Target
 
 
@@ -32,7 +32,9 @@ class Proposer:
         rope = self.drafter.rope(cache.positions)
         places = torch.arange(spec.block_size, device=x.device) if spec.dflash2 else None
         for index, reach in enumerate(spec.reaches):
-            attend = partial(cache.attend, index, window=reach.window, causal=reach.causal)
+            attend = partial(
+                cache.attend, index, rule=Rule(window=reach.window, causal=reach.causal)
+            )
             x = self.drafter.layers[index](x, None, rope, attend, places)
         drafts = self.drafter.choose(self.drafter.norm(x[:, 1:]), self.target.head, anchors[:, 0])
         return torch.cat([anchors, drafts], 1)

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from dflash.decoding.cache import Prefill
-from dflash.decoding.engine import Reply
+from dflash.decoding.requests import Reply
+from dflash.target.cache import Prefill
 from dflash.target.model import Target
 
 # Two logits tie if they differ by less than this share of the largest one's size. A single rounding

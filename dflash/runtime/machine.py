@@ -2,41 +2,51 @@
 
 import os
 import subprocess
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
 
-def gpu_ids() -> list[str]:
-    """The NVIDIA GPUs that this process may use, as CUDA_VISIBLE_DEVICES names them."""
-    return list(_visible_gpus())
-
-
-def gpu_names() -> list[str]:
-    return list(_visible_gpus().values())
-
-
-def device_name(gpus: int) -> str:
-    return next(iter(gpu_names()), "a GPU") if gpus else f"{cores()} CPU cores"
+@dataclass(frozen=True)
+class Card:
+    id: str  # as CUDA_VISIBLE_DEVICES names it
+    name: str
+    driver: str = "0"
+    bytes: int = 0  # 0 if it is not known
+    used_bytes: int = 0
 
 
 @cache
-def _visible_gpus() -> dict[str, str]:
-    query = ["nvidia-smi", "--query-gpu=index,uuid,name", "--format=csv,noheader"]
+def cards() -> list[Card]:
+    """The NVIDIA GPUs that this process may use."""
+    fields = "index,uuid,driver_version,memory.total,memory.used,name"
+    query = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader,nounits"]
     try:
         listing = subprocess.run(query, capture_output=True, text=True, check=True, timeout=60)
     except (OSError, subprocess.SubprocessError):
-        return {}
-    cards = [line.split(", ", 2) for line in listing.stdout.splitlines()]
-    wanted = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if wanted is None:
-        return {index: name for index, _, name in cards}
-    visible = {}
+        return []
+    by_uuid = {}
+    for line in listing.stdout.splitlines():
+        if len(values := line.split(", ", 5)) == 6:
+            index, uuid, driver, *mib, name = values
+            by_uuid[uuid] = Card(
+                index, name, driver, *(int(x) << 20 if x.isdigit() else 0 for x in mib)
+            )
+    if (wanted := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return list(by_uuid.values())
+    visible = []
     for entry in filter(None, wanted.replace(" ", "").split(",")):
-        names = [name for index, uuid, name in cards if entry == index or uuid.startswith(entry)]
-        if not names and not entry.startswith("MIG-"):
+        named = [
+            card for uuid, card in by_uuid.items() if entry == card.id or uuid.startswith(entry)
+        ]
+        if not named and not entry.startswith("MIG-"):
             break  # as CUDA does, at the first entry that it does not know
-        visible[entry] = names[0] if names else "MIG instance"
+        visible.append(replace(named[0], id=entry) if named else Card(entry, "MIG instance"))
     return visible
+
+
+def device_name(gpus: int) -> str:
+    return next((card.name for card in cards()), "a GPU") if gpus else f"{cores()} CPU cores"
 
 
 def cores() -> int:

@@ -121,7 +121,9 @@ def _set_up(rank: Rank) -> None:
     logger = logging.getLogger("dflash")
     logger.setLevel(logging.INFO)
     logger.addHandler(logging.FileHandler(rank.job.messages_file(rank.number), encoding="utf-8"))
-    if rank.job.layout.gpus and (gpus := machine.gpu_ids()[: rank.job.layout.gpus]):
+    if rank.job.layout.gpus and (
+        gpus := [card.id for card in machine.cards()[: rank.job.layout.gpus]]
+    ):
         # Compiled graphs name their device. So each rank's GPU is its cuda:0, as in warmup.
         own = rank.place % len(gpus)
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[own:] + gpus[:own])

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from dflash.data.shards import Document, shard_path, write_shard
 from dflash.data.states import encode
-from dflash.decoding.cache import Prefill
 from dflash.drafter.spec import choose_taps
 from dflash.errors import UserError
 from dflash.experiment import Experiment
@@ -21,6 +20,7 @@ from dflash.runtime import compiling
 from dflash.runtime.device import open_device, synchronize
 from dflash.runtime.rank import Rank
 from dflash.target import packing, store
+from dflash.target.cache import Prefill
 from dflash.target.model import Target
 from dflash.target.padding import pad, token_budget
 
@@ -58,11 +58,7 @@ class Capturer:
     @classmethod
     def of(cls, experiment: Experiment, device: torch.device) -> "Capturer":
         taps = choose_taps(experiment.config.drafter, experiment.target_shape.layers)
-        dtype = getattr(torch, experiment.dtype)
-        return cls(
-            Target.load(experiment.target_folder, device, dtype, taps),
-            experiment.config.capture.fp8,
-        )
+        return cls(Target.of(experiment, device, taps), experiment.config.capture.fp8)
 
     @classmethod
     def of_rank(cls, rank: Rank) -> "Capturer":

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from dflash.errors import UserError
+from dflash.errors import UserError, hub_failure
 from dflash.runtime.files import user_path
 
-PATTERNS = ["*.json", "*.safetensors", "*.jinja", "*.model", "*.txt"]
+PATTERNS = ["*.json", "*.safetensors", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.py"]
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ def config_file(model: str, revision: str, key: str = "target.model") -> Path:
     try:
         return Path(hf_hub_download(model, "config.json", revision=revision))
     except Exception as error:  # the hub client passes on those of several libraries
-        raise _unreachable(key, model, revision, error) from None
+        raise hub_failure(f"{key}: {model} is not a folder, and", revision, error) from None
 
 
 def model_folder(model: str, revision: str, key: str = "target.model") -> Path:
@@ -57,41 +58,65 @@ def model_folder(model: str, revision: str, key: str = "target.model") -> Path:
             model, revision=revision, allow_patterns=PATTERNS, ignore_patterns="*/*"
         )
     except Exception as error:
-        raise _unreachable(key, model, revision, error) from None
+        raise hub_failure(f"{key}: {model} is not a folder, and", revision, error) from None
     return Path(folder)
 
 
-def read_shape(folder: Path) -> TargetShape:
+def read_config(folder: Path, trusted: bool = False) -> Any:
     from transformers import AutoConfig
 
     try:
-        outer = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        text = outer.get_text_config()
-        heads = text.num_attention_heads
+        return AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
+    except Exception as error:  # transformers checks configs with errors of many kinds
+        advice = (
+            "It brings its own code. Read that, and then set `target: {trust_remote_code: true}`."
+            if "trust_remote_code" in str(error)
+            else "If the model is new, run `pip install -U 'transformers<5.28'`."
+        )
+        cause = str(error).strip().split("\n")[0][:200]
+        raise UserError(
+            f"transformers cannot read {folder / 'config.json'} ({cause}). {advice}"
+        ) from None
+
+
+def shape_of(config: Any) -> TargetShape:
+    try:
+        text = config.get_text_config()
+        first = layer_config(text, 0)
+        heads = first.num_attention_heads
         return TargetShape(
             model_type=text.model_type,
             layers=text.num_hidden_layers,
             layer_types=sorted(set(getattr(text, "layer_types", None) or ["full_attention"])),
             hidden_size=text.hidden_size,
-            intermediate_size=getattr(text, "intermediate_size", None) or 3 * text.hidden_size,
+            intermediate_size=getattr(first, "intermediate_size", None) or 3 * text.hidden_size,
             heads=heads,
-            kv_heads=getattr(text, "num_key_value_heads", None) or heads,
-            head_dim=getattr(text, "head_dim", None) or text.hidden_size // heads,
+            kv_heads=getattr(first, "num_key_value_heads", None) or heads,
+            head_dim=getattr(first, "head_dim", None) or text.hidden_size // heads,
             vocab_size=text.vocab_size,
             max_positions=text.max_position_embeddings,
-            tied_head=any(getattr(c, "tie_word_embeddings", False) for c in (outer, text)),
+            tied_head=any(getattr(c, "tie_word_embeddings", False) for c in (config, text)),
         )
-    except (OSError, ValueError, AttributeError) as error:
+    except (ValueError, AttributeError) as error:
         raise UserError(
-            f"transformers cannot read {folder / 'config.json'} as a language model: {error}\n"
-            "Set target.model to a decoder-only model that transformers supports."
+            f"The target is not a language model with attention ({error}). Set target.model to a "
+            "decoder-only one."
         ) from None
 
 
-def _unreachable(key: str, model: str, revision: str, error: Exception) -> UserError:
-    cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
-    return UserError(
-        f"{key}: {model} is not a folder, and the hub did not give its revision "
-        f"{revision} ({cause}). Check the name and the network; for a gated or private model, "
-        "accept its terms and run `hf auth login`."
+def layer_config(text: Any, layer: int) -> Any:
+    """In some models, such as Gemma 4, the layers' heads differ."""
+    return text.per_layer_config[layer] if getattr(text, "is_heterogeneous", False) else text
+
+
+def model_class(config: Any) -> Any:
+    """The transformers class that gives the model with its head."""
+    from transformers import (
+        MODEL_FOR_CAUSAL_LM_MAPPING,
+        AutoModelForCausalLM,
+        AutoModelForImageTextToText,
     )
+
+    wrapped = config.get_text_config() is not config and not hasattr(config, "auto_map")
+    known = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+    return AutoModelForImageTextToText if wrapped and not known else AutoModelForCausalLM

@@ -1,37 +1,30 @@
-"""The target's forward pass: transformers' own layers, with our attention and cache.
-
-Attention is plugged in through transformers' attention interface, so nothing here depends on its
-cache classes, which change between releases.
-"""
+"""The target's forward pass: transformers' own layers, with our attention and cache."""
 
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AutoModelForCausalLM
 from transformers.utils import logging as transformers_logging
 
+from dflash.drafter.loss import soft_cap
 from dflash.errors import UserError
+from dflash.experiment import Experiment
+from dflash.target import interface
+from dflash.target.cache import Cache, Prefill
+from dflash.target.files import model_class, read_config
+from dflash.target.interface import Mixer
+from dflash.target.recurrent import State
 from dflash.target.repacking import frozen_linear, repack
 from dflash.target.tables import Tables
-
-ATTENTION = "preallocated"  # transformers takes any name with "flash" in it for FlashAttention
-
-
-class Attention(Protocol):
-    def attend(
-        self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None
-    ) -> Tensor: ...
 
 
 class Target:
     def __init__(self, model: Any, taps: Sequence[int] = ()) -> None:
         """Take over a transformers causal LM. `taps` are the layers whose outputs are context."""
-        AttentionInterface.register(ATTENTION, _attention)
-        model.set_attn_implementation(ATTENTION)
+        interface.plug_in(model)
         self.config = model.config.get_text_config()
         self.decoder = model.eval().requires_grad_(False).get_decoder()
         self.tables = Tables(
@@ -46,51 +39,77 @@ class Target:
             for module in self.decoder.children()
             if isinstance(module, nn.ModuleList) and len(module) == self.config.num_hidden_layers
         )
+        # What each layer stores of one token. One that went round our cache would decode nonsense.
+        self.sample = Cache(rows=1, length=1)
+        token = torch.zeros(1, 1, dtype=torch.long, device=self.device)
+        self.forward(token, token, Prefill(self.sample, 0, token[0] + 1))
+        if len(self.sample.layers) != len(self.layers):
+            raise interface.unsupported()
 
     @classmethod
     def load(
-        cls, folder: Path, device: torch.device, dtype: torch.dtype, taps: Sequence[int] = ()
+        cls,
+        folder: Path,
+        device: torch.device,
+        dtype: torch.dtype,
+        taps: Sequence[int] = (),
+        trusted: bool = False,
     ) -> "Target":
         transformers_logging.disable_progress_bar()
-        model: Any = AutoModelForCausalLM.from_pretrained(
-            folder, dtype=dtype, use_safetensors=True, trust_remote_code=False
+        model, loading = model_class(read_config(folder, trusted)).from_pretrained(
+            folder,
+            dtype=dtype,
+            use_safetensors=True,
+            trust_remote_code=trusted,
+            output_loading_info=True,
         )
+        if missing := sorted(
+            name for name in loading["missing_keys"] if "layers" in name and "_tower" not in name
+        ):
+            raise UserError(
+                f"The target's files lack {len(missing)} weights, such as {missing[0]}, which "
+                f"would be random. Fetch all of {folder} again."
+            )
         return cls(model.to(device), taps)
 
+    @classmethod
+    def of(cls, experiment: Experiment, device: torch.device, taps: Sequence[int] = ()) -> "Target":
+        dtype, trusted = (
+            getattr(torch, experiment.dtype),
+            experiment.config.target.trust_remote_code,
+        )
+        return cls.load(experiment.target_folder, device, dtype, taps, trusted)
+
     def forward(
-        self, tokens: Tensor, positions: Tensor, attention: Attention
+        self, tokens: Tensor, positions: Tensor, mixer: Mixer
     ) -> tuple[Tensor, list[Tensor]]:
         """The final hidden state and the tapped ones, each [rows, tokens, hidden]."""
         tapped: list[Tensor] = []
-        return self._run(tokens, positions, attention, tapped, stop=False), tapped
+        return self._run(tokens, positions, mixer, tapped, stop=False), tapped
 
-    def states(self, tokens: Tensor, positions: Tensor, attention: Attention) -> Tensor:
+    def states(self, tokens: Tensor, positions: Tensor, mixer: Mixer) -> Tensor:
         """The tapped states side by side. Layers after the last tap are not run."""
         tapped: list[Tensor] = []
         with suppress(_LastTap):
-            self._run(tokens, positions, attention, tapped, stop=True)
+            self._run(tokens, positions, mixer, tapped, stop=True)
         return torch.cat(tapped, -1)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits = self.head(hidden)
-        cap = getattr(self.config, "final_logit_softcapping", None)
-        return torch.tanh(logits / cap) * cap if cap else logits
+        return soft_cap(self.head(hidden), getattr(self.config, "final_logit_softcapping", None))
 
-    @property
-    def head_dim(self) -> int:
-        shared = self.config.hidden_size // self.config.num_attention_heads
-        return getattr(self.config, "head_dim", None) or shared
-
-    @property
-    def cache_bytes_per_token(self) -> int:
-        heads = getattr(self.config, "num_key_value_heads", None) or self.config.num_attention_heads
-        return 2 * len(self.layers) * heads * self.head_dim * self.dtype.itemsize
+    def cache_bytes(self, length: int) -> int:
+        """Of one row."""
+        return sum(
+            buffer.nbytes * (1 if isinstance(pair, State) else length)
+            for pair in self.sample.layers.values()
+            for buffer in pair
+        )
 
     def _run(
         self,
         tokens: Tensor,
         positions: Tensor,
-        attention: Attention,
+        mixer: Mixer,
         tapped: list[Tensor],
         stop: bool,
     ) -> Tensor:
@@ -103,7 +122,7 @@ class Target:
         try:
             # Idle rows may run past a learned table of positions; their output is never used.
             positions = positions.clamp(max=self.config.max_position_embeddings - 1)
-            output = self.decoder(tokens, position_ids=positions, use_cache=False, dflash=attention)
+            output = self.decoder(tokens, position_ids=positions, use_cache=False, dflash=mixer)
         finally:
             for hook in hooks:
                 hook.remove()
@@ -112,17 +131,3 @@ class Target:
 
 class _LastTap(Exception):
     """Ends a forward pass that has given all that was wanted."""
-
-
-def _attention(
-    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, **options: Any
-) -> tuple[Tensor, None]:
-    if options.get("s_aux") is not None or options.get("softcap") is not None:
-        raise UserError(
-            "This target's attention has sinks or soft-capping, which are not supported. "
-            "Set target.model to a Llama, Mistral or Qwen3 model."
-        )
-    scale, window = options.get("scaling"), options.get("sliding_window")
-    # Compiled layers use no cache, and share one graph as long as none reads its own number.
-    layer = 0 if torch.compiler.is_compiling() else module.layer_idx
-    return options["dflash"].attend(layer, q, k, v, scale, window).transpose(1, 2), None

@@ -15,13 +15,27 @@ from dflash.data.shards import Document
 from dflash.drafter.attention import TILE
 from dflash.drafter.blocks import Text
 from dflash.runtime.device import is_hopper, to_device
+from dflash.target.cache import Rule
+from dflash.target.interface import unsupported
 from dflash.target.model import Target
+from dflash.target.recurrent import is_recurrent
 
 
 def can_pack(target: Target) -> bool:
     """Whether our attention kernel suits the target. If not, documents are batched and padded."""
     on_gpu = target.device.type == "cuda" and target.dtype == torch.bfloat16
-    return on_gpu and target.head_dim in (64, 128) and is_hopper()
+    return on_gpu and is_hopper() and is_plain(target) and _head_dims(target) <= {64, 128}
+
+
+def is_plain(target: Target) -> bool:
+    """A recurrent state would run on into the next document, the kernel has no sinks, and a router
+    of experts would be compiled again and again."""
+    modules = target.decoder.modules()
+    return not any(is_recurrent(m) or hasattr(m, "sinks") or hasattr(m, "experts") for m in modules)
+
+
+def _head_dims(target: Target) -> set[int]:
+    return {buffer.shape[-1] for buffer in target.sample.tensors()}
 
 
 class Packed:
@@ -43,10 +57,11 @@ class Packed:
             torch._dynamo.maybe_mark_dynamic(sight, 1)
             torch._dynamo.maybe_mark_dynamic(attention.spans[0], 0)
 
-    def attend(
-        self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None
-    ) -> Tensor:
-        return self.by_window[window](q, k, v, scale)
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
+        return self.by_window[rule.window](q, k, v, rule.scale)
+
+    def recur(self, layer: int, module: Any, x: Tensor) -> Tensor:
+        raise unsupported()  # can_pack keeps such targets away
 
 
 def packed_states(target: Target, documents: Sequence[Document]) -> Tensor:

@@ -66,8 +66,23 @@ def lack_of_space(experiment: Experiment, needed: int) -> str | None:
         return None
     return (
         f"The hidden states need {needed / 2**30:,.1f} GiB, and the disk has {free / 2**30:,.1f} "
-        "GiB free. Free some space, or set topology.mode to streaming, which stores none."
+        "GiB free. Free some space, or set `topology: {mode: streaming}`, which stores none."
     )
+
+
+def foreseen_lack_of_space(
+    experiment: Experiment, token_bytes: int, prepared: dict[str, Any] | None = None
+) -> str | None:
+    """The same before the replies are written, from a low estimate, if there is no way round."""
+    data = experiment.config.data
+    if experiment.config.topology.mode != "cached" or experiment.folder("capture").exists():
+        return None
+    tokens, replies = 0, data.self_prompts
+    if prepared:
+        tokens = prepared["tokens"]
+        replies += prepared["documents"] if data.replies == "generate" else 0
+    tokens += replies * min(data.max_new_tokens, data.max_length) // 4
+    return lack_of_space(experiment, tokens * token_bytes)
 
 
 def capture_shards(experiment: Experiment, missing: dict[int, int]) -> dict[str, Any]:

@@ -16,14 +16,14 @@ rule prepare:
 rule generate:
     """The target writes the replies, and prompts where asked."""
     input:
-        upstream=stages.needs("generate", "validate", "warmup", "prepare"),
+        upstream=stages.needs("generate", *stages.experiment.before_generation),
     output:
         record=stages.output("generate"),
     log:
         stages.log("generate"),
     threads: workflow.cores
     resources:
-        **stages.devices(every_node=True),
+        **stages.devices(every_node=True, wanted=not stages.experiment.config.server.url),
     shell:
         stages.command("generate")
 

@@ -1,0 +1,1 @@
+"""What validate checks. Each check yields problems, and each problem says what to type."""

@@ -1,0 +1,76 @@
+"""The GPUs, their driver, and the compiler."""
+
+import logging
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from dflash.checks.probe import Torch
+from dflash.experiment import Experiment
+from dflash.runtime.machine import Card
+
+log = logging.getLogger(__name__)
+
+LEAST_DRIVER = {"12": 525, "13": 580}  # for each CUDA version
+SHARED_MEMORY = Path("/dev/shm")
+USE_CPU = "set `topology: {gpus: 0}` to use the CPU"
+
+
+def gpu_problems(experiment: Experiment, torch: Torch, cards: list[Card]) -> Iterator[str]:
+    wanted, train = experiment.gpus, experiment.config.train
+    major = torch.cuda.split(".")[0]
+    least = LEAST_DRIVER.get(major, 0)
+    if wanted and not torch.cuda:
+        yield (
+            f"torch {torch.version} is built without CUDA. Run `pip install --force-reinstall "
+            f"'torch<2.15'` for a CUDA build, or {USE_CPU}."
+        )
+    elif wanted and not torch.gpus and cards and int(cards[0].driver.split(".")[0]) < least:
+        yield (
+            f"The NVIDIA driver is {cards[0].driver}, and torch's CUDA {major} needs {least}. "
+            f"Upgrade it (`apt install nvidia-driver-{least}`), or install a torch built for an "
+            "older CUDA."
+        )
+    elif torch.gpus < wanted:
+        yield (
+            f"{wanted} GPUs are wanted, and torch can use {torch.gpus}. Check `nvidia-smi` and "
+            f"CUDA_VISIBLE_DEVICES, or set `topology: {{gpus: {torch.gpus}}}`."
+        )
+    elif wanted and torch.capability < [8, 0]:
+        yield f"This GPU is too old for bf16, which needs an A100 or later: {USE_CPU}."
+    if train.fp8 and not (torch.capability >= [8, 9] and experiment.dtype == "bfloat16"):
+        yield "FP8 training needs bfloat16, on an L40, H100 or later. Set `train: {fp8: false}`."
+    if wanted and train.compile is False:
+        yield "Uncompiled attention runs out of memory on a GPU. Set `train: {compile: auto}`."
+
+
+def busy_problems(experiment: Experiment, cards: list[Card]) -> Iterator[str]:
+    busy = [card.id for card in cards[: experiment.gpus] if card.used_bytes > card.bytes / 2]
+    if busy and experiment.config.server.url:
+        log.warning("GPUs %s are busy. If that is the server, stop it after generate.", busy)
+    elif busy:
+        free = ",".join(card.id for card in cards if card.id not in busy)
+        others = f", or use the others: `export CUDA_VISIBLE_DEVICES={free}`" if free else ""
+        yield (
+            f"Other programs hold over half the memory of GPU {', '.join(busy)}. End them "
+            f"(`nvidia-smi` lists them){others}."
+        )
+
+
+def tool_problems(experiment: Experiment) -> Iterator[str]:
+    variable, names = ("CC", ["gcc", "clang"]) if experiment.gpus else ("CXX", ["g++"])
+    candidates = [os.environ[variable]] if variable in os.environ else names
+    if experiment.compiles and not any(map(shutil.which, candidates)):
+        yield (
+            f"Compiling needs {names[0]}, or the compiler that {variable} names. Run "
+            "`apt install build-essential`."
+        )
+    if experiment.gpus > 1 and SHARED_MEMORY.exists():
+        free = shutil.disk_usage(SHARED_MEMORY).free
+        if free < 2**30:
+            yield (
+                f"NCCL needs shared memory, and {SHARED_MEMORY} has {free / 2**20:.0f} MiB free. "
+                f"Start the container with `--shm-size 32g`, or run `mount -o remount,size=32g "
+                f"{SHARED_MEMORY}`."
+            )

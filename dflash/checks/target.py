@@ -1,0 +1,111 @@
+"""The target: whether we can run it, servers can tap it, and it fits the config and the device."""
+
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from dflash.drafter.spec import misfits
+from dflash.errors import UserError
+from dflash.experiment import Experiment
+from dflash.runtime.files import read_json
+from dflash.target.files import TargetShape, model_class
+
+log = logging.getLogger(__name__)
+
+# Model types, by how they begin.
+SERVED = ("llama", "mistral", "ministral", "phi3", "qwen2", "qwen3", "gemma4", "gpt_oss")
+UNSERVED = ("gemma3",)
+RECURRENT = ("qwen3_5",)
+FAMILIES = "Set `target: {model: ...}` to one of the families in docs/targets.md."
+GIB = 2**30
+
+
+def family_problems(experiment: Experiment, config: Any, shape: TargetShape) -> Iterator[str]:
+    known = {"full_attention", "sliding_attention"}
+    known |= {"linear_attention"} if shape.model_type.startswith(RECURRENT) else set()
+    if others := set(shape.layer_types) - known:
+        yield f"The target's {', '.join(sorted(others))} layers are not supported. {FAMILIES}"
+    if getattr(config.get_text_config(), "attn_logit_softcapping", None):
+        yield f"The target caps its attention scores, which is not supported. {FAMILIES}"
+    quantized = dict(getattr(config, "quantization_config", None) or {}).get("quant_method")
+    if quantized not in (None, "mxfp4"):
+        yield (
+            f"The target is quantized ({quantized}). Set `target: {{model: ...}}` to its bf16 "
+            "original; the drafter can then serve beside either."
+        )
+    if shape.model_type.startswith(UNSERVED) and not experiment.config.target.allow_unserved:
+        yield (
+            f"Neither vLLM, SGLang nor llama.cpp can tap a {shape.model_type} model for DFlash. "
+            "To train a drafter all the same, set `target: {allow_unserved: true}`."
+        )
+    elif not is_served(shape):
+        log.warning("No server is known to tap a %s model for DFlash.", shape.model_type)
+
+
+def is_served(shape: TargetShape) -> bool:
+    return shape.model_type.startswith(SERVED)
+
+
+def setting_problems(experiment: Experiment, shape: TargetShape) -> Iterator[str]:
+    config, most = experiment.config, shape.max_positions
+    if config.evaluate.max_new_tokens >= most:
+        yield f"The target reads {most} tokens. Set `evaluate: {{max_new_tokens: {most // 2}}}`."
+    if config.data.max_length > most:
+        yield f"The target reads {most} tokens. Set `data: {{max_length: {most}}}`."
+    spec = experiment.drafter_spec(shape)
+    if differences := misfits(spec, shape):
+        yield (
+            f"The drafter {config.drafter.init} does not fit the target: {'; '.join(differences)}. "
+            "Set `target: {model: ...}` to the model that it was trained for."
+        )
+    elif spec.target_layer_ids[-1] > shape.layers - 2 or spec.target_layer_ids[0] < 0:
+        yield (
+            f"The drafter {config.drafter.init} reads layers {spec.target_layer_ids}, and only 0 "
+            f"to {shape.layers - 2} can be tapped. Set `drafter: {{init: ...}}` to another."
+        )
+    sizes = spec.hidden_size, spec.intermediate_size, spec.head_dim, spec.vocab_size
+    if config.train.fp8 and any(size % 16 for size in sizes):
+        yield f"FP8 needs sizes in multiples of 16, not {sizes}. Set `train: {{fp8: false}}`."
+
+
+def fit_problems(experiment: Experiment, config: Any, memory: int) -> Iterator[str]:
+    """Before any weights are downloaded: from a model without storage."""
+    import torch
+
+    trusted = experiment.config.target.trust_remote_code
+    try:
+        with torch.device("meta"):
+            model = model_class(config).from_config(config, trust_remote_code=trusted)
+    except Exception as error:  # any of the model's own
+        cause = str(error).strip().split("\n")[0][:200]
+        raise UserError(
+            f"The target is not a causal language model ({cause}). {FAMILIES}"
+        ) from None
+    size = model.num_parameters() * getattr(torch, experiment.dtype).itemsize
+    if size > 0.9 * memory:
+        smaller = ", set `dtype: bfloat16`" if experiment.dtype == "float32" else ""
+        yield (
+            f"The target's weights take {size / GIB:,.1f} GiB, and a device here has "
+            f"{memory / GIB:,.1f}. Use a larger device{smaller}, or set `target: {{model: ...}}` "
+            "to a smaller model."
+        )
+
+
+def weight_problems(folder: Path) -> Iterator[str]:
+    index = folder / "model.safetensors.index.json"
+    listed = set(read_json(index)["weight_map"].values()) if index.exists() else set()
+    names = sorted(listed | {path.name for path in folder.glob("*.safetensors")})
+    if not names:
+        yield f"{folder} has no .safetensors weights. Write them with `model.save_pretrained(...)`."
+    for name in names:
+        try:
+            with safe_open(folder / name, "np"):
+                continue
+        except (OSError, SafetensorError) as error:
+            yield (
+                f"{folder / name} is missing or damaged ({error}). Fetch it again, with "
+                "`hf download --force-download` or `git lfs pull`."
+            )

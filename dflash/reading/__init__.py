@@ -1,0 +1,1 @@
+"""From users' files, in whatever form, to conversations."""

@@ -1,0 +1,126 @@
+"""Every family of targets, from its saved files to lossless decoding, against transformers."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from trained import requests
+from transformers import AutoModelForCausalLM
+
+from dflash.config import DataConfig, DrafterConfig
+from dflash.data.batches import Batcher
+from dflash.data.dialogue import Dialogue, to_documents
+from dflash.data.shards import Document, Shard
+from dflash.data.template import Template
+from dflash.decoding.engine import Engine
+from dflash.decoding.proposer import Proposer
+from dflash.decoding.requests import Request
+from dflash.drafter.model import Drafter
+from dflash.drafter.serving import load_drafter, save_drafter
+from dflash.drafter.spec import design
+from dflash.reading.reader import Tally, read_conversations
+from dflash.target import packing
+from dflash.target.capturing import Capturer
+from dflash.target.files import model_folder, read_config, shape_of
+from dflash.target.model import Target
+from dflash.target.tables import load_tables
+from dflash.training import measure
+from dflash.training.step import Trainer
+
+TAPS = [1, 3]
+
+
+def generated(model, asked):
+    replies = []
+    for request in asked:
+        prompt, limit = torch.tensor([request.prompt]), request.max_new_tokens
+        options = {"eos_token_id": [5], "pad_token_id": 0, "do_sample": False}
+        mask = torch.ones_like(prompt)
+        output = model.generate(prompt, attention_mask=mask, max_new_tokens=limit, **options)
+        replies.append(output[0, len(request.prompt) :].tolist())
+    return replies
+
+
+def check_from_capture_to_decoding(folder, model, asked, expected, scratch, steps, lr):
+    target, shape = (
+        Target.load(folder, tiny.CPU, torch.float32, TAPS),
+        shape_of(read_config(folder)),
+    )
+    documents = []
+    for request, reply in zip(asked, expected, strict=True):
+        tokens = np.array([*request.prompt, *reply], np.int32)
+        documents.append(Document(tokens, np.arange(len(tokens)) >= len(request.prompt)))
+    list(Capturer(target).write([(scratch / "shard.arrow", documents)]))
+    stored = list(Shard(scratch / "shard.arrow"))
+    for document in stored:  # each by itself, so nothing can have come from its neighbours
+        with torch.no_grad():
+            ids = torch.tensor(document.tokens)[None].long()
+            hidden = model(ids, output_hidden_states=True).hidden_states
+        theirs = torch.cat([hidden[tap + 1] for tap in TAPS], -1)[0]
+        ours = torch.tensor(document.states).view(torch.float32)
+        torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=1e-3)
+
+    tables = load_tables(folder, shape.tied_head, tiny.CPU, torch.float32)
+    assert torch.equal(tables.embedding, model.get_input_embeddings().weight)
+    assert torch.equal(tables.head, model.get_output_embeddings().weight)
+    settings = DrafterConfig(layers=1, block_size=4, target_layers=TAPS, intermediate_size=96)
+    drafter = Drafter(design(settings, shape, spare_token=1))
+    batcher = Batcher(drafter.spec, 256, 128, tiny.CPU, torch.float32)
+    drafter.context_scale.copy_(measure.context_scale([batcher.batch(stored, 4, (0,))], batcher))
+    trainer = Trainer(drafter, tables, True, False)
+    for step in range(steps):
+        trainer.accumulate(batcher.batch(stored, 4, (step,)))
+        trainer.update(lr)
+    save_drafter(scratch, drafter.spec, drafter.state_dict(), "float32")
+
+    plain = Engine(target, [5])
+    drafted = replace(
+        plain, proposer=Proposer(load_drafter(scratch, tiny.CPU, torch.float32), target)
+    )
+    replies = drafted.decode(asked)
+    assert [r.tokens for r in replies] == [r.tokens for r in plain.decode(asked)] == expected
+    commits = {count for reply in replies for count in reply.commits}
+    assert len(commits) > 1 and min(commits) < 4  # some drafts stood, and some were taken back
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_a_family(family, tmp_path):
+    folder, model = tiny.save_target(tmp_path / "target", family), tiny.language_model(family)
+    asked = [replace(r, max_new_tokens=2 + 7 * i) for i, r in enumerate(requests(4))]
+    asked.append(Request(list(range(10, 80)), 12))  # longer than a recurrent layer's chunk
+    check_from_capture_to_decoding(
+        folder, model, asked, generated(model, asked), tmp_path, 15, 0.02
+    )
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_a_family_in_bf16_is_near_fp32(family):
+    documents = tiny.documents([9, 70])
+    exact, rounded = (
+        Capturer(Target(tiny.language_model(family).to(dtype), [0])).states(documents).float()
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    assert (rounded - exact).norm(dim=1).median() < 0.05 * exact.norm(dim=1).median()
+
+
+def test_only_plain_attention_is_packed():
+    plain = {name for name in tiny.FAMILIES if packing.is_plain(Target(tiny.language_model(name)))}
+    assert plain == {"llama", "mistral", "qwen3", "gemma4", "gpt2"}
+
+
+def test_the_real_distilgpt2_on_plain_text(tmp_path):
+    folder = model_folder("distilbert/distilgpt2", "main")
+    template, data = Template(folder, thinking=False), DataConfig(max_length=64)
+    (tmp_path / "text.txt").write_text(
+        "The river rises in the hills, and\n\nOne, two, three, four,\n"
+    )
+    read = read_conversations(
+        tmp_path / "text.txt", lambda c: to_documents(template, data, c), Tally()
+    )
+    dialogues = [Dialogue(template, opening, 64) for (opening,) in read]
+    asked = [Request(dialogue.document.tokens.tolist(), 16) for dialogue in dialogues]
+    assert asked[1].prompt == template.tokenizer("One, two, three, four,")["input_ids"]
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    check_from_capture_to_decoding(folder, model, asked, generated(model, asked), tmp_path, 8, 0.01)

@@ -1,0 +1,230 @@
+"""Each of validate's checks is made to fail, and says what to type."""
+
+import json
+import os
+import shutil
+import tomllib
+from pathlib import Path
+from types import SimpleNamespace
+
+import plans
+import pytest
+import tiny
+from folders import ROOT
+
+from dflash import validate
+from dflash.checks import devices, packages
+from dflash.checks.probe import Torch
+from dflash.errors import UserError
+from dflash.runtime import machine
+from dflash.runtime.machine import Card
+from dflash.target import store
+from dflash.target.model import Target
+
+pytestmark = pytest.mark.usefixtures("in_a_folder")
+
+CUDA_TORCH = ["nvidia-cudnn-cu13==9.1", "nvidia-cusparselt-cu13==0.8", "nvidia-nccl-cu13==2.2"]
+H100 = Card("0", "H100", "580.1", 80 << 30)
+SOUND = Torch("2.13.0", "13.0", 1, [9, 0])
+
+
+def install(name, version, requires=()):
+    """The metadata of a package, and a library of its own."""
+    info, library = Path("site", f"{name.replace('-', '_')}-{version}.dist-info"), f"lib{name}.so.1"
+    for old in Path("site").glob(f"{name.replace('-', '_')}-*.dist-info"):
+        shutil.rmtree(old)
+    info.mkdir(parents=True)
+    lines = [f"Name: {name}", f"Version: {version}", *(f"Requires-Dist: {r}" for r in requires)]
+    (info / "METADATA").write_text("\n".join(lines))
+    (info / "RECORD").write_text(f"{library},,\n")
+    Path("site", library).touch()
+
+
+def package_problems():
+    return list(packages.problems(packages.installed([str(Path("site").resolve())])))
+
+
+@pytest.fixture
+def site(in_a_folder):
+    install("torch", "2.13.0", [*CUDA_TORCH, "nvidia-nccl-cu12; sys_platform == 'none'"])
+    install("transformers", "5.27.1")
+    install("vllm", "0.30", ["torch==2.13.0"])
+    for requirement in CUDA_TORCH:
+        install(*requirement.split("=="))
+    assert package_problems() == []
+
+
+@pytest.mark.usefixtures("site")
+@pytest.mark.parametrize(
+    ("package", "command"),
+    [
+        (("transformers", "4.57.0"), "pip install 'transformers>=5.17,<5.28'"),
+        (("torch", "2.15.0", CUDA_TORCH), "pip install 'torch>=2.11,<2.15'"),
+        (("dflash", "0.1.0"), "pip uninstall -y dflash"),
+        (("sglang", "1.0.1", ["torch==2.15.0"]), "pip uninstall -y sglang"),
+        (("vllm", "0.35.0", ["torch==2.14.0"]), "pip uninstall -y vllm"),
+        (("flashinfer-python", "0.2", ["torch<2.8"]), "pip uninstall -y flashinfer-python"),
+        (("nvidia-cublas-cu12", "12.8"), "pip uninstall -y nvidia-cublas-cu12`."),
+        (
+            ("nvidia-nccl-cu12", "2.1"),
+            "pip uninstall -y nvidia-nccl-cu12`, and then "
+            "`pip install --force-reinstall --no-deps 'nvidia-nccl-cu13==2.2'`",
+        ),
+    ],
+)
+def test_a_package_that_does_not_belong(package, command):
+    install(*package)
+    assert command in package_problems()[0]
+
+
+@pytest.mark.usefixtures("site")
+@pytest.mark.parametrize("requirement", CUDA_TORCH)
+def test_a_library_whose_files_or_package_are_gone(requirement):
+    name = requirement.split("==")[0]
+    Path("site", f"lib{name}.so.1").unlink()  # as uninstalling its twin does
+    (problem,) = package_problems()
+    assert f"pip install --force-reinstall --no-deps '{requirement}'" in problem
+    shutil.rmtree(next(Path("site").glob(f"{name.replace('-', '_')}-*")))
+    assert package_problems() == [problem]
+
+
+def test_the_supported_versions_are_the_projects():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    assert {name + wanted for name, wanted in packages.SUPPORTED.items()} <= set(listed)
+
+
+@pytest.mark.parametrize(
+    ("torch", "card", "changes", "remedy"),
+    [
+        (Torch("2.13.0+cpu"), H100, {}, "pip install --force-reinstall"),
+        (Torch("2.13.0", "13.0"), Card("0", "H100", "550.54"), {}, "apt install nvidia-driver-580"),
+        (SOUND, H100, {"topology": {"gpus": 8}}, "topology: {gpus: 1}"),
+        (Torch("2.13.0", "13.0", 1, [7, 5]), H100, {}, "topology: {gpus: 0}"),
+        (SOUND, H100, {"train": {"fp8": True}}, "train: {fp8: false}"),
+        (SOUND, H100, {"train": {"compile": False}}, "train: {compile: auto}"),
+    ],
+)
+def test_a_gpu_that_cannot_serve(torch, card, changes, remedy):
+    one_gpu = {"topology": {"gpus": 1}}
+    assert not list(devices.gpu_problems(plans.experiment(**one_gpu), SOUND, [H100]))
+    (problem,) = devices.gpu_problems(plans.experiment(**one_gpu | changes), torch, [card])
+    assert remedy in problem
+
+
+def test_busy_gpus_as_nvidia_smi_lists_them(monkeypatch):
+    listing = "0, GPU-a, 580.1, 81559, 70000, NVIDIA H100\n1, GPU-b, 580.1, 81559, 4, NVIDIA H100"
+    Path("nvidia-smi").write_text(f"#!/bin/sh\necho '{listing}'")
+    Path("nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(Path.cwd()))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    experiment, cards = plans.experiment(topology={"gpus": 1}), machine.cards.__wrapped__
+    assert "export CUDA_VISIBLE_DEVICES=1" in next(devices.busy_problems(experiment, cards()))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    assert len(cards()) == 1 and not list(devices.busy_problems(experiment, cards()))
+
+
+def test_no_compiler_and_too_little_shared_memory(monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=64 << 20))
+    compiler, memory = devices.tool_problems(plans.experiment(topology={"gpus": 2}))
+    assert "apt install build-essential" in compiler and "--shm-size" in memory
+
+
+@pytest.fixture
+def refusal(target_folder, monkeypatch):
+    """What validate says of a tiny experiment, after changes to it and to the target's config."""
+    monkeypatch.setattr(validate, "probe_torch", lambda gpus: Torch("2.13.0"))
+    shutil.copytree(target_folder, "model", dirs_exist_ok=True)
+
+    def refusal(model=None, data=None, **changes):
+        path = Path("model/config.json")
+        path.write_text(json.dumps(json.loads(path.read_text()) | (model or {})))
+        try:
+            validate.validate(plans.experiment(data={"max_length": 128} | (data or {}), **changes))
+        except UserError as error:
+            return str(error)
+
+    return refusal
+
+
+@pytest.mark.parametrize(
+    ("changes", "remedy"),
+    [
+        ({"data": {"max_length": 513}}, "data: {max_length: 512}"),
+        ({"evaluate": {"max_new_tokens": 512}}, "evaluate: {max_new_tokens: 256}"),
+        ({"drafter": {"target_layers": [5]}}, "only layers 0 to 4"),
+        ({"model": {"intermediate_size": 10**10}}, "dtype: bfloat16"),
+        ({"model": {"model_type": "gemma3_text", "rope_parameters": None}}, "allow_unserved: true"),
+        ({"model": {"model_type": "gemma2"}}, "caps its attention"),
+        ({"model": {"model_type": "qwen3_next"}}, "linear_attention layers are not supported"),
+        ({"model": {"model_type": "from_next_year"}}, "pip install -U 'transformers"),
+        ({"model": {"model_type": "vit"}}, "not a causal language model"),
+        ({"model": {"quantization_config": {"quant_method": "awq"}}}, "bf16 original"),
+        ({"topology": {"mode": "streaming", "spool_dir": "gone"}}, "mkdir -p gone"),
+        ({"topology": {"mode": "cached"}, "data": {"self_prompts": 10**12}}, "{mode: streaming}"),
+    ],
+)
+def test_a_target_or_a_setting_that_cannot_work(changes, remedy, refusal):
+    Path("results").mkdir()
+    assert remedy in refusal(**changes)
+
+
+def test_a_spool_and_prepared_text_beyond_the_disk(refusal, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=64 << 20))
+    assert "topology: {spool_gib: 0.031}" in refusal(topology={"mode": "streaming"})
+    cached, prepared = plans.experiment(topology={"mode": "cached"}), {"tokens": 9000}
+    assert not store.foreseen_lack_of_space(cached, 4096, prepared | {"documents": 1})
+    assert "streaming" in store.foreseen_lack_of_space(cached, 4096, prepared | {"documents": 900})
+
+
+def test_missing_or_damaged_files(refusal):
+    assert refusal() is None
+    os.truncate("model/model.safetensors", 100)
+    assert "hf download --force-download" in refusal()
+    for name in ("model.safetensors", "tokenizer.json"):
+        Path("model", name).unlink()
+    assert "save_pretrained" in refusal() and "tokenizer files" in refusal()
+
+
+def test_a_drafter_that_does_not_fit_is_refused_with_the_difference(refusal, export):
+    drafter = {"init": str(export("dflash"))}
+    assert refusal(drafter=drafter) is None
+    message = refusal({"vocab_size": 300, "num_hidden_layers": 8}, drafter=drafter)
+    assert "vocabulary is 264, and the target's 300; its number of target layers is 6" in message
+
+
+def test_remote_code_runs_only_when_allowed(refusal, monkeypatch):
+    monkeypatch.setattr(
+        "transformers.dynamic_module_utils.HF_MODULES_CACHE", str(Path("m").resolve())
+    )
+    Path("model/own.py").write_text(
+        "from pathlib import Path\nfrom transformers import LlamaConfig, LlamaForCausalLM\n"
+        "Path('ran').touch()\nclass Config(LlamaConfig):\n    model_type = 'own'\n"
+        "class Model(LlamaForCausalLM):\n    config_class = Config\n"
+    )
+    classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    assert "trust_remote_code: true" in refusal({"model_type": "own", "auto_map": classes})
+    with pytest.raises(UserError, match="trust_remote_code"):
+        Target.load(Path("model"), tiny.CPU, tiny.torch.float32)
+    assert not Path("ran").exists()
+    assert refusal(target={"trust_remote_code": True}) is None and Path("ran").exists()
+    assert len(Target.load(Path("model"), tiny.CPU, tiny.torch.float32, trusted=True).layers) == 6
+
+
+def test_all_problems_are_listed_even_if_torch_does_not_import(fresh):
+    install("dflash", "0.1.0")
+    Path("site/torch.py").write_text("raise ImportError('libcudnn.so.9: cannot open')")
+    fresh.env["PYTHONPATH"] += os.pathsep + str(Path("site").resolve())
+    (fresh.path / "held.jsonl").write_text('{"id": 1}')
+    screen = fresh.run(fails=True)
+    assert all(part in screen for part in ("libcudnn.so.9", "uninstall -y dflash", "data.columns"))
+    assert "Traceback" not in screen
+
+
+def test_the_authors_package_in_our_place(fresh):
+    Path("site/dflash").mkdir(parents=True)
+    for name in ("__init__.py", "workflow.py"):  # an editable install would still find ours
+        Path("site/dflash", name).touch()
+    fresh.env["PYTHONPATH"] = str(Path("site").resolve())
+    screen = fresh.run("-n", fails=True)
+    assert "pip uninstall -y dflash" in screen and "Traceback" not in screen

@@ -8,6 +8,7 @@ Prints one line of JSON.
 """
 
 import argparse
+import itertools
 from pathlib import Path
 from typing import Any
 
@@ -59,7 +60,8 @@ def main() -> None:
     options = parser.parse_args()
     folder, new = model_folder(options.model, "main"), options.max_new_tokens
     template = Template(folder, thinking=False)
-    prompts = list(read_conversations(options.prompts, template.prompt, Tally()))[: options.count]
+    asked = read_conversations(options.prompts, lambda c: c.before(c.reply_places()[0]), Tally())
+    prompts = [template.prompt(question) for question in itertools.islice(asked, options.count)]
     model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
     model.to(DEVICE)
     transformers_rate(model, template, prompts[:4], 4)  # the first call is slow

@@ -18,12 +18,16 @@ from dflash.decoding import graphs
 from dflash.decoding.proposer import Proposer
 from dflash.decoding.requests import Reply, Request
 from dflash.runtime.device import free_bytes, synchronize
-from dflash.target.cache import Cache, Extend, Prefill
+from dflash.target.cache import Cache, Groups, Prefill
 from dflash.target.model import Target
 from dflash.target.padding import pad, token_budget
 
 MAX_ROWS = {"cpu": 256, "cuda": 4096}  # larger batches are no faster
-SHRINK_AT = 0.8  # finished rows leave the batch when only this share is still going
+GROUP_ROWS = 32  # on a CPU, so many rows share a cache that is only as long as they need
+# Finished rows leave the batch when only this share is still going. A GPU must then record anew.
+SHRINK_AT = {"cpu": 0.96, "cuda": 0.8}
+
+Caches = tuple[Cache, Cache]  # the target's and the drafter's, for a group of rows
 
 
 @dataclass
@@ -39,6 +43,11 @@ class Rows:
 
     def take(self, which: Tensor | slice) -> "Rows":
         return Rows(*(tensor[which] for tensor in vars(self).values()))
+
+    def split(self, groups: list[Caches]) -> Iterator[tuple["Rows", Caches]]:
+        first = 0
+        for caches in groups:
+            yield self.take(slice(first, first := first + caches[0].rows)), caches
 
 
 @dataclass
@@ -80,30 +89,35 @@ class Engine:
     @torch.inference_mode()
     def _decode_batch(self, requests: list[Request]) -> Iterator[tuple[int, Reply]]:
         rows = self._new_rows(requests)
-        caches = Cache(*rows.tokens.shape), Cache(*rows.tokens.shape)  # target's, drafter's
-        self._prefill(rows, caches, [len(request.prompt) for request in requests])
+        groups = self._new_groups(rows)
+        for part, caches in rows.split(groups):
+            self._prefill(part, caches)
         while True:
             finished = self._finished(rows)
             yield from _replies(rows.take(finished), requests)
             if finished.all():
                 return
-            rows = _shrink(rows, caches, finished)
-            step: Callable[[], None] = partial(self._step, rows, caches)
+            rows, groups = _shrink(rows, groups, finished)
+            step: Callable[[], None] = partial(self._step, rows, groups)
             if self.recorded:
                 step = graphs.record(step)
+            least = SHRINK_AT[self.device.type] * len(rows.index)
             synchronize(self.device)
             start = time.perf_counter()
-            while (going := int((~self._finished(rows)).sum())) > SHRINK_AT * len(rows.index):
+            while (going := int((~self._finished(rows)).sum())) > least:
                 step()
                 self.on_step(going)
             self.step_seconds += time.perf_counter() - start
 
-    def _step(self, rows: Rows, caches: tuple[Cache, Cache]) -> None:
+    def _step(self, rows: Rows, groups: list[Caches]) -> None:
         """Check one block in each row, and commit what stands."""
+        self._reserve(rows, groups)
         anchor = rows.anchor[:, None]
         positions = anchor + torch.arange(self.block, device=self.device)
         block = rows.tokens.gather(1, anchor)
-        target_cache, drafter_cache = (Extend(cache, positions) for cache in caches)
+        target_cache, drafter_cache = (
+            Groups([g[side] for g in groups], positions) for side in (0, 1)
+        )
         if self.proposer:
             block = self.proposer.propose(block, drafter_cache)
         hidden, tapped = self.target.forward(block, positions, target_cache)
@@ -118,9 +132,9 @@ class Engine:
         rows.anchor += count
         target_cache.commit(count)
 
-    def _prefill(self, rows: Rows, caches: tuple[Cache, Cache], lengths: list[int]) -> None:
+    def _prefill(self, rows: Rows, caches: Caches) -> None:
         """Read the prompts, longest first, and commit each one's first token."""
-        first = 0
+        first, lengths = 0, (rows.anchor + 1).tolist()
         while first < len(lengths):
             width = lengths[first]
             part = rows.take(slice(first, first + max(1, token_budget(self.device) // width)))
@@ -161,20 +175,39 @@ class Engine:
         arrays = np.arange(len(requests)), ends, limits, tokens, draws, np.zeros_like(tokens)
         return Rows(*(torch.from_numpy(array).to(self.device) for array in arrays))
 
+    def _new_groups(self, rows: Rows) -> list[Caches]:
+        count, length = rows.tokens.shape
+        if self.device.type == "cuda":  # a recorded step needs its buffers to stay
+            return [(Cache(count, length), Cache(count, length))]
+        sizes = [len(part) for part in rows.index.split(GROUP_ROWS)]
+        groups = [(Cache(size, 0, length), Cache(size, 0, length)) for size in sizes]
+        self._reserve(rows, groups)
+        return groups
+
+    def _reserve(self, rows: Rows, groups: list[Caches]) -> None:
+        for part, caches in rows.split(groups) if self.device.type == "cpu" else ():
+            for cache in caches:
+                cache.reserve(int(part.anchor.max()) + self.block)
+
     @torch.inference_mode()
     def _can_record(self) -> bool:
         rows = self._new_rows([Request([0], 1)])
-        caches = Cache(*rows.tokens.shape), Cache(*rows.tokens.shape)
-        return graphs.can_record(partial(self._step, rows, caches))
+        return graphs.can_record(partial(self._step, rows, self._new_groups(rows)))
 
 
-def _shrink(rows: Rows, caches: tuple[Cache, Cache], finished: Tensor) -> Rows:
-    """Move the last unfinished rows into the places of finished ones, and cut the batch there."""
-    going = int((~finished).sum())
-    holes, movers = finished[:going].nonzero()[:, 0], (~finished[going:]).nonzero()[:, 0] + going
-    for tensor in [*vars(rows).values(), *caches[0].tensors(), *caches[1].tensors()]:
-        tensor[holes] = tensor[movers]
-    return rows.take(slice(going))
+def _shrink(rows: Rows, groups: list[Caches], finished: Tensor) -> tuple[Rows, list[Caches]]:
+    """In each group, move the last unfinished rows into the places of finished ones, and cut it."""
+    kept, first = [], 0
+    for part, caches in list(rows.split(groups)):
+        ended = finished[first : first + len(part.index)]
+        going = int((~ended).sum())
+        holes, movers = ended[:going].nonzero()[:, 0], (~ended[going:]).nonzero()[:, 0] + going
+        for tensor in [*vars(part).values(), *caches[0].tensors(), *caches[1].tensors()]:
+            tensor[holes] = tensor[movers]
+        caches[0].rows = caches[1].rows = going
+        kept.append(torch.arange(first, first + going, device=finished.device))
+        first += len(ended)
+    return rows.take(torch.cat(kept)), [caches for caches in groups if caches[0].rows]
 
 
 def _replies(rows: Rows, requests: list[Request]) -> Iterator[tuple[int, Reply]]:

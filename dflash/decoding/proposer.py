@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dflash.drafter.model import Drafter
-from dflash.target.cache import Extend, Prefill, Rule
+from dflash.target.cache import Groups, Prefill, Rule
 from dflash.target.model import Target
 
 
@@ -17,14 +17,14 @@ class Proposer:
     drafter: Drafter
     target: Target
 
-    def remember(self, tapped: list[Tensor], positions: Tensor, cache: Prefill | Extend) -> None:
+    def remember(self, tapped: list[Tensor], positions: Tensor, cache: Prefill | Groups) -> None:
         context = self.drafter.context(torch.cat(tapped, -1))
         rope = self.drafter.rope(positions)
         for index, layer in enumerate(self.drafter.layers):
             k, v = layer.self_attn.context_kv(context, rope)
             cache.store(index, k.transpose(1, 2), v.transpose(1, 2))
 
-    def propose(self, anchors: Tensor, cache: Extend) -> Tensor:
+    def propose(self, anchors: Tensor, cache: Groups) -> Tensor:
         """From anchors [rows, 1] to whole blocks [rows, block]: each anchor, then its drafts."""
         spec = self.drafter.spec
         tokens = F.pad(anchors, (0, spec.block_size - 1), value=spec.mask_token_id)

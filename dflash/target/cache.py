@@ -4,6 +4,7 @@ A token's keys are stored at its position, and a query sees positions up to its 
 draft needs no cropping: its keys are out of sight until they are overwritten.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,6 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dflash.target import recurrent
+
+GROWTH = 16  # tokens
+SHORT = 512  # up to this many tokens, plain products beat the fused kernel on a CPU
 
 
 class Rule(NamedTuple):
@@ -26,16 +30,13 @@ class Rule(NamedTuple):
 class Cache:
     """Allocated on first use. A layer's keys are [rows, key heads, length, head_dim]."""
 
-    def __init__(self, rows: int, length: int) -> None:
-        self.rows, self.length = rows, length
+    def __init__(self, rows: int, length: int, capacity: int = 0) -> None:
+        self.rows, self.length, self.capacity = rows, length, max(length, capacity)
         self.layers: dict[int, tuple[Tensor, Tensor]] = {}
 
     def buffers(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         if layer not in self.layers:
-            keys, values = (
-                x.new_zeros(self.rows, x.shape[1], self.length, x.shape[3]) for x in (k, v)
-            )
-            self.layers[layer] = keys, values
+            self.layers[layer] = self._zeros(k), self._zeros(v)
         return self.layers[layer]
 
     def state(self, layer: int, module: Any, x: Tensor, first: int = 0) -> recurrent.State:
@@ -43,6 +44,21 @@ class Cache:
         if layer not in self.layers:
             self.layers[layer] = recurrent.blank(module, self.rows, x)
         return recurrent.State(*(buffer[first : first + len(x)] for buffer in self.layers[layer]))
+
+    def reserve(self, length: int) -> None:
+        """Grow to at least this length, in place. A CPU reads all of a cache at every step."""
+        if (more := length - self.length) > 0:
+            more += -length % GROWTH
+            self.length += more
+            for pair in self.layers.values():
+                for buffer in () if isinstance(pair, recurrent.State) else pair:
+                    grown = F.pad(buffer[: self.rows], (0, 0, 0, more))
+                    buffer.resize_(grown.shape).copy_(grown)
+
+    def _zeros(self, like: Tensor) -> Tensor:
+        _, heads, _, width = like.shape
+        room = like.new_empty(self.rows, heads, self.capacity, width)
+        return room.resize_(self.rows, heads, self.length, width).zero_()
 
     def tensors(self) -> list[Tensor]:
         return [buffer for pair in self.layers.values() for buffer in pair]
@@ -56,6 +72,9 @@ class Prefill:
     first: int = 0
     lengths: Tensor | None = None  # without the padding, which must not reach a recurrent state
 
+    def __post_init__(self) -> None:
+        self._masks = _Masks()
+
     def store(self, layer: int, k: Tensor, v: Tensor) -> None:
         if self.cache:
             for buffer, new in zip(self.cache.buffers(layer, k, v), (k, v), strict=True):
@@ -65,12 +84,11 @@ class Prefill:
         self.store(layer, k, v)
         mask, length = None, q.shape[2]
         window = min(rule.window or length, length)
-        if window < length or rule.sinks is not None:
+        if rule.sinks is not None or (q.is_cpu and length <= SHORT):
+            positions = torch.arange(length, device=q.device)[None]
+            return _plain_attention(q, k, v, self._masks.get(q, k, positions, rule), rule)
+        if window < length:
             mask = q.new_ones(length, length, dtype=torch.bool).tril().triu(1 - window)
-        if mask is not None and rule.sinks is not None:
-            k, v = (F.pad(x, (0, 0, 0, 1)) for x in (k, v))
-            mask = F.pad(_bias(~mask, q.dtype), (0, 1)).repeat(1, len(rule.sinks), 1, 1)
-            mask[..., -1] = rule.sinks[:, None]
         return F.scaled_dot_product_attention(
             q, k, v, mask, is_causal=mask is None, scale=rule.scale, enable_gqa=True
         )
@@ -91,7 +109,7 @@ class Extend:
 
     def __post_init__(self) -> None:
         self._rows = torch.arange(len(self.positions), device=self.positions.device)[:, None]
-        self._biases: dict[tuple[int, int | None, bool], Tensor] = {}
+        self._masks = _Masks()
         self._unsettled: list[tuple[recurrent.State, recurrent.Advance]] = []
 
     def store(self, layer: int, k: Tensor, v: Tensor) -> None:
@@ -100,21 +118,12 @@ class Extend:
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
         self.store(layer, k, v)
-        rows, heads, new, _ = q.shape
-        keys, values = (buffer[:rows] for buffer in self.cache.layers[layer])
-        # The query heads of a group become extra queries, so that keys are read only once.
-        group = heads // k.shape[1]
-        folded = q.reshape(rows, k.shape[1], group * new, -1)
-        bias = self._bias(group, rule, q.dtype)
-        if q.is_cuda and rule.sinks is None:
-            mixed = F.scaled_dot_product_attention(folded, keys, values, bias, scale=rule.scale)
-            return mixed.reshape(rows, heads, new, -1)
-        # On a CPU, for so few queries, this is three times as fast as the fused kernel.
-        scores = torch.add(bias, folded @ keys.mT, alpha=rule.scale or q.shape[-1] ** -0.5)
-        if rule.sinks is not None:
-            sinks = rule.sinks[:, None].expand(rows, heads, new).reshape(*scores.shape[:3], 1)
-            scores = torch.cat([scores, sinks.to(scores.dtype)], -1)
-        return (scores.softmax(-1)[..., : keys.shape[2]] @ values).reshape(rows, heads, new, -1)
+        keys, values = (buffer[: len(q)] for buffer in self.cache.layers[layer])
+        mask = self._masks.get(q, keys, self.positions, rule)
+        if q.is_cpu or rule.sinks is not None:
+            return _plain_attention(q, keys, values, mask, rule)
+        mixed = F.scaled_dot_product_attention(_folded(q, k), keys, values, mask, scale=rule.scale)
+        return mixed.reshape(*q.shape[:3], -1)
 
     def recur(self, layer: int, module: Any, x: Tensor) -> Tensor:
         state = self.cache.state(layer, module, x)
@@ -127,19 +136,67 @@ class Extend:
         for state, advance in self._unsettled:
             _overwrite(state, advance(counts))
 
-    def _bias(self, group: int, rule: Rule, dtype: torch.dtype) -> Tensor:
-        if (kind := (group, rule.window, rule.causal)) not in self._biases:
-            query = self.positions.repeat(1, group)[:, None, :, None]
-            key = torch.arange(self.cache.length, device=query.device)
+
+class Groups:
+    """Extends several caches at once, each holding the next few rows of the batch."""
+
+    def __init__(self, caches: list[Cache], positions: Tensor) -> None:
+        self.positions, self.sizes = positions, [cache.rows for cache in caches]
+        self.parts = [
+            Extend(*pair) for pair in zip(caches, positions.split(self.sizes), strict=True)
+        ]
+
+    def store(self, layer: int, k: Tensor, v: Tensor) -> None:
+        for part, *own in self._split(k, v):
+            part.store(layer, *own)
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
+        return _joined([part.attend(layer, *own, rule) for part, *own in self._split(q, k, v)])
+
+    def recur(self, layer: int, module: Any, x: Tensor) -> Tensor:
+        return _joined([part.recur(layer, module, own) for part, own in self._split(x)])
+
+    def commit(self, counts: Tensor) -> None:
+        for part, own in self._split(counts):
+            part.commit(own)
+
+    def _split(self, *tensors: Tensor) -> Iterator[Any]:
+        return zip(self.parts, *(tensor.split(self.sizes) for tensor in tensors), strict=True)
+
+
+class _Masks:
+    """Additive masks for folded queries, each made once for all the layers that share it."""
+
+    def __init__(self) -> None:
+        self.known: dict[tuple[int, int | None, bool], Tensor] = {}
+
+    def get(self, q: Tensor, keys: Tensor, positions: Tensor, rule: Rule) -> Tensor:
+        group = q.shape[1] // keys.shape[1]
+        if (kind := (group, rule.window, rule.causal)) not in self.known:
+            query = positions.repeat(1, group)[:, None, :, None]
+            key = torch.arange(keys.shape[2], device=query.device)
             hidden = key > (query if rule.causal else query[:, :, -1:].expand_as(query))
             if rule.window:
                 hidden |= (key - query).abs() >= rule.window
-            self._biases[kind] = _bias(hidden, dtype)
-        return self._biases[kind]
+            self.known[kind] = q.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+        return self.known[kind]
 
 
-def _bias(hidden: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+def _folded(q: Tensor, k: Tensor) -> Tensor:
+    """The query heads of a group become extra queries, so that keys are read only once."""
+    return q.reshape(len(q), k.shape[1], -1, q.shape[3])
+
+
+def _plain_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, rule: Rule) -> Tensor:
+    scores = torch.add(mask, _folded(q, k) @ k.mT, alpha=rule.scale or q.shape[3] ** -0.5)
+    if rule.sinks is not None:
+        sinks = rule.sinks[:, None].expand(q.shape[:3]).reshape(*scores.shape[:3], 1)
+        scores = torch.cat([scores, sinks.to(scores.dtype)], -1)
+    return (scores.softmax(-1)[..., : k.shape[2]] @ v).reshape(*q.shape[:3], -1)
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return torch.cat(parts) if len(parts) > 1 else parts[0]
 
 
 def _overwrite(state: recurrent.State, new: recurrent.State) -> None:

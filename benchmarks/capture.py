@@ -16,11 +16,11 @@ import torch
 import workload
 from workload import DEVICE, ROW_SLOTS, ROW_TOKENS, SPEC
 
-from dflash.data.batches import Batcher
 from dflash.data.shards import Shard, shard_path
 from dflash.target.capturing import Capturer
 from dflash.target.model import Target
 from dflash.training import feed
+from dflash.training.batches import Batcher
 
 
 def main() -> None:

@@ -21,7 +21,7 @@ from dflash.data.template import Template
 from dflash.decoding.engine import Engine
 from dflash.decoding.requests import Request
 from dflash.reading.reader import Tally, read_conversations
-from dflash.target.files import model_folder
+from dflash.specs.models import model_folder
 from dflash.target.model import Target
 
 

@@ -14,11 +14,11 @@ import torch
 import workload
 from workload import DEVICE, GPU, SPEC
 
-from dflash.data.batches import Batch, Batcher
 from dflash.drafter.model import Drafter
-from dflash.drafter.spec import DrafterSpec
-from dflash.runtime import compiling
+from dflash.specs.drafter import DrafterSpec
+from dflash.system import compiling
 from dflash.target.tables import Tables
+from dflash.training.batches import Batch, Batcher
 from dflash.training.step import Trainer
 
 

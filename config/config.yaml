@@ -56,4 +56,4 @@ topology:
 evaluate:
   sources: [bundled]
   max_new_tokens: 128
-  timed_prompts: 1
+  timed_prompts: 2

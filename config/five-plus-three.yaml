@@ -11,4 +11,4 @@ train:
   validate_every: 10
   checkpoint_every: 10
 topology: {mode: streaming, targets: 5, drafters: 3, spool_gib: 0.0625}
-evaluate: {max_prompts: 4, max_new_tokens: 32}
+evaluate: {max_prompts: 4, max_new_tokens: 32, timed_prompts: 1}

@@ -10,4 +10,4 @@ train:
   log_every: 1
   validate_every: 4
   checkpoint_every: 4
-evaluate: {max_prompts: 2, max_new_tokens: 16}
+evaluate: {max_prompts: 2, max_new_tokens: 16, timed_prompts: 1}

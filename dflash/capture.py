@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from dflash.experiment import Experiment
-from dflash.runtime.stage import run_stage
+from dflash.stage import run_stage
 from dflash.target import store
 
 log = logging.getLogger("dflash")

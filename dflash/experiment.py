@@ -10,14 +10,18 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from dflash.config import Config
-from dflash.drafter.spec import DrafterSpec, choose_taps, design, state_bytes
 from dflash.errors import UserError, check_version
 from dflash.reading.sources import Source
-from dflash.runtime.files import read_json
-from dflash.target.files import TargetShape, model_folder
+from dflash.specs.drafter import DrafterSpec, choose_taps, design, state_bytes
+from dflash.specs.models import model_folder
+from dflash.specs.target import TargetShape
+from dflash.system.files import read_json, write_text
 
 RECORD_VERSION = 1
 STREAMING_GPUS = 8
+RESULTS = Path("results")
+SAVED = "stages/experiment.json"
+RUN_LOCK, STAGE_LOCK = "cache/run.lock", "cache/stage.lock"
 UNCACHED = ("export", "report")
 
 
@@ -44,7 +48,7 @@ class Experiment(BaseModel):
     unresolved: list[str] = []  # what planning could not find: validate's to report
     keys: dict[str, str] = {}
     forced: list[str] = []  # stages that Snakemake was told to run afresh
-    results: Path = Path("results")
+    results: Path = RESULTS
 
     @property
     def streams(self) -> bool:
@@ -60,8 +64,9 @@ class Experiment(BaseModel):
     @property
     def before_training(self) -> list[str]:
         """The stages that train needs. A drafter that is only evaluated needs no states."""
-        later = ["warmup", "generate", "capture"] if self.config.train.steps else []
-        return ["validate", *later[:1], "prepare", *later[1:]]
+        if not self.config.train.steps:
+            return ["validate", "prepare"]
+        return ["validate", "warmup", "prepare", "generate", "capture"]
 
     @property
     def compiles(self) -> bool:
@@ -98,8 +103,21 @@ class Experiment(BaseModel):
         return self.home / "drafter"
 
     @property
+    def board(self) -> Path:
+        return self.home / "tensorboard"
+
+    @property
     def stage_lock(self) -> Path:
-        return self.results / "cache" / "stage.lock"
+        return self.results / STAGE_LOCK
+
+    @property
+    def caches(self) -> dict[str, str]:
+        """The name of each stage's folder in results/cache/."""
+        return {stage: self.folder(stage).name for stage in self.keys if stage not in UNCACHED}
+
+    def save(self) -> None:
+        """For the stages to read, and for `dflash-workflow clean` to know what is in use."""
+        write_text(self.home / SAVED, self.model_dump_json(indent=2))
 
     def log(self, stage: str) -> Path:
         return self.home / "logs" / f"{stage}.log"

@@ -3,12 +3,12 @@
 from typing import Any
 
 from dflash.drafter.serving import save_drafter
-from dflash.drafter.spec import DrafterSpec
 from dflash.errors import UserError
 from dflash.experiment import Experiment
 from dflash.reporting.card import model_card
-from dflash.runtime.files import remove_partials, write_text
-from dflash.runtime.stage import run_stage
+from dflash.specs.drafter import DrafterSpec
+from dflash.stage import run_stage
+from dflash.system.files import remove_partials, write_text
 from dflash.training import checkpoints
 
 
@@ -28,8 +28,9 @@ def export(experiment: Experiment) -> dict[str, Any]:
     write_text(experiment.drafter / "README.md", model_card(experiment, spec))
     experiment.link_metrics()
     return {
-        "parameters": sum(weight.numel() for weight in checkpoint.weights.values())
-        - spec.context_width
+        "parameters": sum(w.numel() for w in checkpoint.weights.values()) - spec.context_width,
+        # For `dflash-workflow generate`, whatever becomes of the config.
+        "target": experiment.config.target.model_dump() | {"revision": experiment.revision},
     }
 
 

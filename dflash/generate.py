@@ -16,15 +16,15 @@ from dflash.data.shards import Shard, shard_path, write_shard
 from dflash.data.template import Template
 from dflash.errors import UserError
 from dflash.experiment import Experiment
-from dflash.runtime.files import atomic
+from dflash.generation.server import Server
+from dflash.generation.writing import Writer
 from dflash.runtime.launch import launch
-from dflash.runtime.progress import Bar
-from dflash.runtime.stage import run_stage
 from dflash.runtime.topology import target_layout
 from dflash.runtime.totals import throughput
+from dflash.stage import run_stage
+from dflash.system.files import atomic
+from dflash.system.progress import Bar
 from dflash.target import store
-from dflash.target.server import Server
-from dflash.target.writing import Writer
 
 log = logging.getLogger("dflash")
 
@@ -57,7 +57,7 @@ def generate(experiment: Experiment) -> dict[str, Any]:
 
 def _by_ranks(experiment: Experiment, shards: list[int]) -> dict[str, Any]:
     layout = target_layout(experiment, len(shards))
-    modules, bar = {"target": "dflash.target.generating"}, ("generate", None, "token")
+    modules, bar = {"target": "dflash.generation.local"}, ("generate", None, "token")
     return throughput(layout, launch(experiment, layout, modules, {"shards": shards}, bar))
 
 

@@ -16,18 +16,18 @@ import xxhash
 from pydantic import BaseModel
 
 from dflash.config import Config, DrafterConfig, HubData
-from dflash.drafter.serving_config import read_spec
-from dflash.drafter.spec import usual_taps
 from dflash.errors import HubFailure, UserError
 from dflash.experiment import Experiment, Start
 from dflash.reading import hub
 from dflash.reading.sources import Source, check_names, find_sources
-from dflash.runtime import machine
-from dflash.runtime.files import read_json, user_path, write_json
-from dflash.target import files
+from dflash.specs import models
+from dflash.specs.drafter import usual_taps
+from dflash.specs.export import read_spec
+from dflash.system import machine
+from dflash.system.files import read_json, user_path, write_json
 
 PACKAGE = Path(__file__).parent
-TRAINING_CODE = ("drafter/[!s]*.py", "kernels/*.py", "training/step.py", "data/plan.py")
+TRAINING_CODE = ("drafter/[!s]*.py", "kernels/*.py", "training/step.py", "training/plan.py")
 SHARD_FORMAT = 1  # raised only if shards that exist can no longer serve
 
 PREPARE_SETTINGS = {"columns", "roles", "replies", "max_length", "validation_fraction", "seed"}
@@ -36,7 +36,7 @@ ROW_SETTINGS = {"recipe", "row_tokens", "row_slots", "fp8"}
 
 def plan_experiment(config: Config) -> Experiment:
     gpus = len(machine.cards()) if config.topology.gpus == "auto" else config.topology.gpus
-    fastest = "bfloat16" if gpus or machine.cpu_has_bf16() else "float32"
+    fastest = machine.fastest_dtype(gpus > 0)
     experiment = Experiment.model_validate(
         {
             "config": config,
@@ -79,9 +79,9 @@ def _find_start(experiment: Experiment, memory: "Memory") -> None:
         return
     if user_path(init).resolve() == experiment.drafter.resolve():
         raise UserError(f"This run would overwrite {init}, its drafter.init. Give it another name.")
-    model, _, revision = (init, "", "") if files.is_local(init) else init.partition("@")
+    model, _, revision = (init, "", "") if models.is_local(init) else init.partition("@")
     revision = memory.revision(model, revision or "main", "drafter.init")
-    spec, _ = read_spec(files.config_file(model, revision, "drafter.init").parent)
+    spec, _ = read_spec(models.config_file(model, revision, "drafter.init").parent)
     experiment.start = Start(model=model, revision=revision, spec=spec)
     usual = spec.target_layer_ids == usual_taps(spec.num_target_layers)  # so that shards are shared
     drafter = DrafterConfig().model_copy(
@@ -137,10 +137,13 @@ def _keys(experiment: Experiment, memory: "Memory") -> dict[str, str]:
         tools, target, dtype, shapes, code_hash(*TRAINING_CODE, "warmup.py", "target/packing.py")
     )
     ranks = _set(config.topology), experiment.gpus
-    decoding = code_hash("evaluate.py", "decoding/*.py", "drafter/serving*")
+    decoding = code_hash("evaluate.py", "decoding/*.py", "target/*.py", "drafter/*.py")
     evaluate = _hash(trained, tools, prompts, _set(config.evaluate, exclude={"sources"}), decoding)
     checks = code_hash("validate.py", "checks/*.py"), _installed()
-    card = config.target.model, code_hash("export.py", "drafter/serving*", "reporting/card*")
+    card = (
+        config.target.model,
+        code_hash("export.py", "drafter/serving.py", "specs/export.py", "reporting/card*"),
+    )
     return {
         "validate": _hash(warmup, capture, prompts, ranks, _set(config.target), checks),
         "warmup": warmup,
@@ -192,13 +195,13 @@ class Memory:
 
     def revision(self, model: str, revision: str, key: str = "target.model") -> str:
         """A branch keeps the commit that it had at first, so an upload retrains nothing unasked."""
-        if files.is_local(model):
-            folder = files.config_file(model, revision, key).parent
-            paths = sorted(path for pattern in files.PATTERNS for path in folder.glob(pattern))
+        if models.is_local(model):
+            folder = models.config_file(model, revision, key).parent
+            paths = sorted(path for pattern in models.PATTERNS for path in folder.glob(pattern))
             return _hash({path.name: self.content(path) for path in paths})
         name = f"{model}@{revision}"
         if name not in self.known:
-            self.known[name] = files.config_file(model, revision, key).parent.name
+            self.known[name] = models.config_file(model, revision, key).parent.name
         return self.known[name]
 
     def save(self) -> None:

@@ -15,8 +15,8 @@ from dflash.errors import UserError
 from dflash.experiment import Experiment
 from dflash.reading.conversations import Shapes
 from dflash.reading.reader import Tally, read_conversations
-from dflash.runtime.progress import Bar
-from dflash.runtime.stage import run_stage
+from dflash.stage import run_stage
+from dflash.system.progress import Bar
 
 log = logging.getLogger("dflash")
 

@@ -8,17 +8,17 @@ import shutil
 from dataclasses import asdict
 from typing import Any
 
-from dflash.data.spool import spool_problem, spool_slots
 from dflash.errors import Damaged, UserError
 from dflash.experiment import Experiment
 from dflash.planning import TRAINING_CODE, code_hash
-from dflash.runtime.files import remove_partials
 from dflash.runtime.job import Status
 from dflash.runtime.launch import Stopped, clear_spools, launch
-from dflash.runtime.stage import run_stage
+from dflash.runtime.spool import spool_problem, spool_slots
 from dflash.runtime.topology import Layout, Rates, training_layout
 from dflash.runtime.totals import compiled_after_warmup, sides
 from dflash.runtime.watch import RankFailure
+from dflash.stage import run_stage
+from dflash.system.files import remove_partials
 from dflash.target import store
 from dflash.training.metrics import read_metrics
 

@@ -16,16 +16,17 @@ import psutil
 
 from dflash.checks import devices, packages, target
 from dflash.checks.probe import probe_torch
-from dflash.data.spool import spool_problem
 from dflash.data.template import Template
 from dflash.errors import UserError
 from dflash.experiment import Experiment
 from dflash.reading.conversations import Shapes
 from dflash.reading.reader import Tally, read_conversations
-from dflash.runtime import machine
-from dflash.runtime.stage import run_stage
+from dflash.runtime.spool import spool_problem
+from dflash.specs.models import config_file, model_folder
+from dflash.specs.target import TargetShape, read_config, shape_of
+from dflash.stage import run_stage
+from dflash.system import machine
 from dflash.target import store
-from dflash.target.files import TargetShape, config_file, model_folder, read_config, shape_of
 
 log = logging.getLogger("dflash")
 

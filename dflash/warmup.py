@@ -18,13 +18,13 @@ import torch
 
 from dflash.data.shards import Document
 from dflash.drafter.recipe import Recipe
-from dflash.drafter.spec import DrafterSpec
 from dflash.experiment import Experiment
-from dflash.runtime import compiling, machine
-from dflash.runtime.device import open_device, synchronize
-from dflash.runtime.progress import Bar
-from dflash.runtime.stage import run_stage
 from dflash.runtime.topology import Rates
+from dflash.specs.drafter import DrafterSpec
+from dflash.stage import run_stage
+from dflash.system import compiling, machine
+from dflash.system.device import open_device, synchronize
+from dflash.system.progress import Bar
 from dflash.target.capturing import Capturer
 from dflash.training.setup import build
 

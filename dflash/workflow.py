@@ -14,9 +14,9 @@ import psutil
 
 from dflash.config import parse_config, read_overlay
 from dflash.errors import UserError, explain
-from dflash.experiment import Experiment
+from dflash.experiment import RESULTS, RUN_LOCK, SAVED, Experiment
 from dflash.planning import TRAINING_CODE, code_hash, plan_experiment
-from dflash.runtime.files import is_locked, try_lock, write_text
+from dflash.system.files import is_locked, try_lock
 
 CHAIN = ("prepare", "generate", "capture", "train", "evaluate")  # each uses the one before
 
@@ -29,7 +29,7 @@ class Stages:
             for path in snakemake.configfiles:
                 read_overlay(Path(path))  # it refuses what Snakemake would misread
             config = parse_config(settings)
-            self.saved = Path("results", config.name, "stages", "experiment.json")
+            self.saved = RESULTS / config.name / SAVED
             if snakemake.remote_exec:  # a cluster job keeps the keys of the machine that sent it
                 self.experiment = Experiment.model_validate_json(self.saved.read_bytes())
             else:
@@ -69,14 +69,14 @@ class Stages:
         """Refuse a second run, and leave the experiment where the stages read it."""
         try:
             self.experiment.stage_lock.parent.mkdir(parents=True, exist_ok=True)
-            self._lock = try_lock(self.experiment.stage_lock.with_name("run.lock"))
+            self._lock = try_lock(self.experiment.results / RUN_LOCK)
             if not self._lock or is_locked(self.experiment.stage_lock):
                 raise UserError(
                     f"Another run is alive in {Path.cwd()}. Wait for it, or stop it with Ctrl-C "
                     "or SIGTERM; it saves first."
                 )
             self.experiment.forced = self._forced()
-            write_text(self.saved, self.experiment.model_dump_json(indent=2))
+            self.experiment.save()
         except (UserError, OSError) as error:
             sys.exit(f"Error: {explain(error) or error}")
         _pass_on_sigterm()

@@ -14,6 +14,7 @@ import pytest
 import yaml
 
 ROOT = Path(__file__).parent.parent
+MARKUP = "=1+1</p><img src=x.png><script>document.title='ran'</script>&amp;"
 
 
 class Folder:
@@ -32,7 +33,7 @@ class Folder:
         shutil.copytree(ROOT / "workflow", path / "workflow")
         shutil.copytree(ROOT / "config", path / "config")
         folder.write_prompts("train.jsonl", [f"Count to {n}." for n in range(300)])
-        folder.write_prompts("held.jsonl", ["Count to 7.", "Count to 901.", "Count to 555.", "Hi!"])
+        folder.write_prompts("held.jsonl", ["Count to 7.", MARKUP, "Count to 555.", "Hi!"])
         folder.configure(
             name="tiny",
             dtype="float32",

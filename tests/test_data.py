@@ -10,10 +10,10 @@ import tiny
 
 from dflash.config import parse_config
 from dflash.data import shards
-from dflash.data.plan import Plan, node_rows, pack
 from dflash.data.shards import Shard, write_shard
 from dflash.errors import Damaged, UserError
 from dflash.runtime.topology import Layout
+from dflash.training.plan import Plan, node_rows, pack
 
 
 def test_no_damage_to_a_shard_is_read_as_data(tmp_path):

@@ -8,7 +8,7 @@ import tiny
 import torch
 from trained import engine, requests
 
-from dflash.decoding import scoring
+from dflash.decoding import scoring, timing
 from dflash.decoding.requests import Reply, Request
 from dflash.target.model import Target
 
@@ -50,8 +50,39 @@ def test_a_sampled_reply_depends_on_its_seed_alone(speculative):
 
 
 def test_acceptance_figures():
-    scores = scoring.acceptance([Reply([], [1, 4]), Reply([], [2, 1]), Reply([], [])], 4)
-    assert scores == {"acceptance_length": 2.0, "slot_acceptance": [0.5, 0.25, 0.25], "checks": 4}
+    looping = Reply([1, 2, 3] * 9, [1, 4])
+    scores = scoring.acceptance([looping, Reply(list(range(30)), [2, 1]), Reply([], [])], 4)
+    assert (scores["acceptance_length"], scores["checks"]) == (2.0, 4)
+    assert scores["slot_acceptance"] == [0.5, 0.25, 0.25]
+    assert (scores["looping"], scores["acceptance_without_loops"]) == (1, 1.5)
+
+
+@pytest.mark.parametrize("prompts", [3, 40])
+def test_an_interval_holds_the_true_ratio_95_times_in_100(prompts):
+    rng, held = np.random.default_rng(0), []
+    for _ in range(600):
+        checks = rng.integers(20, 100, prompts)
+        rows = np.stack([checks * rng.normal(3, 0.5, prompts), checks], 1)
+        low, high = scoring.interval(rows, np.divide)
+        held.append(low < 3 < high)
+    assert 0.92 < np.mean(held) < 0.98
+    assert scoring.interval(rows[:1], np.divide) is None
+
+
+def test_speed_is_all_tokens_over_all_seconds():
+    scores = scoring.speed([[10, 1.0, 10, 0.5], [30, 3.0, 30, 0.5], [0, 0.0, 0, 0.0]])
+    assert (scores["plain_tokens_per_s"], scores["tokens_per_s"], scores["speedup"]) == (10, 40, 4)
+    assert scoring.speed([])["speedup"] is None
+
+
+def test_fewer_drafts_give_the_same_text(speculative):
+    asked, expected = requests(4), [r.tokens for r in speculative.decode(requests(4))]
+    replies = replace(speculative, proposer=replace(speculative.proposer, drafts=2)).decode(asked)
+    assert [reply.tokens for reply in replies] == expected
+    assert max(count for reply in replies for count in reply.commits) == 3
+    lengths = timing.draft_lengths(speculative, asked[0], [0.5, 0.25, 0.25, 0.125])
+    estimates = {row["drafts"]: row["acceptance_length"] for row in lengths}
+    assert estimates == {1: 1.5, 2: 1.75, 3: 2.0, 4: 2.125}
 
 
 def test_only_a_near_tie_excuses_parting():

@@ -18,8 +18,8 @@ from dflash.drafter.dflash2 import Selector
 from dflash.drafter.model import Drafter
 from dflash.drafter.optimizer import Muon
 from dflash.drafter.recipe import Recipe
-from dflash.drafter.spec import Reach, choose_taps
 from dflash.errors import UserError
+from dflash.specs.drafter import Reach, choose_taps
 
 
 def run(drafter, states, blocks):

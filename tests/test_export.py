@@ -15,8 +15,8 @@ from trained import KINDS, STOPS, engine, requests
 
 from dflash.decoding import scoring
 from dflash.drafter.serving import load_drafter, save_drafter
-from dflash.drafter.serving_config import read_spec
 from dflash.errors import UserError
+from dflash.specs.export import read_spec
 
 AUTHORS = Path(os.environ.get("DFLASH_AUTHORS", Path(sys.prefix, "authors")))
 ASKED = requests(6) + requests(4, seed=1)

@@ -10,7 +10,6 @@ from trained import requests
 from transformers import AutoModelForCausalLM
 
 from dflash.config import DataConfig, DrafterConfig
-from dflash.data.batches import Batcher
 from dflash.data.dialogue import Dialogue, to_documents
 from dflash.data.shards import Document, Shard
 from dflash.data.template import Template
@@ -19,14 +18,16 @@ from dflash.decoding.proposer import Proposer
 from dflash.decoding.requests import Request
 from dflash.drafter.model import Drafter
 from dflash.drafter.serving import load_drafter, save_drafter
-from dflash.drafter.spec import design
 from dflash.reading.reader import Tally, read_conversations
+from dflash.specs.drafter import design
+from dflash.specs.models import model_folder
+from dflash.specs.target import read_config, shape_of
 from dflash.target import packing
 from dflash.target.capturing import Capturer
-from dflash.target.files import model_folder, read_config, shape_of
 from dflash.target.model import Target
 from dflash.target.tables import load_tables
 from dflash.training import measure
+from dflash.training.batches import Batcher
 from dflash.training.step import Trainer
 
 TAPS = [1, 3]

@@ -8,7 +8,7 @@ import torch
 from dflash.decoding.engine import Engine
 from dflash.decoding.proposer import Proposer
 from dflash.decoding.requests import Request
-from dflash.runtime.device import open_device
+from dflash.system.device import open_device
 from dflash.target.model import Target
 from dflash.training.step import Trainer
 

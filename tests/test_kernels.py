@@ -11,11 +11,11 @@ from dflash.data import states
 from dflash.drafter import fp8
 from dflash.drafter.attention import DenseAttention, narrow
 from dflash.drafter.optimizer import Optimizer
-from dflash.drafter.spec import Reach
 from dflash.kernels.adam import Adam
 from dflash.kernels.cross_entropy import Fp8Head, FusedCrossEntropy, Head
 from dflash.kernels.spans import RangeAttention
-from dflash.runtime import compiling
+from dflash.specs.drafter import Reach
+from dflash.system import compiling
 from dflash.target import packing
 from dflash.target.capturing import Capturer
 from dflash.target.model import Target

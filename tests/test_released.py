@@ -11,9 +11,9 @@ from dflash.data.states import decode
 from dflash.drafter.model import Drafter
 from dflash.drafter.optimizer import Optimizer
 from dflash.drafter.serving import load_drafter
-from dflash.drafter.spec import DrafterSpec
+from dflash.specs.drafter import DrafterSpec
 from dflash.training import checkpoints
-from dflash.training.loop import Progress
+from dflash.training.ledger import Progress
 
 V1 = Path(__file__).parent / "released" / "v1"
 

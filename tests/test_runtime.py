@@ -11,13 +11,13 @@ import tiny
 
 from dflash.config import parse_config
 from dflash.data.shards import write_shard
-from dflash.data.spool import Spool, row_bytes, spool_slots
 from dflash.errors import UserError
 from dflash.experiment import Experiment
-from dflash.runtime.files import try_lock
 from dflash.runtime.job import Job, Status
+from dflash.runtime.spool import Spool, row_bytes, spool_slots
 from dflash.runtime.topology import Layout
 from dflash.runtime.watch import RankFailure, Watch
+from dflash.system.files import try_lock
 
 
 def config(**topology):

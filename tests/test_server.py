@@ -13,7 +13,7 @@ from dflash.data.shards import Shard
 from dflash.data.template import Template
 from dflash.decoding.requests import Request
 from dflash.errors import UserError
-from dflash.target import server as client
+from dflash.generation import server as client
 
 KEY = "sk-not-a-real-key"
 ASKED = [Request([40, 41, n], 8) for n in range(60, 66)]

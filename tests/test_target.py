@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from dflash.errors import UserError
+from dflash.specs.target import read_config, shape_of
 from dflash.target.capturing import Capturer
-from dflash.target.files import read_config, shape_of
 from dflash.target.model import Target
 from dflash.target.tables import load_tables
 

@@ -16,8 +16,8 @@ from dflash import validate
 from dflash.checks import devices, packages
 from dflash.checks.probe import Torch
 from dflash.errors import UserError
-from dflash.runtime import machine
-from dflash.runtime.machine import Card
+from dflash.system import machine
+from dflash.system.machine import Card
 from dflash.target import store
 from dflash.target.model import Target
 

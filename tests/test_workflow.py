@@ -1,6 +1,7 @@
 """The whole workflow on a tiny target: what it writes, and what a change reruns."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -41,7 +42,6 @@ def test_results(unbroken):
     assert [line["step"] for line in metrics] == list(range(1, 25))
     assert [line["step"] for line in metrics if "val_acceptance_length" in line] == [10, 20, 24]
     assert metrics[11]["loss"] < metrics[0]["loss"]
-    assert (unbroken.home / "report.html").read_text().count("data:image/svg") == 4
     assert "--speculative-algorithm DFLASH" in (unbroken.home / "drafter/README.md").read_text()
     assert all((unbroken.home / "logs" / f"{stage}.log").read_text() for stage in STAGES)
     assert len(list(unbroken.cache("train").glob("step-*"))) == 2
@@ -165,6 +165,15 @@ def test_every_overlay_passes_a_dry_run(overlay, fresh):
     shutil.copy(ROOT / "config/config.yaml", fresh.path / "config")
     fresh.env["HF_HUB_OFFLINE"] = "1"
     assert fresh.rules("-n", "--configfile", f"config/{overlay}") == set(STAGES)
+
+
+def test_snakemakes_own_views(finished):
+    assert "digraph" in finished.run("--dag")
+    finished.run("--report", "whole.html")
+    assert "report.html" in (finished.path / "whole.html").read_text()
+    # All rules share the environment that Snakemake runs in, and validate checks that one.
+    lints = set(re.findall(r"\* (.*):", finished.run("--lint", fails=True)))
+    assert lints == {"Specify a conda environment or container for each rule."}
 
 
 def test_planning_imports_no_torch():

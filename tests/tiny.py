@@ -10,11 +10,11 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-from dflash.data.batches import Batcher
 from dflash.data.shards import Document
 from dflash.drafter.model import Drafter
-from dflash.drafter.spec import DrafterSpec
+from dflash.specs.drafter import DrafterSpec
 from dflash.target.tables import Tables
+from dflash.training.batches import Batcher
 
 CPU = torch.device("cpu")
 VOCABULARY, STOP, SPARE = 264, 257, 258

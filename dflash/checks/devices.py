@@ -8,7 +8,7 @@ from pathlib import Path
 
 from dflash.checks.probe import Torch
 from dflash.experiment import Experiment
-from dflash.runtime.machine import Card
+from dflash.system.machine import Card
 
 log = logging.getLogger(__name__)
 

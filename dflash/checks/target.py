@@ -7,11 +7,11 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from dflash.drafter.spec import misfits
 from dflash.errors import UserError
 from dflash.experiment import Experiment
-from dflash.runtime.files import read_json
-from dflash.target.files import TargetShape, model_class
+from dflash.specs.drafter import misfits
+from dflash.specs.target import TargetShape, model_class
+from dflash.system.files import read_json
 
 log = logging.getLogger(__name__)
 

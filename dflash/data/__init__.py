@@ -1,1 +1,1 @@
-"""From users' files to training batches."""
+"""Conversations as tokens: the chat template, and shards."""

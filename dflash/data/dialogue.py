@@ -86,8 +86,8 @@ def _extended(
 
 
 def _opening(template: Template, data: DataConfig, conversation: Conversation) -> Document:
-    places = conversation.reply_places() or [len(conversation.messages)]
-    tokens = template.prompt(replace(conversation, messages=conversation.messages[: places[0]]))
+    places = conversation.reply_places()
+    tokens = template.prompt(conversation.before(places[0]))
     if conversation.plain:  # any start of it will do
         tokens = tokens[: data.max_length // 2]
     _check_room(len(tokens), data)

@@ -17,7 +17,7 @@ import pyarrow as pa
 import xxhash
 
 from dflash.errors import Damaged, check_version
-from dflash.runtime.files import atomic
+from dflash.system.files import atomic
 
 VERSION = 1
 SCHEMA = pa.schema(

@@ -11,7 +11,7 @@ from dflash.errors import UserError
 from dflash.experiment import Experiment
 from dflash.reading.conversations import Conversation, Message
 from dflash.reading.values import Unusable
-from dflash.runtime.files import read_json
+from dflash.system.files import read_json
 
 # For a target without a template: the turns are lines of one text, and a reply ends it.
 NO_TEMPLATE = (
@@ -103,6 +103,10 @@ class Template:
     def decode(self, tokens: list[int]) -> str:
         """For people: without special tokens."""
         return self.tokenizer.decode(tokens, skip_special_tokens=True)
+
+    def settled(self, tokens: list[int]) -> str:
+        """The text so far, without a character whose last bytes are still to come."""
+        return self.decode(tokens).rstrip("\ufffd")
 
     def spell(self, tokens: list[int]) -> str:
         """Exactly, special tokens too."""

@@ -17,7 +17,7 @@ from torch import Tensor
 from dflash.decoding import graphs
 from dflash.decoding.proposer import Proposer
 from dflash.decoding.requests import Reply, Request
-from dflash.runtime.device import free_bytes, synchronize
+from dflash.system.device import free_bytes, synchronize
 from dflash.target.cache import Cache, Groups, Prefill
 from dflash.target.model import Target
 from dflash.target.padding import pad, token_budget
@@ -57,11 +57,12 @@ class Engine:
     temperature: float = 0.0
     proposer: Proposer | None = None
     on_step: Callable[[int], None] = lambda rows: None  # told how many rows took the step
+    on_tokens: Callable[[list[int]], None] | None = None  # shown the first row as it grows
     step_seconds: float = field(default=0.0, init=False)  # all time in steps, without prefill
 
     def __post_init__(self) -> None:
         self.device = self.target.device
-        self.block = self.proposer.drafter.spec.block_size if self.proposer else 1
+        self.block = self.proposer.block_size if self.proposer else 1
         self.is_stop = torch.zeros(len(self.target.tables.head), dtype=torch.bool)
         self.is_stop[list(self.stop_tokens)] = True
         self.is_stop = self.is_stop.to(self.device)
@@ -107,6 +108,8 @@ class Engine:
             while (going := int((~self._finished(rows)).sum())) > least:
                 step()
                 self.on_step(going)
+                if self.on_tokens:
+                    self.on_tokens(rows.tokens[0, : rows.anchor[0] + 1].tolist())
             self.step_seconds += time.perf_counter() - start
 
     def _step(self, rows: Rows, groups: list[Caches]) -> None:

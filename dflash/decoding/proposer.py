@@ -16,6 +16,11 @@ from dflash.target.model import Target
 class Proposer:
     drafter: Drafter
     target: Target
+    drafts: int | None = None  # if fewer than the drafter was trained for
+
+    @property
+    def block_size(self) -> int:
+        return self.drafts + 1 if self.drafts else self.drafter.spec.block_size
 
     def remember(self, tapped: list[Tensor], positions: Tensor, cache: Prefill | Groups) -> None:
         context = self.drafter.context(torch.cat(tapped, -1))
@@ -27,10 +32,10 @@ class Proposer:
     def propose(self, anchors: Tensor, cache: Groups) -> Tensor:
         """From anchors [rows, 1] to whole blocks [rows, block]: each anchor, then its drafts."""
         spec = self.drafter.spec
-        tokens = F.pad(anchors, (0, spec.block_size - 1), value=spec.mask_token_id)
+        tokens = F.pad(anchors, (0, self.block_size - 1), value=spec.mask_token_id)
         x = self.target.tables.embedding[tokens] * spec.input_embedding_scale
         rope = self.drafter.rope(cache.positions)
-        places = torch.arange(spec.block_size, device=x.device) if spec.dflash2 else None
+        places = torch.arange(self.block_size, device=x.device) if spec.dflash2 else None
         for index, reach in enumerate(spec.reaches):
             attend = partial(
                 cache.attend, index, rule=Rule(window=reach.window, causal=reach.causal)

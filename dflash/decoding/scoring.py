@@ -1,6 +1,6 @@
 """The figures of an evaluation, from its replies."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,17 +13,72 @@ from dflash.target.model import Target
 # Two logits tie if they differ by less than this share of the largest one's size. A single rounding
 # is 2**-7 of it in bf16, and those of all the layers add up to a few. fp32 is far finer.
 TIE = {torch.bfloat16: 2**-5, torch.float32: 2**-16}
+# Student's t for a 95% interval, by degrees of freedom.
+T95 = {
+    1: 12.71,
+    2: 4.30,
+    3: 3.18,
+    4: 2.78,
+    5: 2.57,
+    7: 2.36,
+    10: 2.23,
+    20: 2.09,
+    60: 2.0,
+    999: 1.96,
+}
+LOOP_TOKENS, LOOP_SHARE = 8, 0.4  # a reply loops if this share of its runs of tokens came before
 
 
 def acceptance(replies: Sequence[Reply], block_size: int) -> dict[str, Any]:
     """`slot_acceptance` is, for slots 1 and up, the share of checks that accepted the slot."""
     commits = np.array([count for reply in replies for count in reply.commits], int)
     checks = len(commits)
+    counts = np.array([[sum(r.commits), len(r.commits)] for r in replies if r.commits])
+    others = [count for reply in replies if not is_looping(reply.tokens) for count in reply.commits]
     return {
         "acceptance_length": float(commits.mean()) if checks else None,
+        "acceptance_interval": interval(counts, lambda tokens, checks: tokens / checks),
         "slot_acceptance": [float((commits > k).mean()) for k in range(1, block_size) if checks],
         "checks": checks,
+        "looping": sum(is_looping(reply.tokens) for reply in replies),
+        "acceptance_without_loops": float(np.mean(others)) if others else None,
     }
+
+
+def speed(timings: Sequence[Sequence[float]]) -> dict[str, Any]:
+    """From each timed prompt's tokens and seconds: plain, and then with the drafter."""
+
+    def speedup(plain: Any, plain_seconds: Any, drafted: Any, drafted_seconds: Any) -> Any:
+        return (drafted / drafted_seconds) / (plain / plain_seconds)
+
+    rows = np.array([timing for timing in timings if all(timing)])
+    if not len(rows):
+        return dict.fromkeys(["speedup", "speedup_interval", "plain_tokens_per_s", "tokens_per_s"])
+    totals = rows.sum(0).tolist()
+    return {
+        "speedup": speedup(*totals),
+        "speedup_interval": interval(rows, speedup),
+        "plain_tokens_per_s": totals[0] / totals[1],
+        "tokens_per_s": totals[2] / totals[3],
+    }
+
+
+def interval(rows: np.ndarray, ratio: Callable[..., Any]) -> list[float] | None:
+    """95%, for a ratio of the columns' sums: a jackknife of its logarithm.
+
+    A row is a prompt. The checks of one reply are far from independent.
+    """
+    if len(rows) < 2:
+        return None
+    without_each = np.log(ratio(*(rows.sum(0) - rows).T))
+    t = np.interp(len(rows) - 1, list(T95), list(T95.values()))
+    factor = np.exp(t * without_each.std() * np.sqrt(len(rows) - 1))
+    return [float(ratio(*rows.sum(0)) * side) for side in (1 / factor, factor)]
+
+
+def is_looping(tokens: Sequence[int]) -> bool:
+    runs = [tuple(tokens[i : i + LOOP_TOKENS]) for i in range(len(tokens) - LOOP_TOKENS + 1)]
+    return len(set(runs)) < (1 - LOOP_SHARE) * len(runs)
 
 
 @torch.inference_mode()

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from dflash.drafter.spec import Reach
+from dflash.specs.drafter import Reach
 
 TILE = 128
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from dflash.data.shards import Document
-from dflash.runtime.device import to_device
+from dflash.system.device import to_device
 
 
 @dataclass(frozen=True)

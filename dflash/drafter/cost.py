@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dflash.drafter.spec import DrafterSpec
+from dflash.specs.drafter import DrafterSpec
 
 
 def row_flops(spec: DrafterSpec, tokens: int, contexts: np.ndarray, block_size: int) -> float:

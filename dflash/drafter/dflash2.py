@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dflash.drafter.spec import DrafterSpec
+from dflash.specs.drafter import DrafterSpec
 
 
 class Convolution(nn.Module):

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from dflash.drafter.dflash2 import Candidates, Convolution, Selector
 from dflash.drafter.loss import soft_cap
 from dflash.drafter.parts import MLP, Attend, Attention, Linear, RMSNorm, rope_frequencies, unsaved
-from dflash.drafter.spec import DrafterSpec, Reach
+from dflash.specs.drafter import DrafterSpec, Reach
 
 
 class Layer(nn.Module):

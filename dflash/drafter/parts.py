@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from dflash.drafter import fp8
-from dflash.drafter.spec import DrafterSpec
+from dflash.specs.drafter import DrafterSpec
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # q, k, v: [rows, heads, tokens, head_dim]
 

@@ -9,10 +9,10 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from dflash.drafter.model import Drafter
-from dflash.drafter.serving_config import read_spec, serving_config
-from dflash.drafter.spec import DrafterSpec
 from dflash.errors import UserError
-from dflash.runtime.files import atomic, write_json
+from dflash.specs.drafter import DrafterSpec
+from dflash.specs.export import read_spec, serving_config
+from dflash.system.files import atomic, write_json
 
 TARGETS_OWN = ("embed_tokens.weight", "lm_head.weight")  # which some exports repeat
 

@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any
 
 from dflash.reading.values import MAX_TURNS, Unusable, plain_name, unpacked, with_numbers
@@ -40,15 +41,13 @@ class Conversation:
     plain: bool = False  # running text, held as one message of the user's
 
     def before(self, turn: int) -> "Conversation":
-        return Conversation(self.messages[:turn], self.tools)
+        return replace(self, messages=self.messages[:turn])
 
     def reply_places(self) -> list[int]:
         """Where the assistant speaks, or is about to."""
-        roles = [message["role"] for message in self.messages] + ["assistant"]
-        asked = ("user", "tool")
-        return [
-            i for i in range(1, len(roles)) if roles[i] == "assistant" and roles[i - 1] in asked
-        ]
+        turns = [(i, m["role"]) for i, m in enumerate(self.messages) if m["role"] != "system"]
+        pairs = pairwise([*turns, (len(self.messages), "assistant")])
+        return [i for (_, before), (i, role) in pairs if role == "assistant" != before]
 
 
 def says_something(message: Message) -> bool:

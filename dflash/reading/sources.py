@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from dflash.config import HubData
 from dflash.errors import UserError
 from dflash.reading import hub
-from dflash.runtime.files import user_path
+from dflash.system.files import user_path
 
 BUNDLED = Path(__file__).parent.parent / "prompts"
 

@@ -1,23 +1,36 @@
-"""The model card that goes with an export."""
+"""The model card that goes with an export, and the commands that serve it."""
 
 import json
-import shlex
+from shlex import quote
 
-from dflash.drafter.spec import DrafterSpec
 from dflash.experiment import Experiment
 from dflash.reporting.templates import render
-from dflash.target.files import is_local
+from dflash.specs.drafter import DrafterSpec
+from dflash.specs.models import is_local
 
 
 def model_card(experiment: Experiment, spec: DrafterSpec) -> str:
-    config, drafts = experiment.config, spec.block_size - 1
-    vllm = {"method": "dflash", "model": str(experiment.drafter), "num_speculative_tokens": drafts}
-    return render(
-        "card.md.jinja",
-        config=config,
-        spec=spec,
-        revision=None if is_local(config.target.model) else experiment.revision,
-        target=shlex.quote(config.target.model),
-        drafter=experiment.drafter,
-        vllm=shlex.quote(json.dumps(vllm)),
-    )
+    config = experiment.config
+    revision = None if is_local(config.target.model) else experiment.revision
+    commands = serve_commands(experiment)
+    return render("card.md.jinja", config=config, spec=spec, revision=revision, commands=commands)
+
+
+def serve_commands(experiment: Experiment) -> dict[str, list[str]]:
+    config, drafter = experiment.config, str(experiment.drafter)
+    target, drafts = quote(config.target.model), config.drafter.block_size - 1
+    trust = " --trust-remote-code" * config.target.trust_remote_code
+    vllm = json.dumps({"method": "dflash", "model": drafter, "num_speculative_tokens": drafts})
+    return {
+        "vLLM": [f"vllm serve {target}{trust} --speculative-config {quote(vllm)}"],
+        "SGLang": [
+            f"python -m sglang.launch_server --model-path {target}{trust} "
+            f"--speculative-algorithm DFLASH --speculative-draft-model-path {drafter}"
+        ],
+        "llama.cpp, with the target's files in TARGET and its GGUF in target.gguf": [
+            f"python convert_hf_to_gguf.py {drafter} --target-model-dir TARGET "
+            "--outfile drafter.gguf",
+            "llama-server -m target.gguf -md drafter.gguf --spec-type draft-dflash "
+            f"--spec-draft-n-max {drafts}",
+        ],
+    }

@@ -1,58 +1,38 @@
-"""The report's page."""
+"""An experiment's report."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import yaml
 
 from dflash.experiment import Experiment
-from dflash.reporting.plots import plots
-from dflash.reporting.templates import number, render
+from dflash.reporting.card import serve_commands
+from dflash.reporting.plots import line_plot
+from dflash.reporting.tables import Tables
+from dflash.reporting.templates import render
+from dflash.system.files import folder_bytes
 
 
 def render_page(
-    experiment: Experiment, records: dict[str, Any], metrics: list[dict[str, Any]]
+    experiment: Experiment, records: dict[str, Any], tables: Tables, warnings: dict[str, str]
 ) -> str:
+    steps, config = tables["steps"], experiment.config
     return render(
         "page.html.jinja",
-        config=experiment.config,
+        config=config,
         dtype=experiment.dtype,
         records=records,
-        headline=headline(records),
-        warnings=list(_warnings(records)),
-        plots=plots(metrics, records["evaluate"]["datasets"]),
-        settings=yaml.safe_dump(
-            experiment.config.model_dump(), sort_keys=False, allow_unicode=True
-        ),
+        warnings=warnings,
+        plots={
+            "slots": line_plot(tables["slots"], "slot", "accepted", "dataset"),
+            "lengths": line_plot(tables["draft_lengths"], "drafts", "speedup"),
+            "validation": line_plot(steps, "step", "val_acceptance_length"),
+            "loss": line_plot(steps, "step", "loss", "block_size"),
+            "throughput": line_plot(steps, "step", "tokens_per_s"),
+        },
+        caches={
+            stage: (name, folder_bytes(experiment.folder(stage)))
+            for stage, name in experiment.caches.items()
+        },
+        settings=yaml.safe_dump(config.model_dump(), sort_keys=False, allow_unicode=True),
+        commands=serve_commands(experiment),
     )
-
-
-def headline(records: dict[str, Any]) -> dict[str, str]:
-    evaluation = records["evaluate"]
-    figures = {
-        "Acceptance length": number(evaluation["acceptance_length"]),
-        "speed-up": number(evaluation["speedup"], unit="x"),
-        "lossless": "yes" if evaluation["lossless"] else "no",
-    }
-    if not records["train"]["steps"]:
-        return figures
-    return figures | {
-        "training tokens/s": number(records["train"]["tokens_per_s"], 0),
-        "model FLOP utilisation": number(100 * records["train"]["flop_utilisation"], 1, "%"),
-    }
-
-
-def _warnings(records: dict[str, Any]) -> Iterator[str]:
-    evaluation, train = records["evaluate"], records["train"]
-    if not evaluation["lossless"]:
-        yield "Some replies part from plain decoding where rounding does not explain it."
-    if (evaluation["speedup"] or 1) < 1:
-        yield "Decoding here is slower with this drafter than without. Train longer, on more data."
-    if not train["steps"]:
-        return
-    if train["skipped_steps"]:
-        yield f"{train['skipped_steps']} steps were not finite, and were left out. Lower train.lr."
-    if train["slow"]:
-        yield "For a minute or more, training ran well below the rate that warmup measured."
-    if train["compile"]["cache_misses"] or train["compile"]["recompiles"]:
-        yield "Ranks compiled after warmup, which costs time at every start."

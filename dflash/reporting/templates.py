@@ -4,9 +4,22 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
 
+from dflash.system.files import size_text
+
 
 def number(value: float | None, digits: int = 2, unit: str = "") -> str:
     return "n/a" if value is None else f"{value:,.{digits}f}{unit}"
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("h", 3600), ("min", 60)):
+        if seconds >= 1.5 * size:
+            return f"{seconds / size:,.1f} {unit}"
+    return f"{seconds:.0f} s"
+
+
+def span(interval: list[float] | None) -> str:
+    return f"{interval[0]:.2f} to {interval[1]:.2f}" if interval else ""
 
 
 def render(name: str, **values: Any) -> str:
@@ -17,5 +30,5 @@ def render(name: str, **values: Any) -> str:
         trim_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters["number"] = number
+    environment.filters |= {"number": number, "duration": duration, "span": span, "size": size_text}
     return environment.get_template(name).render(values)

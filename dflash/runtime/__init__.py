@@ -1,1 +1,1 @@
-"""Processes, devices, files and logs."""
+"""A stage's ranks: how many, their supervisor, and the spool between them."""

@@ -10,8 +10,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
-from dflash.data.spool import spool_home
 from dflash.experiment import Experiment
+from dflash.runtime.spool import spool_home
 from dflash.runtime.topology import Layout
 
 STATUS_BYTES = 16384

@@ -16,15 +16,15 @@ from typing import Any
 
 import psutil
 
-from dflash.data.spool import spool_home
 from dflash.errors import STOPPED, Damaged, UserError
 from dflash.experiment import Experiment
-from dflash.runtime import machine
-from dflash.runtime.files import try_lock
 from dflash.runtime.job import Job, Status, spool_prefix
-from dflash.runtime.progress import Bar, log_file
+from dflash.runtime.spool import spool_home
 from dflash.runtime.topology import Layout
 from dflash.runtime.watch import RankFailure, Watch
+from dflash.system import machine
+from dflash.system.files import try_lock
+from dflash.system.progress import Bar, log_file
 
 log = logging.getLogger(__name__)
 

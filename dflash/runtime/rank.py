@@ -20,9 +20,9 @@ from pathlib import Path
 from typing import NoReturn
 
 from dflash.errors import Damaged, explain
-from dflash.runtime import machine
-from dflash.runtime.files import is_locked, try_lock
 from dflash.runtime.job import Job, Status, spool_prefix
+from dflash.system import machine
+from dflash.system.files import is_locked, try_lock
 
 BEAT_SECONDS = 0.25
 
@@ -36,6 +36,7 @@ class Rank:
         per_node = layout.targets if is_target else layout.drafters
         self.local_index = self.place if is_target else self.place - layout.targets
         self.index = self.node * per_node + self.local_index  # among the ranks of its role
+        self.leads = self.index == 0
         self.peers = layout.nodes * per_node
         self.threads = max(1, job.cores // layout.ranks)
         self.spool = job.spool(self.node)

@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable
 
 from dflash.errors import Damaged, UserError
-from dflash.runtime.files import is_locked
 from dflash.runtime.job import Job, Status
+from dflash.system.files import is_locked
 
 START_UP_SECONDS = 1800.0  # loading a large model from a slow disk shows no progress
 

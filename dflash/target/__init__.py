@@ -1,1 +1,1 @@
-"""The target model: its files, its forward pass, and the work done with it."""
+"""The target's forward pass, and the capture of its hidden states."""

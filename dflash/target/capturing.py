@@ -13,12 +13,12 @@ from torch import Tensor
 
 from dflash.data.shards import Document, shard_path, write_shard
 from dflash.data.states import encode
-from dflash.drafter.spec import choose_taps
 from dflash.errors import UserError
 from dflash.experiment import Experiment
-from dflash.runtime import compiling
-from dflash.runtime.device import open_device, synchronize
 from dflash.runtime.rank import Rank
+from dflash.specs.drafter import choose_taps
+from dflash.system import compiling
+from dflash.system.device import open_device, synchronize
 from dflash.target import packing, store
 from dflash.target.cache import Prefill
 from dflash.target.model import Target

@@ -12,9 +12,9 @@ from transformers.utils import logging as transformers_logging
 from dflash.drafter.loss import soft_cap
 from dflash.errors import UserError
 from dflash.experiment import Experiment
+from dflash.specs.target import model_class, read_config
 from dflash.target import interface
 from dflash.target.cache import Cache, Prefill
-from dflash.target.files import model_class, read_config
 from dflash.target.interface import Mixer
 from dflash.target.recurrent import State
 from dflash.target.repacking import frozen_linear, repack

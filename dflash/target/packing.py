@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from dflash.data.shards import Document
 from dflash.drafter.attention import TILE
 from dflash.drafter.blocks import Text
-from dflash.runtime.device import is_hopper, to_device
+from dflash.system.device import is_hopper, to_device
 from dflash.target.cache import Rule
 from dflash.target.interface import unsupported
 from dflash.target.model import Target

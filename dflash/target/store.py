@@ -11,10 +11,10 @@ from dflash.data.corpus import Corpus
 from dflash.data.shards import Shard, Shards, shard_path
 from dflash.errors import Damaged, UserError
 from dflash.experiment import Experiment
-from dflash.runtime.files import read_json, write_json
 from dflash.runtime.launch import launch
 from dflash.runtime.topology import target_layout
 from dflash.runtime.totals import compiled_after_warmup, throughput
+from dflash.system.files import read_json, write_json
 
 log = logging.getLogger(__name__)
 

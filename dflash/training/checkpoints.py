@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from dflash.errors import Damaged, check_version
-from dflash.runtime.files import atomic
+from dflash.system.files import atomic
 
 log = logging.getLogger(__name__)
 

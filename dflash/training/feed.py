@@ -11,12 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from dflash.data.batches import Batch, Batcher
-from dflash.data.plan import Row, node_rows
 from dflash.data.shards import Document, Shard, Shards
-from dflash.data.spool import Spool
 from dflash.errors import Damaged
 from dflash.runtime.rank import Rank
+from dflash.runtime.spool import Spool
+from dflash.training.batches import Batch, Batcher
+from dflash.training.plan import Row, node_rows
 
 THREADS, AHEAD = 4, 4  # two threads read barely as fast as an H100 trains
 

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dflash.data.batches import Batch, Batcher
+from dflash.training.batches import Batch, Batcher
 from dflash.training.step import Trainer
 
 

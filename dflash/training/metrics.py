@@ -7,7 +7,7 @@ from collections import deque
 from pathlib import Path
 from typing import Any
 
-from dflash.runtime.files import write_text
+from dflash.system.files import write_text
 
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:
@@ -21,10 +21,11 @@ def read_metrics(path: Path) -> list[dict[str, Any]]:
     return lines
 
 
-def cut_metrics(path: Path, step: int) -> None:
-    """Forget the steps after a checkpoint, which are about to be taken again."""
+def cut_metrics(path: Path, step: int) -> list[dict[str, Any]]:
+    """Forget the steps after a checkpoint, which are about to be taken again. Gives the rest."""
     kept = [line for line in read_metrics(path) if line["step"] <= step]
     write_text(path, "".join(json.dumps(line) + "\n" for line in kept))
+    return kept
 
 
 def append_metrics(path: Path, line: dict[str, Any]) -> None:

@@ -2,13 +2,13 @@
 
 import torch
 
-from dflash.data.batches import Batcher
 from dflash.drafter.model import Drafter
 from dflash.drafter.recipe import Recipe
 from dflash.drafter.serving import load_drafter
-from dflash.drafter.spec import DrafterSpec
 from dflash.experiment import Experiment
+from dflash.specs.drafter import DrafterSpec
 from dflash.target.tables import load_tables
+from dflash.training.batches import Batcher
 from dflash.training.step import Trainer
 
 

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from dflash.data.batches import Batch
 from dflash.drafter import loss
 from dflash.drafter.attention import narrow
 from dflash.drafter.blocks import Blocks
@@ -18,9 +17,10 @@ from dflash.drafter.dflash2 import Candidates
 from dflash.drafter.model import Drafter
 from dflash.drafter.optimizer import Optimizer
 from dflash.drafter.parts import Attend
-from dflash.drafter.spec import Reach
+from dflash.specs.drafter import Reach
 from dflash.target.tables import Tables
 from dflash.training import tuning
+from dflash.training.batches import Batch
 
 MAX_GRADIENT_NORM = 1.0
 

@@ -6,13 +6,13 @@ Target ranks belong to no process group. The spool tells them after which step t
 from collections.abc import Iterator
 from functools import partial
 
-from dflash.data.plan import Plan, node_rows
 from dflash.data.shards import Document
-from dflash.data.spool import Spool
-from dflash.runtime import compiling
 from dflash.runtime.rank import Rank
+from dflash.runtime.spool import Spool
+from dflash.system import compiling
 from dflash.target import store
 from dflash.target.capturing import Capturer, Place
+from dflash.training.plan import Plan, node_rows
 
 
 def work(rank: Rank) -> dict[str, dict[str, int]]:

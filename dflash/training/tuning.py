@@ -12,7 +12,7 @@ from dflash.drafter.loss import CrossEntropy, Observer, chunk_size
 from dflash.drafter.model import Drafter
 from dflash.drafter.optimizer import Adam
 from dflash.drafter.parts import Attend, Linear
-from dflash.runtime.device import is_hopper
+from dflash.system.device import is_hopper
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ rule report:
         evaluate=stages.output("evaluate"),
     output:
         record=stages.output("report"),
-        page=home / "report.html",
+        page=report(home / "report.html", category="Results"),
         summary=home / "summary.json",
     log:
         stages.log("report"),

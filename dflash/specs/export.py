@@ -6,9 +6,9 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from dflash.drafter.spec import DrafterSpec
 from dflash.errors import UserError, check_version
-from dflash.runtime.files import read_json
+from dflash.specs.drafter import DrafterSpec
+from dflash.system.files import read_json
 
 VERSION = 1
 KEYS = {  # config.json's name for each of the spec's fields

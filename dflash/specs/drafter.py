@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from dflash.config import DrafterConfig
 from dflash.errors import UserError
-from dflash.target.files import TargetShape
+from dflash.specs.target import TargetShape
 
 
 class Reach(NamedTuple):

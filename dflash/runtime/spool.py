@@ -16,7 +16,7 @@ from pathlib import Path
 
 from dflash.config import Config
 from dflash.errors import UserError
-from dflash.runtime.files import user_path, write_text
+from dflash.system.files import user_path, write_text
 
 POLL_SECONDS = 0.005
 MOST_SLOTS = 256  # running further ahead gains nothing

@@ -4,7 +4,7 @@ import fcntl
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -71,3 +71,18 @@ def is_locked(path: Path) -> bool:
     if probe := try_lock(path, shared=True):
         probe.close()
     return probe is None
+
+
+def folder_bytes(folder: Path) -> int:
+    """Without what links lead to. A run that is alive may remove files meanwhile."""
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(FileNotFoundError):
+                total += Path(parent, name).lstat().st_size
+    return total
+
+
+def size_text(count: float) -> str:
+    power = next((power for power in (4, 3, 2) if count >= 1024**power), 1)
+    return f"{count / 1024**power:,.1f} {' KMGT'[power]}iB"

@@ -14,8 +14,8 @@ from dflash.config import read_config
 from dflash.errors import STOPPED, Damaged, UserError, explain
 from dflash.experiment import RECORD_VERSION, Experiment
 from dflash.planning import plan_experiment
-from dflash.runtime.files import remove_partials, try_lock, write_json
-from dflash.runtime.progress import start_log
+from dflash.system.files import remove_partials, try_lock, write_json
+from dflash.system.progress import start_log
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def run_stage(stage: str, work: Work, copy_to: str = "") -> None:
             experiment = plan_experiment(
                 read_config([Path("config/config.yaml"), *arguments.overlays])
             )
-        _run(stage, work, experiment, copy_to)
+        _run(stage, work, experiment, copy_to, alone=not arguments.experiment)
     except (Exception, KeyboardInterrupt) as error:
         message = STOPPED if isinstance(error, KeyboardInterrupt) else explain(error)
         log.error("Error: %s", message or error, exc_info=message is None)
@@ -46,15 +46,18 @@ def run_stage(stage: str, work: Work, copy_to: str = "") -> None:
         sys.exit(1)
 
 
-def _run(stage: str, work: Work, experiment: Experiment, copy_to: str) -> None:
+def _run(stage: str, work: Work, experiment: Experiment, copy_to: str, alone: bool) -> None:
     folder, kept = experiment.folder(stage), experiment.kept_record(stage)
-    folder.mkdir(parents=True, exist_ok=True)
+    for needed in (folder, experiment.stage_lock.parent):
+        needed.mkdir(parents=True, exist_ok=True)
     # Ranks, their spool and the devices belong to one stage at a time.
     lock = try_lock(experiment.stage_lock)
     if not lock:
         raise UserError("Another stage is running in this folder. Wait for it, or stop it.")
     with lock:
         start_log(stage, experiment.log(stage))
+        if alone:
+            experiment.save()
         experiment.clear_stamps(stage)
         if kept and kept.exists() and stage in experiment.forced:
             kept.unlink()

@@ -9,10 +9,10 @@ from dflash.data.corpus import SHARD_DOCUMENTS
 from dflash.data.template import Template
 from dflash.decoding.engine import Engine
 from dflash.decoding.requests import Request
-from dflash.runtime.device import open_device
+from dflash.generation.writing import Writer
 from dflash.runtime.rank import Rank
+from dflash.system.device import open_device
 from dflash.target.model import Target
-from dflash.target.writing import Writer
 
 
 def work(rank: Rank) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from dflash.data.shards import Document
 from dflash.data.states import decode
 from dflash.drafter.blocks import Blocks, Text
 from dflash.drafter.cost import row_flops
-from dflash.drafter.spec import DrafterSpec, state_bytes
+from dflash.specs.drafter import DrafterSpec, state_bytes
 
 
 @dataclass(frozen=True)

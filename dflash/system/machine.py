@@ -56,8 +56,8 @@ def cores() -> int:
     return min(int(share), usable or 1) if share.isdigit() and int(share) else usable or 1
 
 
-def cpu_has_bf16() -> bool:
-    """With these instructions bf16 is several times faster than fp32; without, it is slower."""
+def fastest_dtype(gpu: bool) -> str:
+    """With these instructions a CPU is several times faster in bf16; without, it is slower."""
     info = Path("/proc/cpuinfo")
     flags = set(info.read_text().split()) if info.exists() else set()
-    return bool(flags & {"avx512_bf16", "amx_bf16", "bf16"})
+    return "bfloat16" if gpu or flags & {"avx512_bf16", "amx_bf16", "bf16"} else "float32"

@@ -1,0 +1,74 @@
+"""Time the prepare stage and take its peak memory, at a number of rows and at ten times as many.
+
+Each row is a made-up conversation of two exchanges. Run it from the project's folder. Prints one
+line of JSON for each size.
+
+    python benchmarks/prepare.py SCRATCH_FOLDER [--rows 100000] [--form jsonl|json|parquet]
+"""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+
+def row(number: int) -> dict:
+    texts = [
+        f"A shop has {number} pens and sells {number % 97}. How many are left?",
+        f"There are {number - number % 97} pens left.",
+        "And if it buys 12 more?",
+        f"Then it has {number - number % 97 + 12}.",
+    ]
+    roles = ["user", "assistant"] * 2
+    return {"messages": [{"role": r, "content": t} for r, t in zip(roles, texts, strict=True)]}
+
+
+def write(path: Path, count: int) -> None:
+    if path.suffix == ".parquet":
+        with pq.ParquetWriter(path, pa.Table.from_pylist([row(0)]).schema) as writer:
+            for first in range(0, count, 10_000):
+                rows = map(row, range(first, min(count, first + 10_000)))
+                writer.write_table(pa.Table.from_pylist(list(rows)))
+        return
+    start, between, end = ("[", ",", "]") if path.suffix == ".json" else ("", "\n", "\n")
+    with path.open("w") as file:
+        file.writelines((between if n else start) + json.dumps(row(n)) for n in range(count))
+        file.write(end)
+
+
+def stage(name: str, folder: Path) -> tuple[float, float]:
+    """Its seconds, and its peak GiB."""
+    start, command = time.perf_counter(), [sys.executable, "-m", f"dflash.{name}", "rows.json"]
+    _, status, usage = os.wait4(subprocess.Popen(command, cwd=folder).pid, 0)
+    if status:
+        sys.exit(f"{name} failed.")
+    return time.perf_counter() - start, usage.ru_maxrss / 2**20
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Time prepare at two sizes.")
+    parser.add_argument("folder", type=Path, help="a new one, for the data and the results")
+    parser.add_argument("--rows", type=int, default=100_000)
+    parser.add_argument("--form", choices=["jsonl", "json", "parquet"], default="jsonl")
+    parser.add_argument("--replies", choices=["keep", "generate"], default="keep")
+    options = parser.parse_args()
+    shutil.copytree("config", options.folder / "config")
+    for count in (options.rows, 10 * options.rows):
+        name = f"data-{count}.{options.form}"
+        write(options.folder / name, count)
+        settings = {"data": {"sources": [name], "replies": options.replies}}
+        (options.folder / "rows.json").write_text(json.dumps(settings))
+        stage("validate", options.folder)
+        seconds, peak = stage("prepare", options.folder)
+        print(json.dumps({"rows": count, "seconds": round(seconds), "peak_gib": round(peak, 2)}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,55 @@
+"""The dflash-workflow command."""
+
+import argparse
+import importlib
+import os
+import sys
+from pathlib import Path
+
+from dflash.errors import explain
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(
+        "dflash-workflow",
+        description="Working folders and their results. To train, run `snakemake --cores all`.",
+    )
+    commands = top.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, function: str, text: str) -> argparse.ArgumentParser:
+        one = commands.add_parser(name, help=text, description=text)
+        one.set_defaults(function=function)
+        return one
+
+    init = command("init", "folder.init", "write a working folder")
+    init.add_argument("folder", type=Path, metavar="DIR")
+    command("ls", "caches.show", "show the experiments and caches here, with their sizes")
+    clean = command(
+        "clean", "caches.clean", "show the caches that no experiment uses, and remove them"
+    )
+    clean.add_argument("-y", "--yes", action="store_true", help="without asking")
+    generate = command("generate", "answer.answer", "stream an answer with a trained drafter")
+    generate.add_argument("prompt", help="or - for standard input")
+    generate.add_argument("--name", help="of the experiment; by default the latest with a drafter")
+    generate.add_argument("--max-new-tokens", type=int, default=256, metavar="N")
+    generate.add_argument("--temperature", type=float, default=0.0, metavar="T")
+    return top
+
+
+def main() -> None:
+    options = vars(parser().parse_args())
+    module, function = options.pop("function").split(".")  # so that only generate imports torch
+    try:
+        getattr(importlib.import_module(f"dflash.commands.{module}"), function)(**options)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except Exception as error:
+        if not (message := explain(error)) and not isinstance(error, OSError):
+            raise
+        sys.exit(f"Error: {message or error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,74 @@
+"""dflash-workflow generate: stream an answer with a trained drafter, and give its acceptance."""
+
+import math
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+from dflash.commands.caches import experiments
+from dflash.config import TargetConfig
+from dflash.data.template import Template
+from dflash.decoding.engine import Engine
+from dflash.decoding.proposer import Proposer
+from dflash.decoding.requests import Request
+from dflash.drafter.serving import load_drafter
+from dflash.errors import UserError
+from dflash.reading.conversations import Shapes
+from dflash.specs.models import model_folder
+from dflash.system import machine
+from dflash.system.device import open_device
+from dflash.system.files import read_json
+from dflash.target.model import Target
+
+
+def answer(prompt: str, name: str | None, max_new_tokens: int, temperature: float) -> None:
+    """The answer goes to standard output, and the figures to standard error."""
+    prompt = sys.stdin.read() if prompt == "-" else prompt
+    if not prompt.strip() or max_new_tokens < 1 or not 0 <= temperature < math.inf:
+        raise UserError("Give a prompt, --max-new-tokens from 1, and a --temperature from 0.")
+    record = _export_record(name)
+    settings = TargetConfig(**read_json(record)["target"])
+    folder, trusted = model_folder(settings.model, settings.revision), settings.trust_remote_code
+    template = Template(folder, settings.thinking, trusted)
+    tokens = template.prompt(Shapes({}, {}).conversation([{"role": "user", "content": prompt}]))
+    gpu = torch.cuda.is_available()
+    device = open_device(gpu, machine.cores())
+    dtype = getattr(torch, machine.fastest_dtype(gpu))
+    drafter = load_drafter(record.parents[1] / "drafter", device, dtype)
+    if (room := drafter.spec.max_positions - len(tokens)) < 1:
+        raise UserError(
+            f"Shorten the prompt: the target reads {drafter.spec.max_positions} tokens."
+        )
+    target = Target.load(folder, device, dtype, drafter.spec.target_layer_ids, trusted)
+    shown = 0
+
+    def show(text: str) -> None:
+        nonlocal shown
+        print(text[shown:], end="", flush=True)
+        shown = max(shown, len(text))
+
+    engine = Engine(target, template.stop_tokens, temperature, Proposer(drafter, target))
+    engine.on_tokens = lambda so_far: show(template.settled(so_far[len(tokens) :]))
+    (reply,) = engine.decode([Request(tokens, min(max_new_tokens, room), (time.time_ns(),))])
+    show(template.decode(reply.tokens) + "\n")
+    if checks := len(reply.commits):
+        print(
+            f"\n{record.parents[1].name}: acceptance length {sum(reply.commits) / checks:.2f} over "
+            f"{checks} checks, {sum(reply.commits) / engine.step_seconds:.1f} tokens/s",
+            file=sys.stderr,
+        )
+
+
+def _export_record(name: str | None) -> Path:
+    found = {
+        home.name: path for home in experiments() for path in home.glob("stages/export-*.json")
+    }
+    if not found:
+        raise UserError("No experiment here has a drafter yet. Run `snakemake --cores all`.")
+    if name is None:
+        return max(found.values(), key=lambda path: path.stat().st_mtime)
+    if name not in found:
+        raise UserError(f"{name} has no drafter. Give --name one of: {', '.join(found)}.")
+    return found[name]

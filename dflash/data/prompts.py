@@ -1,0 +1,54 @@
+"""From an evaluation source to prompts that were not trained on."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from dflash.data.corpus import prompt_hash
+from dflash.data.template import Template
+from dflash.experiment import Experiment
+from dflash.reading.conversations import Conversation, Shapes, says_something
+from dflash.reading.reader import Tally, read_conversations
+from dflash.reading.sources import Source
+from dflash.reading.values import Unusable
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: list[int]
+    text: str  # of its last turn
+
+
+def read_prompts(
+    experiment: Experiment, template: Template, source: Source, tally: Tally
+) -> list[Prompt]:
+    """If there are more than evaluate.max_prompts, an even spread of them."""
+    settings, data = experiment.config.evaluate, experiment.config.data
+    trained = set(np.fromfile(experiment.folder("train") / "prompts.u64", "<u8").tolist())
+    room = experiment.target_shape.max_positions - settings.max_new_tokens
+
+    def convert(conversation: Conversation) -> Prompt:
+        opening, asked = _questions(conversation)
+        first, tokens = template.prompt(opening), template.prompt(asked)
+        text = asked.messages[-1]["content"]
+        if conversation.plain:  # its first half is the prompt
+            first, tokens = first[: data.max_length // 2], tokens[: min(room, -(-len(tokens) // 2))]
+            text = template.decode(tokens)
+        # Training may have rewritten all that follows the first prompt.
+        if not trained.isdisjoint(map(prompt_hash, (first, tokens))):
+            raise Unusable("in the training data")
+        if len(tokens) > room:
+            raise Unusable("too long", "the target has no room for evaluate.max_new_tokens more")
+        return Prompt(tokens, text)
+
+    shapes = Shapes(data.columns, data.roles)
+    found = [p for path in source.files() for p in read_conversations(path, convert, tally, shapes)]
+    count = min(len(found), settings.max_prompts)
+    return [found[index * len(found) // count] for index in range(count)]
+
+
+def _questions(conversation: Conversation) -> tuple[Conversation, Conversation]:
+    """Up to the first reply, and up to the last one whose history is given."""
+    messages, places = conversation.messages, conversation.reply_places()
+    last = next((place for place in places[:-1] if not says_something(messages[place])), places[-1])
+    return conversation.before(places[0]), conversation.before(last)

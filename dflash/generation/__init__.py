@@ -1,0 +1,1 @@
+"""The target writes the training text, in our engine or on a server."""

@@ -1,0 +1,77 @@
+"""The report's warnings: each says what was seen, and what to do about it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+RISE, FALL = 1.02, 0.97  # of the validation acceptance length; less is noise
+STARVED = 0.1  # of a drafter's time
+INFLATED = 1.05
+
+
+def warnings(records: dict[str, Any], metrics: list[dict[str, Any]]) -> dict[str, str]:
+    """By their headings."""
+    found = [*_of_evaluation(records["evaluate"]), *_of_curve(metrics)]
+    if records["train"]["steps"]:
+        found += _of_training(records["train"])
+    if not records["validate"].get("served", True):
+        found.append(("May not be servable", "No server is known to tap this family of targets."))
+    return dict(found)
+
+
+def _of_evaluation(scores: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    if not scores["lossless"]:
+        yield (
+            "Not lossless",
+            "Some replies part from plain decoding by more than rounding explains.",
+        )
+    if (scores["speedup"] or 1) < 1:
+        yield (
+            "Slower than plain decoding",
+            "Here the drafts cost more than they save. Train longer, on more data, or draft fewer "
+            "tokens.",
+        )
+    honest = scores["acceptance_without_loops"]
+    if scores["looping"] and (scores["acceptance_length"] or 0) > INFLATED * (honest or 0):
+        rest = f"Without them the acceptance length is {honest:.2f}." if honest else "All do."
+        yield (
+            "Inflated by looping replies",
+            f"{scores['looping']} of {scores['prompts']} replies repeat themselves, which is easy "
+            f"to draft. {rest}",
+        )
+
+
+def _of_curve(metrics: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:
+    curve = [(s, line["step"]) for line in metrics if (s := line.get("val_acceptance_length"))]
+    if len(curve) < 2:
+        return
+    (best, best_step), (before, step), (last, _) = max(curve), *curve[-2:]
+    if last < FALL * best:
+        yield (
+            "Overfitting",
+            f"Validation acceptance peaked at {best:.2f} at step {best_step:,}, and ended at "
+            f"{last:.2f}. Add data, or lower train.steps.",
+        )
+    elif last > RISE * max(score for score, _ in curve[:-1]):
+        yield (
+            "Still improving",
+            f"Validation acceptance rose from {before:.2f} to {last:.2f} after step {step:,}. "
+            "Raise train.steps, or go on from this drafter with drafter.init.",
+        )
+
+
+def _of_training(train: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    busy, waiting = (train["sides"]["drafter"][key] for key in ("busy_seconds", "waiting_seconds"))
+    if waiting > STARVED * (busy + waiting):
+        remedy = "Raise topology.targets." if train["mode"] == "streaming" else "Use a faster disk."
+        share = waiting / (busy + waiting)
+        yield "Starved drafters", f"They waited for rows {share:.0%} of the time. {remedy}"
+    if train["skipped_steps"]:
+        yield "Steps left out", f"{train['skipped_steps']} were not finite. Lower train.lr."
+    if train["slow"]:
+        yield (
+            "Slow training",
+            "For a minute or more it ran well below the rate that warmup measured. Look for other "
+            "programs on the devices.",
+        )
+    if train["compile"]["cache_misses"] or train["compile"]["recompiles"]:
+        yield "Compiled after warmup", "That costs time at every start. Add `-R warmup` once."

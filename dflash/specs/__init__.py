@@ -1,0 +1,1 @@
+"""The shapes of targets and drafters, and their configs. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""This machine: its files, devices, compile cache and screen."""

@@ -1,0 +1,39 @@
+"""metrics.jsonl again, as TensorBoard's events.
+
+Written at once and not by TensorBoard's own thread, which would hide a full disk.
+"""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+
+def restart(folder: Path, lines: list[dict[str, Any]]) -> None:
+    """Start a file that overrides the earlier ones. Removing those would stall a TensorBoard."""
+    folder.mkdir(parents=True, exist_ok=True)
+    opening = [Event(file_version="brain.Event:2"), Event(session_log={"status": SessionLog.START})]
+    _write(folder / f"events.out.tfevents.{time.time_ns()}", [*opening, *map(_event, lines)])
+
+
+def append(folder: Path, line: dict[str, Any]) -> None:
+    for path in sorted(folder.glob("events.*"))[-1:]:
+        _write(path, [_event(line)])
+
+
+def _event(line: dict[str, Any]) -> Any:
+    values = [
+        {"tag": name, "simple_value": value}
+        for name, value in line.items()
+        if name != "step" and value is not None
+    ]
+    return Event(step=line["step"], summary={"value": values})
+
+
+def _write(path: Path, events: list[Any]) -> None:
+    with path.open("ab") as file:
+        for event in events:
+            event.wall_time = time.time()
+            RecordWriter(file).write(event.SerializeToString())

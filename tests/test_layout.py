@@ -1,0 +1,27 @@
+"""The code's layers, and the manual's links."""
+
+import ast
+import re
+
+from folders import ROOT
+
+# Each imports only those before it. The stages and the command come last, and nothing imports them.
+LAYERS = (
+    "errors config system reading specs experiment planning runtime data drafter kernels target "
+    "decoding generation training checks reporting stage workflow commands"
+).split()  # noqa: SIM905
+
+
+def test_imports_run_one_way():
+    for path in ROOT.glob("dflash/**/*.py"):
+        own = path.relative_to(ROOT).parts[1].removesuffix(".py")
+        allowed = LAYERS[: LAYERS.index(own) + 1] if own in LAYERS else LAYERS
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "dflash":
+                assert node.module.split(".")[1] in allowed, f"{path} imports {node.module}"
+
+
+def test_the_manuals_links_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md"), ROOT / "config/README.md"]:
+        for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+            assert (page.parent / link).exists(), f"{page}: {link}"

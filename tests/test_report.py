@@ -1,0 +1,119 @@
+"""The pages in a browser, their warnings, the tables, and TensorBoard's events."""
+
+import json
+import shutil
+
+import pandas as pd
+import pytest
+from folders import MARKUP
+from playwright.sync_api import sync_playwright
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from dflash.reporting import advice
+from dflash.reporting.index import write_index
+from dflash.training import board
+
+SIDES = {"drafter": {"busy_seconds": 95, "waiting_seconds": 5}}
+SOUND = {
+    "validate": {"served": True},
+    "train": {
+        "steps": 9,
+        "mode": "streaming",
+        "sides": SIDES,
+        "skipped_steps": 0,
+        "slow": False,
+        "compile": {"cache_misses": 0, "recompiles": 0},
+    },
+    "evaluate": {
+        "lossless": True,
+        "speedup": 1.5,
+        "acceptance_length": 3.0,
+        "prompts": 9,
+        "looping": 1,
+        "acceptance_without_loops": 2.95,
+    },
+}
+
+
+@pytest.mark.parametrize(
+    ("stage", "changes", "curve", "heading"),
+    [
+        ("train", {}, [2.0, 3.0, 3.01], None),
+        ("train", {}, [2.0, 2.8, 3.0], "Still improving"),
+        ("train", {}, [3.3, 2.8, 3.0], "Overfitting"),
+        (
+            "train",
+            {"sides": {"drafter": {"busy_seconds": 7, "waiting_seconds": 3}}},
+            [],
+            "Starved drafters",
+        ),
+        ("train", {"skipped_steps": 2}, [], "Steps left out"),
+        ("train", {"slow": True}, [], "Slow training"),
+        ("train", {"compile": {"cache_misses": 0, "recompiles": 1}}, [], "Compiled after warmup"),
+        ("evaluate", {"speedup": 0.9}, [], "Slower than plain decoding"),
+        ("evaluate", {"lossless": False}, [], "Not lossless"),
+        ("evaluate", {"acceptance_without_loops": 2.0}, [], "Inflated by looping replies"),
+        ("evaluate", {"acceptance_without_loops": None}, [], "Inflated by looping replies"),
+        ("validate", {"served": False}, [], "May not be servable"),
+    ],
+)
+def test_a_warning_shows_only_where_it_applies(stage, changes, curve, heading):
+    metrics = [{"step": step, "val_acceptance_length": score} for step, score in enumerate(curve)]
+    found = advice.warnings(SOUND | {stage: SOUND[stage] | changes}, metrics)
+    assert list(found) == ([heading] if heading else [])
+
+
+def test_the_tables_hold_the_plots_figures_and_text_as_it_was(unbroken):
+    tables = {path.stem: pd.read_parquet(path) for path in unbroken.home.glob("tables/*.parquet")}
+    summary = unbroken.read("summary.json")
+    assert tables["steps"]["loss"].tolist() == [line["loss"] for line in unbroken.metrics()]
+    assert tables["slots"]["accepted"].tolist() == summary["slot_acceptance"]
+    assert tables["datasets"].loc[0, ["low", "high"]].tolist() == summary["acceptance_interval"]
+    assert tables["draft_lengths"]["acceptance_length"].max() == pytest.approx(
+        summary["acceptance_length"]
+    )
+    assert tables["samples"]["prompt"][0] == MARKUP and len(tables["stages"]) == 8
+
+
+def test_tensorboard_follows_a_run_and_a_resume(tmp_path):
+    def shown():
+        return [(event.step, event.value) for event in events.Reload().Scalars("loss")]
+
+    board.restart(tmp_path, [{"step": 1, "loss": 4.0}])
+    events = EventAccumulator(str(tmp_path))
+    assert shown() == [(1, 4.0)]
+    for step in (2, 3):
+        board.append(tmp_path, {"step": step, "loss": 3.0, "val_acceptance_length": None})
+    assert shown() == [(1, 4.0), (2, 3.0), (3, 3.0)]
+    board.restart(tmp_path, [{"step": 1, "loss": 4.0}])
+    board.append(tmp_path, {"step": 2, "loss": 2.0})
+    assert shown() == [(1, 4.0), (2, 2.0)]
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+def test_the_pages_fetch_nothing_fit_a_phone_and_keep_markup_as_text(finished):
+    results, summary = finished.home.parent, finished.read("summary.json")
+    for name in ("other", "broken"):
+        shutil.copytree(finished.home, results / name)
+    summary["config"]["data"]["openers"] = [MARKUP]
+    (results / "other/summary.json").write_text(json.dumps(summary))
+    (results / "broken/summary.json").write_text("{")
+    write_index(results)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        for path, images in [(finished.home / "report.html", 5), (results / "index.html", 4)]:
+            # Without the page's own policy, which would hide a mistake.
+            page = browser.new_page(viewport={"width": 375, "height": 700}, bypass_csp=True)
+            fetched = []
+            page.on("request", lambda request, fetched=fetched: fetched.append(request.url))
+            page.goto(path.as_uri())
+            assert [url for url in fetched if not url.startswith("data:")] == [path.as_uri()]
+            assert MARKUP in page.inner_text("body") and page.title() != "ran"
+            assert page.locator("script").count() == 0
+            drawn = page.evaluate("[...document.images].map(image => image.naturalWidth > 0)")
+            assert drawn == [True] * images
+            assert page.evaluate("document.documentElement.scrollWidth") == 375
+        differing = page.locator("table").last.locator("tr")
+        assert differing.all_inner_texts()[0].split() == ["Setting", "other", "tiny"]
+        assert differing.count() == 2
+        browser.close()

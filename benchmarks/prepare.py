@@ -43,13 +43,16 @@ def write(path: Path, count: int) -> None:
         file.write(end)
 
 
-def stage(name: str, folder: Path) -> tuple[float, float]:
-    """Its seconds, and its peak GiB."""
+def stage(name: str, folder: Path) -> dict[str, float]:
     start, command = time.perf_counter(), [sys.executable, "-m", f"dflash.{name}", "rows.json"]
     _, status, usage = os.wait4(subprocess.Popen(command, cwd=folder).pid, 0)
     if status:
         sys.exit(f"{name} failed.")
-    return time.perf_counter() - start, usage.ru_maxrss / 2**20
+    return {
+        "seconds": round(time.perf_counter() - start),
+        "processor_seconds": round(usage.ru_utime + usage.ru_stime),
+        "peak_gib": round(usage.ru_maxrss / 2**20, 2),
+    }
 
 
 def main() -> None:
@@ -66,8 +69,7 @@ def main() -> None:
         settings = {"data": {"sources": [name], "replies": options.replies}}
         (options.folder / "rows.json").write_text(json.dumps(settings))
         stage("validate", options.folder)
-        seconds, peak = stage("prepare", options.folder)
-        print(json.dumps({"rows": count, "seconds": round(seconds), "peak_gib": round(peak, 2)}))
+        print(json.dumps({"rows": count} | stage("prepare", options.folder)), flush=True)
 
 
 if __name__ == "__main__":

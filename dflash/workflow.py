@@ -1,6 +1,7 @@
 """What the Snakefile asks: which inputs a stage needs now, and what to do as a run starts."""
 
 import os
+import re
 import shlex
 import signal
 import sys
@@ -109,6 +110,19 @@ class Stages:
                     "To train it again, add `-R train`.",
                     file=sys.stderr,
                 )
+
+
+def check_encodings(words: list[str]) -> None:
+    """Called by the default profile, with the command line. Its name is fixed by users' copies."""
+    for path in map(Path, words):
+        if (
+            path.suffix in (".yaml", ".yml", ".json")
+            and os.access(path, os.R_OK)
+            and path.is_file()
+        ):
+            text = path.read_text(encoding="utf-8", errors="surrogateescape")
+            if re.search("[\0\udc80-\udcff]", text):
+                sys.exit(f"Error: {path} is not UTF-8. Save it as that: Snakemake reads no other.")
 
 
 def _pass_on_sigterm() -> None:

@@ -57,6 +57,7 @@ TEXTS = {
     "jsonl encoded twice": json.dumps([json.dumps(row) for row in ROWS]),
     "json": json.dumps(CHATS),
     "json indented": json.dumps(ROWS, indent=2),
+    "json under a title": f"Exported on Monday\n```json\n{json.dumps(ROWS, indent=2)}\n```\n",
     "json with a row a line": "[\n" + jsonl(ROWS).replace("}\n{", "},\n{") + "]",
     "json objects indented": "\n".join(json.dumps(row, indent=1) for row in CHATS),
     "json in an envelope": json.dumps({"version": 1, "data": ROWS}, indent=1),

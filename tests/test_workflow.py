@@ -150,7 +150,11 @@ def test_a_stage_runs_by_itself(finished):
 
 
 def test_bad_settings_fail_with_the_remedy_and_no_traceback(fresh):
+    (fresh.path / "wide.yaml").write_text("seed: 1", encoding="utf-16")
+    (fresh.path / "twice.yaml").write_text("train: {lr: 1}\ntrain: {steps: 2}")
     screens = {
+        "wide.yaml is not UTF-8": ["--configfile", "wide.yaml"],
+        "train is set again on line 2": ["--configfile", "twice.yaml"],
         "the nearest known one is train.steps": ["--config", "train={step: 3}"],
         "no file matches gone.jsonl": ["--config", "data={sources: [gone.jsonl]}"],
         "has no config.json": ["--config", "target={model: config}"],

@@ -42,11 +42,11 @@ def answer(prompt: str, name: str | None, max_new_tokens: int, temperature: floa
             f"Shorten the prompt: the target reads {drafter.spec.max_positions} tokens."
         )
     target = Target.load(folder, device, dtype, drafter.spec.target_layer_ids, trusted)
-    shown = 0
+    shown, encoding = 0, sys.stdout.encoding
 
     def show(text: str) -> None:
         nonlocal shown
-        print(text[shown:], end="", flush=True)
+        print(text[shown:].encode(encoding, "replace").decode(encoding), end="", flush=True)
         shown = max(shown, len(text))
 
     engine = Engine(target, template.stop_tokens, temperature, Proposer(drafter, target))

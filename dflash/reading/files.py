@@ -69,16 +69,19 @@ def _rows(file: IO[bytes], name: str, columns: Collection[str]) -> Iterator[tupl
             raise Unusable(f"it is {advice}")
     encoding = _encoding(head)
     sample = head.decode(encoding, "ignore").replace("\r\n", "\n").replace("\r", "\n")
-    if "\0" in sample[:1000]:
+    if sample[:1000].count("\0") > 9:
         raise Unusable(f"it is not {FORMS}")
     errors = "surrogateescape" if encoding == "utf-8-sig" else "strict"
     text, lines = io.TextIOWrapper(file, encoding, errors), sample.split("\n")
+    start = jsons.first_line(lines)
     if jsons.is_by_line(lines):
         yield from jsons.by_line(text)
-    elif header := tables.find_header(lines, columns, name):
+    elif (header := tables.find_header(lines[:start], columns, name)) and (
+        header.wanted or start is None
+    ):
         yield from tables.read(text, header)
-    elif jsons.is_json(sample):
-        yield from jsons.whole(text)
+    elif start is not None:
+        yield from jsons.whole(text, start)
     else:
         for number, line in jsons.lines(text):
             yield f"{number}", {"text": line.rstrip("\n")} if isinstance(line, str) else line

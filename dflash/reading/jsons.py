@@ -8,11 +8,16 @@ from typing import IO, Any
 from dflash.reading.values import DECODER, MAX_ROW_CHARACTERS, Unusable, parse, too_deep, too_large
 
 OPENING = re.compile(r"""\s*(\{\s*["'}]|\[\s*[\[\]{"])""")
-BETWEEN = re.compile(r"[\s,\ufeff]*")
+BETWEEN = re.compile(r"[\s,`\ufeff]*")
 
 
-def is_json(sample: str) -> bool:
-    return bool(OPENING.match(sample))
+def first_line(first_lines: list[str]) -> int | None:
+    """Where JSON begins, from 0, if it does: at once, or under a title or a comment."""
+    for number, line in enumerate(first_lines[:8]):
+        may_begin = not number or line.strip() in ("[", "{") or line.startswith("[{")
+        if may_begin and OPENING.match("\n".join(first_lines[number : number + 50])):
+            return number
+    return None
 
 
 def is_by_line(first_lines: list[str]) -> bool:
@@ -21,7 +26,7 @@ def is_by_line(first_lines: list[str]) -> bool:
     if sample and sample[0].startswith("["):  # one array, or a list of messages on each line
         return len(sample) > 1 and isinstance(_parsed(sample[0]), list)
     rows = sum(isinstance(_parsed(line), dict) for line in sample)
-    return rows > 0 and sample[0] != "{" and 2 * rows >= len(sample)
+    return rows > 0 and {"[", "{"}.isdisjoint(sample[:2]) and 2 * rows >= len(sample)
 
 
 def lines(text: IO[str]) -> Iterator[tuple[int, str | Unusable]]:
@@ -42,9 +47,11 @@ def by_line(text: IO[str]) -> Iterator[tuple[str, Any]]:
         yield f"{number}", _parsed(line) if isinstance(line, str) else line
 
 
-def whole(text: IO[str]) -> Iterator[tuple[str, Any]]:
+def whole(text: IO[str], skipped: int) -> Iterator[tuple[str, Any]]:
     """The elements of arrays, and objects that follow each other. A fault ends the reading."""
-    buffer, at, lines_before, in_array, rows = "", 0, 0, False, itertools.count(1)
+    for _ in range(skipped):
+        text.readline()
+    buffer, at, lines_before, in_array, rows = "", 0, skipped, False, itertools.count(1)
     while True:
         if len(buffer) - at <= MAX_ROW_CHARACTERS and (more := text.read(2 * MAX_ROW_CHARACTERS)):
             lines_before += buffer.count("\n", 0, at)

@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import IO, Any
 
-from dflash.reading.jsons import is_json
 from dflash.reading.values import MAX_ROW_CHARACTERS, Unusable, plain_name, too_large
 
 NO_SEPARATOR = "\x1f"  # in a table of one column, a comma is text
@@ -29,8 +28,6 @@ class Header:
 
 def find_header(lines: list[str], columns: Collection[str], file_name: str) -> Header | None:
     """The early line with the most known names. If none has any, one that looks like a header."""
-    if is_json("\n".join(lines[:HEADER_WITHIN])):
-        return None
     headers = []
     for number, line in enumerate(lines[:HEADER_WITHIN]):
         for separator in [s for s in SEPARATORS if s in line] or [NO_SEPARATOR]:

@@ -6,3 +6,12 @@ rerun-triggers: [mtime, params]
 # The stages show their own progress.
 quiet: [host, reason]
 scheduler: greedy
+
+# Snakemake reads the configs before the Snakefile, and meets another encoding with a traceback.
+__use_yte__: true
+__definitions__:
+  - |
+    import contextlib, sys
+    with contextlib.suppress(ImportError):  # the Snakefile explains that one
+        from dflash.workflow import check_encodings
+        check_encodings(["config/config.yaml", *sys.argv])

@@ -6,10 +6,28 @@ import re
 from folders import ROOT
 
 # Each imports only those before it. The stages and the command come last, and nothing imports them.
-LAYERS = (
-    "errors config system reading specs experiment planning runtime data drafter kernels target "
-    "decoding generation training checks reporting stage workflow commands"
-).split()  # noqa: SIM905
+LAYERS = [
+    "errors",
+    "config",
+    "system",
+    "reading",
+    "specs",
+    "experiment",
+    "planning",
+    "runtime",
+    "data",
+    "drafter",
+    "kernels",
+    "target",
+    "decoding",
+    "generation",
+    "training",
+    "checks",
+    "reporting",
+    "stage",
+    "workflow",
+    "commands",
+]
 
 
 def test_imports_run_one_way():

@@ -45,7 +45,7 @@ class Experiment(BaseModel):
     start: Start | None = None
     sources: list[Source] = []
     evaluation_sources: list[Source] = []
-    unresolved: list[str] = []  # what planning could not find: validate's to report
+    unresolved: dict[str, str] = {}  # by section, what the hub did not give: validate's to report
     keys: dict[str, str] = {}
     forced: list[str] = []  # stages that Snakemake was told to run afresh
     results: Path = RESULTS

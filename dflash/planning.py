@@ -46,11 +46,17 @@ def plan_experiment(config: Config) -> Experiment:
         }
     )
     memory = Memory(experiment.results / "cache" / "memory.json")
-    for find in (_find_target, _find_start, _find_sources, _find_evaluation_sources):
+    finders = {
+        "target": _find_target,
+        "drafter": _find_start,
+        "data": _find_sources,
+        "evaluate": _find_evaluation_sources,
+    }
+    for section, find in finders.items():
         try:
             find(experiment, memory)
         except HubFailure as error:  # a dry run needs no network
-            experiment.unresolved.append(str(error))
+            experiment.unresolved[section] = str(error)
     experiment.keys = _keys(experiment, memory)
     memory.save()
     return experiment
@@ -117,19 +123,25 @@ def _installed() -> list[str]:
 def _keys(experiment: Experiment, memory: "Memory") -> dict[str, str]:
     config, dtype = experiment.config, experiment.dtype
     data, train, drafter = config.data, config.train, _set(config.drafter)
-    target = experiment.revision, "".join(experiment.unresolved)
+    # What the hub did not give stands in the keys by name, and only in those that it affects.
+    missing = {part: _set(config, {part}) for part in experiment.unresolved}
+    target = experiment.revision, missing.get("target", "")
     if experiment.start:
         drafter["init"] = experiment.start.revision
-    sources = [memory.identity(source) for source in experiment.sources]
-    prompts = {source.name: memory.identity(source) for source in experiment.evaluation_sources}
+    sources = missing.get("data") or [memory.identity(source) for source in experiment.sources]
+    prompts = missing.get("evaluate") or {
+        s.name: memory.identity(s) for s in experiment.evaluation_sources
+    }
     device = machine.device_name(experiment.gpus) if experiment.gpus else "CPU"
     tools = _versions("torch", "triton", "transformers"), device
 
     prepare = _hash(target, config.target.thinking, sources, _set(data, PREPARE_SETTINGS))
     writing = _set(data, exclude={"sources", "max_dropped_fraction"})
-    writing |= {"server": config.server.model} if config.server.url else {}
-    generate = _hash(prepare, dtype, writing)
-    capture = _hash(generate, config.drafter.target_layers, _set(config.capture), SHARD_FORMAT)
+    generate = _hash(
+        prepare, ["server", config.server.model] if config.server.url else dtype, writing
+    )
+    storing = _set(config.capture) | ({"dtype": dtype} if config.server.url else {})
+    capture = _hash(generate, config.drafter.target_layers, storing, SHARD_FORMAT)
     schedule = _set(train, ROW_SETTINGS | {"steps", "rows_per_step"}), config.peak_lr
     trained = _hash(capture, config.seed, drafter, schedule)
     shapes = drafter, _set(train, ROW_SETTINGS | {"recompute"}), experiment.compiles

@@ -36,7 +36,7 @@ RECORDED = ("dflash-workflow", "torch", "triton", "transformers", "pyarrow", "sn
 def validate(experiment: Experiment) -> dict[str, Any]:
     """Check the machine, the data and the target against the config, and download the target."""
     installed, cards, settings = packages.installed(), machine.cards(), experiment.config.target
-    problems = [*packages.problems(installed), *experiment.unresolved]
+    problems = [*packages.problems(installed), *experiment.unresolved.values()]
     problems += [*devices.busy_problems(experiment, cards), *devices.tool_problems(experiment)]
     problems += file_problems(experiment)
     with _noting(problems):

@@ -71,14 +71,16 @@ def _peak_flops(device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
 
 def _time_target(experiment: Experiment, device: torch.device) -> float:
     capturer, row_tokens = Capturer.of(experiment, device), experiment.config.train.row_tokens
-    length = min(512, experiment.config.data.max_length)
-    shape = row_tokens // length, length
-    rows = np.random.default_rng(0).integers(
-        experiment.target_shape.vocab_size, size=shape, dtype=np.int32
-    )
-    documents = [Document(tokens, np.ones(length, bool)) for tokens in rows]
-    seconds = min(_seconds(lambda: capturer.states(documents), device) for _ in range(2))
-    return seconds * row_tokens / rows.size
+    rng, longest = np.random.default_rng(0), experiment.config.data.max_length
+
+    def seconds_a_token(length: int) -> float:
+        shape = row_tokens // length, length
+        rows = rng.integers(experiment.target_shape.vocab_size, size=shape, dtype=np.int32)
+        documents = [Document(tokens, np.ones(length, bool)) for tokens in rows]
+        return _seconds(lambda: capturer.states(documents), device) / rows.size
+
+    seconds_a_token(longest)  # it compiles, and shows that the longest conversation fits
+    return row_tokens * min(seconds_a_token(min(512, longest)) for _ in range(2))
 
 
 def _warm_drafter(

@@ -93,9 +93,10 @@ def test_clean_shows_and_then_removes_only_what_no_experiment_uses(command, fini
         command(finished.path, "clean", "--yes")
     assert stray.name in command(finished.path, "clean", "--yes").out
     assert set(cache.iterdir()) == before - {stray}
-    saved.write_text("{")
-    with pytest.raises(SystemExit, match="what it uses is not known"):
-        command(finished.path, "clean", "--yes")
+    for unknown in ("{", '{"unresolved": {"target": "offline"}}'):
+        saved.write_text(unknown)
+        with pytest.raises(SystemExit, match="what it uses is not known"):
+            command(finished.path, "clean", "--yes")
 
 
 def test_generate_streams_the_targets_own_answer(command, finished, monkeypatch):

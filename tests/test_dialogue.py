@@ -110,6 +110,32 @@ def test_reasoning_that_later_turns_drop_is_still_trained_on(tmp_path):
     assert rewritten(template, conversation, replies, tmp_path) == expected
 
 
+@pytest.mark.parametrize(
+    ("opening", "expected"),
+    [
+        ("{% if add_generation_prompt %}[S]{% endif %}", "[S]<s>u\nQ</s>\n<s>a\n«Two</s>»"),
+        ("", "<s>u\nQ</s>\n<s>a\n<none>«Two</s>»"),
+    ],
+)
+def test_a_reply_follows_the_servers_prompt_where_history_looks_different(
+    opening, expected, tmp_path
+):
+    closing = "" if opening else "{% if add_generation_prompt %}<none>{% endif %}"
+    template = chats.template(tmp_path, opening + tiny.TEMPLATE + closing)
+    documents = to_documents(template, KEEP, Conversation(chat("Q", "<think>a</think> Two")))
+    assert shown(template, documents) == [expected]
+
+
+def test_a_thought_that_is_cut_off_is_no_answer_to_go_on_from(template, tmp_path):
+    found = rewritten(template, Conversation(chat("Q", "old", "R")), ["<think>cut"], tmp_path)
+    assert found == ["<s>u\nQ</s>\n<s>a\n«<think>cut»"]
+
+
+def test_a_templates_date_is_fixed(tmp_path):
+    template = chats.template(tmp_path, "{{ strftime_now('%F') }}" + tiny.TEMPLATE)
+    assert template.render(Conversation(chat("Q"))).startswith("2026-01-01<s>")
+
+
 def test_a_conversation_is_rewritten_turn_by_turn(template, tmp_path):
     conversation, replies = (
         Conversation(chat("Q", "old", "R", "old", "S")),

@@ -89,6 +89,7 @@ def check_from_capture_to_decoding(folder, model, asked, expected, scratch, step
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_a_family(family, tmp_path, monkeypatch):
     monkeypatch.setattr("dflash.decoding.engine.GROUP_ROWS", 2)
+    monkeypatch.setattr("dflash.target.cache.SHORT", 30)
     folder, model = tiny.save_target(tmp_path / "target", family), tiny.language_model(family)
     asked = [replace(r, max_new_tokens=2 + 7 * i) for i, r in enumerate(requests(4))]
     asked.append(Request(list(range(10, 80)), 12))  # longer than a recurrent layer's chunk

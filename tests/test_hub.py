@@ -100,5 +100,11 @@ def test_a_wrong_split_or_subset_lists_the_right_ones():
     ],
 )
 def test_what_the_hub_does_not_give_is_left_for_validate_to_list(changes, remedy):
-    (problem,) = plans.experiment(**changes).unresolved
+    (problem,) = plans.experiment(**changes).unresolved.values()
     assert re.search(remedy, problem)
+
+
+def test_a_missing_evaluation_set_leaves_the_keys_of_training():
+    before, after = plans.experiment(), plans.experiment(evaluate={"sources": {"hub": "us/gated"}})
+    changed = {stage for stage in before.keys if before.keys[stage] != after.keys[stage]}
+    assert changed == {"validate", "evaluate", "report"}

@@ -132,6 +132,12 @@ def test_released_keys_never_change():
     ]
 
 
+def test_a_servers_replies_do_not_depend_on_this_machines_dtype():
+    server = {"url": "http://localhost:1"}
+    one, other = (experiment(server=server, dtype=dtype).keys for dtype in ("float32", "bfloat16"))
+    assert one["generate"] == other["generate"] and one["capture"] != other["capture"]
+
+
 def test_the_limit_on_dropped_rows_reruns_prepare_alone():
     before, after = experiment().keys, experiment(data={"max_dropped_fraction": 0.9}).keys
     assert [stage for stage in WORK if before[stage] != after[stage]] == ["prepare"]

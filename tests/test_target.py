@@ -69,3 +69,18 @@ def test_missing_weights_are_not_left_random(tmp_path):
     save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
     with pytest.raises(UserError, match=r"layers\.2\.mlp\.up_proj"):
         Target.load(tmp_path, tiny.CPU, torch.float32)
+
+
+def test_mxfp4_weights_are_unpacked(tmp_path):
+    model = tiny.language_model("gpt_oss")
+    model.config.quantization_config = {"quant_method": "mxfp4"}
+    model.config.save_pretrained(tmp_path)
+    weights = {name: weight.bfloat16() for name, weight in model.state_dict().items()}
+    for name in [name for name in weights if name.endswith(("gate_up_proj", "experts.down_proj"))]:
+        experts, inputs, outputs = weights.pop(name).shape
+        shape = experts, outputs, inputs // 32
+        weights[f"{name}_blocks"] = torch.full((*shape, 16), 0x22, dtype=torch.uint8)  # 1, twice
+        weights[f"{name}_scales"] = torch.full(shape, 127 - 6, dtype=torch.uint8)
+    save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
+    experts = Target.load(tmp_path, tiny.CPU, torch.bfloat16).layers[0].mlp.experts
+    assert experts.down_proj.unique().tolist() == [2**-6]

@@ -48,6 +48,7 @@ def package_problems():
 def site(in_a_folder):
     install("torch", "2.13.0", [*CUDA_TORCH, "nvidia-nccl-cu12; sys_platform == 'none'"])
     install("transformers", "5.27.1")
+    install("nvidia-cuda-nvcc-cu12", "12.8")
     install("vllm", "0.30", ["torch==2.13.0"])
     for requirement in CUDA_TORCH:
         install(*requirement.split("=="))
@@ -64,10 +65,13 @@ def site(in_a_folder):
         (("sglang", "1.0.1", ["torch==2.15.0"]), "pip uninstall -y sglang"),
         (("vllm", "0.35.0", ["torch==2.14.0"]), "pip uninstall -y vllm"),
         (("flashinfer-python", "0.2", ["torch<2.8"]), "pip uninstall -y flashinfer-python"),
-        (("nvidia-cublas-cu12", "12.8"), "pip uninstall -y nvidia-cublas-cu12`."),
+        (
+            ("nvidia-cublas-cu12", "12.8"),
+            "pip uninstall -y nvidia-cublas-cu12 nvidia-cuda-nvcc-cu12`.",
+        ),
         (
             ("nvidia-nccl-cu12", "2.1"),
-            "pip uninstall -y nvidia-nccl-cu12`, and then "
+            "pip uninstall -y nvidia-cuda-nvcc-cu12 nvidia-nccl-cu12`, and then "
             "`pip install --force-reinstall --no-deps 'nvidia-nccl-cu13==2.2'`",
         ),
     ],

@@ -13,6 +13,7 @@ from packaging.utils import canonicalize_name
 SUPPORTED = {"torch": ">=2.11,<2.15", "transformers": ">=5.17,<5.28"}
 SERVING = ("sglang", "sgl-kernel", "vllm", "flashinfer")
 LIBRARIES = {"nvidia-cudnn": "cuDNN", "nvidia-cusparselt": "cuSPARSELt", "nvidia-nccl": "NCCL"}
+LOADED = (*LIBRARIES, "nvidia-cublas", "nvidia-cuda-runtime", "nvidia-nvshmem")  # unlike tools
 REINSTALL = "then install dflash-workflow again (in a clone: `rm -r .venv && make install`)"
 
 Installed = dict[str, Distribution]
@@ -64,7 +65,7 @@ def _mixed_cuda(packages: Installed) -> Iterator[str]:
     for name, package in packages.items():
         if major := _cuda_major(name, package.version):
             builds[re.sub(r"-cu\d+$", "", name)][major] = name
-    majors = {major for by_major in builds.values() for major in by_major}
+    majors = {major for library in LOADED for major in builds[library]}
     if len(majors) < 2:
         return
     needed = (_cuda_major(need.name, "") for need in _torch_needs(packages))

@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from dflash.errors import UserError
 from dflash.experiment import Experiment
 from dflash.specs.drafter import misfits
-from dflash.specs.target import TargetShape, model_class
+from dflash.specs.target import TargetShape, model_class, quantization
 from dflash.system.files import read_json
 
 log = logging.getLogger(__name__)
@@ -30,8 +30,7 @@ def family_problems(experiment: Experiment, config: Any, shape: TargetShape) -> 
         yield f"The target's {', '.join(sorted(others))} layers are not supported. {FAMILIES}"
     if getattr(config.get_text_config(), "attn_logit_softcapping", None):
         yield f"The target caps its attention scores, which is not supported. {FAMILIES}"
-    quantized = dict(getattr(config, "quantization_config", None) or {}).get("quant_method")
-    if quantized not in (None, "mxfp4"):
+    if (quantized := quantization(config)) not in (None, "mxfp4"):
         yield (
             f"The target is quantized ({quantized}). Set `target: {{model: ...}}` to its bf16 "
             "original; the drafter can then serve beside either."

@@ -30,7 +30,12 @@ def show() -> None:
 
 
 def clean(yes: bool) -> None:
-    experiments()
+    for home in experiments():
+        if _read(home / SAVED).get("unresolved"):
+            raise UserError(
+                f"The hub failed {home.name}'s latest run, so what it uses is not known. Run it "
+                f"again, or remove {home}."
+            )
     with ExitStack() as locks:
         for name in (RUN_LOCK, STAGE_LOCK) if (RESULTS / "cache").is_dir() else ():
             if not (lock := try_lock(RESULTS / name)):

@@ -5,7 +5,6 @@ So a turn joins the document before it only if that is still the start of its pr
 """
 
 import json
-import os
 from dataclasses import replace
 
 import numpy as np
@@ -57,7 +56,7 @@ class Dialogue:
 
     def answer(self, reply: list[int]) -> None:
         self.document, self.open = _extended(self.document, reply, True), False
-        if len(self.places) < 2:
+        if len(self.places) < 2 or self.template.ends_in_thought(reply):
             return
         messages, place = self.conversation.messages, self.places.pop(0)
         if "tool_calls" not in messages[place]:  # recorded results belong to the recorded call
@@ -130,12 +129,9 @@ def _transcripts(
             and len(template.encode(prompt)) > data.max_length
         ):
             break
-        text = template.render(conversation.before(turn + 1), open_reply=False)
-        start = len(prompt if text.startswith(prompt) else os.path.commonprefix([prompt, text]))  # noqa: RUF071
-        stops = [at + len(s) for s in template.stop_texts if (at := text.find(s, start)) >= 0]
-        end = min(stops, default=len(text))
-        spans = texts.pop()[1] if texts and text[:start].startswith(texts[-1][0]) else []
-        texts.append((text[:end], [*spans, (start, end)]))
+        text = prompt + template.reply(conversation.before(turn + 1), prompt)
+        spans = texts.pop()[1] if texts and prompt.startswith(texts[-1][0]) else []
+        texts.append((text, [*spans, (len(prompt), len(text))]))
     if not texts:
         template.render(conversation)  # it may have a better reason
         raise Unusable("no reply", "to have the target write one, set data.replies to generate")

@@ -1,6 +1,10 @@
 """The target's own chat template and tokenizer. Every stage renders text through this class."""
 
 import json
+import os
+import re
+from dataclasses import replace
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,6 +24,7 @@ NO_TEMPLATE = (
     "{% elif not loop.last and not m.content[-1:].isspace() %}{{ '\\n' }}{% endif %}{% endfor %}"
 )
 MARK = "TEXTGOESHERE"
+DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
 class Template:
@@ -36,6 +41,7 @@ class Template:
                 "target's tokenizer files there; if it has code, set target.trust_remote_code."
             ) from None
         self.thinking, self.chats = thinking, bool(self.tokenizer.chat_template)
+        self.tokenizer.chat_template = _dated(self.tokenizer.chat_template)
         adds_start = self.tokenizer("text")["input_ids"][0] == self.tokenizer.bos_token_id
         self.start = self.tokenizer.bos_token if adds_start else ""  # of any text that it encodes
         self.stop_tokens = {self.tokenizer.eos_token_id} - {None}
@@ -68,6 +74,23 @@ class Template:
         """The tokens from which the target answers the conversation as it stands."""
         return self.encode(self.render(conversation))
 
+    def reply(self, conversation: Conversation, prompt: str) -> str:
+        """The conversation's last turn as the target would write it after `prompt`, to its stop."""
+        text = self.render(conversation, open_reply=False)
+        if not text.startswith(prompt):
+            # The template shows an answered prompt differently. So it has no place for thoughts.
+            *history, last = conversation.messages
+            said = {key: last[key] for key in last.keys() - {"reasoning_content"}}
+            said["content"] = _without_thoughts(last["content"])
+            frame, text = (
+                self.render(replace(conversation, messages=[*history, turn]), open_reply=False)
+                for turn in ({"role": "assistant", "content": MARK}, said)
+            )
+            prompt = os.path.commonprefix([frame.partition(MARK)[0], text])  # noqa: RUF071 (no paths)
+        text = text[len(prompt) :]
+        ends = [at + len(stop) for stop in self.stop_texts if (at := text.find(stop)) >= 0]
+        return text[: min(ends, default=None)]
+
     def user_turn(self, opener: str) -> list[int]:
         """The tokens from which the target goes on writing a user's message."""
         before, _ = self._around("user")
@@ -87,8 +110,14 @@ class Template:
         """A reply as later turns show it: without its reasoning and its markers."""
         body = reply[:-1] if reply and reply[-1] in self.stop_tokens else reply
         start = max((i + 1 for i, token in enumerate(body) if token in self.special), default=0)
-        _, thought, text = self.spell(body[start:]).rpartition("</think>")
-        return text.lstrip() if thought else text
+        return _without_thoughts(self.spell(body[start:]))
+
+    def ends_in_thought(self, reply: list[int]) -> bool:
+        """Whether a reply was cut off, and perhaps before its answer began."""
+        text = self.spell(reply)
+        if (reply and reply[-1] in self.stop_tokens) or "</think>" in text:
+            return False
+        return self.thinking or "<think>" in text or not self.special.isdisjoint(reply)
 
     def spare_token(self, used: np.ndarray) -> int | None:
         """A token for the mask: one with a row of its own, no duty, and no use in the data."""
@@ -157,6 +186,18 @@ class Template:
             )
         except Exception as error:  # a template is a program, and can fail in any way
             raise Unusable("refused by the chat template", str(error)[:200]) from None
+
+
+def _dated(source: Any) -> Any:
+    """A template, or several by name, with a fixed date: tokens must not change overnight."""
+    if isinstance(source, dict):
+        return {name: _dated(one) for name, one in source.items()}
+    return source and DATE.sub(lambda call: repr(datetime(2026, 1, 1).strftime(call[2])), source)
+
+
+def _without_thoughts(text: str) -> str:
+    _, thought, said = text.rpartition("</think>")
+    return said.lstrip() if thought else said
 
 
 def _spelled_out(message: Message, arguments_as_text: bool) -> Message:

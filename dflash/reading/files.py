@@ -64,8 +64,8 @@ def _rows(file: IO[bytes], name: str, columns: Collection[str]) -> Iterator[tupl
     if head.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
         yield from _columnar(file, head)
         return
-    for start, advice in FOREIGN.items():
-        if head.startswith(start):
+    for magic, advice in FOREIGN.items():
+        if head.startswith(magic):
             raise Unusable(f"it is {advice}")
     encoding = _encoding(head)
     sample = head.decode(encoding, "ignore").replace("\r\n", "\n").replace("\r", "\n")

@@ -69,6 +69,10 @@ def layer_config(text: Any, layer: int) -> Any:
     return text.per_layer_config[layer] if getattr(text, "is_heterogeneous", False) else text
 
 
+def quantization(config: Any) -> str | None:
+    return dict(getattr(config, "quantization_config", None) or {}).get("quant_method")
+
+
 def model_class(config: Any) -> Any:
     """The transformers class that gives the model with its head."""
     from transformers import (

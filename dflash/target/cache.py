@@ -83,15 +83,26 @@ class Prefill:
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
         self.store(layer, k, v)
         mask, length = None, q.shape[2]
-        window = min(rule.window or length, length)
         if rule.sinks is not None or (q.is_cpu and length <= SHORT):
-            positions = torch.arange(length, device=q.device)[None]
-            return _plain_attention(q, k, v, self._masks.get(q, k, positions, rule), rule)
-        if window < length:
-            mask = q.new_ones(length, length, dtype=torch.bool).tril().triu(1 - window)
+            return _joined(
+                [self._piece(q, k, v, rule, first) for first in range(0, length, SHORT)], 2
+            )
+        if rule.window and rule.window < length:
+            mask = q.new_ones(length, length, dtype=torch.bool).tril().triu(1 - rule.window)
+        if q.is_cuda and (mask is not None or q.shape[3] > 256):
+            # Flash attention takes neither, and the other kernel that saves memory takes no groups.
+            k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+        grouped = q.shape[1] != k.shape[1]
         return F.scaled_dot_product_attention(
-            q, k, v, mask, is_causal=mask is None, scale=rule.scale, enable_gqa=True
+            q, k, v, mask, is_causal=mask is None, scale=rule.scale, enable_gqa=grouped
         )
+
+    def _piece(self, q: Tensor, k: Tensor, v: Tensor, rule: Rule, first: int) -> Tensor:
+        """A few queries at a time, since all their scores are held."""
+        end = min(first + SHORT, q.shape[2])
+        q, k, v = q[:, :, first:end], k[:, :, :end], v[:, :, :end]
+        positions = torch.arange(first, end, device=q.device)[None]
+        return _plain_attention(q, k, v, self._masks.get(q, k, positions, rule), rule)
 
     def recur(self, layer: int, module: Any, x: Tensor) -> Tensor:
         output, advance = recurrent.read(module, x, recurrent.blank(module, len(x), x))
@@ -168,16 +179,16 @@ class _Masks:
     """Additive masks for folded queries, each made once for all the layers that share it."""
 
     def __init__(self) -> None:
-        self.known: dict[tuple[int, int | None, bool], Tensor] = {}
+        self.known: dict[tuple[int, int, int | None, bool], Tensor] = {}
 
     def get(self, q: Tensor, keys: Tensor, positions: Tensor, rule: Rule) -> Tensor:
         group = q.shape[1] // keys.shape[1]
-        if (kind := (group, rule.window, rule.causal)) not in self.known:
+        if (kind := (group, keys.shape[2], rule.window, rule.causal)) not in self.known:
             query = positions.repeat(1, group)[:, None, :, None]
             key = torch.arange(keys.shape[2], device=query.device)
             hidden = key > (query if rule.causal else query[:, :, -1:].expand_as(query))
             if rule.window:
-                hidden |= (key - query).abs() >= rule.window
+                hidden |= (key <= query - rule.window) | (key >= query + rule.window)
             self.known[kind] = q.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
         return self.known[kind]
 
@@ -195,8 +206,8 @@ def _plain_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, rule: Rule) 
     return (scores.softmax(-1)[..., : k.shape[2]] @ v).reshape(*q.shape[:3], -1)
 
 
-def _joined(parts: list[Tensor]) -> Tensor:
-    return torch.cat(parts) if len(parts) > 1 else parts[0]
+def _joined(parts: list[Tensor], dim: int = 0) -> Tensor:
+    return torch.cat(parts, dim) if len(parts) > 1 else parts[0]
 
 
 def _overwrite(state: recurrent.State, new: recurrent.State) -> None:

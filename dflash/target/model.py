@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers.utils import logging as transformers_logging
+from transformers.utils.quantization_config import Mxfp4Config
 
 from dflash.drafter.loss import soft_cap
 from dflash.errors import UserError
 from dflash.experiment import Experiment
-from dflash.specs.target import model_class, read_config
+from dflash.specs.target import model_class, quantization, read_config
 from dflash.target import interface
 from dflash.target.cache import Cache, Prefill
 from dflash.target.interface import Mixer
@@ -56,12 +57,16 @@ class Target:
         trusted: bool = False,
     ) -> "Target":
         transformers_logging.disable_progress_bar()
-        model, loading = model_class(read_config(folder, trusted)).from_pretrained(
+        config, options = read_config(folder, trusted), {}
+        if quantization(config) == "mxfp4":  # gpt-oss
+            options["quantization_config"] = Mxfp4Config(dequantize=True)
+        model, loading = model_class(config).from_pretrained(
             folder,
             dtype=dtype,
             use_safetensors=True,
             trust_remote_code=trusted,
             output_loading_info=True,
+            **options,
         )
         if missing := sorted(
             name for name in loading["missing_keys"] if "layers" in name and "_tower" not in name

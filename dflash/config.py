@@ -4,15 +4,10 @@ Cache keys leave out settings at their default, so that a new setting does not o
 work. In return, a default in this file must never change: change config/config.yaml instead.
 """
 
-import difflib
 import re
 import shlex
-from collections.abc import Mapping, Sequence
-from functools import reduce
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
-import yaml
 from pydantic import (
     BaseModel,
     BeforeValidator,
@@ -22,13 +17,10 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    ValidationError,
     ValidationInfo,
     field_validator,
     model_validator,
 )
-
-from dflash.errors import UserError
 
 Auto = Literal["auto"]
 Texts = Annotated[list[str], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]
@@ -235,78 +227,3 @@ class Config(Section):
                 f"(train.row_tokens: {self.train.row_tokens}): lower the first or raise the second"
             )
         return self
-
-
-def parse_config(settings: Mapping[str, Any]) -> Config:
-    try:
-        return Config.model_validate(settings)
-    except ValidationError as error:
-        problems: dict[str, list[str]] = {}
-        for problem in error.errors():
-            key, advice = _explain(problem)
-            problems.setdefault(key, []).append(advice)
-        lines = [f"  {key}: {'; or '.join(advice)}" for key, advice in problems.items()]
-        heading = "The config is not valid (config/README.md describes every key):"
-        raise UserError("\n".join([heading, *lines])) from None
-
-
-def read_config(paths: Sequence[Path]) -> Config:
-    """Stack YAML files as Snakemake does: later ones win, key by key."""
-    return parse_config(reduce(_overlaid, map(read_overlay, paths), {}))
-
-
-def read_overlay(path: Path) -> dict[str, Any]:
-    try:
-        overlay = yaml.load(path.read_bytes(), _NoRepeats) or {}
-    except (OSError, yaml.YAMLError, RecursionError) as error:
-        raise UserError(f"Cannot read the config {path}: {error}") from None
-    if not isinstance(overlay, dict):
-        raise UserError(f"{path} must hold lines of `key: value`, as config/config.yaml does.")
-    return overlay
-
-
-class _NoRepeats(yaml.SafeLoader):
-    """YAML readers let a second `train:` silently replace the first."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if (name := str(key.value)) in seen:
-                line = key.start_mark.line + 1
-                raise yaml.YAMLError(f"{name} is set again on line {line}. Join the two.")
-            seen.add(name)
-        return super().construct_mapping(node, deep)
-
-
-def _overlaid(base: Any, overlay: Any) -> Any:
-    if not (isinstance(base, dict) and isinstance(overlay, dict)):
-        return overlay
-    return base | {key: _overlaid(base.get(key), value) for key, value in overlay.items()}
-
-
-def known_keys() -> list[str]:
-    keys = []
-    for name, field in Config.model_fields.items():
-        inner = getattr(field.annotation, "model_fields", None)
-        keys += [f"{name}.{key}" for key in inner] if inner else [name]
-    return keys
-
-
-def _explain(problem: Mapping[str, Any]) -> tuple[str, str]:
-    """The dotted key of a validation problem, and what to do about it."""
-    parts = [str(part) for part in problem["loc"]]
-    key = ".".join(parts[:1] if parts[:1] and parts[0] in known_keys() else parts[:2])
-    if "HubData" in parts:
-        return key, "a data set has the keys hub, and split, subset and revision if needed"
-    if problem["type"] == "extra_forbidden":
-        misplaced = [
-            known for known in known_keys() if known.endswith(f".{parts[-1].strip().lower()}")
-        ]
-        candidates = misplaced or [*known_keys(), *Config.model_fields]
-        nearest = difflib.get_close_matches(key.lower(), candidates, n=1, cutoff=0)[0]
-        return key, f"unknown key; the nearest known one is {nearest}"
-    if problem["type"] == "value_error":
-        return key or "config", str(problem["ctx"]["error"])
-    if problem["type"] == "missing":
-        return key, "must be set"
-    return key, f"{problem['msg'].replace('Input should', 'should')}, not {problem['input']!r}"

@@ -13,8 +13,8 @@ from dflash.data.shards import Document, shard_path, write_shard
 from dflash.data.template import Template
 from dflash.errors import UserError
 from dflash.experiment import Experiment
-from dflash.reading.conversations import Shapes
 from dflash.reading.reader import Tally, read_conversations
+from dflash.reading.shapes import Shapes
 from dflash.stage import run_stage
 from dflash.system.progress import Bar
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from dflash.errors import Damaged, UserError
 from dflash.experiment import Experiment
-from dflash.planning import TRAINING_CODE, code_hash
+from dflash.planning.keys import TRAINING_CODE, code_hash
 from dflash.runtime.job import Status
 from dflash.runtime.launch import Stopped, clear_spools, launch
 from dflash.runtime.spool import spool_problem, spool_slots

@@ -19,8 +19,8 @@ from dflash.checks.probe import probe_torch
 from dflash.data.template import Template
 from dflash.errors import UserError
 from dflash.experiment import Experiment
-from dflash.reading.conversations import Shapes
 from dflash.reading.reader import Tally, read_conversations
+from dflash.reading.shapes import Shapes
 from dflash.runtime.spool import spool_problem
 from dflash.specs.models import config_file, model_folder
 from dflash.specs.target import TargetShape, read_config, shape_of

@@ -13,10 +13,11 @@ from typing import Any
 
 import psutil
 
-from dflash.config import parse_config, read_overlay
 from dflash.errors import UserError, explain
 from dflash.experiment import RESULTS, RUN_LOCK, SAVED, Experiment
-from dflash.planning import TRAINING_CODE, code_hash, plan_experiment
+from dflash.planning.keys import TRAINING_CODE, code_hash
+from dflash.planning.overlays import parse_config, read_overlay
+from dflash.planning.resolving import plan_experiment
 from dflash.system.files import is_locked, try_lock
 
 CHAIN = ("prepare", "generate", "capture", "train", "evaluate")  # each uses the one before

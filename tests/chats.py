@@ -9,8 +9,8 @@ import tiny
 from dflash.config import DataConfig
 from dflash.data.dialogue import to_documents
 from dflash.data.template import Template
-from dflash.reading.conversations import Shapes
 from dflash.reading.reader import Tally, read_conversations
+from dflash.reading.shapes import Shapes
 
 INPUTS = Path(__file__).with_name("inputs")
 # Tools; a default system prompt; and reasoning, which is shown only since the user last spoke.

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 import tiny
 
-from dflash.config import parse_config
 from dflash.data import shards
 from dflash.data.shards import Shard, write_shard
 from dflash.errors import Damaged, UserError
+from dflash.planning.overlays import parse_config
 from dflash.runtime.topology import Layout
 from dflash.training.plan import Plan, node_rows, pack
 

@@ -14,7 +14,8 @@ from dflash.data.corpus import prompt_hash, prompt_hashes
 from dflash.data.dialogue import Dialogue, to_documents
 from dflash.data.shards import Shard, write_shard
 from dflash.data.template import Template
-from dflash.reading.conversations import Conversation, Shapes
+from dflash.reading.conversations import Conversation
+from dflash.reading.shapes import Shapes
 from dflash.reading.values import Unusable
 
 KEEP = DataConfig(replies="keep")

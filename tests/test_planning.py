@@ -9,8 +9,8 @@ import pytest
 from folders import ROOT
 from plans import config, experiment
 
-from dflash.config import known_keys, read_config
 from dflash.errors import UserError
+from dflash.planning.overlays import known_keys, read_config
 from dflash.runtime.topology import Layout, Rates, target_layout, training_layout
 
 WORK = ["prepare", "generate", "capture", "train", "evaluate"]

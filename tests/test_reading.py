@@ -17,8 +17,9 @@ from dflash.data.template import Template
 from dflash.errors import UserError
 from dflash.prepare import check_losses
 from dflash.reading import jsons
-from dflash.reading.conversations import Conversation, Shapes
+from dflash.reading.conversations import Conversation
 from dflash.reading.reader import Tally, read_conversations
+from dflash.reading.shapes import Shapes
 from dflash.reading.values import MAX_ROW_CHARACTERS
 
 PAIRS = [
@@ -188,6 +189,8 @@ def test_a_system_column_is_added_once():
 def test_a_column_map(read):
     text = "Title\n" + table(header=["My Ask", "text"], delimiter=";")
     assert read(text, columns={"prompt": "my ask", "response": "TEXT"}) == CLEAN
+    named_like_turns = {"prompt": "content", "response": "role"}
+    assert read(table(header=["content", "role"]), columns=named_like_turns) == CLEAN
     rows = [{"talk": [{"who": "me", "said": q}, {"who": "gpt", "said": a}]} for q, a in PAIRS]
     columns = {"messages": "talk", "role": "who", "content": "said"}
     assert read(jsonl(rows), columns=columns, roles={"me": "user"}) == CLEAN

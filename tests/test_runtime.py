@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 import tiny
 
-from dflash.config import parse_config
 from dflash.data.shards import write_shard
 from dflash.errors import UserError
 from dflash.experiment import Experiment
+from dflash.planning.overlays import parse_config
 from dflash.runtime.job import Job, Status
 from dflash.runtime.spool import Spool, row_bytes, spool_slots
 from dflash.runtime.topology import Layout

@@ -15,7 +15,7 @@ from dflash.decoding.proposer import Proposer
 from dflash.decoding.requests import Request
 from dflash.drafter.serving import load_drafter
 from dflash.errors import UserError
-from dflash.reading.conversations import Shapes
+from dflash.reading.shapes import Shapes
 from dflash.specs.models import model_folder
 from dflash.system import machine
 from dflash.system.device import open_device

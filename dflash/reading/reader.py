@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from dflash.errors import UserError
-from dflash.reading.conversations import Conversation, Shapes
+from dflash.reading.conversations import Conversation
 from dflash.reading.files import read_rows
+from dflash.reading.shapes import Shapes
 from dflash.reading.values import Unusable, check_limits, plain_name
 
 log = logging.getLogger(__name__)

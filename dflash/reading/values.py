@@ -1,4 +1,4 @@
-"""Parsing one row's JSON, within limits, and without retyping its text."""
+"""A row's values: parsed within limits, and without retyping their text."""
 
 import ast
 import json
@@ -9,6 +9,7 @@ from dflash.errors import UserError
 MAX_ROW_CHARACTERS = 2**22  # about a million tokens
 MAX_DEPTH = 64
 MAX_TURNS = 2000
+TEXT_PARTS = ("text", "input_text", "output_text")
 
 
 class Unusable(UserError):
@@ -90,3 +91,24 @@ def with_numbers(value: Any) -> Any:
 def plain_name(name: Any) -> str:
     """A key or a role, whatever its case and padding."""
     return "_".join(str(name).replace("\ufeff", "").lower().split())
+
+
+def to_text(content: Any) -> str:
+    """A cell, or a list of text parts. A missing value is empty."""
+    if isinstance(content, list) and all(isinstance(part, dict) for part in content):
+        return "".join(map(_part, content))
+    if isinstance(content, bool | list | dict):
+        raise Unusable("content is not text", type(content).__name__)
+    try:
+        if isinstance(content, bytes):
+            return content.decode()
+        return "" if content is None or content != content else str(content).encode().decode()
+    except UnicodeError:
+        raise Unusable("not UTF-8") from None
+
+
+def _part(part: dict[Any, Any]) -> str:
+    named = {plain_name(key): value for key, value in part.items()}
+    if plain_name(named.get("type", "text")) not in TEXT_PARTS or "text" not in named:
+        raise Unusable("image or other media")
+    return to_text(named["text"])

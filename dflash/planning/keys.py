@@ -1,0 +1,102 @@
+"""Each stage's cache key.
+
+A key hashes the settings that change a stage's result, the content of its inputs, and the key of
+the stage before. Device counts, host names and logging intervals are in none that guards real work.
+"""
+
+import sys
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from dflash.experiment import Experiment
+from dflash.planning.memory import Memory, short_hash
+from dflash.system import machine
+
+PACKAGE = Path(__file__).parent.parent
+TRAINING_CODE = ("drafter/[!s]*.py", "kernels/*.py", "training/step.py", "training/plan.py")
+SHARD_FORMAT = 1  # raised only if shards that exist can no longer serve
+
+PREPARE_SETTINGS = {"columns", "roles", "replies", "max_length", "validation_fraction", "seed"}
+ROW_SETTINGS = {"recipe", "row_tokens", "row_slots", "fp8"}
+
+
+def cache_keys(experiment: Experiment, memory: Memory) -> dict[str, str]:
+    config = experiment.config
+    # What the hub did not give stands in the keys by name, and only in those that it affects.
+    missing = {section: _set(config, {section}) for section in experiment.unresolved}
+    target = experiment.revision, missing.get("target", "")
+    sources = missing.get("data") or [memory.identity(one) for one in experiment.sources]
+    prompts = {one.name: memory.identity(one) for one in experiment.evaluation_sources}
+    keys = _lasting_keys(experiment, target, sources)
+
+    # The other stages are cheap, so a change to their code or their tools also runs them again.
+    device = machine.device_name(experiment.gpus) if experiment.gpus else "CPU"
+    tools = _versions("torch", "triton", "transformers"), device
+    shapes = _drafter(experiment), _set(config.train, ROW_SETTINGS | {"recompute"})
+    compiled = code_hash(*TRAINING_CODE, "warmup.py", "target/*.py")
+    warmup = short_hash(tools, target, experiment.dtype, shapes, experiment.compiles, compiled)
+    checked = _set(config, {"target", "server", "topology", "evaluate"}), experiment.gpus, prompts
+    checks = code_hash("validate.py", "checks/*.py"), _installed()
+    card = code_hash("export.py", "drafter/serving.py", "specs/export.py", "reporting/card*")
+    export = short_hash(keys["train"], _set(config.target), card)
+    scored = missing.get("evaluate", prompts), _set(config.evaluate, exclude={"sources"})
+    decoding = code_hash(
+        "evaluate.py", "data/prompts.py", "decoding/*.py", "target/*.py", "drafter/*.py"
+    )
+    evaluate = short_hash(keys["train"], tools, scored, decoding)
+    return {
+        "validate": short_hash(warmup, keys["capture"], checked, checks),
+        "warmup": warmup,
+        **keys,
+        "export": export,
+        "evaluate": evaluate,
+        "report": short_hash(evaluate, export, code_hash("report.py", "reporting/*.*")),
+    }
+
+
+def code_hash(*patterns: str) -> str:
+    paths = sorted(path for pattern in patterns for path in PACKAGE.glob(pattern))
+    return short_hash(*(path.read_text(encoding="utf-8") for path in paths))
+
+
+def _lasting_keys(experiment: Experiment, target: Any, sources: Any) -> dict[str, str]:
+    """Those of the costly stages. They must be the same in every release."""
+    config, data, served = experiment.config, experiment.config.data, experiment.config.server.url
+    prepare = short_hash(target, config.target.thinking, sources, _set(data, PREPARE_SETTINGS))
+    writer = ["server", config.server.model] if served else experiment.dtype
+    generate = short_hash(prepare, writer, _set(data, exclude={"sources", "max_dropped_fraction"}))
+    storing = _set(config.capture) | ({"dtype": experiment.dtype} if served else {})
+    capture = short_hash(generate, config.drafter.target_layers, storing, SHARD_FORMAT)
+    schedule = _set(config.train, ROW_SETTINGS | {"steps", "rows_per_step"}), config.peak_lr
+    return {
+        "prepare": short_hash(prepare, data.max_dropped_fraction),  # it can only stop a run
+        "generate": generate,
+        "capture": capture,
+        "train": short_hash(capture, config.seed, _drafter(experiment), schedule),
+    }
+
+
+def _drafter(experiment: Experiment) -> dict[str, Any]:
+    start = {"init": experiment.start.revision} if experiment.start else {}
+    return _set(experiment.config.drafter) | start
+
+
+def _versions(*names: str) -> dict[str, str]:
+    versions = {}
+    for name in names:
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions
+
+
+def _installed() -> list[str]:
+    """Every package and its version, so that validate runs again when one changes."""
+    return sorted(path.name for folder in sys.path for path in Path(folder).glob("*.dist-info"))
+
+
+def _set(section: BaseModel, include: set[str] | None = None, **options: Any) -> dict[str, Any]:
+    return section.model_dump(include=include, exclude_defaults=True, **options)

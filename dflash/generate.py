@@ -32,25 +32,18 @@ log = logging.getLogger("dflash")
 def generate(experiment: Experiment) -> dict[str, Any]:
     """Write the shards of text that are missing."""
     data, folder = experiment.config.data, experiment.folder("generate")
-    prepared = experiment.record("prepare")["shards"]
-    count = prepared + -(-data.self_prompts // SHARD_DOCUMENTS)
-    if problem := store.foreseen_lack_of_space(
-        experiment, experiment.token_bytes, experiment.record("prepare")
-    ):
+    prepared = experiment.record("prepare")
+    count = prepared["shards"] + -(-data.self_prompts // SHARD_DOCUMENTS)
+    if problem := store.foreseen_lack_of_space(experiment, experiment.token_bytes, prepared):
         raise UserError(problem)
     if data.replies == "keep":
-        for number in range(prepared):
+        for number in range(prepared["shards"]):
             documents = list(Shard(shard_path(experiment.folder("prepare"), number)))
             write_shard(shard_path(folder, number), documents)
     missing = [number for number in range(count) if not shard_path(folder, number).exists()]
     speed = {}
     if missing:
-        log.info(
-            "Writing %d of %d shards, of %d conversations each.",
-            len(missing),
-            count,
-            SHARD_DOCUMENTS,
-        )
+        log.info("Writing %d of %d shards.", len(missing), count)
         speed = (_by_server if experiment.config.server.url else _by_ranks)(experiment, missing)
     return {"shards": count, **_survey(experiment, Corpus(folder, count)), **speed}
 

@@ -2,9 +2,9 @@
 
 import argparse
 import logging
+import os
 import shutil
 import signal
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -43,7 +43,7 @@ def run_stage(stage: str, work: Work, copy_to: str = "") -> None:
         log.error("Error: %s", message or error, exc_info=message is None)
         if experiment and experiment.forced:
             log.error("To go on, leave out -R and -F: they would start finished stages afresh.")
-        sys.exit(1)
+        os._exit(1)  # at once: threads may be waiting for a server that never answers
 
 
 def _run(stage: str, work: Work, experiment: Experiment, copy_to: str, alone: bool) -> None:

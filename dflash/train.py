@@ -57,15 +57,14 @@ def train(experiment: Experiment) -> dict[str, Any]:
     progress = next(rank.result for rank in ranks if rank.role == "drafter")
     if progress["step"] < config.train.steps:
         raise Stopped(f"Saved step {progress['step']} and stopped. Run the same command to go on.")
+    peak_flops = upstream["warmup"]["peak_flops"]["rate"]
     return {
         "mode": "streaming" if streaming else "cached",
         "topology": str(layout),
         "steps": progress["step"],
         "seconds": earlier[-1]["seconds"] if earlier else 0.0,  # this run's are added
         "tokens_per_s": progress["tokens"] / progress["seconds"],
-        "flop_utilisation": progress["flops"]
-        / progress["device_seconds"]
-        / upstream["warmup"]["peak_flops"]["rate"],
+        "flop_utilisation": progress["flops"] / (progress["device_seconds"] * peak_flops),
         **{key: progress[key] for key in ("skipped_steps", "slow", "val_acceptance_length")},
         "restarts": restarts,
         "sides": sides(ranks),

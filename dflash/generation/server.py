@@ -60,9 +60,8 @@ class Server:
             answer = self._ask(request, self.template.stop_tokens, 0.0)[1]
         choice, counted = answer["choices"][0], (answer.get("usage") or {}).get("prompt_tokens")
         ids, text = choice.get("token_ids"), (choice.get("text") or "").strip()
-        if counted not in (None, len(request.prompt)) or (
-            ids and text not in self.template.spell(ids)
-        ):
+        other_text = ids and text not in self.template.spell(ids)
+        if other_text or counted not in (None, len(request.prompt)):
             raise UserError(
                 f"{self.url} does not tokenize as the target does, so it runs another model. "
                 "Serve target.model there, or set server.model to its name on that server."
@@ -159,10 +158,9 @@ class Server:
         if not tokens and not (written and reason == "stop"):  # a model may stop at once
             raise _Passing("an empty reply")
         if reason == "stop" and not (tokens and tokens[-1] in stops):
-            named = [choice.get(key) for key in ("stop_reason", "matched_stop")]
-            tokens += [t for t in named if isinstance(t, int) and t in stops][
-                :1
-            ] or self.template.end_of_reply
+            named = (choice.get(key) for key in ("stop_reason", "matched_stop"))  # vLLM, SGLang
+            met = [token for token in named if isinstance(token, int) and token in stops]
+            tokens += met[:1] or self.template.end_of_reply
         return tokens[: request.max_new_tokens]
 
     def _without_key(self, text: str) -> str:

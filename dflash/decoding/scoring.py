@@ -34,10 +34,11 @@ def acceptance(replies: Sequence[Reply], block_size: int) -> dict[str, Any]:
     commits = np.array([count for reply in replies for count in reply.commits], int)
     checks = len(commits)
     counts = np.array([[sum(r.commits), len(r.commits)] for r in replies if r.commits])
+    bounds = interval(counts, np.divide)
     others = [count for reply in replies if not is_looping(reply.tokens) for count in reply.commits]
     return {
         "acceptance_length": float(commits.mean()) if checks else None,
-        "acceptance_interval": interval(counts, lambda tokens, checks: tokens / checks),
+        "acceptance_interval": bounds and np.clip(bounds, 1, block_size).tolist(),
         "slot_acceptance": [float((commits > k).mean()) for k in range(1, block_size) if checks],
         "checks": checks,
         "looping": sum(is_looping(reply.tokens) for reply in replies),

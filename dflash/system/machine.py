@@ -46,7 +46,11 @@ def cards() -> list[Card]:
 
 
 def device_name(gpus: int) -> str:
-    return next((card.name for card in cards()), "a GPU") if gpus else f"{cores()} CPU cores"
+    return (
+        next((card.name for card in cards()), "a GPU")
+        if gpus
+        else f"{cores()} CPU core{'s' * (cores() > 1)}"
+    )
 
 
 def cores() -> int:

@@ -16,12 +16,13 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import torch
 
-SHAPES = [[8], [16, 24, 32], [40, 48, 56]]
-SECONDS = 10.0
+SHAPES = [[8], [16, 24], [40, 48]]
+SECONDS = 15.0
 
 
 def layer(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    return torch.nn.functional.silu(x @ weight).square().mean()
+    """Its backward pass adds two products, which torch fuses by tracing them with FX."""
+    return (torch.nn.functional.silu(x @ weight) @ weight).square().mean()
 
 
 def worker(function: Callable, rows: list[int]) -> str:

@@ -17,6 +17,7 @@ from dflash.runtime.job import Job, Status
 from dflash.runtime.spool import Spool, row_bytes, spool_slots
 from dflash.runtime.topology import Layout
 from dflash.runtime.watch import RankFailure, Watch
+from dflash.system import compiling
 from dflash.system.files import try_lock
 
 
@@ -117,3 +118,15 @@ def test_a_long_wait_is_a_stall_only_if_nobody_moves(tmp_path):
     ranks.live(30, ticking=[0])
     with pytest.raises(RankFailure, match=r"^rank 0, rank 1, rank 2 stalled"):
         ranks.live(12, ticking=())
+
+
+def test_a_rank_compiles_into_its_own_copy_of_the_warm_cache(tmp_path, monkeypatch):
+    used, warm = [], tmp_path / "warm/compiled/inductor"
+    monkeypatch.setattr(compiling, "use_cache", used.append)
+    warm.mkdir(parents=True)
+    (warm / "graph").write_text("whole")
+    compiling.use_copy(tmp_path / "warm", tmp_path / "rank")
+    copy = used[0] / "compiled/inductor/graph"
+    assert used == [tmp_path / "rank"] and copy.read_text() == "whole"
+    copy.write_text("half")
+    assert (warm / "graph").read_text() == "whole"

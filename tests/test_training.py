@@ -1,7 +1,9 @@
 """A training step, checkpoints, and what training measures."""
 
 import copy
+import itertools
 import json
+import operator
 from functools import partial
 
 import numpy as np
@@ -13,6 +15,7 @@ import torch.nn.functional as F
 from dflash.drafter.attention import DenseAttention
 from dflash.drafter.model import Drafter
 from dflash.errors import UserError
+from dflash.system import compiling
 from dflash.training import checkpoints, measure
 from dflash.training.checkpoints import Checkpoint
 from dflash.training.metrics import Pace, append_metrics, cut_metrics, read_metrics
@@ -76,6 +79,25 @@ def test_recomputed_activations_give_the_same_gradients(kind, compiled, monkeypa
         saved.append(sum(sizes))
     torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
     assert saved[1] < 0.6 * saved[0]
+
+
+def test_after_warmup_no_row_brings_a_new_shape_or_graph(monkeypatch):
+    """So the memory that warmup needed is enough, too."""
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    torch._dynamo.reset()
+    batcher = tiny.batcher()
+    trainer = Trainer(tiny.drafter(sliding_layers=[0], sliding_window=9), tiny.tables(), True, True)
+    warm = {size: batcher.random(size, 64, prompt=16) for size in (4, 8)}
+    step(trainer, *warm.values())
+    graphs = compiling.counts()["graphs"]
+    for size, lengths in itertools.product(warm, ([], [5], [128], [9] * 14)):
+        batch = batcher.batch(tiny.documents(lengths), size, (0,))
+        shapes = (
+            [t.shape for t in (b.states, *vars(b.blocks).values())] for b in (batch, warm[size])
+        )
+        assert operator.eq(*shapes) and step(trainer, batch).applied
+    measure.acceptance_length(trainer, [row(0)], batcher)
+    assert compiling.counts()["graphs"] == graphs > 0
 
 
 def test_the_selectors_loss_equals_a_plain_one():

@@ -42,7 +42,8 @@ def test_results(unbroken):
     assert [line["step"] for line in metrics] == list(range(1, 25))
     assert [line["step"] for line in metrics if "val_acceptance_length" in line] == [10, 20, 24]
     assert metrics[11]["loss"] < metrics[0]["loss"]
-    assert "--speculative-algorithm DFLASH" in (unbroken.home / "drafter/README.md").read_text()
+    card = (unbroken.home / "drafter/README.md").read_text()
+    assert "--speculative-algorithm DFLASH" in card and "| thinking | off |" in card
     assert all((unbroken.home / "logs" / f"{stage}.log").read_text() for stage in STAGES)
     assert len(list(unbroken.cache("train").glob("step-*"))) == 2
     unbroken.assert_tidy()

@@ -4,6 +4,7 @@ import argparse
 import importlib
 import os
 import sys
+from importlib.metadata import distributions
 from pathlib import Path
 
 from dflash.errors import explain
@@ -14,6 +15,7 @@ def parser() -> argparse.ArgumentParser:
         "dflash-workflow",
         description="Working folders and their results. To train, run `snakemake --cores all`.",
     )
+    top.add_argument("--version", action="version", version=_version())
     commands = top.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, function: str, text: str) -> argparse.ArgumentParser:
@@ -34,6 +36,10 @@ def parser() -> argparse.ArgumentParser:
     generate.add_argument("--max-new-tokens", type=int, default=256, metavar="N")
     generate.add_argument("--temperature", type=float, default=0.0, metavar="T")
     return top
+
+
+def _version() -> str:
+    return next((found.version for found in distributions(name="dflash-workflow")), "unknown")
 
 
 def main() -> None:

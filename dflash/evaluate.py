@@ -66,7 +66,7 @@ def evaluate(experiment: Experiment) -> dict[str, Any]:
 
     timed = _first(groups, settings.timed_prompts)
     log.info("Decoding %d prompts, and timing %d of them.", len(trials), len(timed))
-    with Bar("evaluate", None, "check") as bar:
+    with Bar("evaluate", None, "step") as bar:
         plain = Engine(target, template.stop_tokens, settings.temperature, on_step=bar.advance)
         speculative = replace(plain, proposer=Proposer(drafter, target))
         _decode(trials, plain, speculative)

@@ -1,5 +1,6 @@
 """What the Snakefile asks: which inputs a stage needs now, and what to do as a run starts."""
 
+import argparse
 import os
 import re
 import shlex
@@ -41,6 +42,8 @@ class Stages:
             sys.exit(f"Error: {error}")
         self.output, self.stamp = self.experiment.output, self.experiment.stamp
         self.log = self.experiment.log
+        # Each stage takes them all. --dag and --report are given none.
+        self.cores = snakemake.cores if snakemake.resource_settings.cores else 1
 
     def needs(self, stage: str, *others: str) -> Callable[[Any], list[Path]]:
         """Others' outputs are inputs only while the stage has work to do.
@@ -83,6 +86,16 @@ class Stages:
             sys.exit(f"Error: {explain(error) or error}")
         _pass_on_sigterm()
 
+    def recall_error(self) -> None:
+        """Say again what the stage said, under Snakemake's own account of the failure."""
+        since = self.saved.stat().st_mtime  # when this run began
+        for log in self.experiment.home.glob("logs/*.log"):
+            text = log.read_text("utf-8", "replace") if log.stat().st_mtime >= since else ""
+            if not (messages := re.split(r"(?m)^[\d :,-]+ Error: ", text)[1:]):
+                continue
+            said = messages[-1].split("\nTraceback")[0].strip()
+            print(f"\n[{log.stem}] {said}\n", file=sys.stderr)
+
     def _pending(self, stage: str) -> bool:
         output = self.experiment.kept_record(stage) or self.output(stage)
         if stage in self._forced() or not output.exists():
@@ -113,17 +126,20 @@ class Stages:
                 )
 
 
-def check_encodings(words: list[str]) -> None:
-    """Called by the default profile, with the command line. Its name is fixed by users' copies."""
-    for path in map(Path, words):
-        if (
-            path.suffix in (".yaml", ".yml", ".json")
-            and os.access(path, os.R_OK)
-            and path.is_file()
-        ):
-            text = path.read_text(encoding="utf-8", errors="surrogateescape")
-            if re.search("[\0\udc80-\udcff]", text):
-                sys.exit(f"Error: {path} is not UTF-8. Save it as that: Snakemake reads no other.")
+def check_configfiles(words: list[str]) -> None:
+    """Called with the command line by the default profile, and so by users' copies of it."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--configfile", "--configfiles", nargs="*", type=Path, default=[])
+    for path in parser.parse_known_args(words)[0].configfile:
+        if not path.is_file():
+            sys.exit(
+                f"Error: there is no config {path}. To name a rule, put it before --configfile."
+            )
+        try:
+            if "\0" in path.read_text(encoding="utf-8"):
+                raise UnicodeError
+        except (OSError, UnicodeError):
+            sys.exit(f"Error: {path} cannot be read as UTF-8, which is all that Snakemake reads.")
 
 
 def _pass_on_sigterm() -> None:

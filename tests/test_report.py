@@ -79,13 +79,13 @@ def test_tensorboard_follows_a_run_and_a_resume(tmp_path):
     def shown():
         return [(event.step, event.value) for event in events.Reload().Scalars("loss")]
 
-    board.restart(tmp_path, [{"step": 1, "loss": 4.0}])
+    board.restart(tmp_path, [{"step": 1, "loss": 4.0, "seconds": 0.5}])
     events = EventAccumulator(str(tmp_path))
     assert shown() == [(1, 4.0)]
     for step in (2, 3):
         board.append(tmp_path, {"step": step, "loss": 3.0, "val_acceptance_length": None})
     assert shown() == [(1, 4.0), (2, 3.0), (3, 3.0)]
-    board.restart(tmp_path, [{"step": 1, "loss": 4.0}])
+    board.restart(tmp_path, [{"step": 1, "loss": 4.0, "seconds": 0.5}])
     board.append(tmp_path, {"step": 2, "loss": 2.0})
     assert shown() == [(1, 4.0), (2, 2.0)]
 

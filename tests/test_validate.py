@@ -222,7 +222,7 @@ def test_all_problems_are_listed_even_if_torch_does_not_import(fresh):
     (fresh.path / "held.jsonl").write_text('{"id": 1}')
     screen = fresh.run(fails=True)
     assert all(part in screen for part in ("libcudnn.so.9", "uninstall -y dflash", "data.columns"))
-    assert "Traceback" not in screen
+    assert "Traceback" not in screen and "libcudnn" in screen.split("Error in rule")[-1]
 
 
 def test_the_authors_package_in_our_place(fresh):

@@ -154,7 +154,8 @@ def test_bad_settings_fail_with_the_remedy_and_no_traceback(fresh):
     (fresh.path / "wide.yaml").write_text("seed: 1", encoding="utf-16")
     (fresh.path / "twice.yaml").write_text("train: {lr: 1}\ntrain: {steps: 2}")
     screens = {
-        "wide.yaml is not UTF-8": ["--configfile", "wide.yaml"],
+        "there is no config prepare": ["--configfile", "twice.yaml", "prepare"],
+        "wide.yaml cannot be read as UTF-8": ["--configfile", "wide.yaml"],
         "train is set again on line 2": ["--configfile", "twice.yaml"],
         "the nearest known one is train.steps": ["--config", "train={step: 3}"],
         "no file matches gone.jsonl": ["--config", "data={sources: [gone.jsonl]}"],
@@ -173,7 +174,8 @@ def test_every_overlay_passes_a_dry_run(overlay, fresh):
 
 
 def test_snakemakes_own_views(finished):
-    assert "digraph" in finished.run("--dag")
+    dag = [sys.executable, "-m", "snakemake", "--dag"]  # without --cores
+    assert b"digraph" in subprocess.check_output(dag, cwd=finished.path, env=finished.env)
     finished.run("--report", "whole.html")
     assert "report.html" in (finished.path / "whole.html").read_text()
     # All rules share the environment that Snakemake runs in, and validate checks that one.

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import torch
+from huggingface_hub.utils import disable_progress_bars
 
 from dflash.commands.caches import experiments
 from dflash.config import TargetConfig
@@ -29,6 +30,7 @@ def answer(prompt: str, name: str | None, max_new_tokens: int, temperature: floa
     if not prompt.strip() or max_new_tokens < 1 or not 0 <= temperature < math.inf:
         raise UserError("Give a prompt, --max-new-tokens from 1, and a --temperature from 0.")
     record = _export_record(name)
+    disable_progress_bars()  # the hub shows one even if it has nothing to fetch
     settings = TargetConfig(**read_json(record)["target"])
     folder, trusted = model_folder(settings.model, settings.revision), settings.trust_remote_code
     template = Template(folder, settings.thinking, trusted)

@@ -41,6 +41,10 @@ def clean(yes: bool) -> None:
             if not (lock := try_lock(RESULTS / name)):
                 raise UserError("A run is alive in this folder. Wait for it to end, or stop it.")
             locks.enter_context(lock)
+        if (RESULTS / "index.html").exists():
+            from dflash.reporting.index import write_index  # slow to import, and ls needs none
+
+            write_index(RESULTS)
         if not (unused := {cache: users for cache, users in _users().items() if not users}):
             print("Every cache is in use.")
             return

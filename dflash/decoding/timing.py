@@ -29,7 +29,8 @@ def draft_lengths(engine: Engine, request: Request, slots: list[float]) -> list[
     """What fewer drafts would give: the measured time of a check, and the slots' acceptance."""
     if not (engine.proposer and slots):
         return []
-    lengths = sorted({*(k for k in DRAFT_LENGTHS if k < len(slots)), len(slots)})
+    useful = max(1, sum(share > 0 for share in slots))
+    lengths = sorted({*(k for k in DRAFT_LENGTHS if k < useful), useful})
     proposers = {0: None} | {k: replace(engine.proposer, drafts=k) for k in lengths}
     engines = {k: replace(engine, stop_tokens=[], proposer=p) for k, p in proposers.items()}
     probe = replace(request, max_new_tokens=PROBE_TOKENS[engine.device.type])
@@ -37,6 +38,8 @@ def draft_lengths(engine: Engine, request: Request, slots: list[float]) -> list[
     for drafts, one in [*engines.items()] * 2:
         reply, seconds = timed(one, probe)
         best[drafts] = min(best[drafts], seconds / len(reply.commits))
+    # Fewer drafts cannot take longer. Where they seem to, the machine was busy.
+    best = {k: min(seconds for more, seconds in best.items() if more >= k) for k in best}
     return [
         {
             "drafts": k,

@@ -29,10 +29,9 @@ def build_tables(records: dict[str, Any], metrics: list[dict[str, Any]]) -> Tabl
     evaluation = records["evaluate"]
     scores = evaluation["datasets"].items()
     datasets = [
-        one
-        | {"dataset": name}
-        | dict(zip(["low", "high"], one["acceptance_interval"] or [], strict=False))
+        one | {"dataset": name, "low": low, "high": high}
         for name, one in scores
+        for low, high in [one["acceptance_interval"] or (None, None)]
     ]
     slots = [
         (name, slot, share)

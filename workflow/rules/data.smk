@@ -8,7 +8,7 @@ rule prepare:
         data=home / "data.json",
     log:
         stages.log("prepare"),
-    threads: workflow.cores
+    threads: stages.cores
     shell:
         stages.command("prepare")
 
@@ -21,7 +21,7 @@ rule generate:
         record=stages.output("generate"),
     log:
         stages.log("generate"),
-    threads: workflow.cores
+    threads: stages.cores
     resources:
         **stages.devices(every_node=True, wanted=not stages.experiment.config.server.url),
     shell:
@@ -36,7 +36,7 @@ rule capture:
         record=stages.output("capture"),
     log:
         stages.log("capture"),
-    threads: workflow.cores
+    threads: stages.cores
     resources:
         **stages.devices(every_node=True),
     shell:

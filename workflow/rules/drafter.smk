@@ -6,7 +6,7 @@ rule train:
         record=stages.output("train"),
     log:
         stages.log("train"),
-    threads: workflow.cores
+    threads: stages.cores
     resources:
         **stages.devices(every_node=True),
     shell:
@@ -24,7 +24,7 @@ rule export:
         card=home / "drafter/README.md",
     log:
         stages.log("export"),
-    threads: workflow.cores
+    threads: stages.cores
     params:
         key=stages.key("export"),
     shell:

@@ -4,7 +4,7 @@ rule validate:
         record=stages.output("validate"),
     log:
         stages.log("validate"),
-    threads: workflow.cores
+    threads: stages.cores
     resources:
         **stages.devices(),
     shell:
@@ -19,7 +19,7 @@ rule warmup:
         record=stages.output("warmup"),
     log:
         stages.log("warmup"),
-    threads: workflow.cores
+    threads: stages.cores
     resources:
         **stages.devices(),
     shell:

@@ -7,7 +7,7 @@ rule evaluate:
         record=stages.output("evaluate"),
     log:
         stages.log("evaluate"),
-    threads: workflow.cores
+    threads: stages.cores
     resources:
         **stages.devices(),
     shell:
@@ -26,7 +26,7 @@ rule report:
         summary=home / "summary.json",
     log:
         stages.log("report"),
-    threads: workflow.cores
+    threads: stages.cores
     params:
         key=stages.key("report"),
     shell:

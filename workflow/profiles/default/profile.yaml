@@ -7,11 +7,11 @@ rerun-triggers: [mtime, params]
 quiet: [host, reason]
 scheduler: greedy
 
-# Snakemake reads the configs before the Snakefile, and meets another encoding with a traceback.
+# Snakemake reads the configs before the Snakefile, and meets a missing one with a traceback.
 __use_yte__: true
 __definitions__:
   - |
     import contextlib, sys
     with contextlib.suppress(ImportError):  # the Snakefile explains that one
-        from dflash.workflow import check_encodings
-        check_encodings(["config/config.yaml", *sys.argv])
+        from dflash.workflow import check_configfiles
+        check_configfiles(sys.argv[1:])

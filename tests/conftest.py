@@ -13,6 +13,11 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 
+def pytest_collection_modifyitems(items):
+    """Whole runs first. One worker then starts on those, and the other need not wait for it."""
+    items.sort(key=lambda item: "unbroken" not in item.fixturenames)
+
+
 @pytest.fixture(scope="session")
 def once(tmp_path_factory):
     """Builds a folder once for all of pytest's workers."""

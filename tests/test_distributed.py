@@ -114,7 +114,7 @@ def test_killed_and_stopped_ranks(untrained, unbroken):
         assert any(name in line and fate in line for line in lines), "\n".join(lines)
     folder.assert_tidy()
     folder.configure(topology={"mode": "cached", "targets": "auto", "drafters": 1})
-    assert "Resuming after step 16" in folder.run()
+    assert "Resuming after step 16" in folder.run("train")
     folder.assert_trained_like(unbroken)
     folder.assert_tidy()
 

@@ -13,7 +13,7 @@ from dflash.reporting import advice
 from dflash.reporting.index import write_index
 from dflash.training import board
 
-SIDES = {"drafter": {"busy_seconds": 95, "waiting_seconds": 5}}
+SIDES = {"drafter": {"busy_seconds": 950, "waiting_seconds": 50}}
 SOUND = {
     "validate": {"served": True},
     "train": {
@@ -43,7 +43,7 @@ SOUND = {
         ("train", {}, [3.3, 2.8, 3.0], "Overfitting"),
         (
             "train",
-            {"sides": {"drafter": {"busy_seconds": 7, "waiting_seconds": 3}}},
+            {"sides": {"drafter": {"busy_seconds": 70, "waiting_seconds": 30}}},
             [],
             "Starved drafters",
         ),

@@ -139,7 +139,7 @@ def test_generation_by_a_server_resumes_and_stores_no_key(finished):
     def answer(path, headers, body):
         bodies.append(body)
         if broken and body["temperature"]:  # the target's own prompts, which are the last shard
-            while len(shards()) < 2:
+            while broken and len(shards()) < 2:
                 time.sleep(0.05)
             return 500, str(headers).encode(), {}
         return completion(body)

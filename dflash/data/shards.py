@@ -96,10 +96,8 @@ class Shard:
         except (pa.ArrowException, OSError, ValueError, LookupError, TypeError) as error:
             # Arrow's complaints of the content have no errno. The system's, such as a lack of
             # memory or of permission, are no reason to replace the file.
-            if isinstance(error, MemoryError) or getattr(error, "errno", None) not in (
-                None,
-                ENOENT,
-            ):
+            errno = getattr(error, "errno", None)
+            if isinstance(error, MemoryError) or errno not in (None, ENOENT):
                 raise
             raise Damaged(path, str(error)) from None
         self.lengths = np.diff(self._offsets)

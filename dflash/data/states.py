@@ -24,6 +24,5 @@ def decode(stored: Tensor, taps: int, fp8: bool, dtype: torch.dtype) -> Tensor:
     if not fp8:
         return stored.view(dtype)
     values = stored[:, : -4 * taps].view(FP8).to(dtype).unflatten(1, (taps, -1))
-    return values.mul_(stored[:, -4 * taps :].contiguous().view(torch.float32)[..., None]).flatten(
-        1
-    )
+    units = stored[:, -4 * taps :].contiguous().view(torch.float32)
+    return values.mul_(units[..., None]).flatten(1)

@@ -7,11 +7,8 @@ from dflash.specs.drafter import DrafterSpec
 
 def row_flops(spec: DrafterSpec, tokens: int, contexts: np.ndarray, block_size: int) -> float:
     """Forward and backward, for a row's `tokens` and blocks with these lengths of context."""
-    hidden, queries, keys = (
-        spec.hidden_size,
-        spec.heads * spec.head_dim,
-        spec.kv_heads * spec.head_dim,
-    )
+    hidden = spec.hidden_size
+    queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
     slots = len(contexts) * block_size
     weights = slots * hidden * (2 * queries + 3 * spec.intermediate_size)
     weights += (tokens + slots) * hidden * 2 * keys

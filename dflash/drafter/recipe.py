@@ -29,17 +29,13 @@ class Recipe:
         return self.name != "paper"
 
     @property
-    def fast(self) -> bool:
-        return self.name == "fast"
-
-    @property
     def scales_context(self) -> bool:
-        return self.fast
+        return self.name == "fast"
 
     @property
     def growth(self) -> list[tuple[float, int]]:
         """Short blocks first: later slots cannot be learned before earlier ones are."""
-        grows = self.fast and not self.warm
+        grows = self.name == "fast" and not self.warm
         return [(share, size) for share, size in GROWTH if grows and size < self.block_size]
 
     @property
@@ -54,7 +50,7 @@ class Recipe:
         warm = math.ceil(WARM_UP * self.steps)
         if step <= warm:
             return self.peak_lr * step / warm
-        if self.fast:
+        if self.name == "fast":
             return self.peak_lr * min(1.0, 2 * (self.steps + 1 - step) / self.steps)
         progress = (step - warm) / (self.steps + 1 - warm)
         return self.peak_lr * (1 + math.cos(math.pi * progress)) / 2

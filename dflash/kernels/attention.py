@@ -4,7 +4,7 @@ Flex attention looks each tile up in a list. Here a tile of slots sees runs of t
 are plain ones that the compiler can pipeline, and only a run's edges are masked.
 
 q is [slots, heads, head_dim]; k and v are [keys, key heads, head_dim]. `sight` is as in
-drafter/attention.py, and kernels/spans.py finds the runs. Scores are kept in powers of two.
+drafter/attention.py, and spans.py finds the runs. Scores are kept in powers of two.
 """
 
 import math

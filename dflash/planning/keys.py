@@ -39,7 +39,7 @@ def cache_keys(experiment: Experiment, memory: Memory) -> dict[str, str]:
     shapes = _drafter(experiment), _set(config.train, ROW_SETTINGS | {"recompute"})
     compiled = code_hash(*TRAINING_CODE, "warmup.py", "target/*.py")
     warmup = short_hash(tools, target, experiment.dtype, shapes, experiment.compiles, compiled)
-    checked = _set(config, {"target", "server", "topology", "evaluate"}), experiment.gpus, prompts
+    checked = _set(config, {"target", "server", "topology"}), experiment.gpus, missing
     checks = code_hash("validate.py", "checks/*.py"), _installed()
     card = code_hash("export.py", "drafter/serving.py", "specs/export.py", "reporting/card*")
     export = short_hash(keys["train"], _set(config.target), card)

@@ -74,11 +74,10 @@ def _rows(file: IO[bytes], name: str, columns: Collection[str]) -> Iterator[tupl
     errors = "surrogateescape" if encoding == "utf-8-sig" else "strict"
     text, lines = io.TextIOWrapper(file, encoding, errors), sample.split("\n")
     start = jsons.first_line(lines)
+    header = tables.find_header(lines[:start], columns, name)
     if jsons.is_by_line(lines):
         yield from jsons.by_line(text)
-    elif (header := tables.find_header(lines[:start], columns, name)) and (
-        header.wanted or start is None
-    ):
+    elif header and (header.wanted or start is None):
         yield from tables.read(text, header)
     elif start is not None:
         yield from jsons.whole(text, start)

@@ -5,6 +5,7 @@ from typing import Any
 
 RISE, FALL = 1.02, 0.97  # of the validation acceptance length; less is noise
 STARVED = 0.1  # of a drafter's time
+FIRST_ROWS = 5.0  # seconds that any run may wait
 INFLATED = 1.05
 
 
@@ -61,7 +62,7 @@ def _of_curve(metrics: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:
 
 def _of_training(train: dict[str, Any]) -> Iterator[tuple[str, str]]:
     busy, waiting = (train["sides"]["drafter"][key] for key in ("busy_seconds", "waiting_seconds"))
-    if waiting > STARVED * (busy + waiting):
+    if waiting > max(FIRST_ROWS, STARVED * (busy + waiting)):
         remedy = "Raise topology.targets." if train["mode"] == "streaming" else "Use a faster disk."
         share = waiting / (busy + waiting)
         yield "Starved drafters", f"They waited for rows {share:.0%} of the time. {remedy}"

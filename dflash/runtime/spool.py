@@ -43,10 +43,8 @@ def spool_home(config: Config) -> Path:
 
 def spool_problem(config: Config, token_bytes: int) -> str | None:
     """Why this machine cannot hold the spool, if it cannot."""
-    home, needed = (
-        spool_home(config),
-        spool_slots(config, token_bytes) * row_bytes(config, token_bytes),
-    )
+    home = spool_home(config)
+    needed = spool_slots(config, token_bytes) * row_bytes(config, token_bytes)
     if not home.is_dir() or not os.access(home, os.W_OK):
         return f"The spool cannot be written. Run `mkdir -p {home}`, or set topology.spool_dir."
     if needed > (free := shutil.disk_usage(home).free):

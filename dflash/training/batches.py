@@ -36,10 +36,8 @@ class Batcher:
     def batch(self, documents: Sequence[Document], block_size: int, seed: Sequence[int]) -> Batch:
         text = Text.of(documents, self.row_tokens)
         taps = len(self.spec.target_layer_ids)
-        shape = (
-            self.row_tokens,
-            state_bytes(taps, self.spec.hidden_size, self.dtype.itemsize, self.fp8_shards),
-        )
+        width = state_bytes(taps, self.spec.hidden_size, self.dtype.itemsize, self.fp8_shards)
+        shape = self.row_tokens, width
         staged = torch.empty(shape, dtype=torch.uint8, pin_memory=self.device.type == "cuda")
         if documents:
             parts = [document.states for document in documents if document.states is not None]

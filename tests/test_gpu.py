@@ -10,6 +10,7 @@ from dflash.decoding.proposer import Proposer
 from dflash.decoding.requests import Request
 from dflash.system.device import open_device
 from dflash.target.model import Target
+from dflash.training.replay import ReplayingTrainer
 from dflash.training.step import Trainer
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -36,6 +37,36 @@ def test_compiled_flex_attention_equals_dense_in_outputs_and_gradients(kind, rec
     errors = {name: ((flex[name].cpu() - x).norm() / x.norm()).item() for name, x in dense.items()}
     print("relative error of outputs:", errors["out"], "and the largest:", max(errors.values()))
     assert max(errors.values()) < 1e-3, errors
+
+
+@pytest.mark.parametrize("muon", [False, True])
+def test_replayed_steps_equal_launched_ones_across_a_resume(muon, caplog):
+    caplog.set_level("INFO", "dflash")
+    device = open_device(True, 1)
+    batcher = tiny.batcher(256, 128, device=device)
+
+    def build(kind):
+        trainer = kind(tiny.drafter().to(device), tiny.tables(device=device), muon, compiled=True)
+        if kind is ReplayingTrainer:
+            trainer.record(batcher.batch([], size, (0,)) for size in (4, 8))
+        return trainer
+
+    def train(trainer, steps):
+        for step in steps:
+            for row in range(2):
+                documents = tiny.documents([100 + step, 40], seed=2 * step + row)
+                trainer.accumulate(batcher.batch(documents, 4 if step < 2 else 8, (step,)))
+            assert trainer.update(lr=1e-3 * (step + 1)).applied
+
+    launched, first, second = map(build, (Trainer, ReplayingTrainer, ReplayingTrainer))
+    train(launched, range(5))
+    train(first, range(3))
+    second.drafter.load_state_dict(first.drafter.state_dict())
+    second.optimizer.load(first.optimizer.state())
+    train(second, range(3, 5))
+    weights = (trainer.drafter.state_dict() for trainer in (second, launched))
+    torch.testing.assert_close(*weights, atol=1e-4, rtol=0)
+    assert "without CUDA graphs" not in caplog.text
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_5", "gemma4"])

@@ -41,12 +41,13 @@ def error(ours, theirs):
         ([30, 400], 16, Reach(5)),
     ],
 )
-def test_attention_equals_dense_in_outputs_and_gradients(lengths, block_size, reach):
+@pytest.mark.parametrize("head_dim", [64, 128] if GPU else [HEAD_DIM])
+def test_attention_equals_dense_in_outputs_and_gradients(lengths, block_size, reach, head_dim):
     batch = tiny.batcher(512, 256).batch(tiny.documents(lengths), block_size, (0,))
     sight = narrow(batch.blocks.sight, 768, reach).to(DEVICE)
     torch.manual_seed(0)
     shapes = [(6, 256), (2, 768), (2, 768), (6, 256)]
-    *inputs, dout = (torch.randn(1, *shape, HEAD_DIM).to(DEVICE, DTYPE) for shape in shapes)
+    *inputs, dout = (torch.randn(1, *shape, head_dim).to(DEVICE, DTYPE) for shape in shapes)
     results = []
     for attention, dtype in ((RangeAttention, DTYPE), (DenseAttention, torch.float32)):
         leaves = [x.to(dtype, copy=True).requires_grad_() for x in inputs]
@@ -63,8 +64,9 @@ def test_adam_equals_torchs_and_can_take_over_its_state():
         for mine, other in zip(*(model.parameters() for model in models), strict=True):
             mine.grad = torch.randn_like(mine)
             other.grad = mine.grad.clone()
-        ours.step(lr=0.1, scale=0.5**step)
-        theirs.step(lr=0.1, scale=0.5**step)
+        for optimizer in (ours, theirs):
+            optimizer.set(lr=0.1, scale=0.5**step)
+            optimizer.step()
         if step == 0:
             torch.testing.assert_close(ours.state(), theirs.state(), check_device=False)
             models[0].load_state_dict(models[1].state_dict())

@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dflash.decoding import graphs
 from dflash.decoding.proposer import Proposer
 from dflash.decoding.requests import Reply, Request
+from dflash.system import graphs
 from dflash.system.device import free_bytes, synchronize
 from dflash.target.cache import Cache, Groups, Prefill
 from dflash.target.model import Target

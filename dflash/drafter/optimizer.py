@@ -2,6 +2,8 @@
 
 torch.optim.Muon always works in bf16, one matrix at a time. This one follows the run's dtype, so
 that fp32 runs are reproducible, and batches matrices of one shape.
+
+The rate and the gradients' scale are tensors on the device, so that an update can be recorded.
 """
 
 from collections import defaultdict
@@ -50,10 +52,10 @@ class Muon(torch.optim.Optimizer):
             torch._foreach_copy_(updates.unbind(), gradients)
             rows, columns = weights[0].shape
             updates = orthogonalize(updates.mT).mT if rows > columns else orthogonalize(updates)
-            torch._foreach_copy_(gradients, updates.contiguous().unbind())
             # This scale gives the update the size of AdamW's, so that both share a learning rate.
-            rate = group["lr"] * 0.2 * max(rows, columns) ** 0.5
-            torch._foreach_add_(weights, gradients, alpha=-rate)
+            rate = group["lr"] * (0.2 * max(rows, columns) ** 0.5)
+            for weight, update in zip(weights, updates, strict=True):
+                weight.addcmul_(update, rate, value=-1)
 
 
 class Adam(torch.optim.AdamW):
@@ -79,12 +81,18 @@ class Optimizer:
             is_map = weight.ndim == 2 and not name.endswith("codebook")
             (matrices if muon and is_map else others).append(weight)
         self.parts = [adam(others), *([Muon(matrices, dtype)] if matrices else [])]
-
-    def step(self, lr: float, scale: float) -> None:
-        """Update with the gradients times `scale`."""
+        self.lr, self.scale = others[0].new_zeros(()), others[0].new_zeros(())
         for part in self.parts:
             for group in part.param_groups:
-                group.update(lr=lr, scale=scale)
+                group.update(lr=self.lr, scale=self.scale)
+
+    def set(self, lr: float, scale: float) -> None:
+        """The next update will take the gradients times `scale`."""
+        self.lr.fill_(lr)
+        self.scale.fill_(scale)
+
+    def step(self) -> None:
+        for part in self.parts:
             part.step()
 
     def state(self) -> dict[str, Tensor]:
@@ -101,4 +109,7 @@ class Optimizer:
         for key, value in state.items():
             name, moment = key.split("/")
             weight = self.weights[name]
-            owners[weight].state[weight][moment] = value.to(weight.device, copy=True)
+            held = owners[weight].state[weight]
+            if moment not in held:  # if it is, a recorded update may know its place
+                held[moment] = torch.empty_like(value, device=weight.device)
+            held[moment].copy_(value)

@@ -1,7 +1,10 @@
 """Building the trainer, alike in warmup and in every drafter rank, so that their graphs match."""
 
+import numpy as np
 import torch
+import torch.distributed as dist
 
+from dflash.drafter.cost import row_flops
 from dflash.drafter.model import Drafter
 from dflash.drafter.recipe import Recipe
 from dflash.drafter.serving import load_drafter
@@ -9,6 +12,7 @@ from dflash.experiment import Experiment
 from dflash.specs.drafter import DrafterSpec
 from dflash.target.tables import load_tables
 from dflash.training.batches import Batcher
+from dflash.training.replay import MOST_FLOPS, ReplayingTrainer
 from dflash.training.step import Trainer
 
 
@@ -27,7 +31,14 @@ def build(
     train = config.train
     for layer in drafter.layers:
         layer.recomputes = train.recompute
-    trainer = Trainer(drafter, tables, Recipe.of(config).muon, experiment.compiles, train.fp8)
-    return trainer, Batcher(
-        spec, train.row_tokens, train.row_slots, device, dtype, config.capture.fp8
-    )
+    batcher = Batcher(spec, train.row_tokens, train.row_slots, device, dtype, config.capture.fp8)
+    recipe = Recipe.of(config)
+    parts = drafter, tables, recipe.muon, experiment.compiles, train.fp8
+    contexts = np.zeros(train.row_slots // spec.block_size)
+    small = row_flops(spec, train.row_tokens, contexts, spec.block_size) < MOST_FLOPS
+    # Neither the exchange between ranks nor recomputing can be recorded.
+    if device.type != "cuda" or not small or dist.is_initialized() or train.recompute:
+        return Trainer(*parts), batcher
+    trainer = ReplayingTrainer(*parts)
+    trainer.record(batcher.batch([], size, (0,)) for size in recipe.block_sizes)
+    return trainer, batcher

@@ -62,11 +62,7 @@ class Trainer:
         """Add a row's gradient. With a step's `last` row, the ranks exchange theirs."""
         local = isinstance(self.model, DistributedDataParallel) and not last
         with self.model.no_sync() if local else nullcontext():  # type: ignore[operator]
-            hidden = self._hidden(self.model, batch.states, batch.blocks)
-            losses, weights = self._losses(hidden, batch.blocks)
-            total = (losses * weights).sum()
-            total.backward()
-        self._sums += torch.stack([total.detach(), weights.sum()])
+            self._add_gradient(batch.states, batch.blocks)
         self._tokens += batch.text.length
         self._flops += batch.flops
 
@@ -83,8 +79,9 @@ class Trainer:
         outcome = Outcome(total / (weight or 1.0), size * scale, int(tokens), flops, stops > 0)
         if outcome.applied:
             clip = MAX_GRADIENT_NORM / max(outcome.gradient_norm, MAX_GRADIENT_NORM)
-            self.optimizer.step(lr, scale * clip)
-        self.drafter.zero_grad()
+            self.optimizer.set(lr, scale * clip)
+            self._apply()
+        self._drop_gradient()
         self._sums.zero_()
         self._tokens, self._flops = 0, 0.0
         return outcome
@@ -100,6 +97,18 @@ class Trainer:
                 for slots, anchors in zip(*parts, strict=True)
             ]
         return torch.cat(drafts)
+
+    def _add_gradient(self, states: Tensor, blocks: Blocks) -> None:
+        losses, weights = self._losses(self._hidden(self.model, states, blocks), blocks)
+        total = (losses * weights).sum()
+        total.backward()
+        self._sums += torch.stack([total.detach(), weights.sum()])
+
+    def _apply(self) -> None:
+        self.optimizer.step()
+
+    def _drop_gradient(self) -> None:
+        self.drafter.zero_grad()
 
     def _hidden(self, model: nn.Module, states: Tensor, blocks: Blocks) -> Tensor:
         """[blocks, block size - 1, width]"""

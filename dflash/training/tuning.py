@@ -42,8 +42,8 @@ def choose_kernels(drafter: Drafter, head: Tensor, fp8: bool) -> Kernels:
             if isinstance(module, Linear):
                 module.fp8 = fp8
     fused_head = Fp8Head(head) if fp8 else Head(head)
-    # Our kernel's tiles are chosen for this one shape, on Hopper. Flex attention takes any.
-    tuned = drafter.spec.head_dim == 128 and head.dtype == torch.bfloat16 and is_hopper()
+    # Our kernel's tiles are chosen for these shapes, on Hopper. Flex attention takes any.
+    tuned = drafter.spec.head_dim in (64, 128) and head.dtype == torch.bfloat16 and is_hopper()
     return Kernels(RangeAttention if tuned else SparseAttention, plain if cap else fused, adam.Adam)
 
 

@@ -1,9 +1,10 @@
-"""CUDA graphs: a decoding step is a thousand small kernels, slower to launch than to run."""
+"""CUDA graphs: a small model's step is a thousand small kernels, slower to launch than to run."""
 
 import logging
 import warnings
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -21,7 +22,7 @@ def can_record(probe: Callable[[], object]) -> bool:
         try:
             probe()
         except RuntimeError as error:
-            log.info("Decoding without CUDA graphs: %s", error)
+            log.info("Going on without CUDA graphs: %s", error)
             return False
         finally:
             torch.cuda.set_sync_debug_mode("default")
@@ -29,10 +30,13 @@ def can_record(probe: Callable[[], object]) -> bool:
     return True
 
 
-def record(step: Callable[[], None]) -> Callable[[], None]:
-    """A function that repeats the kernels of `step`, which has not been run by recording it."""
+def record(step: Callable[[], None], pool: Any = None) -> Callable[[], None]:
+    """A function that repeats the kernels of `step`, which has not been run by recording it.
+
+    Steps that leave their results only in tensors that exist may share a `pool` of memory.
+    """
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=_stream(), capture_error_mode="thread_local"):
+    with torch.cuda.graph(graph, pool, _stream(), capture_error_mode="thread_local"):
         step()
     return graph.replay
 

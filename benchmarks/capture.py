@@ -17,6 +17,7 @@ import workload
 from workload import DEVICE, ROW_SLOTS, ROW_TOKENS, SPEC
 
 from dflash.data.shards import Shard, shard_path
+from dflash.drafter.recipe import Shape
 from dflash.target.capturing import Capturer
 from dflash.target.model import Target
 from dflash.training import feed
@@ -41,7 +42,7 @@ def main() -> None:
     batcher = Batcher(SPEC, ROW_TOKENS, ROW_SLOTS, DEVICE, torch.bfloat16, options.fp8)
 
     def read(path: Path) -> None:
-        batcher.batch(list(Shard(path)), workload.BLOCK, (0,))
+        batcher.batch(list(Shard(path)), Shape(workload.BLOCK), (0,))
 
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         paths = [shard_path(Path(folder), number) for number in range(options.shards)]

@@ -1,8 +1,8 @@
 """The recipes on the standard task: acceptance length against seconds of training.
 
-Every run is an ordinary experiment of this workflow, so all share one capture, and a benchmark that
-is interrupted goes on where it was. Each recipe's rate is chosen on the validation split; the test
-sets are scored only afterwards. Run it from the project's folder:
+Every run is an ordinary experiment of this workflow, so they share a capture, and a benchmark that
+is interrupted goes on where it was. Each baseline's rate is chosen on the validation split; the
+test sets are scored only afterwards. Run it from the project's folder:
 
     python benchmarks/recipes.py DATA_FOLDER
 
@@ -15,6 +15,7 @@ import json
 import statistics
 import subprocess
 import sys
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,64 +24,123 @@ import seaborn as sns
 from matplotlib.figure import Figure
 
 from dflash.config import RECIPE_RATES
+from dflash.data.template import Template
+from dflash.planning.overlays import read_config
+from dflash.reading.reader import Tally, read_conversations
+from dflash.specs.models import model_folder
 from dflash.training.metrics import read_metrics
 
-HOME = Path("results/standard-task")
-TESTS = ("gsm8k_test", "humaneval", "mt_bench")
-ARMS = [  # recipe, architecture, lengths of run
-    ("paper", "dflash", [7000]),
-    ("muon", "dflash", [3500]),
-    ("fast", "dflash", [350, 550, 700, 1700]),
-    ("fast", "dflash2", [1700]),
-]
-TUNING_STEPS, RATE_FACTORS = 700, (0.5, 1, 2)
+TASK, HOME = Path(__file__).with_name("standard-task.yaml"), Path("results/standard-task")
+TESTS, LONGEST_PROMPT, TRAINING_PROMPTS = ("gsm8k_test", "humaneval", "mt_bench"), 128, 4096
+BASELINES = ("paper", "muon")
+TUNING_SHARE = 1 / 5  # of a baseline's longest run
+ARMS: dict[str, tuple[list[int], dict[str, Any]]] = {  # lengths of run, and settings
+    "paper": ([700, 7000], {"train": {"recipe": "paper"}}),
+    "muon": ([700, 3500], {"train": {"recipe": "muon"}}),
+    "fast": ([200, 400, 800, 1600], {}),
+    "fast-dflash2": ([1600], {"drafter": {"architecture": "dflash2"}}),
+    "fast-fp8-training": ([1600], {"train": {"fp8": True}}),
+    "fast-fp8-shards": ([1600], {"capture": {"fp8": True}}),
+}
+TIMED_ARMS, TIMED_PROMPTS = ("fast", "fast-dflash2"), 4
 
 
-def run(name: str, rule: str, overlays: list[Path], **settings: Any) -> Path:
-    own = HOME / f"{name}.json"
-    own.write_text(json.dumps({"name": name, **settings}))
-    files = [Path(__file__).with_name("standard-task.yaml"), *overlays, own]
-    command = [sys.executable, "-m", "snakemake", rule, "--cores", "all", "--configfile", *files]
-    subprocess.run(list(map(str, command)), check=True)
-    return HOME.parent / name
+@dataclass(frozen=True)
+class Run:
+    arm: str
+    steps: int
+    lr: float | str = "auto"
+    seed: int = 0
+    timed_prompts: int = 0
+
+    @property
+    def home(self) -> Path:
+        return HOME.parent / f"{self.arm}-{self.steps}-{self.lr}-{self.seed}"
+
+    def config(self) -> Path:
+        settings = ARMS[self.arm][1]
+        train = settings.get("train", {}) | {"steps": self.steps, "lr": self.lr}
+        own = {"name": self.home.name, "seed": self.seed, "train": train}
+        path = HOME / f"{self.home.name}.json"
+        path.write_text(
+            json.dumps(settings | own | {"evaluate": {"timed_prompts": self.timed_prompts}})
+        )
+        return path
+
+    def last_metrics(self) -> dict[str, Any]:
+        return read_metrics(self.home / "metrics.jsonl")[-1]
+
+    def figures(self) -> dict[str, Any]:
+        summary = json.loads((self.home / "summary.json").read_text())
+        scores = [summary["datasets"][name]["acceptance_length"] for name in TESTS]
+        return {
+            **{key: getattr(self, key) for key in ("arm", "steps", "lr", "seed")},
+            "seconds": self.last_metrics()["seconds"],
+            **dict(zip(TESTS, scores, strict=True)),
+            "acceptance length": statistics.mean(scores),
+            "speed-up": summary["speedup"],
+        }
 
 
-def sources(folder: Path) -> Path:
+def run_all(runs: list[Run], rule: str, overlays: list[Path]) -> None:
+    for run in runs:
+        files = map(str, [TASK, *overlays, run.config()])
+        command = [sys.executable, "-m", "snakemake", rule, "--cores", "all", "--configfile"]
+        subprocess.run([*command, *files], check=True)
+
+
+def write_sources(folder: Path, overlays: list[Path]) -> Path:
+    """An overlay that names the task's part of the public files."""
+    target = read_config([Path("config/config.yaml"), TASK, *overlays]).target
+    template = Template(model_folder(target.model, target.revision), target.thinking)
     lines = (folder / "gsm8k_train.jsonl").read_bytes().splitlines(keepends=True)
-    (HOME / "gsm8k_train.jsonl").write_bytes(b"".join(lines[:4096]))
+    (HOME / "gsm8k_train.jsonl").write_bytes(b"".join(lines[:TRAINING_PROMPTS]))
+    for name in TESTS:
+        chats = read_conversations(folder / f"{name}.jsonl", lambda chat: chat, Tally())
+        asked = (chat.before(chat.reply_places()[0]) for chat in chats)
+        short = (one for one in asked if len(template.prompt(one)) <= LONGEST_PROMPT)
+        rows = (json.dumps({"messages": one.messages}) + "\n" for one in short)
+        (HOME / f"{name}.jsonl").write_text("".join(rows))
     settings = {
         "data": {"sources": [str(HOME / "gsm8k_train.jsonl")]},
-        "evaluate": {"sources": [str(folder / f"{name}.jsonl") for name in TESTS]},
+        "evaluate": {"sources": [str(HOME / f"{name}.jsonl") for name in TESTS]},
     }
     (HOME / "sources.json").write_text(json.dumps(settings))
     return HOME / "sources.json"
 
 
 def best_rate(recipe: str, steps: int, overlays: list[Path]) -> float:
-    def validated(lr: float) -> float:
-        train = {"recipe": recipe, "steps": steps, "lr": lr}
-        home = run(f"tune-{recipe}-{lr:g}", "train", overlays, train=train)
-        return read_metrics(home / "metrics.jsonl")[-1]["val_acceptance_length"]
-
-    return max((RECIPE_RATES[recipe] * factor for factor in RATE_FACTORS), key=validated)
-
-
-def figures(home: Path) -> dict[str, float]:
-    summary = json.loads((home / "summary.json").read_text())
-    scores = [scores["acceptance_length"] for scores in summary["datasets"].values()]
-    return {
-        "seconds": read_metrics(home / "metrics.jsonl")[-1]["seconds"],
-        "acceptance length": statistics.mean(scores),
-        "speed-up": summary["speedup"],
-    }
+    """From the recipe's own, halve or double the rate until neither helps."""
+    best, scores = RECIPE_RATES[recipe], dict[float, float]()
+    while runs := [Run(recipe, steps, lr) for lr in (best / 2, best, best * 2) if lr not in scores]:
+        run_all(runs, "train", overlays)
+        scores |= {float(run.lr): run.last_metrics()["val_acceptance_length"] for run in runs}
+        best = max(scores, key=scores.__getitem__)
+    print(f"{recipe}, {steps} steps: validation by rate {scores}", flush=True)
+    return best
 
 
-def plot(table: pd.DataFrame) -> None:
+def plan(rates: dict[str, float], seeds: int, scale: float) -> list[Run]:
+    runs = []
+    for arm, (lengths, _) in ARMS.items():
+        for steps in sorted({max(1, round(length * scale)) for length in lengths}):
+            runs += [Run(arm, steps, rates.get(arm, "auto"), seed) for seed in range(seeds)]
+        if arm in TIMED_ARMS:
+            runs[-1] = replace(runs[-1], timed_prompts=TIMED_PROMPTS)
+    return runs
+
+
+def show(table: pd.DataFrame) -> None:
+    table.to_csv(HOME / "recipes.csv", index=False, float_format="%.4g")
+    means = table.drop(columns=["seed", "lr"]).groupby(["arm", "steps"], sort=False).mean()
+    print(means.round(2).to_string())
+    plotted = means.reset_index().query("~arm.str.contains('fp8')")
     sns.set_theme(style="whitegrid", palette="colorblind")
     figure = Figure(figsize=(6, 4), layout="constrained")
     axes = figure.subplots()
-    sns.lineplot(table, x="seconds", y="acceptance length", hue="arm", marker="o", ax=axes)
-    axes.set(xscale="log", xlabel="seconds in training steps")
+    sns.lineplot(plotted, x="seconds", y="acceptance length", hue="arm", marker="o", ax=axes)
+    axes.set(xscale="log", xlabel="GPU seconds in training steps")
+    axes.xaxis.set_major_formatter("{x:g}")
     figure.savefig(HOME / "recipes.svg", metadata={"Date": None})
 
 
@@ -92,23 +152,14 @@ def main() -> None:
     parser.add_argument("--scale", type=float, default=1.0, help="of all steps, for a quick check")
     options = parser.parse_args()
     HOME.mkdir(parents=True, exist_ok=True)
-    overlays, rows = [sources(options.data), *options.overlays], []
-    tuning = max(1, round(TUNING_STEPS * options.scale))
-    rates = {recipe: best_rate(recipe, tuning, overlays) for recipe in RECIPE_RATES}
-    for recipe, architecture, lengths in ARMS:
-        for steps in sorted({max(1, round(length * options.scale)) for length in lengths}):
-            for seed in range(options.seeds):
-                train = {"recipe": recipe, "steps": steps, "lr": rates[recipe]}
-                name = f"{recipe}-{architecture}-{steps}-{seed}"
-                drafter = {"architecture": architecture}
-                home = run(name, "report", overlays, seed=seed, train=train, drafter=drafter)
-                arm = {"arm": f"{recipe}, {architecture}", "steps": steps, "lr": rates[recipe]}
-                rows.append(arm | {"seed": seed} | figures(home))
-    table = pd.DataFrame(rows)
-    table.to_csv(HOME / "recipes.csv", index=False)
-    means = table.drop(columns="seed").groupby(["arm", "steps"], as_index=False).mean()
-    plot(means)
-    print(means.to_string(index=False))
+    overlays = [write_sources(options.data, options.overlays), *options.overlays]
+    share = TUNING_SHARE * options.scale
+    rates = {
+        arm: best_rate(arm, max(1, round(ARMS[arm][0][-1] * share)), overlays) for arm in BASELINES
+    }
+    runs = plan(rates, options.seeds, options.scale)
+    run_all(runs, "report", overlays)
+    show(pd.DataFrame([run.figures() for run in runs]))
 
 
 if __name__ == "__main__":

@@ -22,4 +22,4 @@ train:
   validate_every: 100000
   validation_rows: 12
   checkpoint_every: 100000
-evaluate: {max_prompts: 2000, max_new_tokens: 256, timed_prompts: 8}
+evaluate: {max_prompts: 200, max_new_tokens: 256}

@@ -15,43 +15,46 @@ import workload
 from workload import DEVICE, GPU, SPEC
 
 from dflash.drafter.model import Drafter
+from dflash.drafter.recipe import Recipe, Shape
 from dflash.specs.drafter import DrafterSpec
 from dflash.system import compiling
 from dflash.target.tables import Tables
 from dflash.training.batches import Batch, Batcher
 from dflash.training.step import Trainer
 
+LR = 6e-4
 
-def build(spec: DrafterSpec, fast: bool, fp8: bool) -> Trainer:
+
+def build(spec: DrafterSpec, recipe: Recipe, fp8: bool) -> Trainer:
     torch.manual_seed(0)
     with DEVICE:
         shape = spec.vocab_size, spec.hidden_size
         tables = Tables(*(torch.randn(shape, dtype=torch.bfloat16).mul_(0.02) for _ in range(2)))
-        return Trainer(Drafter(spec), tables, fast, compiled=GPU, fp8=fp8)
+        return Trainer(Drafter(spec), tables, recipe.muon, compiled=GPU, fp8=fp8)
 
 
-def standard_row(context: int | None = None) -> Batch:
+def standard_row(shape: Shape, context: int | None = None) -> Batch:
     """Four sequences with 512 anchors each, or one of `context` tokens with as many in all."""
     tokens = context or workload.ROW_TOKENS
     batcher = Batcher(SPEC, tokens, workload.ROW_SLOTS, DEVICE, torch.bfloat16)
-    batch = batcher.random(workload.BLOCK, context or workload.LENGTH, workload.PROMPT)
+    batch = batcher.random(shape, context or workload.LENGTH, workload.PROMPT)
     if context:
         return batch
     rng = np.random.default_rng(0)
     by_sequence = np.split(batch.text.anchors(), workload.SEQUENCES)
     anchors = np.concatenate([rng.choice(part, workload.ANCHORS, False) for part in by_sequence])
-    return batcher.anchored(batch.text, batch.states[0], np.sort(anchors), workload.BLOCK)
+    return batcher.anchored(batch.text, batch.states[0], np.sort(anchors), shape)
 
 
 def measure(trainer: Trainer, batch: Batch, rows: int) -> None:
     def step() -> None:
         for _ in range(rows):
             trainer.accumulate(batch)
-        assert trainer.update(lr=6e-4).applied
+        assert trainer.update(LR).applied
 
     def update_seconds() -> float:
         trainer.accumulate(batch)
-        return workload.seconds(lambda: trainer.update(lr=6e-4))
+        return workload.seconds(lambda: trainer.update(LR))
 
     first, median = workload.seconds(step), workload.median_seconds(step)
     workload.show(
@@ -68,6 +71,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Time a training step on the standard workload.")
     parser.add_argument("--precision", choices=["bf16", "fp8"], default="bf16")
     parser.add_argument("--recipe", choices=["paper", "fast"], default="paper")
+    parser.add_argument("--shortlist", action="store_true", help="as in most of fast's steps")
     parser.add_argument("--rows", type=int, default=1, help="rows in a step")
     parser.add_argument("--context", type=int, help="one sequence of this many tokens")
     parser.add_argument("--cache", type=Path, help="keep compiled code here between runs")
@@ -76,8 +80,9 @@ def main() -> None:
         parser.error("FP8 training needs a GPU")
     with tempfile.TemporaryDirectory() as cold:
         compiling.use_cache(options.cache or Path(cold))
-        trainer = build(SPEC, options.recipe == "fast", options.precision == "fp8")
-        measure(trainer, standard_row(options.context), options.rows)
+        recipe = Recipe(options.recipe, steps=1, peak_lr=LR, block_size=workload.BLOCK)
+        row = standard_row(Shape(workload.BLOCK, options.shortlist), options.context)
+        measure(build(SPEC, recipe, options.precision == "fp8"), row, options.rows)
 
 
 if __name__ == "__main__":

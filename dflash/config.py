@@ -181,7 +181,7 @@ class EvaluateConfig(Section):
     sources: Sources = Field(default=["bundled"], min_length=1)
     max_prompts: PositiveInt = 200
     max_new_tokens: int = Field(default=128, ge=2)
-    timed_prompts: PositiveInt = 2
+    timed_prompts: NonNegativeInt = 2
     temperature: NonNegativeFloat = 0.0
 
 

@@ -74,7 +74,8 @@ def evaluate(experiment: Experiment) -> dict[str, Any]:
         for trial, measured in zip(timed, timings, strict=True):
             trial.timing = measured
         overall = _score(trials, speculative)
-        lengths = timing.draft_lengths(speculative, timed[0].request, overall["slot_acceptance"])
+        slots = overall["slot_acceptance"] if timed else []
+        lengths = timing.draft_lengths(speculative, trials[0].request, slots)
 
     return overall | {
         "datasets": {

@@ -89,11 +89,12 @@ def _warm_drafter(
     """The seconds of a row and of an update. Validation runs the same graphs as training."""
     trainer, batcher = build(experiment, spec, device)
     length = experiment.config.data.max_length
-    sizes = [*Recipe.of(experiment.config).block_sizes, *[spec.block_size] * 3]
+    shapes = Recipe.of(experiment.config).shapes
+    shapes += shapes[-1:] * 3
     rows, updates = [], []
-    with Bar("warmup", len(sizes), "step") as bar:
-        for size in sizes:
-            batch = batcher.random(size, length, prompt=length // 4)
+    with Bar("warmup", len(shapes), "step") as bar:
+        for shape in shapes:
+            batch = batcher.random(shape, length, prompt=length // 4)
             rows.append(_seconds(partial(trainer.accumulate, batch), device))
             updates.append(_seconds(lambda: trainer.update(lr=0.0), device))
             bar.show(len(rows))

@@ -16,8 +16,8 @@ from dflash.drafter.attention import DenseAttention, SparseAttention, narrow, vi
 from dflash.drafter.blocks import Text
 from dflash.drafter.dflash2 import Selector
 from dflash.drafter.model import Drafter
-from dflash.drafter.optimizer import Muon
-from dflash.drafter.recipe import Recipe
+from dflash.drafter.optimizer import QUICK_MUON, USUAL_MUON, Muon, orthogonalize
+from dflash.drafter.recipe import Recipe, Shape
 from dflash.errors import UserError
 from dflash.specs.drafter import Reach, choose_taps
 
@@ -36,7 +36,7 @@ def run(drafter, states, blocks):
 @pytest.mark.parametrize("seed", range(5))
 def test_a_block_sees_only_its_own_documents_past(seed, kind):
     rng, batcher, drafter = np.random.default_rng(seed), tiny.batcher(), tiny.drafter(**kind)
-    batch = batcher.batch(tiny.documents([30, 45, 38], seed), 8, (seed,))
+    batch = batcher.batch(tiny.documents([30, 45, 38], seed), Shape(8), (seed,))
     anchors = batch.text.draw_anchors(16, (seed,))
     which = rng.integers(16)
     anchor, slots = anchors[which], slice(7 * which, 7 * which + 7)
@@ -48,7 +48,7 @@ def test_a_block_sees_only_its_own_documents_past(seed, kind):
     tokens = rng.integers(256, size=128)
     tokens[anchor] = batch.text.tokens[anchor]
     text = Text(tokens, batch.text.supervised, batch.text.positions, batch.text.length)
-    blocks = batcher.blocks(text, anchors, 8)
+    blocks = batcher.blocks(text, anchors, Shape(8))
     assert torch.equal(run(drafter, states, blocks)[slots], expected)
 
     for edge in (start, anchor - 1):
@@ -62,7 +62,7 @@ def test_labels_follow_the_anchor_and_end_with_the_reply():
     second = Document(np.arange(20, 23), np.ones(3, bool))
     text = Text.of([first, second], 128)
     assert text.anchors().tolist() == [1, 2, 6, 8, 9]
-    blocks = tiny.batcher().blocks(text, text.anchors(), 6)
+    blocks = tiny.batcher().blocks(text, text.anchors(), Shape(6))
     labels = [row[valid].tolist() for row, valid in zip(blocks.labels, blocks.valid, strict=True)]
     assert labels == [[12, 13], [13], [17], [21, 22], [22]] + [[]] * 16
     assert blocks.tokens[:3].tolist() == [tiny.SPARE, 11, 12]
@@ -71,7 +71,7 @@ def test_labels_follow_the_anchor_and_end_with_the_reply():
 
 @pytest.mark.parametrize("block_size", [4, 10, 16])
 def test_sparse_tiles_are_those_that_torch_finds_from_the_whole_mask(block_size):
-    batch = tiny.batcher(1024, 512).batch(tiny.documents([700, 40, 250]), block_size, (0,))
+    batch = tiny.batcher(1024, 512).batch(tiny.documents([700, 40, 250]), Shape(block_size), (0,))
     sight = batch.blocks.sight
     ours = SparseAttention(sight, 1536).mask
     theirs = create_block_mask(lambda b, h, q, k: visible(sight, q, k), 1, 1, 512, 1536, "cpu")
@@ -88,7 +88,7 @@ def test_sparse_tiles_are_those_that_torch_finds_from_the_whole_mask(block_size)
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_attention_backends_agree_with_a_plain_softmax():
     """Flex attention's gradients need a GPU: see test_gpu.py."""
-    sight = tiny.batcher().batch(tiny.documents([30, 45]), 8, (0,)).blocks.sight
+    sight = tiny.batcher().batch(tiny.documents([30, 45]), Shape(8), (0,)).blocks.sight
     torch.manual_seed(0)
     inputs = [torch.randn(1, h, n, 16, requires_grad=True) for h, n in [(4, 128), *[(2, 256)] * 2]]
     q, k, v = inputs
@@ -132,7 +132,7 @@ def test_slot_weights():
 def test_muon_follows_torchs(shape):
     torch.manual_seed(0)
     ours, other, theirs = (torch.zeros(shape, requires_grad=True) for _ in range(3))
-    muon = Muon([other, ours], torch.float32)
+    muon = Muon({"other": other, "ours": ours}, torch.float32, USUAL_MUON)
     muon.param_groups[0]["lr"] = torch.tensor(0.01)
     reference = torch.optim.Muon([theirs], 0.01, weight_decay=0, adjust_lr_fn="match_rms_adamw")
     for _ in range(4):
@@ -143,11 +143,22 @@ def test_muon_follows_torchs(shape):
     assert (ours - theirs).norm() < 0.03 * theirs.norm()  # torch's works in bf16
 
 
+def test_four_polynomials_bring_singular_values_near_one():
+    torch.manual_seed(0)
+    left, right = (torch.linalg.qr(torch.randn(rows, 32)).Q for rows in (48, 32))
+    values = torch.logspace(0, -2.2, 32)
+    made = orthogonalize(((left * values) @ right.T)[None], QUICK_MUON.polynomials)[0]
+    torch.testing.assert_close(left.T @ made @ right, torch.eye(32), atol=0.24, rtol=0)
+
+
 def test_schedules():
     fast, paper = Recipe("fast", 100, 1.0, 16), Recipe("paper", 100, 1.0, 16)
-    assert [fast.block_size_at(step) for step in (1, 50, 51, 85, 86)] == [4, 4, 8, 8, 16]
+    short, middle, whole = fast.shapes
+    assert fast.shapes == [(4, True), (8, True), (16, False)]
+    assert list(map(fast.shape_at, (70, 71, 92, 93, 100))) == [short, middle, middle, whole, whole]
+    assert Recipe("fast", 100, 1.0, 3).shapes == [(3, True), (3, False)]
     assert [fast.lr_at(step) for step in (1, 4, 51, 76, 100)] == [0.25, 1, 1, 0.5, 0.02]
-    assert (fast.block_sizes, paper.block_sizes, paper.block_size_at(1)) == ([4, 8, 16], [16], 16)
+    assert paper.shapes == [paper.shape_at(1)] == [whole]
     assert [paper.lr_at(step) for step in (4, 52, 100)] == pytest.approx([1, 0.5, 0], abs=0.01)
 
 
@@ -155,12 +166,12 @@ def test_the_muon_recipe_and_a_warm_start_keep_whole_blocks():
     muon, warm = Recipe("muon", 100, 1.0, 16), Recipe("fast", 100, 1.0, 16, warm=True)
     assert muon.muon and not muon.scales_context
     assert muon.lr_at(52) == pytest.approx(0.5, abs=0.01)
-    assert muon.block_sizes == warm.block_sizes == [16]
+    assert muon.shapes == warm.shapes == [Shape(16)]
 
 
 @pytest.mark.parametrize("reach", [Reach(3), Reach(20), Reach(3, True), Reach(None, True)])
 def test_windows_and_causal_blocks_follow_positions(reach):
-    blocks = tiny.batcher().batch(tiny.documents([30, 45]), 10, (0,)).blocks
+    blocks = tiny.batcher().batch(tiny.documents([30, 45]), Shape(10), (0,)).blocks
     slot, key = torch.arange(128)[:, None], torch.arange(256)
     ahead = blocks.positions - blocks.positions[128:, None]
     expected = visible(blocks.sight, slot, key) & (ahead.abs() < (reach.window or 999))
@@ -171,7 +182,7 @@ def test_windows_and_causal_blocks_follow_positions(reach):
 def test_dflash2_starts_as_dflash():
     second, first = Drafter(tiny.spec(**tiny.DFLASH2)), Drafter(tiny.spec())
     second.load_state_dict(first.state_dict(), strict=False)
-    batch, head = tiny.batcher().batch(tiny.documents([30, 45]), 8, (0,)), tiny.tables().head
+    batch, head = tiny.batcher().batch(tiny.documents([30, 45]), Shape(8), (0,)), tiny.tables().head
     hidden = [
         run(drafter, batch.states, batch.blocks).view(16, 7, 64) for drafter in (first, second)
     ]

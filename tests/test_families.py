@@ -17,6 +17,8 @@ from dflash.decoding.engine import Engine
 from dflash.decoding.proposer import Proposer
 from dflash.decoding.requests import Request
 from dflash.drafter.model import Drafter
+from dflash.drafter.optimizer import QUICK_MUON
+from dflash.drafter.recipe import Shape
 from dflash.drafter.serving import load_drafter, save_drafter
 from dflash.reading.reader import Tally, read_conversations
 from dflash.specs.drafter import design
@@ -69,10 +71,12 @@ def check_from_capture_to_decoding(folder, model, asked, expected, scratch, step
     settings = DrafterConfig(layers=1, block_size=4, target_layers=TAPS, intermediate_size=96)
     drafter = Drafter(design(settings, shape, spare_token=1))
     batcher = Batcher(drafter.spec, 256, 128, tiny.CPU, torch.float32)
-    drafter.context_scale.copy_(measure.context_scale([batcher.batch(stored, 4, (0,))], batcher))
-    trainer = Trainer(drafter, tables, True, False)
+    drafter.context_scale.copy_(
+        measure.context_scale([batcher.batch(stored, Shape(4), (0,))], batcher)
+    )
+    trainer = Trainer(drafter, tables, QUICK_MUON, False)
     for step in range(steps):
-        trainer.accumulate(batcher.batch(stored, 4, (step,)))
+        trainer.accumulate(batcher.batch(stored, Shape(4), (step,)))
         trainer.update(lr)
     save_drafter(scratch, drafter.spec, drafter.state_dict(), "float32")
 

@@ -8,6 +8,8 @@ import torch
 from dflash.decoding.engine import Engine
 from dflash.decoding.proposer import Proposer
 from dflash.decoding.requests import Request
+from dflash.drafter.optimizer import QUICK_MUON
+from dflash.drafter.recipe import Shape
 from dflash.system.device import open_device
 from dflash.target.model import Target
 from dflash.training.replay import ReplayingTrainer
@@ -26,9 +28,9 @@ def test_compiled_flex_attention_equals_dense_in_outputs_and_gradients(kind, rec
         drafter, on_gpu = tiny.drafter(**kind).to(device), device.type == "cuda"
         for layer in drafter.layers:
             layer.recomputes = recomputes and on_gpu
-        trainer = Trainer(drafter, tiny.tables(device=device), muon=True, compiled=on_gpu)
+        trainer = Trainer(drafter, tiny.tables(device=device), muon=QUICK_MUON, compiled=on_gpu)
         batch = tiny.batcher(1024, 512, device=device).batch(
-            tiny.documents([700, 40, 250]), 8, (0,)
+            tiny.documents([700, 40, 250]), Shape(8), (0,)
         )
         hidden = trainer._hidden(drafter, batch.states, batch.blocks)
         trainer.accumulate(batch)
@@ -39,23 +41,23 @@ def test_compiled_flex_attention_equals_dense_in_outputs_and_gradients(kind, rec
     assert max(errors.values()) < 1e-3, errors
 
 
-@pytest.mark.parametrize("muon", [False, True])
+@pytest.mark.parametrize("muon", [None, QUICK_MUON])
 def test_replayed_steps_equal_launched_ones_across_a_resume(muon, caplog):
     caplog.set_level("INFO", "dflash")
     device = open_device(True, 1)
-    batcher = tiny.batcher(256, 128, device=device)
+    batcher, shapes = tiny.batcher(256, 128, device=device), [Shape(4, True), Shape(8)]
 
     def build(kind):
         trainer = kind(tiny.drafter().to(device), tiny.tables(device=device), muon, compiled=True)
         if kind is ReplayingTrainer:
-            trainer.record(batcher.batch([], size, (0,)) for size in (4, 8))
+            trainer.record(batcher.batch([], shape, (0,)) for shape in shapes)
         return trainer
 
     def train(trainer, steps):
         for step in steps:
             for row in range(2):
                 documents = tiny.documents([100 + step, 40], seed=2 * step + row)
-                trainer.accumulate(batcher.batch(documents, 4 if step < 2 else 8, (step,)))
+                trainer.accumulate(batcher.batch(documents, shapes[step > 1], (step,)))
             assert trainer.update(lr=1e-3 * (step + 1)).applied
 
     launched, first, second = map(build, (Trainer, ReplayingTrainer, ReplayingTrainer))

@@ -11,6 +11,7 @@ from dflash.data import states
 from dflash.drafter import fp8
 from dflash.drafter.attention import DenseAttention, narrow
 from dflash.drafter.optimizer import Optimizer
+from dflash.drafter.recipe import Shape
 from dflash.kernels.adam import Adam
 from dflash.kernels.cross_entropy import Fp8Head, FusedCrossEntropy, Head
 from dflash.kernels.spans import RangeAttention
@@ -43,7 +44,7 @@ def error(ours, theirs):
 )
 @pytest.mark.parametrize("head_dim", [64, 128] if GPU else [HEAD_DIM])
 def test_attention_equals_dense_in_outputs_and_gradients(lengths, block_size, reach, head_dim):
-    batch = tiny.batcher(512, 256).batch(tiny.documents(lengths), block_size, (0,))
+    batch = tiny.batcher(512, 256).batch(tiny.documents(lengths), Shape(block_size), (0,))
     sight = narrow(batch.blocks.sight, 768, reach).to(DEVICE)
     torch.manual_seed(0)
     shapes = [(6, 256), (2, 768), (2, 768), (6, 256)]
@@ -59,7 +60,7 @@ def test_attention_equals_dense_in_outputs_and_gradients(lengths, block_size, re
 def test_adam_equals_torchs_and_can_take_over_its_state():
     torch.manual_seed(0)
     models = [torch.nn.Linear(70, 50, device=DEVICE) for _ in range(2)]
-    ours, theirs = Optimizer(models[0], False, DTYPE, Adam), Optimizer(models[1], False, DTYPE)
+    ours, theirs = Optimizer(models[0], None, DTYPE, Adam), Optimizer(models[1], None, DTYPE)
     for step in range(4):
         for mine, other in zip(*(model.parameters() for model in models), strict=True):
             mine.grad = torch.randn_like(mine)

@@ -9,7 +9,7 @@ import torch
 from dflash.data.shards import Shard
 from dflash.data.states import decode
 from dflash.drafter.model import Drafter
-from dflash.drafter.optimizer import Optimizer
+from dflash.drafter.optimizer import QUICK_MUON, Optimizer
 from dflash.drafter.serving import load_drafter
 from dflash.specs.drafter import DrafterSpec
 from dflash.training import checkpoints
@@ -32,7 +32,7 @@ def test_a_checkpoint_and_its_export():
     checkpoint = checkpoints.latest(V1)
     drafter = Drafter(DrafterSpec(**Progress(**checkpoint.progress).spec))
     drafter.load_state_dict(checkpoint.weights)
-    optimizer = Optimizer(drafter, muon=True, dtype=torch.float32)
+    optimizer = Optimizer(drafter, muon=QUICK_MUON, dtype=torch.float32)
     optimizer.load(checkpoint.moments)
     torch.testing.assert_close(optimizer.state(), checkpoint.moments)
     exported = load_drafter(V1 / "drafter", tiny.CPU, torch.float32)

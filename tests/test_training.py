@@ -14,6 +14,8 @@ import torch.nn.functional as F
 
 from dflash.drafter.attention import DenseAttention
 from dflash.drafter.model import Drafter
+from dflash.drafter.optimizer import QUICK_MUON
+from dflash.drafter.recipe import Shape
 from dflash.errors import UserError
 from dflash.system import compiling
 from dflash.training import checkpoints, measure
@@ -23,7 +25,7 @@ from dflash.training.step import Trainer
 
 
 def row(seed, dtype=torch.float32, lengths=(40, 50)):
-    return tiny.batcher(dtype=dtype).batch(tiny.documents(lengths, seed, dtype), 8, (seed,))
+    return tiny.batcher(dtype=dtype).batch(tiny.documents(lengths, seed, dtype), Shape(8), (seed,))
 
 
 def step(trainer, *batches, lr=1e-3):
@@ -35,7 +37,7 @@ def step(trainer, *batches, lr=1e-3):
 def test_the_paper_recipe_equals_a_plain_implementation():
     drafter, tables = tiny.drafter(), tiny.tables()
     plain = copy.deepcopy(drafter)
-    trainer = Trainer(drafter, tables, muon=False, compiled=False)
+    trainer = Trainer(drafter, tables, muon=None, compiled=False)
     optimizer = torch.optim.AdamW(plain.parameters(), 1e-3, weight_decay=0)
     for seed in range(3):
         batches, total, weight = [row(seed), row(seed + 10, lengths=[12])], 0, 0
@@ -70,7 +72,7 @@ def test_recomputed_activations_give_the_same_gradients(kind, compiled, monkeypa
         drafter = tiny.drafter(**kind)
         for layer in drafter.layers:
             layer.recomputes = recomputes
-        trainer, sizes = Trainer(drafter, tiny.tables(), True, compiled and recomputes), []
+        trainer, sizes = Trainer(drafter, tiny.tables(), QUICK_MUON, compiled and recomputes), []
         with torch.autograd.graph.saved_tensors_hooks(
             lambda x, sizes=sizes: sizes.append(x.numel()) or x, lambda x: x
         ):
@@ -86,12 +88,14 @@ def test_after_warmup_no_row_brings_a_new_shape_or_graph(monkeypatch):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
     torch._dynamo.reset()
     batcher = tiny.batcher()
-    trainer = Trainer(tiny.drafter(sliding_layers=[0], sliding_window=9), tiny.tables(), True, True)
-    warm = {size: batcher.random(size, 64, prompt=16) for size in (4, 8)}
+    trainer = Trainer(
+        tiny.drafter(sliding_layers=[0], sliding_window=9), tiny.tables(), QUICK_MUON, True
+    )
+    warm = {size: batcher.random(Shape(size), 64, prompt=16) for size in (4, 8)}
     step(trainer, *warm.values())
     graphs = compiling.counts()["graphs"]
     for size, lengths in itertools.product(warm, ([], [5], [128], [9] * 14)):
-        batch = batcher.batch(tiny.documents(lengths), size, (0,))
+        batch = batcher.batch(tiny.documents(lengths), Shape(size), (0,))
         shapes = (
             [t.shape for t in (b.states, *vars(b.blocks).values())] for b in (batch, warm[size])
         )
@@ -102,7 +106,10 @@ def test_after_warmup_no_row_brings_a_new_shape_or_graph(monkeypatch):
 
 def test_the_selectors_loss_equals_a_plain_one():
     drafter, batch, head = tiny.drafter(**tiny.DFLASH2), row(0), tiny.tables().head
-    trainer, selector = Trainer(drafter, tiny.tables(), True, False), drafter.candidate_selector
+    trainer, selector = (
+        Trainer(drafter, tiny.tables(), QUICK_MUON, False),
+        drafter.candidate_selector,
+    )
     hidden, labels = trainer._hidden(drafter, batch.states, batch.blocks), batch.blocks.labels
     logits = hidden @ head.T
     labels[::2] = logits.topk(3).indices[::2, :, 2]
@@ -118,20 +125,38 @@ def test_the_selectors_loss_equals_a_plain_one():
     torch.testing.assert_close(trainer._losses(hidden, batch.blocks)[0], expected)
 
 
+@pytest.mark.parametrize("kind", [{}, tiny.DFLASH2])
+def test_a_shortlist_equals_a_head_that_rules_out_all_other_tokens(kind):
+    documents, drafter, tables = tiny.documents([30, 20]), tiny.drafter(**kind), tiny.tables()
+    short, whole = (tiny.batcher().batch(documents, Shape(8, on), (0,)) for on in (True, False))
+    listed, own = set(short.blocks.shortlist.tolist()), set(short.text.tokens.tolist())
+    assert len(listed) == 128 and own < listed and short.flops < whole.flops
+    others = sorted(set(range(tiny.VOCABULARY)) - listed)
+    assert max(listed - own) < others[0]
+    hidden = torch.rand(16, 7, 64) + 0.1
+    losses = Trainer(drafter, tables, None, False)._losses(hidden, short.blocks)
+    tables.head[others] = -100.0
+    expected = Trainer(drafter, tables, None, False)._losses(hidden, whole.blocks)
+    torch.testing.assert_close(losses, expected)
+
+
 def test_padding_blocks_and_empty_rows_weigh_nothing():
     documents, outcomes = tiny.documents([12]), []
     for slots, empty_rows in [(128, 0), (512, 1)]:
         batcher = tiny.batcher(row_slots=slots)
-        batches = [batcher.batch(documents, 8, (0,)), *[batcher.batch([], 8, (0,))] * empty_rows]
-        outcomes.append(step(Trainer(tiny.drafter(), tiny.tables(), True, False), *batches))
+        batches = [
+            batcher.batch(documents, Shape(8), (0,)),
+            *[batcher.batch([], Shape(8), (0,))] * empty_rows,
+        ]
+        outcomes.append(step(Trainer(tiny.drafter(), tiny.tables(), QUICK_MUON, False), *batches))
     assert outcomes[0].applied
     assert outcomes[1].loss == pytest.approx(outcomes[0].loss)
     assert outcomes[1].gradient_norm == pytest.approx(outcomes[0].gradient_norm, rel=1e-5)
 
 
-@pytest.mark.parametrize("fast", [True, False])
-def test_a_non_finite_update_leaves_no_trace(fast):
-    hit, clean = (Trainer(tiny.drafter(), tiny.tables(), fast, False) for _ in range(2))
+@pytest.mark.parametrize("muon", [QUICK_MUON, None])
+def test_a_non_finite_update_leaves_no_trace(muon):
+    hit, clean = (Trainer(tiny.drafter(), tiny.tables(), muon, False) for _ in range(2))
     poisoned = row(5)
     poisoned.states[0, 3, 0] = torch.inf
     step(hit, row(0))
@@ -142,10 +167,10 @@ def test_a_non_finite_update_leaves_no_trace(fast):
     torch.testing.assert_close(hit.drafter.state_dict(), clean.drafter.state_dict(), atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("fast", [True, False])
-def test_bf16_training_keeps_fp32_state_across_a_resume(fast, tmp_path):
+@pytest.mark.parametrize("muon", [QUICK_MUON, None])
+def test_bf16_training_keeps_fp32_state_across_a_resume(muon, tmp_path):
     bf16 = torch.bfloat16
-    first, second = (Trainer(Drafter(tiny.spec()), tiny.tables(bf16), fast, False) for _ in "ab")
+    first, second = (Trainer(Drafter(tiny.spec()), tiny.tables(bf16), muon, False) for _ in "ab")
     step(first, row(0, bf16), lr=1e-4)  # far below bf16's spacing at 1.0
     saved = Checkpoint({"step": 1}, first.drafter.state_dict(), first.optimizer.state())
     checkpoints.save(tmp_path, saved, keep=2)

@@ -11,6 +11,8 @@ from dflash.decoding.engine import Engine
 from dflash.decoding.proposer import Proposer
 from dflash.decoding.requests import Request
 from dflash.drafter.model import Drafter
+from dflash.drafter.optimizer import QUICK_MUON
+from dflash.drafter.recipe import Shape
 from dflash.drafter.serving import load_drafter, save_drafter
 from dflash.target.capturing import Capturer
 from dflash.training import measure
@@ -58,13 +60,13 @@ def train(folder, target, kind):
     batcher, drafter = tiny.batcher(256, 512), Drafter(tiny.spec(**KINDS[kind]))
     documents, trainer = (
         transcripts(target, requests(12)),
-        Trainer(drafter, target.tables, True, False),
+        Trainer(drafter, target.tables, QUICK_MUON, False),
     )
     rows = [documents[first : first + 4] for first in (0, 4, 8)]
-    batches = [batcher.batch(row, 8, (0,)) for row in rows]
+    batches = [batcher.batch(row, Shape(8), (0,)) for row in rows]
     drafter.context_scale.copy_(measure.context_scale(batches, batcher))
     for step in range(120 if kind == "dflash" else 70):
-        trainer.accumulate(batcher.batch(rows[step % 3], 8, (step,)))
+        trainer.accumulate(batcher.batch(rows[step % 3], Shape(8), (step,)))
         trainer.update(lr=0.02)
     save_drafter(folder, drafter.spec, drafter.state_dict(), "float32")
     (folder / "validated").write_text(str(measure.acceptance_length(trainer, batches, batcher)))

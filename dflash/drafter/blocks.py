@@ -41,6 +41,13 @@ class Text:
         """Sorted, so that neighbouring slots attend to much the same tiles of context."""
         return np.sort(np.random.default_rng(seed).permutation(self.anchors())[:count])
 
+    def shortlist(self, size: int, vocabulary: int) -> np.ndarray:
+        """Its own tokens and the lowest ids, which in most tokenizers are the commonest. Sorted."""
+        listed = np.zeros(vocabulary, bool)
+        listed[self.tokens] = True
+        listed[np.flatnonzero(~listed[:size])[: size - listed.sum()]] = True
+        return np.flatnonzero(listed)
+
 
 @dataclass(frozen=True)
 class Blocks:
@@ -49,6 +56,7 @@ class Blocks:
     sight: Tensor  # [4, slots] the two ranges of keys that a slot sees: see attention.py
     labels: Tensor  # [blocks, block size - 1] for slots 1 and up
     valid: Tensor  # [blocks, block size - 1] false past a reply's end, and in padding blocks
+    shortlist: Tensor  # the tokens that the loss chooses among; empty for all
 
     @classmethod
     def at(
@@ -59,6 +67,7 @@ class Blocks:
         slots: int,
         mask_token_id: int,
         device: torch.device,
+        shortlist: Sequence[int] | np.ndarray = (),
     ) -> "Blocks":
         size = len(text.tokens)
         block, offset = np.divmod(np.arange(slots), block_size)
@@ -82,6 +91,7 @@ class Blocks:
             np.stack(sight).astype(np.int32),
             text.tokens[inside],
             np.logical_and.accumulate(valid, 1),
+            np.asarray(shortlist, np.int64),
         )
         return cls(*(to_device(array, device) for array in arrays))
 

@@ -140,5 +140,5 @@ class Drafter(nn.Module):
 
 def spread(distinct: Tensor, block_size: int, slots: int) -> Tensor:
     """From one row for the mask token and one for each anchor, to [1, slots, width]."""
-    masks = distinct[0].expand(len(distinct) - 1, block_size - 1, -1)
-    return torch.cat([distinct[1:, None], masks], 1).flatten(0, 1)[None, :slots]
+    slot = torch.arange(slots, device=distinct.device)[None]
+    return F.embedding((1 + slot // block_size) * (slot % block_size == 0), distinct)

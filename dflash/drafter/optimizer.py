@@ -7,34 +7,60 @@ The rate and the gradients' scale are tensors on the device, so that an update c
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-MOMENTUM = 0.95
-NEWTON_SCHULZ = [(3.4445, -4.7750, 2.0315)] * 5
+Polynomials = Sequence[tuple[float, float, float]]  # a, b and c of ax + bx^3 + cx^5
 
 
-def orthogonalize(x: Tensor) -> Tensor:
-    """Bring the singular values of wide matrices [count, rows, columns] near 1."""
+@dataclass(frozen=True)
+class MuonSettings:
+    momentum: float
+    polynomials: Polynomials  # applied in turn to the singular values
+    rates: dict[str, float] = field(default_factory=dict)  # factors, by the name of a linear map
+
+
+USUAL_MUON = MuonSettings(0.95, [(3.4445, -4.7750, 2.0315)] * 5)
+QUICK_MUON = MuonSettings(
+    0.8,
+    # Each is the best for the range that the one before leaves (arXiv 2505.16932). So four take
+    # all from 0.003 to 1 to within a quarter of 1, as the usual five do.
+    [
+        (8.0605, -22.0619, 15.5482),
+        (3.9332, -2.7576, 0.4978),
+        (3.4907, -2.5177, 0.4823),
+        (2.5261, -1.8080, 0.4088),
+    ],
+    {"q_proj": 2.0, "k_proj": 2.0, "kernel_projection": 0.2},
+)
+
+
+def orthogonalize(x: Tensor, polynomials: Polynomials) -> Tensor:
+    """Bring the singular values of matrices [count, rows, columns] near 1."""
+    if x.shape[1] > x.shape[2]:
+        return orthogonalize(x.mT, polynomials).mT
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    for a, b, c in NEWTON_SCHULZ:
+    for a, b, c in polynomials:
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x
 
 
 class Muon(torch.optim.Optimizer):
-    def __init__(self, matrices: Iterable[Tensor], dtype: torch.dtype) -> None:
+    def __init__(
+        self, matrices: Mapping[str, Tensor], dtype: torch.dtype, settings: MuonSettings
+    ) -> None:
         shapes = defaultdict(list)
-        for matrix in matrices:
-            shapes[matrix.shape].append(matrix)
+        for name, matrix in matrices.items():
+            shapes[matrix.shape].append((name, matrix))
         super().__init__(
             [{"params": group} for group in shapes.values()], {"lr": 0.0, "scale": 1.0}
         )
-        self.dtype = dtype
+        self.dtype, self.settings = dtype, settings
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -47,15 +73,15 @@ class Muon(torch.optim.Optimizer):
             gradients = [weight.grad for weight in weights]
             momenta = [self.state[weight]["momentum"] for weight in weights]
             torch._foreach_mul_(gradients, group["scale"])
-            torch._foreach_lerp_(momenta, gradients, 1 - MOMENTUM)
-            torch._foreach_lerp_(gradients, momenta, MOMENTUM)  # Nesterov
+            torch._foreach_lerp_(momenta, gradients, 1 - self.settings.momentum)
+            torch._foreach_lerp_(gradients, momenta, self.settings.momentum)  # Nesterov
             torch._foreach_copy_(updates.unbind(), gradients)
-            rows, columns = weights[0].shape
-            updates = orthogonalize(updates.mT).mT if rows > columns else orthogonalize(updates)
+            updates = orthogonalize(updates, self.settings.polynomials)
             # This scale gives the update the size of AdamW's, so that both share a learning rate.
-            rate = group["lr"] * (0.2 * max(rows, columns) ** 0.5)
-            for weight, update in zip(weights, updates, strict=True):
-                weight.addcmul_(update, rate, value=-1)
+            scale = 0.2 * max(weights[0].shape) ** 0.5
+            for name, weight, update in zip(group["param_names"], weights, updates, strict=True):
+                factor = self.settings.rates.get(name.removesuffix(".weight").split(".")[-1], 1.0)
+                weight.addcmul_(update, group["lr"], value=-scale * factor)
 
 
 class Adam(torch.optim.AdamW):
@@ -72,15 +98,20 @@ class Adam(torch.optim.AdamW):
 
 class Optimizer:
     def __init__(
-        self, model: nn.Module, muon: bool, dtype: torch.dtype, adam: Callable[..., Any] = Adam
+        self,
+        model: nn.Module,
+        muon: MuonSettings | None,
+        dtype: torch.dtype,
+        adam: Callable[..., Any] = Adam,
     ) -> None:
         self.weights = dict(model.named_parameters())
-        matrices: list[Tensor] = []
-        others: list[Tensor] = []
-        for name, weight in self.weights.items():
-            is_map = weight.ndim == 2 and not name.endswith("codebook")
-            (matrices if muon and is_map else others).append(weight)
-        self.parts = [adam(others), *([Muon(matrices, dtype)] if matrices else [])]
+        matrices = {
+            name: weight
+            for name, weight in self.weights.items()
+            if muon and weight.ndim == 2 and not name.endswith("codebook")
+        }
+        others = [weight for name, weight in self.weights.items() if name not in matrices]
+        self.parts = [adam(others), *([Muon(matrices, dtype, muon)] if muon else [])]
         self.lr, self.scale = others[0].new_zeros(()), others[0].new_zeros(())
         for part in self.parts:
             for group in part.param_groups:

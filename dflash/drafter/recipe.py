@@ -2,11 +2,21 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from dflash.config import Config
+from dflash.drafter.optimizer import QUICK_MUON, USUAL_MUON, MuonSettings
 
 WARM_UP = 0.04
-GROWTH = ((0.5, 4), (0.85, 8))  # the block size up to each share of the steps
+# Up to each share of the steps, the block size. Later slots cannot be learned before earlier ones.
+GROWTH = ((0.7, 4), (0.92, 8))
+
+
+class Shape(NamedTuple):
+    """Of the rows of a step."""
+
+    block_size: int
+    shortlist: bool = False  # whether the loss is over a part of the vocabulary
 
 
 @dataclass(frozen=True)
@@ -25,26 +35,24 @@ class Recipe:
         )
 
     @property
-    def muon(self) -> bool:
-        return self.name != "paper"
+    def muon(self) -> MuonSettings | None:
+        """With Muon comes D-PACE; without, AdamW and the paper's weights."""
+        return {"fast": QUICK_MUON, "muon": USUAL_MUON}.get(self.name)
 
     @property
     def scales_context(self) -> bool:
         return self.name == "fast"
 
     @property
-    def growth(self) -> list[tuple[float, int]]:
-        """Short blocks first: later slots cannot be learned before earlier ones are."""
-        grows = self.name == "fast" and not self.warm
-        return [(share, size) for share, size in GROWTH if grows and size < self.block_size]
+    def grows(self) -> bool:
+        return self.name == "fast" and not self.warm
 
     @property
-    def block_sizes(self) -> list[int]:
-        return [*(size for _, size in self.growth), self.block_size]
+    def shapes(self) -> list[Shape]:
+        return list(dict.fromkeys(shape for _, shape in self._phases()))
 
-    def block_size_at(self, step: int) -> int:
-        early = (size for share, size in self.growth if step <= share * self.steps)
-        return next(early, self.block_size)
+    def shape_at(self, step: int) -> Shape:
+        return next(shape for share, shape in self._phases() if step <= share * self.steps)
 
     def lr_at(self, step: int) -> float:
         warm = math.ceil(WARM_UP * self.steps)
@@ -54,3 +62,7 @@ class Recipe:
             return self.peak_lr * min(1.0, 2 * (self.steps + 1 - step) / self.steps)
         progress = (step - warm) / (self.steps + 1 - warm)
         return self.peak_lr * (1 + math.cos(math.pi * progress)) / 2
+
+    def _phases(self) -> list[tuple[float, Shape]]:
+        early = [(share, Shape(min(size, self.block_size), True)) for share, size in GROWTH]
+        return [*(early if self.grows else []), (1.0, Shape(self.block_size))]

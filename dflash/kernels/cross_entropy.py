@@ -47,6 +47,17 @@ def _odds(
     tl.store(SHARE + slot, tl.exp(base - top) / whole)  # the probability at odds of 1
 
 
+@triton.jit
+def _gradient(
+    MIXED: tl.tensor, HEAD: tl.tensor, LABELS: tl.tensor, WRONG: tl.tensor, RIGHT: tl.tensor,
+    OUT: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    slot, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    wrong = tl.load(MIXED + slot * WIDTH + column, column < WIDTH) * tl.load(WRONG + slot)
+    right = tl.load(HEAD + tl.load(LABELS + slot) * WIDTH + column, column < WIDTH)
+    tl.store(OUT + slot * WIDTH + column, wrong + right * tl.load(RIGHT + slot), column < WIDTH)
+
+
 class Head:
     """The frozen output head, as the loss uses it."""
 
@@ -107,7 +118,8 @@ class FusedCrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, weights: Tensor) -> tuple[Tensor | None, ...]:
         mixed, head, labels, losses, shares = ctx.saved_tensors
-        wrong, right = (
-            (weights * factor)[:, None].to(mixed.dtype) for factor in (shares, torch.expm1(-losses))
-        )
-        return head[labels].mul_(right).addcmul_(mixed, wrong), *[None] * 4
+        out, width = torch.empty_like(mixed), mixed.shape[1]
+        factors = weights * shares, weights * torch.expm1(-losses)
+        block = triton.next_power_of_2(width)
+        _gradient[(len(out),)](mixed, head, labels, *factors, out, width, block)
+        return out, *[None] * 4

@@ -11,7 +11,10 @@ from dflash.data.shards import Document
 from dflash.data.states import decode
 from dflash.drafter.blocks import Blocks, Text
 from dflash.drafter.cost import row_flops
+from dflash.drafter.recipe import Shape
 from dflash.specs.drafter import DrafterSpec, state_bytes
+
+SHORTLIST_SHARE = 1 / 8  # of the vocabulary, if that has room for a row of distinct tokens
 
 
 @dataclass(frozen=True)
@@ -33,36 +36,39 @@ class Batcher:
     dtype: torch.dtype
     fp8_shards: bool = False
 
-    def batch(self, documents: Sequence[Document], block_size: int, seed: Sequence[int]) -> Batch:
+    def batch(self, documents: Sequence[Document], shape: Shape, seed: Sequence[int]) -> Batch:
         text = Text.of(documents, self.row_tokens)
         taps = len(self.spec.target_layer_ids)
         width = state_bytes(taps, self.spec.hidden_size, self.dtype.itemsize, self.fp8_shards)
-        shape = self.row_tokens, width
-        staged = torch.empty(shape, dtype=torch.uint8, pin_memory=self.device.type == "cuda")
+        pinned = self.device.type == "cuda"
+        staged = torch.empty(self.row_tokens, width, dtype=torch.uint8, pin_memory=pinned)
         if documents:
             parts = [document.states for document in documents if document.states is not None]
             np.concatenate(parts, out=staged.numpy()[: text.length])
         staged.numpy()[text.length :] = 0
         stored = staged.to(self.device, non_blocking=True)
         states = decode(stored, taps, self.fp8_shards, self.dtype)
-        anchors = text.draw_anchors(self.row_slots // block_size, seed)
-        return self.anchored(text, states, anchors, block_size)
+        anchors = text.draw_anchors(self.row_slots // shape.block_size, seed)
+        return self.anchored(text, states, anchors, shape)
 
-    def blocks(self, text: Text, anchors: np.ndarray, block_size: int) -> Blocks:
-        mask = self.spec.mask_token_id
-        return Blocks.at(anchors, text, block_size, self.row_slots, mask, self.device)
+    def blocks(self, text: Text, anchors: np.ndarray, shape: Shape) -> Blocks:
+        mask, vocabulary = self.spec.mask_token_id, self.spec.vocab_size
+        size = max(self.row_tokens, int(vocabulary * SHORTLIST_SHARE) // 128 * 128)
+        listed = text.shortlist(size, vocabulary) if shape.shortlist and size < vocabulary else ()
+        return Blocks.at(anchors, text, shape.block_size, self.row_slots, mask, self.device, listed)
 
-    def random(self, block_size: int, length: int, prompt: int) -> Batch:
+    def random(self, shape: Shape, length: int, prompt: int) -> Batch:
         """A row of random documents of `length` tokens, for warming up and for benchmarks."""
         tokens = np.random.default_rng(0).integers(self.spec.vocab_size, size=self.row_tokens)
         parts = [tokens[start : start + length] for start in range(0, self.row_tokens, length)]
         documents = [Document(part, np.arange(len(part)) >= prompt) for part in parts]
-        text = Text.of(documents, self.row_tokens)
-        shape = self.row_tokens, self.spec.context_width
-        states = torch.randn(shape, device=self.device, dtype=self.dtype)
-        anchors = text.draw_anchors(self.row_slots // block_size, (0,))
-        return self.anchored(text, states, anchors, block_size)
+        text, width = Text.of(documents, self.row_tokens), self.spec.context_width
+        states = torch.randn(self.row_tokens, width, device=self.device, dtype=self.dtype)
+        anchors = text.draw_anchors(self.row_slots // shape.block_size, (0,))
+        return self.anchored(text, states, anchors, shape)
 
-    def anchored(self, text: Text, states: Tensor, anchors: np.ndarray, block_size: int) -> Batch:
-        flops = row_flops(self.spec, text.length, text.positions[anchors], block_size)
-        return Batch(text, states[None], self.blocks(text, anchors, block_size), flops)
+    def anchored(self, text: Text, states: Tensor, anchors: np.ndarray, shape: Shape) -> Batch:
+        blocks = self.blocks(text, anchors, shape)
+        vocabulary = len(blocks.shortlist) or self.spec.vocab_size
+        flops = row_flops(self.spec, text.length, text.positions[anchors], blocks.size, vocabulary)
+        return Batch(text, states[None], blocks, flops)

@@ -58,9 +58,9 @@ class Feed:
 
     def _batch(self, documents: list[Document], row: Row) -> Batch:
         if self.stream is None:
-            return self.batcher.batch(documents, row.block_size, row.seed)
+            return self.batcher.batch(documents, row.shape, row.seed)
         with torch.cuda.stream(self.stream):
-            batch = self.batcher.batch(documents, row.block_size, row.seed)
+            batch = self.batcher.batch(documents, row.shape, row.seed)
         self.stream.synchronize()
         for tensor in (batch.states, *vars(batch.blocks).values()):
             tensor.record_stream(torch.cuda.default_stream())

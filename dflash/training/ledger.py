@@ -75,7 +75,7 @@ class Ledger:
             "loss": outcome.loss,
             "gradient_norm": outcome.gradient_norm,
             "lr": recipe.lr_at(progress.step),
-            "block_size": recipe.block_size_at(progress.step),
+            "block_size": recipe.shape_at(progress.step).block_size,
             "seconds": progress.seconds,
             "tokens_per_s": tokens / seconds,
             "slow": self.pace.is_slow(),

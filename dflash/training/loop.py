@@ -70,7 +70,7 @@ class Run:
         start, rows, recipe = time.perf_counter(), self.settings.rows_per_step, self.plan.recipe
         share = self.feed.share(rows)
         # A rank without a row of its own brings an empty one, since all must take every step.
-        empty = [] if share else [self.batcher.batch([], recipe.block_size_at(step), (0,))]
+        empty = [] if share else [self.batcher.batch([], recipe.shape_at(step), (0,))]
         for count, batch in enumerate(empty or self.feed.take(rows), 1):
             with self.rank.with_peers(count >= share):
                 self.trainer.accumulate(batch, last=count >= share)

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from dflash.drafter.recipe import Shape
 from dflash.training.batches import Batch, Batcher
 from dflash.training.step import Trainer
 
@@ -31,7 +32,7 @@ def acceptance_length(trainer: Trainer, batches: Iterable[Batch], batcher: Batch
         anchors, accepted = batch.text.anchors(), []
         for first in range(0, len(anchors), batcher.row_slots // size):
             part = anchors[first : first + batcher.row_slots // size]
-            blocks = batcher.blocks(batch.text, part, size)
+            blocks = batcher.blocks(batch.text, part, Shape(size))
             right = (trainer.predict(batch.states, blocks) == blocks.labels) & blocks.valid
             accepted += right.cumprod(1).sum(1)[: len(part)].tolist()
         totals += len(anchors), count_checks(anchors.tolist(), accepted)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dflash.config import Config
-from dflash.drafter.recipe import Recipe
+from dflash.drafter.recipe import Recipe, Shape
 from dflash.runtime.topology import Layout
 
 CALIBRATION_TOKENS = 16384
@@ -21,7 +21,7 @@ OPEN_ROWS = 16  # more pack tighter, and disturb the shuffle more
 @dataclass(frozen=True)
 class Row:
     documents: tuple[int, ...]
-    block_size: int
+    shape: Shape
     seed: tuple[int, ...]  # of its anchors
 
 
@@ -47,8 +47,8 @@ class Plan:
         size = self.config.train.rows_per_step
         stream = itertools.islice(self._epochs(), done * size, None)
         for step in range(done + 1, self.config.train.steps + 1):
-            block_size = self.recipe.block_size_at(step)
-            yield [Row(next(stream), block_size, (self.config.seed, step, i)) for i in range(size)]
+            shape = self.recipe.shape_at(step)
+            yield [Row(next(stream), shape, (self.config.seed, step, i)) for i in range(size)]
             if self.validates(step):
                 yield self.validation
 
@@ -59,7 +59,8 @@ class Plan:
 
     def _fixed(self, documents: np.ndarray, rows: int) -> list[Row]:
         packed = pack(documents.tolist(), self.lengths, self.config.train.row_tokens)
-        return [Row(row, self.recipe.block_size, (0,)) for row in itertools.islice(packed, rows)]
+        shape = Shape(self.recipe.block_size)
+        return [Row(row, shape, (0,)) for row in itertools.islice(packed, rows)]
 
 
 def pack(documents: Iterable[int], lengths: np.ndarray, size: int) -> Iterator[tuple[int, ...]]:

@@ -7,17 +7,26 @@ read and write fixed places, so rows are copied into theirs, and gradients stay 
 from collections.abc import Callable, Iterable
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from dflash.drafter.blocks import Blocks
+from dflash.drafter.cost import row_flops
 from dflash.system import graphs
-from dflash.training.batches import Batch
+from dflash.training.batches import Batch, Batcher
 from dflash.training.step import Trainer
 
 MOST_FLOPS = 20e12  # in a row: about 50 ms on an H100, which is enough to hide the launches
 
 Replay = Callable[[], None]
+
+
+def gains_by_replay(batcher: Batcher) -> bool:
+    spec = batcher.spec
+    contexts = np.zeros(batcher.row_slots // spec.block_size)
+    flops = row_flops(spec, batcher.row_tokens, contexts, spec.block_size, spec.vocab_size)
+    return batcher.device.type == "cuda" and flops < MOST_FLOPS
 
 
 class ReplayingTrainer(Trainer):

@@ -1,10 +1,9 @@
 """Building the trainer, alike in warmup and in every drafter rank, so that their graphs match."""
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
-from dflash.drafter.cost import row_flops
+from dflash.drafter.initial import give_head_start
 from dflash.drafter.model import Drafter
 from dflash.drafter.recipe import Recipe
 from dflash.drafter.serving import load_drafter
@@ -12,7 +11,7 @@ from dflash.experiment import Experiment
 from dflash.specs.drafter import DrafterSpec
 from dflash.target.tables import load_tables
 from dflash.training.batches import Batcher
-from dflash.training.replay import MOST_FLOPS, ReplayingTrainer
+from dflash.training.replay import ReplayingTrainer, gains_by_replay
 from dflash.training.step import Trainer
 
 
@@ -21,6 +20,7 @@ def build(
 ) -> tuple[Trainer, Batcher]:
     config, dtype = experiment.config, getattr(torch, experiment.dtype)
     tables = load_tables(experiment.target_folder, experiment.target_shape.tied_head, device, dtype)
+    train, recipe = config.train, Recipe.of(config)
     torch.manual_seed(config.seed)
     with device:
         drafter = Drafter(spec)
@@ -28,17 +28,15 @@ def build(
         drafter.load_state_dict(
             load_drafter(experiment.start.folder, device, torch.float32).state_dict()
         )
-    train = config.train
+    elif recipe.grows:
+        give_head_start(drafter, tables.head)
     for layer in drafter.layers:
         layer.recomputes = train.recompute
     batcher = Batcher(spec, train.row_tokens, train.row_slots, device, dtype, config.capture.fp8)
-    recipe = Recipe.of(config)
     parts = drafter, tables, recipe.muon, experiment.compiles, train.fp8
-    contexts = np.zeros(train.row_slots // spec.block_size)
-    small = row_flops(spec, train.row_tokens, contexts, spec.block_size) < MOST_FLOPS
     # Neither the exchange between ranks nor recomputing can be recorded.
-    if device.type != "cuda" or not small or dist.is_initialized() or train.recompute:
+    if dist.is_initialized() or train.recompute or not gains_by_replay(batcher):
         return Trainer(*parts), batcher
     trainer = ReplayingTrainer(*parts)
-    trainer.record(batcher.batch([], size, (0,)) for size in recipe.block_sizes)
+    trainer.record(batcher.batch([], shape, (0,)) for shape in recipe.shapes)
     return trainer, batcher

@@ -15,7 +15,7 @@ from dflash.drafter.attention import narrow
 from dflash.drafter.blocks import Blocks
 from dflash.drafter.dflash2 import Candidates
 from dflash.drafter.model import Drafter
-from dflash.drafter.optimizer import Optimizer
+from dflash.drafter.optimizer import MuonSettings, Optimizer
 from dflash.drafter.parts import Attend
 from dflash.specs.drafter import Reach
 from dflash.target.tables import Tables
@@ -40,7 +40,12 @@ class Outcome:
 
 class Trainer:
     def __init__(
-        self, drafter: Drafter, tables: Tables, muon: bool, compiled: bool, fp8: bool = False
+        self,
+        drafter: Drafter,
+        tables: Tables,
+        muon: MuonSettings | None,
+        compiled: bool,
+        fp8: bool = False,
     ) -> None:
         """With `muon` comes D-PACE; without, AdamW and the paper's weights."""
         self.drafter, self.tables = drafter, tables
@@ -127,10 +132,15 @@ class Trainer:
         multiplier, found = self.drafter.spec.output_multiplier, []
         observe = (lambda logits: found.append(selector.candidates(logits))) if selector else None
         scaled = hidden if multiplier == 1 else hidden * multiplier
-        losses = self.kernels.cross_entropy(scaled.flatten(0, 1), labels.flatten(), observe)
+        listed = blocks.shortlist if len(blocks.shortlist) else None
+        places = labels if listed is None else torch.searchsorted(listed, labels)
+        losses = self.kernels.cross_entropy(scaled.flatten(0, 1), places.flatten(), listed, observe)
         losses = losses.view_as(labels)
         weights = self.weigh(losses, blocks.valid)
         if selector:
-            columns = (torch.cat(c).unflatten(0, labels.shape) for c in zip(*found, strict=True))
-            losses = losses + selector.losses(hidden, Candidates(*columns), blocks.anchors, labels)
+            top, tokens = (
+                torch.cat(c).unflatten(0, labels.shape) for c in zip(*found, strict=True)
+            )
+            candidates = Candidates(top, tokens if listed is None else listed[tokens])
+            losses = losses + selector.losses(hidden, candidates, blocks.anchors, labels)
         return losses, weights

@@ -18,18 +18,21 @@ from dflash.system.device import is_hopper
 @dataclass(frozen=True)
 class Kernels:
     attention: Callable[[Tensor, int], Attend]  # for a row's `sight`, and its number of keys
-    cross_entropy: Callable[[Tensor, Tensor, Observer], Tensor]  # of hidden states and labels
+    # Of hidden states and labels. With a shortlist, the labels are places in it.
+    cross_entropy: Callable[[Tensor, Tensor, Tensor | None, Observer], Tensor]
     adam: Callable[[list[Tensor]], torch.optim.Optimizer]
 
 
 def choose_kernels(drafter: Drafter, head: Tensor, fp8: bool) -> Kernels:
-    chunk, cap = chunk_size(head), drafter.spec.final_logit_softcapping
+    cap = drafter.spec.final_logit_softcapping
 
-    def plain(x: Tensor, y: Tensor, observe: Observer) -> Tensor:
-        return CrossEntropy.apply(x, head, y, chunk, observe, cap)
+    def plain(x: Tensor, y: Tensor, listed: Tensor | None, observe: Observer) -> Tensor:
+        rows = head if listed is None else head[listed]
+        return CrossEntropy.apply(x, rows, y, chunk_size(rows), observe, cap)
 
-    def fused(x: Tensor, y: Tensor, observe: Observer) -> Tensor:
-        return FusedCrossEntropy.apply(x, fused_head, y, chunk, observe)
+    def fused(x: Tensor, y: Tensor, listed: Tensor | None, observe: Observer) -> Tensor:
+        rows = whole_head if listed is None else Head(head[listed])  # too small to gain by FP8
+        return FusedCrossEntropy.apply(x, rows, y, chunk_size(rows.weight), observe)
 
     if not head.is_cuda:
         return Kernels(DenseAttention, plain, Adam)
@@ -41,7 +44,7 @@ def choose_kernels(drafter: Drafter, head: Tensor, fp8: bool) -> Kernels:
         for module in layer.modules():
             if isinstance(module, Linear):
                 module.fp8 = fp8
-    fused_head = Fp8Head(head) if fp8 else Head(head)
+    whole_head = Fp8Head(head) if fp8 else Head(head)
     # Our kernel's tiles are chosen for these shapes, on Hopper. Flex attention takes any.
     tuned = drafter.spec.head_dim in (64, 128) and head.dtype == torch.bfloat16 and is_hopper()
     return Kernels(RangeAttention if tuned else SparseAttention, plain if cap else fused, adam.Adam)

@@ -15,13 +15,15 @@ import json
 import statistics
 import subprocess
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import seaborn as sns
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from dflash.config import RECIPE_RATES
 from dflash.data.template import Template
@@ -33,16 +35,16 @@ from dflash.training.metrics import read_metrics
 TASK, HOME = Path(__file__).with_name("standard-task.yaml"), Path("results/standard-task")
 TESTS, LONGEST_PROMPT, TRAINING_PROMPTS = ("gsm8k_test", "humaneval", "mt_bench"), 128, 4096
 BASELINES = ("paper", "muon")
-TUNING_SHARE = 1 / 5  # of a baseline's longest run
+TUNING_SHARE = 1 / 5  # of a baseline's steps
 ARMS: dict[str, tuple[list[int], dict[str, Any]]] = {  # lengths of run, and settings
-    "paper": ([700, 7000], {"train": {"recipe": "paper"}}),
-    "muon": ([700, 3500], {"train": {"recipe": "muon"}}),
+    "paper": ([7000], {"train": {"recipe": "paper"}}),
+    "muon": ([3500], {"train": {"recipe": "muon"}}),
     "fast": ([200, 400, 800, 1600], {}),
-    "fast-dflash2": ([1600], {"drafter": {"architecture": "dflash2"}}),
+    "fast-dflash2": ([800], {"drafter": {"architecture": "dflash2"}}),
     "fast-fp8-training": ([1600], {"train": {"fp8": True}}),
-    "fast-fp8-shards": ([1600], {"capture": {"fp8": True}}),
+    "fast-fp8-shards": ([800], {"capture": {"fp8": True}}),
 }
-TIMED_ARMS, TIMED_PROMPTS = ("fast", "fast-dflash2"), 4
+TIMED, TIMED_PROMPTS = [("fast", 800), ("fast-dflash2", 800)], 4  # with the first seed
 
 
 @dataclass(frozen=True)
@@ -121,25 +123,44 @@ def best_rate(recipe: str, steps: int, overlays: list[Path]) -> float:
 
 
 def plan(rates: dict[str, float], seeds: int, scale: float) -> list[Run]:
-    runs = []
-    for arm, (lengths, _) in ARMS.items():
-        for steps in sorted({max(1, round(length * scale)) for length in lengths}):
-            runs += [Run(arm, steps, rates.get(arm, "auto"), seed) for seed in range(seeds)]
-        if arm in TIMED_ARMS:
-            runs[-1] = replace(runs[-1], timed_prompts=TIMED_PROMPTS)
-    return runs
+    return [
+        Run(
+            arm,
+            max(1, round(steps * scale)),
+            rates.get(arm, "auto"),
+            seed,
+            TIMED_PROMPTS if seed == 0 and (arm, steps) in TIMED else 0,
+        )
+        for arm, (lengths, _) in ARMS.items()
+        for steps in lengths
+        for seed in range(seeds)
+    ]
+
+
+def seconds_to_reach(score: float, curve: pd.DataFrame) -> float:
+    """Between two of a recipe's runs, on a log scale of time. NaN beyond them."""
+    logs = np.log(curve["seconds"])
+    return float(np.exp(np.interp(score, curve["acceptance length"], logs, np.nan, np.nan)))
 
 
 def show(table: pd.DataFrame) -> None:
     table.to_csv(HOME / "recipes.csv", index=False, float_format="%.4g")
     means = table.drop(columns=["seed", "lr"]).groupby(["arm", "steps"], sort=False).mean()
     print(means.round(2).to_string())
-    plotted = means.reset_index().query("~arm.str.contains('fp8')")
     sns.set_theme(style="whitegrid", palette="colorblind")
     figure = Figure(figsize=(6, 4), layout="constrained")
     axes = figure.subplots()
+    plotted = means.reset_index().query("~arm.str.contains('fp8')")
     sns.lineplot(plotted, x="seconds", y="acceptance length", hue="arm", marker="o", ax=axes)
+    for arm in BASELINES:
+        seconds, score = means.loc[arm, ["seconds", "acceptance length"]].iloc[0]
+        ours = seconds_to_reach(score, means.loc["fast"])
+        print(
+            f"fast reaches {arm}'s {score:.2f} in {ours:.1f} s, {seconds / ours:.1f} times sooner"
+        )
+        axes.plot([ours, seconds], [score, score], ":", color="grey", zorder=1)
     axes.set(xscale="log", xlabel="GPU seconds in training steps")
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.xaxis.set_major_formatter("{x:g}")
     figure.savefig(HOME / "recipes.svg", metadata={"Date": None})
 

@@ -14,6 +14,7 @@ import torch
 import workload
 from workload import DEVICE, GPU, SPEC
 
+from dflash.drafter.initial import give_head_start
 from dflash.drafter.model import Drafter
 from dflash.drafter.recipe import Recipe, Shape
 from dflash.specs.drafter import DrafterSpec
@@ -30,7 +31,10 @@ def build(spec: DrafterSpec, recipe: Recipe, fp8: bool) -> Trainer:
     with DEVICE:
         shape = spec.vocab_size, spec.hidden_size
         tables = Tables(*(torch.randn(shape, dtype=torch.bfloat16).mul_(0.02) for _ in range(2)))
-        return Trainer(Drafter(spec), tables, recipe.muon, compiled=GPU, fp8=fp8)
+        drafter = Drafter(spec)
+    if recipe.grows:
+        give_head_start(drafter, tables.head)
+    return Trainer(drafter, tables, recipe.muon, compiled=GPU, fp8=fp8)
 
 
 def standard_row(shape: Shape, context: int | None = None) -> Batch:
@@ -42,7 +46,8 @@ def standard_row(shape: Shape, context: int | None = None) -> Batch:
         return batch
     rng = np.random.default_rng(0)
     by_sequence = np.split(batch.text.anchors(), workload.SEQUENCES)
-    anchors = np.concatenate([rng.choice(part, workload.ANCHORS, False) for part in by_sequence])
+    count = workload.ANCHORS * workload.BLOCK // shape.block_size
+    anchors = np.concatenate([rng.choice(part, count, False) for part in by_sequence])
     return batcher.anchored(batch.text, batch.states[0], np.sort(anchors), shape)
 
 
@@ -70,8 +75,12 @@ def measure(trainer: Trainer, batch: Batch, rows: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Time a training step on the standard workload.")
     parser.add_argument("--precision", choices=["bf16", "fp8"], default="bf16")
-    parser.add_argument("--recipe", choices=["paper", "fast"], default="paper")
-    parser.add_argument("--shortlist", action="store_true", help="as in most of fast's steps")
+    parser.add_argument(
+        "--recipe",
+        choices=["paper", "fast"],
+        default="paper",
+        help="fast: its first, lightest rows",
+    )
     parser.add_argument("--rows", type=int, default=1, help="rows in a step")
     parser.add_argument("--context", type=int, help="one sequence of this many tokens")
     parser.add_argument("--cache", type=Path, help="keep compiled code here between runs")
@@ -81,7 +90,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as cold:
         compiling.use_cache(options.cache or Path(cold))
         recipe = Recipe(options.recipe, steps=1, peak_lr=LR, block_size=workload.BLOCK)
-        row = standard_row(Shape(workload.BLOCK, options.shortlist), options.context)
+        row = standard_row(recipe.shapes[0], options.context)
         measure(build(SPEC, recipe, options.precision == "fp8"), row, options.rows)
 
 

@@ -24,11 +24,11 @@ def export(experiment: Experiment) -> dict[str, Any]:
         )
     remove_partials(experiment.drafter)
     spec = DrafterSpec(**checkpoint.progress["spec"])
-    save_drafter(experiment.drafter, spec, checkpoint.weights, experiment.dtype)
+    parameters = save_drafter(experiment.drafter, spec, checkpoint.weights, experiment.dtype)
     write_text(experiment.drafter / "README.md", model_card(experiment, spec))
     experiment.link_metrics()
     return {
-        "parameters": sum(w.numel() for w in checkpoint.weights.values()) - spec.context_width,
+        "parameters": parameters,
         # For `dflash-workflow generate`, whatever becomes of the config.
         "target": experiment.config.target.model_dump() | {"revision": experiment.revision},
     }

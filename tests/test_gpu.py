@@ -8,6 +8,7 @@ import torch
 from dflash.decoding.engine import Engine
 from dflash.decoding.proposer import Proposer
 from dflash.decoding.requests import Request
+from dflash.drafter.initial import give_head_start
 from dflash.drafter.optimizer import QUICK_MUON
 from dflash.drafter.recipe import Shape
 from dflash.system.device import open_device
@@ -48,7 +49,9 @@ def test_replayed_steps_equal_launched_ones_across_a_resume(muon, caplog):
     batcher, shapes = tiny.batcher(256, 128, device=device), [Shape(4, True), Shape(8)]
 
     def build(kind):
-        trainer = kind(tiny.drafter().to(device), tiny.tables(device=device), muon, compiled=True)
+        drafter, tables = tiny.drafter().to(device), tiny.tables(device=device)
+        give_head_start(drafter, tables.head)
+        trainer = kind(drafter, tables, muon, compiled=True)
         if kind is ReplayingTrainer:
             trainer.record(batcher.batch([], shape, (0,)) for shape in shapes)
         return trainer

@@ -13,9 +13,11 @@ import torch
 import torch.nn.functional as F
 
 from dflash.drafter.attention import DenseAttention
+from dflash.drafter.initial import give_head_start
 from dflash.drafter.model import Drafter
 from dflash.drafter.optimizer import QUICK_MUON
 from dflash.drafter.recipe import Shape
+from dflash.drafter.serving import load_drafter, save_drafter
 from dflash.errors import UserError
 from dflash.system import compiling
 from dflash.training import checkpoints, measure
@@ -138,6 +140,36 @@ def test_a_shortlist_equals_a_head_that_rules_out_all_other_tokens(kind):
     tables.head[others] = -100.0
     expected = Trainer(drafter, tables, None, False)._losses(hidden, whole.blocks)
     torch.testing.assert_close(losses, expected)
+
+
+def test_the_probe_is_taught_the_state_before_each_label_and_is_not_exported(tmp_path):
+    drafter, tables, batch = tiny.drafter(), tiny.tables(), row(0)
+    give_head_start(drafter, tables.head)
+    drafter.context_scale.uniform_(0.5, 2)
+    trainer, blocks = Trainer(drafter, tables, None, False), batch.blocks
+    hidden = trainer._hidden(drafter, batch.states, blocks).detach()
+    weight, total = drafter.probe.weight.detach().requires_grad_(), 0
+    for block, slot in blocks.valid.nonzero().tolist():
+        place = blocks.sight[1, 8 * block] + slot
+        assert batch.text.tokens[place + 1] == blocks.labels[block, slot]
+        state = (batch.states[0, place] * drafter.context_scale)[:64]
+        error = weight @ hidden[block, slot] - state / state.square().mean().sqrt()
+        total = total + 6 * error.square().mean() * np.exp(-slot / 4)
+    total.backward()
+    trainer.accumulate(batch)
+    torch.testing.assert_close(drafter.probe.weight.grad, weight.grad)
+    count = save_drafter(tmp_path, drafter.spec, drafter.state_dict(), "float32")
+    assert count == sum(
+        w.numel() for w in load_drafter(tmp_path, tiny.CPU, torch.float32).parameters()
+    )
+
+
+def test_a_new_drafters_logits_spread_alike_whatever_the_heads_size():
+    for size in (0.1, 10):
+        drafter, head = Drafter(tiny.spec()), tiny.tables().head * size + 3
+        give_head_start(drafter, head)
+        logits = drafter.norm(torch.randn(200, 64)) @ head.T
+        assert logits.std(1).mean().item() == pytest.approx(1.2, rel=0.05)
 
 
 def test_padding_blocks_and_empty_rows_weigh_nothing():

@@ -55,6 +55,7 @@ class Blocks:
     positions: Tensor  # [row tokens + slots]
     sight: Tensor  # [4, slots] the two ranges of keys that a slot sees: see attention.py
     labels: Tensor  # [blocks, block size - 1] for slots 1 and up
+    chosen_at: Tensor  # [blocks, block size - 1] the place in the row before each label's
     valid: Tensor  # [blocks, block size - 1] false past a reply's end, and in padding blocks
     shortlist: Tensor  # the tokens that the loss chooses among; empty for all
 
@@ -90,6 +91,7 @@ class Blocks:
             np.concatenate([text.positions, text.positions[anchor] + offset]),
             np.stack(sight).astype(np.int32),
             text.tokens[inside],
+            inside - 1,
             np.logical_and.accumulate(valid, 1),
             np.asarray(shortlist, np.int64),
         )

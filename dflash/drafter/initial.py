@@ -1,9 +1,10 @@
-"""Where the fast recipe starts a new drafter, beyond random weights."""
+"""What the fast recipe gives a new drafter, beyond random weights."""
 
 import torch
 from torch import Tensor
 
 from dflash.drafter.model import Drafter
+from dflash.drafter.probe import Probe
 
 LOGIT_SPREAD = 1.2  # the standard deviation of an untrained drafter's logits
 
@@ -17,3 +18,5 @@ def give_head_start(drafter: Drafter, head: Tensor) -> None:
     for tap in drafter.fc.weight.split(width, 1):
         size = tap.std() * width**0.5
         tap.mul_(0.3).diagonal().add_(size)
+    with head.device:
+        drafter.probe = Probe(drafter.spec)

@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from dflash.drafter.dflash2 import Candidates, Convolution, Selector
 from dflash.drafter.loss import soft_cap
 from dflash.drafter.parts import MLP, Attend, Attention, Linear, RMSNorm, rope_frequencies, unsaved
+from dflash.drafter.probe import Probe
 from dflash.specs.drafter import DrafterSpec, Reach
 
 
@@ -77,6 +78,7 @@ class Drafter(nn.Module):
         self.layers = cast(list[Layer], nn.ModuleList(Layer(spec) for _ in range(spec.layers)))
         self.norm = RMSNorm(spec.hidden_size, spec.norm_eps)
         self.candidate_selector = Selector(spec) if spec.dflash2 else None
+        self.probe: Probe | None = None  # a recipe may add it
         # A fixed factor for each channel of the context. The export folds it into fc.
         self.register_buffer("context_scale", torch.ones(spec.context_width))
         self._frequencies = cache(partial(rope_frequencies, spec))

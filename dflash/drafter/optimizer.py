@@ -35,7 +35,7 @@ QUICK_MUON = MuonSettings(
         (3.4907, -2.5177, 0.4823),
         (2.5261, -1.8080, 0.4088),
     ],
-    {"q_proj": 2.0, "k_proj": 2.0, "kernel_projection": 0.2},
+    {"q_proj": 2.0, "k_proj": 2.0, "gate_proj": 0.5, "up_proj": 0.5, "kernel_projection": 0.2},
 )
 
 

@@ -17,16 +17,16 @@ from dflash.system.files import atomic, write_json
 TARGETS_OWN = ("embed_tokens.weight", "lm_head.weight")  # which some exports repeat
 
 
-def save_drafter(
-    folder: Path, spec: DrafterSpec, weights: Mapping[str, Tensor], dtype: str
-) -> None:
-    folded = dict(weights)
+def save_drafter(folder: Path, spec: DrafterSpec, weights: Mapping[str, Tensor], dtype: str) -> int:
+    """Give the number of parameters written."""
+    folded = {name: weight for name, weight in weights.items() if not name.startswith("probe.")}
     folded["fc.weight"] = folded["fc.weight"] * folded.pop("context_scale")
     tensors = {name: weight.to(getattr(torch, dtype)) for name, weight in folded.items()}
     write_json(folder / "config.json", serving_config(spec, dtype))
     with atomic(folder / "model.safetensors") as partial:
         save_file(tensors, partial, {"format": "pt"})
         partial.chmod((folder / "config.json").stat().st_mode)  # a server may be another user
+    return sum(tensor.numel() for tensor in tensors.values())
 
 
 def load_drafter(folder: Path, device: torch.device, dtype: torch.dtype) -> Drafter:

@@ -93,7 +93,8 @@ class Run:
     def _resume(self) -> Progress | None:
         if not (checkpoint := checkpoints.latest(self.folder)):
             return None
-        self.trainer.drafter.load_state_dict(checkpoint.weights)
+        drafter = self.trainer.drafter
+        drafter.load_state_dict(drafter.state_dict() | checkpoint.weights)  # it may lack the probe
         self.trainer.optimizer.load(checkpoint.moments)
         return Progress(**checkpoint.progress)
 

@@ -104,10 +104,13 @@ class Trainer:
         return torch.cat(drafts)
 
     def _add_gradient(self, states: Tensor, blocks: Blocks) -> None:
-        losses, weights = self._losses(self._hidden(self.model, states, blocks), blocks)
-        total = (losses * weights).sum()
-        total.backward()
-        self._sums += torch.stack([total.detach(), weights.sum()])
+        hidden = self._hidden(self.model, states, blocks)
+        losses, weights = self._losses(hidden, blocks)
+        self._sums += torch.stack([(losses.detach() * weights).sum(), weights.sum()])
+        if probe := self.drafter.probe:
+            scale = self.drafter.context_scale
+            losses = losses + probe.losses(hidden, states[0], scale, blocks.chosen_at)
+        (losses * weights).sum().backward()
 
     def _apply(self) -> None:
         self.optimizer.step()

@@ -1,8 +1,8 @@
 """Time the generate stage's engine beside batched transformers `generate`, on the same prompts.
 
-Both answer greedily in bf16, prefill included, and tokens after a stop do not count. transformers
-is timed on one batch of each size: the prompts nearest the median length, so few need padding.
-Prints one line of JSON.
+Both answer greedily in the device's fastest dtype, prefill included, and tokens after a stop do not
+count. transformers is timed on one batch of each size: the prompts nearest the median length, so
+few need padding. Prints one line of JSON.
 
     python benchmarks/generate.py PROMPTS.jsonl --batches 64 128 256 [--count 512]
 """
@@ -22,6 +22,7 @@ from dflash.decoding.engine import Engine
 from dflash.decoding.requests import Request
 from dflash.reading.reader import Tally, read_conversations
 from dflash.specs.models import model_folder
+from dflash.system.machine import fastest_dtype
 from dflash.target.model import Target
 
 
@@ -62,7 +63,8 @@ def main() -> None:
     template = Template(folder, thinking=False)
     asked = read_conversations(options.prompts, lambda c: c.before(c.reply_places()[0]), Tally())
     prompts = [template.prompt(question) for question in itertools.islice(asked, options.count)]
-    model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    dtype = fastest_dtype(workload.GPU)
+    model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype))
     model.to(DEVICE)
     transformers_rate(model, template, prompts[:4], 4)  # the first call is slow
     ordered, theirs = sorted(prompts, key=len), {}
@@ -73,6 +75,7 @@ def main() -> None:
         )
     ours = our_rate(model, template, prompts, new)
     workload.show(
+        dtype=dtype,
         tokens_per_s=round(ours),
         transformers_tokens_per_s=theirs,
         ratio=round(ours / max(theirs.values()), 2),

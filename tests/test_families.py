@@ -103,6 +103,14 @@ def test_a_family(family, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_a_family_with_repacked_fp32_weights(family, monkeypatch):
+    monkeypatch.setattr("dflash.target.repacking.LEAST_FP32", 0)
+    model, asked = tiny.language_model(family), requests(2, new=5)
+    expected = generated(model, asked)
+    assert [reply.tokens for reply in Engine(Target(model), [5]).decode(asked)] == expected
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_a_family_in_bf16_is_near_fp32(family):
     documents = tiny.documents([9, 70])
     exact, rounded = (

@@ -1,6 +1,6 @@
-"""Frozen bf16 weights in oneDNN's own layout, for the CPU.
+"""Frozen weights in oneDNN's own layout, for the CPU.
 
-Otherwise every product rearranges its weight first, which is half the time of a decoding step.
+Otherwise every product rearranges its weight first, which in bf16 is half the time of a step.
 """
 
 from collections.abc import Callable
@@ -9,12 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+LEAST_FP32 = 2**18  # elements; with a smaller weight, calling oneDNN costs more than it saves
+
 
 def can_repack(weight: Tensor) -> bool:
-    usable = (
-        weight.is_cpu and weight.dtype == torch.bfloat16 and torch.backends.mkldnn.is_available()
-    )
-    return usable and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    if not (weight.is_cpu and torch.backends.mkldnn.is_available()):
+        return False
+    if weight.dtype == torch.bfloat16:
+        return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return weight.dtype == torch.float32 and weight.numel() >= LEAST_FP32
 
 
 def frozen_linear(weight: Tensor, bias: Tensor | None = None) -> Callable[[Tensor], Tensor]:

@@ -49,6 +49,15 @@ def test_a_sampled_reply_depends_on_its_seed_alone(speculative):
     assert together != [r.tokens for r in plain.decode([replace(r, seed=(99,)) for r in asked])]
 
 
+def test_a_shared_prefix_reaches_the_drafter(speculative):
+    """A request that is answered alone shares nothing."""
+    prompt = max((request.prompt for request in requests(12)), key=len)
+    asked = [Request(prompt[:length], 24) for length in (len(prompt), len(prompt) - 1)]
+    together = speculative.decode(asked)
+    assert together == [speculative.decode([request])[0] for request in asked]
+    assert max(together[0].commits) > 1
+
+
 def test_acceptance_figures():
     looping = Reply([1, 2, 3] * 9, [1, 4])
     scores = scoring.acceptance([looping, Reply(list(range(30)), [2, 1]), Reply([], [])], 4)

@@ -103,6 +103,29 @@ def test_a_family(family, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_a_family_reads_a_shared_prefix_once(family, monkeypatch):
+    monkeypatch.setattr("dflash.decoding.engine.GROUP_ROWS", 3)
+    monkeypatch.setattr("dflash.decoding.engine.token_budget", lambda _: 20)
+    monkeypatch.setattr("dflash.target.cache.SHORT", 16)
+    prefix = list(range(100, 111))  # longer than a window, and one of the prompts is no more
+    asked = [Request(prefix + list(range(n, 2 * n)), 5) for n in (0, 2, 4, 9, 20)]
+    model, read = tiny.language_model(family), []
+    expected, target = generated(model, asked), Target(model)
+    target.decoder.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0]))
+    assert [reply.tokens for reply in Engine(target, [5]).decode(asked)] == expected
+    assert sum(tokens[:, :3].tolist().count(prefix[:3]) for tokens in read) == 1
+
+
+def test_a_prefix_of_long_prompts_gets_their_rope():
+    factors = {"short_factor": [1.0] * 8, "long_factor": [8.0] * 8, "factor": 32.0}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 16}
+    model = tiny.language_model(rope_parameters=rope | factors)
+    asked = [Request([*range(100, 114), *range(n, n + 4)], 8) for n in (10, 20, 30)]
+    expected = generated(model, asked)
+    assert [reply.tokens for reply in Engine(Target(model), [5]).decode(asked)] == expected
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_a_family_with_repacked_fp32_weights(family, monkeypatch):
     monkeypatch.setattr("dflash.target.repacking.LEAST_FP32", 0)
     model, asked = tiny.language_model(family), requests(2, new=5)

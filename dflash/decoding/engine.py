@@ -24,6 +24,7 @@ from dflash.target.padding import pad, token_budget
 
 MAX_ROWS = {"cpu": 256, "cuda": 4096}  # larger batches are no faster
 GROUP_ROWS = 32  # on a CPU, so many rows share a cache that is only as long as they need
+LEAST_PREFIX = 4  # tokens; a shorter one is not worth a pass of its own
 # Finished rows leave the batch when only this share is still going. A GPU must then record anew.
 SHRINK_AT = {"cpu": 0.96, "cuda": 0.8}
 
@@ -91,8 +92,9 @@ class Engine:
     def _decode_batch(self, requests: list[Request]) -> Iterator[tuple[int, Reply]]:
         rows = self._new_rows(requests)
         groups = self._new_groups(rows)
+        prefix = self._read_prefix(rows)
         for part, caches in rows.split(groups):
-            self._prefill(part, caches)
+            self._prefill(part, caches, prefix)
         while True:
             finished = self._finished(rows)
             yield from _replies(rows.take(finished), requests)
@@ -135,24 +137,43 @@ class Engine:
         rows.anchor += count
         target_cache.commit(count)
 
-    def _prefill(self, rows: Rows, caches: Caches) -> None:
-        """Read the prompts, longest first, and commit each one's first token."""
-        first, lengths = 0, (rows.anchor + 1).tolist()
+    def _read_prefix(self, rows: Rows) -> Caches | None:
+        """Read once what all the prompts begin with, such as a system prompt."""
+        if self.device.type == "cuda" or len(rows.index) == 1 or self.target.rope_varies:
+            return None
+        tokens = rows.tokens[:, : rows.anchor.min()]  # each row keeps a token of its own to read
+        length = (tokens == tokens[0]).all(0).cumprod(0).sum(0, keepdim=True)
+        if length < LEAST_PREFIX:
+            return None
+        prefix = Cache(1, int(length)), Cache(1, int(length))
+        self._read(tokens[:1, :length], 0, *(Prefill(cache, 0, length) for cache in prefix))
+        return prefix
+
+    def _prefill(self, rows: Rows, caches: Caches, prefix: Caches | None) -> None:
+        """Read the rest of the prompts, longest first, and commit each one's first token."""
+        start = prefix[0].length if prefix else 0
+        first, lengths = 0, (rows.anchor + 1 - start).tolist()
         while first < len(lengths):
             width = lengths[first]
             part = rows.take(slice(first, first + max(1, token_budget(self.device) // width)))
-            positions = torch.arange(width, device=self.device)[None]
-            hidden, tapped = self.target.forward(
-                part.tokens[:, :width], positions, Prefill(caches[0], first, part.anchor + 1)
+            mixers = (
+                Prefill(cache, first, part.anchor + 1 - start, earlier)
+                for cache, earlier in zip(caches, prefix or (None, None), strict=True)
             )
-            if self.proposer:
-                self.proposer.remember(tapped, positions, Prefill(caches[1], first))
+            hidden = self._read(part.tokens[:, start : start + width], start, *mixers)
             anchor = part.anchor[:, None]
-            last = hidden.take_along_dim(anchor[:, :, None], 1)
+            last = hidden.take_along_dim(anchor[:, :, None] - start, 1)
             part.tokens.scatter_(1, anchor + 1, self._choose(last, part.draws.gather(1, anchor)))
             part.anchor += 1
             first += len(anchor)
             self.on_step(len(anchor))
+
+    def _read(self, tokens: Tensor, start: int, target: Prefill, drafter: Prefill) -> Tensor:
+        positions = torch.arange(start, start + tokens.shape[1], device=self.device)[None]
+        hidden, tapped = self.target.forward(tokens, positions, target)
+        if self.proposer:
+            self.proposer.remember(tapped, positions, drafter)
+        return hidden
 
     def _choose(self, hidden: Tensor, draws: Tensor) -> Tensor:
         logits = self.target.logits(hidden)

@@ -45,6 +45,10 @@ class Cache:
             self.layers[layer] = recurrent.blank(module, self.rows, x)
         return recurrent.State(*(buffer[first : first + len(x)] for buffer in self.layers[layer]))
 
+    def repeated(self, layer: int, rows: int) -> list[Tensor]:
+        """What a cache of one row holds for a layer, seen as so many rows."""
+        return [buffer.expand(rows, *buffer.shape[1:]) for buffer in self.layers[layer]]
+
     def reserve(self, length: int) -> None:
         """Grow to at least this length, in place. A CPU reads all of a cache at every step."""
         if (more := length - self.length) > 0:
@@ -71,22 +75,30 @@ class Prefill:
     cache: Cache | None = None
     first: int = 0
     lengths: Tensor | None = None  # without the padding, which must not reach a recurrent state
+    prefix: Cache | None = None  # one full row, which all the sequences go on from
 
     def __post_init__(self) -> None:
         self._masks = _Masks()
 
-    def store(self, layer: int, k: Tensor, v: Tensor) -> None:
+    def store(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """Gives the keys and values from position 0 on."""
+        if self.prefix:
+            earlier = zip(self.prefix.repeated(layer, len(k)), (k, v), strict=True)
+            k, v = (torch.cat(pair, 2) for pair in earlier)
         if self.cache:
             for buffer, new in zip(self.cache.buffers(layer, k, v), (k, v), strict=True):
                 buffer[self.first : self.first + len(new), :, : new.shape[2]] = new
+        return k, v
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
-        self.store(layer, k, v)
-        mask, length = None, q.shape[2]
+        k, v = self.store(layer, k, v)
+        mask, count, length = None, q.shape[2], k.shape[2]
         if rule.sinks is not None or (q.is_cpu and length <= SHORT):
             return _joined(
-                [self._piece(q, k, v, rule, first) for first in range(0, length, SHORT)], 2
+                [self._piece(q, k, v, rule, first) for first in range(0, count, SHORT)], 2
             )
+        if self.prefix:  # the causal kernel wants a query for every key
+            q = F.pad(q, (0, 0, length - count, 0))
         if rule.window and rule.window < length:
             mask = q.new_ones(length, length, dtype=torch.bool).tril().triu(1 - rule.window)
         if q.is_cuda and (mask is not None or q.shape[3] > 256):
@@ -95,17 +107,22 @@ class Prefill:
         grouped = q.shape[1] != k.shape[1]
         return F.scaled_dot_product_attention(
             q, k, v, mask, is_causal=mask is None, scale=rule.scale, enable_gqa=grouped
-        )
+        )[:, :, -count:]
 
     def _piece(self, q: Tensor, k: Tensor, v: Tensor, rule: Rule, first: int) -> Tensor:
         """A few queries at a time, since all their scores are held."""
-        end = min(first + SHORT, q.shape[2])
-        q, k, v = q[:, :, first:end], k[:, :, :end], v[:, :, :end]
-        positions = torch.arange(first, end, device=q.device)[None]
+        start = k.shape[2] - q.shape[2] + first
+        end = min(start + SHORT, k.shape[2])
+        q, k, v = q[:, :, first : first + SHORT], k[:, :, :end], v[:, :, :end]
+        positions = torch.arange(start, end, device=q.device)[None]
         return _plain_attention(q, k, v, self._masks.get(q, k, positions, rule), rule)
 
     def recur(self, layer: int, module: Any, x: Tensor) -> Tensor:
-        output, advance = recurrent.read(module, x, recurrent.blank(module, len(x), x))
+        if self.prefix:
+            state = recurrent.State(*self.prefix.repeated(layer, len(x)))
+        else:
+            state = recurrent.blank(module, len(x), x)
+        output, advance = recurrent.read(module, x, state)
         if self.cache and self.lengths is not None:
             _overwrite(self.cache.state(layer, module, x, self.first), advance(self.lengths))
         return output

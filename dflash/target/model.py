@@ -35,6 +35,9 @@ class Target:
         repack(self.decoder)
         self.head = frozen_linear(self.tables.head)
         self.taps = list(taps)
+        # Some kinds of RoPE, such as Phi-3's, turn a token by the length of all that is read.
+        ropes = str(getattr(self.config, "rope_parameters", None))
+        self.rope_varies = "longrope" in ropes or "dynamic" in ropes
         self.layers = next(
             module
             for module in self.decoder.children()

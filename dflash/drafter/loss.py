@@ -57,8 +57,8 @@ class CrossEntropy(torch.autograd.Function):
 
 
 def chunk_size(head: Tensor) -> int:
-    """Slots whose logits are held at once: about a GiB on a GPU, and far less on a CPU."""
-    return max(1, 2**30 // (head.itemsize * len(head)) // 2048) * 2048 if head.is_cuda else 512
+    """Slots whose logits are held at once: a GiB or two on a GPU, and far less on a CPU."""
+    return max(2, 2**30 // (head.itemsize * len(head)) // 2048) * 2048 if head.is_cuda else 512
 
 
 def decaying_weights(losses: Tensor, valid: Tensor) -> Tensor:

@@ -32,7 +32,7 @@ def build(spec: DrafterSpec, recipe: Recipe, fp8: bool) -> Trainer:
         shape = spec.vocab_size, spec.hidden_size
         tables = Tables(*(torch.randn(shape, dtype=torch.bfloat16).mul_(0.02) for _ in range(2)))
         drafter = Drafter(spec)
-    if recipe.grows:
+    if recipe.aided:
         give_head_start(drafter, tables.head)
     return Trainer(drafter, tables, recipe.muon, compiled=GPU, fp8=fp8)
 

@@ -70,14 +70,9 @@ def evaluate(experiment: Experiment) -> dict[str, Any]:
         plain = Engine(target, template.stop_tokens, settings.temperature, on_step=bar.advance)
         speculative = replace(plain, proposer=Proposer(drafter, target))
         _decode(trials, plain, speculative)
-        timings = timing.compare(plain, speculative, [trial.request for trial in timed])
-        for trial, measured in zip(timed, timings, strict=True):
-            trial.timing = measured
-        overall = _score(trials, speculative)
-        slots = overall["slot_acceptance"] if timed else []
-        lengths = timing.draft_lengths(speculative, trials[0].request, slots)
+        lengths = _time(timed, trials, plain, speculative) if timed else []
 
-    return overall | {
+    return _score(trials, speculative) | {
         "datasets": {
             name: _score(group, speculative) | {"dropped": dict(tallies[name].dropped)}
             for name, group in groups.items()
@@ -114,6 +109,17 @@ def _decode(trials: list[Trial], plain: Engine, speculative: Engine) -> None:
         trial.gap = scoring.parting_gap(
             plain.target, trial.request.prompt, ours.tokens, theirs.tokens
         )
+
+
+def _time(
+    timed: list[Trial], trials: list[Trial], plain: Engine, speculative: Engine
+) -> list[dict[str, Any]]:
+    """Give each of `timed` its timing, and estimate the speed with fewer drafts."""
+    timings = timing.compare(plain, speculative, [trial.request for trial in timed])
+    for trial, measured in zip(timed, timings, strict=True):
+        trial.timing = measured
+    slots = _score(trials, speculative)["slot_acceptance"]
+    return timing.draft_lengths(speculative, timed[0].request, slots)
 
 
 def _score(trials: list[Trial], engine: Engine) -> dict[str, Any]:

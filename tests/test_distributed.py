@@ -10,6 +10,8 @@ from contextlib import contextmanager, suppress
 import pytest
 from folders import wait_until
 
+from dflash.training import checkpoints
+
 STREAMING = {"mode": "streaming", "targets": 1, "drafters": 2}
 
 
@@ -174,6 +176,18 @@ def test_damaged_shards_and_checkpoints_are_replaced(finished, unbroken):
     assert screen.count("It will be captured again") == 2 and "Resuming after step 20" in screen
     folder.assert_trained_like(unbroken)
     folder.assert_tidy()
+
+
+def test_a_checkpoint_without_a_probe_resumes_with_a_warning(finished):
+    home = finished.cache("train")
+    earlier = checkpoints.load(min(home.glob("step-*")))
+    del earlier.weights["probe.weight"], earlier.moments["probe.weight/momentum"]
+    checkpoints.save(home, earlier, keep=1)
+    for record in ("done.json", "record.json"):
+        (home / record).unlink()
+    screen = finished.run("train")
+    assert "another version of its recipe" in screen and "Resuming after step 20" in screen
+    assert "probe.weight" in checkpoints.latest(home).weights
 
 
 def test_a_full_disk(untrained, unbroken, tmp_path):

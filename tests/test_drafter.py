@@ -15,7 +15,7 @@ from dflash.drafter import loss
 from dflash.drafter.attention import DenseAttention, SparseAttention, narrow, visible
 from dflash.drafter.blocks import Text
 from dflash.drafter.dflash2 import Selector
-from dflash.drafter.model import Drafter
+from dflash.drafter.model import Drafter, spread
 from dflash.drafter.optimizer import QUICK_MUON, USUAL_MUON, Muon, orthogonalize
 from dflash.drafter.recipe import Recipe, Shape
 from dflash.errors import UserError
@@ -149,6 +149,12 @@ def test_four_polynomials_bring_singular_values_near_one():
     values = torch.logspace(0, -2.2, 32)
     made = orthogonalize(((left * values) @ right.T)[None], QUICK_MUON.polynomials)[0]
     torch.testing.assert_close(left.T @ made @ right, torch.eye(32), atol=0.24, rtol=0)
+
+
+def test_the_mask_tokens_gradient_is_summed_accurately_in_bf16():
+    distinct = torch.zeros(1 + 512, 8, dtype=torch.bfloat16, requires_grad=True)
+    spread(distinct, 8, 4096).sum().backward()
+    assert distinct.grad[:, 0].tolist() == [7 * 512] + [1] * 512
 
 
 def test_schedules():

@@ -66,9 +66,10 @@ def test_a_new_rate_trains_again_and_going_back_trains_nothing(finished, unbroke
 
 def test_new_evaluation_prompts_rerun_only_evaluate_and_report(finished):
     finished.write_prompts("held.jsonl", ["Something else."])
-    finished.configure(evaluate={"temperature": 0.7})
+    finished.configure(evaluate={"temperature": 0.7, "timed_prompts": 0})
     assert finished.rules() == {"evaluate", "report"}
-    assert finished.read("summary.json")["datasets"]["held"]["prompts"] == 1
+    summary = finished.read("summary.json")
+    assert summary["datasets"]["held"]["prompts"] == 1 and summary["speedup"] is None
 
 
 def test_a_second_experiment_shares_the_shards(finished):

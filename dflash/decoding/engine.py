@@ -155,7 +155,8 @@ class Engine:
         first, lengths = 0, (rows.anchor + 1 - start).tolist()
         while first < len(lengths):
             width = lengths[first]
-            part = rows.take(slice(first, first + max(1, token_budget(self.device) // width)))
+            count = max(1, token_budget(self.device) // (start + width))
+            part = rows.take(slice(first, first + count))
             mixers = (
                 Prefill(cache, first, part.anchor + 1 - start, earlier)
                 for cache, earlier in zip(caches, prefix or (None, None), strict=True)

@@ -1,4 +1,4 @@
-"""Cross-entropy over the full vocabulary, without ever holding all logits, and the slots' weights.
+"""Cross-entropy over a head's tokens, without ever holding all logits, and the slots' weights.
 
 The head is frozen, so a slot's gradient is known as soon as its logits are: the head's rows
 averaged under the softmax, less the label's row. It is kept in place of the logits, and scaled by

@@ -143,4 +143,6 @@ class Drafter(nn.Module):
 def spread(distinct: Tensor, block_size: int, slots: int) -> Tensor:
     """From one row for the mask token and one for each anchor, to [1, slots, width]."""
     slot = torch.arange(slots, device=distinct.device)[None]
-    return F.embedding((1 + slot // block_size) * (slot % block_size == 0), distinct)
+    rows = (1 + slot // block_size) * (slot % block_size == 0)
+    # A CPU would add up the mask token's many gradients in bf16.
+    return F.embedding(rows, distinct.float() if distinct.is_cpu else distinct).to(distinct.dtype)

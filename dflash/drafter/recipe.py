@@ -36,7 +36,6 @@ class Recipe:
 
     @property
     def muon(self) -> MuonSettings | None:
-        """With Muon comes D-PACE; without, AdamW and the paper's weights."""
         return {"fast": QUICK_MUON, "muon": USUAL_MUON}.get(self.name)
 
     @property
@@ -44,7 +43,8 @@ class Recipe:
         return self.name == "fast"
 
     @property
-    def grows(self) -> bool:
+    def aided(self) -> bool:
+        """With the aids for a new drafter: short blocks, a shortlist, a head start and a probe."""
         return self.name == "fast" and not self.warm
 
     @property
@@ -65,4 +65,4 @@ class Recipe:
 
     def _phases(self) -> list[tuple[float, Shape]]:
         early = [(share, Shape(min(size, self.block_size), True)) for share, size in GROWTH]
-        return [*(early if self.grows else []), (1.0, Shape(self.block_size))]
+        return [*(early if self.aided else []), (1.0, Shape(self.block_size))]

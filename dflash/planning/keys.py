@@ -17,7 +17,11 @@ from dflash.planning.memory import Memory, short_hash
 from dflash.system import machine
 
 PACKAGE = Path(__file__).parent.parent
-TRAINING_CODE = ("drafter/[!s]*.py", "kernels/*.py", "training/step.py", "training/plan.py")
+TRAINING_CODE = (
+    "drafter/[!s]*.py",
+    "kernels/*.py",
+    *(f"training/{name}.py" for name in ("batches", "plan", "replay", "setup", "step", "tuning")),
+)
 SHARD_FORMAT = 1  # raised only if shards that exist can no longer serve
 
 PREPARE_SETTINGS = {"columns", "roles", "replies", "max_length", "validation_fraction", "seed"}
@@ -45,7 +49,12 @@ def cache_keys(experiment: Experiment, memory: Memory) -> dict[str, str]:
     export = short_hash(keys["train"], _set(config.target), card)
     scored = missing.get("evaluate", prompts), _set(config.evaluate, exclude={"sources"})
     decoding = code_hash(
-        "evaluate.py", "data/prompts.py", "decoding/*.py", "target/*.py", "drafter/*.py"
+        "evaluate.py",
+        "data/prompts.py",
+        "decoding/*.py",
+        "system/graphs.py",
+        "target/*.py",
+        "drafter/*.py",
     )
     evaluate = short_hash(keys["train"], tools, scored, decoding)
     return {

@@ -1,5 +1,6 @@
 """A drafter rank: the training loop, the same for cached and streamed states."""
 
+import logging
 import time
 from dataclasses import asdict
 from datetime import timedelta
@@ -21,6 +22,8 @@ from dflash.training.plan import Plan
 from dflash.training.setup import build
 from dflash.training.step import Outcome
 
+log = logging.getLogger(__name__)
+
 
 def work(rank: Rank) -> dict[str, Any]:
     run = Run(rank)
@@ -37,7 +40,8 @@ class Run:
         _join_peers(rank)
         if experiment.compiles:
             compiling.use_copy(experiment.folder("warmup"), rank.private_folder)
-        self.trainer, self.batcher = build(experiment, DrafterSpec(**details["spec"]), device)
+        spec = DrafterSpec(**details["spec"])
+        self.trainer, self.batcher = build(experiment, spec, device, replay=rank.peers == 1)
         self.progress = self._resume() or Progress(details["spec"])
         corpus = store.open_corpus(experiment)
         self.plan = Plan(experiment.config, corpus.lengths, corpus.validation)
@@ -93,8 +97,15 @@ class Run:
     def _resume(self) -> Progress | None:
         if not (checkpoint := checkpoints.latest(self.folder)):
             return None
-        drafter = self.trainer.drafter
-        drafter.load_state_dict(drafter.state_dict() | checkpoint.weights)  # it may lack the probe
+        drafter, weights = self.trainer.drafter, checkpoint.weights
+        if drafter.probe and "probe.weight" not in weights:
+            weights = weights | {"probe.weight": drafter.probe.weight}
+            if self.rank.leads:
+                log.warning(
+                    "This run began under another version of its recipe, and goes on under this "
+                    "one. To start it afresh, add `-R train`."
+                )
+        drafter.load_state_dict(weights)
         self.trainer.optimizer.load(checkpoint.moments)
         return Progress(**checkpoint.progress)
 

@@ -1,7 +1,6 @@
 """Building the trainer, alike in warmup and in every drafter rank, so that their graphs match."""
 
 import torch
-import torch.distributed as dist
 
 from dflash.drafter.initial import give_head_start
 from dflash.drafter.model import Drafter
@@ -16,8 +15,9 @@ from dflash.training.step import Trainer
 
 
 def build(
-    experiment: Experiment, spec: DrafterSpec, device: torch.device
+    experiment: Experiment, spec: DrafterSpec, device: torch.device, replay: bool = False
 ) -> tuple[Trainer, Batcher]:
+    """Only a lone rank may `replay`: the exchange of gradients cannot be recorded."""
     config, dtype = experiment.config, getattr(torch, experiment.dtype)
     tables = load_tables(experiment.target_folder, experiment.target_shape.tied_head, device, dtype)
     train, recipe = config.train, Recipe.of(config)
@@ -28,14 +28,13 @@ def build(
         drafter.load_state_dict(
             load_drafter(experiment.start.folder, device, torch.float32).state_dict()
         )
-    elif recipe.grows:
+    elif recipe.aided:
         give_head_start(drafter, tables.head)
     for layer in drafter.layers:
         layer.recomputes = train.recompute
     batcher = Batcher(spec, train.row_tokens, train.row_slots, device, dtype, config.capture.fp8)
     parts = drafter, tables, recipe.muon, experiment.compiles, train.fp8
-    # Neither the exchange between ranks nor recomputing can be recorded.
-    if dist.is_initialized() or train.recompute or not gains_by_replay(batcher):
+    if not (replay and gains_by_replay(batcher)) or train.recompute:
         return Trainer(*parts), batcher
     trainer = ReplayingTrainer(*parts)
     trainer.record(batcher.batch([], shape, (0,)) for shape in recipe.shapes)

@@ -1,4 +1,4 @@
-# The default experiment: a small drafter for a small model, in about ten minutes on two cores.
+# The default experiment: a small drafter for a small model, in under half an hour on two cores.
 # config/README.md describes every key. To change some, put them in a file of your own:
 #   snakemake --cores all --configfile mine.yaml
 name: smollm2

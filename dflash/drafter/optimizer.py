@@ -28,7 +28,7 @@ USUAL_MUON = MuonSettings(0.95, [(3.4445, -4.7750, 2.0315)] * 5)
 QUICK_MUON = MuonSettings(
     0.8,
     # Each is the best for the range that the one before leaves (arXiv 2505.16932). So four take
-    # all from 0.003 to 1 to within a quarter of 1, as the usual five do.
+    # all from 0.003 to 1 to within a quarter of 1, which is closer than the usual five come.
     [
         (8.0605, -22.0619, 15.5482),
         (3.9332, -2.7576, 0.4978),
@@ -141,6 +141,6 @@ class Optimizer:
             name, moment = key.split("/")
             weight = self.weights[name]
             held = owners[weight].state[weight]
-            if moment not in held:  # if it is, a recorded update may know its place
+            if moment not in held:
                 held[moment] = torch.empty_like(value, device=weight.device)
-            held[moment].copy_(value)
+            held[moment].copy_(value)  # in place, where a recorded update reads it

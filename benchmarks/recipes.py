@@ -43,6 +43,7 @@ ARMS: dict[str, tuple[list[int], dict[str, Any]]] = {  # lengths of run, and set
     "fast-dflash2": ([800], {"drafter": {"architecture": "dflash2"}}),
     "fast-fp8-training": ([1600], {"train": {"fp8": True}}),
     "fast-fp8-shards": ([800], {"capture": {"fp8": True}}),
+    "muon-fp8-training": ([3500], {"train": {"recipe": "muon", "fp8": True}}),
 }
 TIMED, TIMED_PROMPTS = [("fast", 800), ("fast-dflash2", 800)], 4  # with the first seed
 
@@ -127,11 +128,11 @@ def plan(rates: dict[str, float], seeds: int, scale: float) -> list[Run]:
         Run(
             arm,
             max(1, round(steps * scale)),
-            rates.get(arm, "auto"),
+            rates.get(settings.get("train", {}).get("recipe"), "auto"),
             seed,
             TIMED_PROMPTS if seed == 0 and (arm, steps) in TIMED else 0,
         )
-        for arm, (lengths, _) in ARMS.items()
+        for arm, (lengths, settings) in ARMS.items()
         for steps in lengths
         for seed in range(seeds)
     ]

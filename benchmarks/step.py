@@ -14,7 +14,7 @@ import torch
 import workload
 from workload import DEVICE, GPU, SPEC
 
-from dflash.drafter.initial import give_head_start
+from dflash.drafter.initial import give_aids
 from dflash.drafter.model import Drafter
 from dflash.drafter.recipe import Recipe, Shape
 from dflash.specs.drafter import DrafterSpec
@@ -33,7 +33,7 @@ def build(spec: DrafterSpec, recipe: Recipe, fp8: bool) -> Trainer:
         tables = Tables(*(torch.randn(shape, dtype=torch.bfloat16).mul_(0.02) for _ in range(2)))
         drafter = Drafter(spec)
     if recipe.aided:
-        give_head_start(drafter, tables.head)
+        give_aids(drafter, tables.head)
     return Trainer(drafter, tables, recipe.muon, compiled=GPU, fp8=fp8)
 
 

@@ -70,9 +70,12 @@ def evaluate(experiment: Experiment) -> dict[str, Any]:
         plain = Engine(target, template.stop_tokens, settings.temperature, on_step=bar.advance)
         speculative = replace(plain, proposer=Proposer(drafter, target))
         _decode(trials, plain, speculative)
-        lengths = _time(timed, trials, plain, speculative) if timed else []
+        _time(timed, plain, speculative)
+        overall = _score(trials, speculative)
+        slots = overall["slot_acceptance"]
+        lengths = timing.draft_lengths(speculative, timed[0].request, slots) if timed else []
 
-    return _score(trials, speculative) | {
+    return overall | {
         "datasets": {
             name: _score(group, speculative) | {"dropped": dict(tallies[name].dropped)}
             for name, group in groups.items()
@@ -111,15 +114,10 @@ def _decode(trials: list[Trial], plain: Engine, speculative: Engine) -> None:
         )
 
 
-def _time(
-    timed: list[Trial], trials: list[Trial], plain: Engine, speculative: Engine
-) -> list[dict[str, Any]]:
-    """Give each of `timed` its timing, and estimate the speed with fewer drafts."""
-    timings = timing.compare(plain, speculative, [trial.request for trial in timed])
-    for trial, measured in zip(timed, timings, strict=True):
+def _time(trials: list[Trial], plain: Engine, speculative: Engine) -> None:
+    timings = timing.compare(plain, speculative, [trial.request for trial in trials])
+    for trial, measured in zip(trials, timings, strict=True):
         trial.timing = measured
-    slots = _score(trials, speculative)["slot_acceptance"]
-    return timing.draft_lengths(speculative, timed[0].request, slots)
 
 
 def _score(trials: list[Trial], engine: Engine) -> dict[str, Any]:

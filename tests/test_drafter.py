@@ -133,7 +133,7 @@ def test_muon_follows_torchs(shape):
     torch.manual_seed(0)
     ours, other, theirs = (torch.zeros(shape, requires_grad=True) for _ in range(3))
     muon = Muon({"other": other, "ours": ours}, torch.float32, USUAL_MUON)
-    muon.param_groups[0]["lr"] = torch.tensor(0.01)
+    muon.param_groups[0].update(lr=torch.tensor(0.01), scale=torch.tensor(1.0))
     reference = torch.optim.Muon([theirs], 0.01, weight_decay=0, adjust_lr_fn="match_rms_adamw")
     for _ in range(4):
         theirs.grad, other.grad = torch.randn(shape), 100 * torch.randn(shape)

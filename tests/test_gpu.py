@@ -8,7 +8,7 @@ import torch
 from dflash.decoding.engine import Engine
 from dflash.decoding.proposer import Proposer
 from dflash.decoding.requests import Request
-from dflash.drafter.initial import give_head_start
+from dflash.drafter.initial import give_aids
 from dflash.drafter.optimizer import QUICK_MUON
 from dflash.drafter.recipe import Shape
 from dflash.system.device import open_device
@@ -50,7 +50,7 @@ def test_replayed_steps_equal_launched_ones_across_a_resume(muon, caplog):
 
     def build(kind):
         drafter, tables = tiny.drafter().to(device), tiny.tables(device=device)
-        give_head_start(drafter, tables.head)
+        give_aids(drafter, tables.head)
         trainer = kind(drafter, tables, muon, compiled=True)
         if kind is ReplayingTrainer:
             trainer.record(batcher.batch([], shape, (0,)) for shape in shapes)

@@ -10,10 +10,11 @@ pytest.importorskip("triton")
 from dflash.data import states
 from dflash.drafter import fp8
 from dflash.drafter.attention import DenseAttention, narrow
-from dflash.drafter.optimizer import Optimizer
+from dflash.drafter.optimizer import QUICK_MUON, Optimizer, orthogonalize
 from dflash.drafter.recipe import Shape
+from dflash.kernels import products
 from dflash.kernels.adam import Adam
-from dflash.kernels.cross_entropy import Fp8Head, FusedCrossEntropy, Head
+from dflash.kernels.cross_entropy import Fp8Head, FusedCrossEntropy, Head, HopperHead
 from dflash.kernels.spans import RangeAttention
 from dflash.specs.drafter import Reach
 from dflash.system import compiling
@@ -90,9 +91,32 @@ def cross_entropy_errors(head_class, dtype, vocabulary):
     return error(ours, theirs), error(*gradients)
 
 
+@pytest.mark.parametrize("head", [Head, HopperHead])
 @pytest.mark.parametrize("vocabulary", [261, 40_000])
-def test_fused_cross_entropy_equals_torchs(vocabulary):
-    assert max(cross_entropy_errors(Head, DTYPE, vocabulary)) < TOLERANCE
+def test_fused_cross_entropy_equals_torchs(head, vocabulary):
+    assert max(cross_entropy_errors(head, DTYPE, vocabulary)) < TOLERANCE
+
+
+def test_odds_from_the_product_cover_every_tile_and_pass_on_a_nan(monkeypatch):
+    monkeypatch.setattr(products, "BAND", 2)
+    torch.manual_seed(0)
+    hidden, head = (torch.randn(n, 200).mul(0.3).to(DEVICE, DTYPE) for n in (300, 601))
+    labels = torch.randint(601, (300, 1), device=DEVICE)
+    hidden[0, 0] = torch.nan
+    odds, sums = products.odds(hidden, head, labels[:, 0])
+    logits = hidden.float() @ head.float().T
+    exact = (logits - logits.gather(1, labels)).exp().scatter(1, labels, 0)
+    assert max(error(odds[1:], exact[1:]), error(sums[1:], exact[1:].sum(1))) < TOLERANCE
+    assert sums[0].isnan()
+
+
+@pytest.mark.parametrize("shape", [(400, 520), (520, 400), (256, 256)])
+def test_mirrored_products_orthogonalize_as_whole_ones(shape):
+    torch.manual_seed(0)
+    x = torch.randn(2, *shape).to(DEVICE, DTYPE)
+    polynomials = QUICK_MUON.polynomials[:2]
+    ours = orthogonalize(x, polynomials, products.gram)
+    assert error(ours, orthogonalize(x.float(), polynomials)) < TOLERANCE
 
 
 @pytest.mark.skipif(not GPU, reason="the interpreter rounds to FP8 wrongly")

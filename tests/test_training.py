@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 
 from dflash.drafter.attention import DenseAttention
-from dflash.drafter.initial import give_head_start
+from dflash.drafter.initial import give_aids
 from dflash.drafter.model import Drafter
 from dflash.drafter.optimizer import QUICK_MUON
 from dflash.drafter.recipe import Shape
@@ -144,7 +144,7 @@ def test_a_shortlist_equals_a_head_that_rules_out_all_other_tokens(kind):
 
 def test_the_probe_is_taught_the_state_before_each_label_and_is_not_exported(tmp_path):
     drafter, tables, batch = tiny.drafter(), tiny.tables(), row(0)
-    give_head_start(drafter, tables.head)
+    give_aids(drafter, tables.head)
     drafter.context_scale.uniform_(0.5, 2)
     trainer, blocks = Trainer(drafter, tables, None, False), batch.blocks
     hidden = trainer._hidden(drafter, batch.states, blocks).detach()
@@ -167,7 +167,7 @@ def test_the_probe_is_taught_the_state_before_each_label_and_is_not_exported(tmp
 def test_a_new_drafters_logits_spread_alike_whatever_the_heads_size():
     for size in (0.1, 10):
         drafter, head = Drafter(tiny.spec()), tiny.tables().head * size + 3
-        give_head_start(drafter, head)
+        give_aids(drafter, head)
         logits = drafter.norm(torch.randn(200, 64)) @ head.T
         assert logits.std(1).mean().item() == pytest.approx(1.2, rel=0.05)
 

@@ -10,7 +10,8 @@ LOGIT_SPREAD = 1.2  # the standard deviation of an untrained drafter's logits
 
 
 @torch.no_grad()
-def give_head_start(drafter: Drafter, head: Tensor) -> None:
+def give_aids(drafter: Drafter, head: Tensor) -> None:
+    """A head start for two of its weights, and a probe."""
     # Wide random logits are noise that the first steps would be spent on.
     drafter.norm.weight.fill_(LOGIT_SPREAD / head.var(0).float().sum().sqrt())
     # The taps share one basis, the head's. A context that is mostly their sum stays in it.

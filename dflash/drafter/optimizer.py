@@ -4,6 +4,7 @@ torch.optim.Muon always works in bf16, one matrix at a time. This one follows th
 that fp32 runs are reproducible, and batches matrices of one shape.
 
 The rate and the gradients' scale are tensors on the device, so that an update can be recorded.
+`Optimizer` puts them in every group, as `lr` and `scale`.
 """
 
 from collections import defaultdict
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 Polynomials = Sequence[tuple[float, float, float]]  # a, b and c of ax + bx^3 + cx^5
+Gram = Callable[..., Tensor]  # `gram`, or a kernel that computes the same
 
 
 @dataclass(frozen=True)
@@ -39,28 +41,34 @@ QUICK_MUON = MuonSettings(
 )
 
 
-def orthogonalize(x: Tensor, polynomials: Polynomials) -> Tensor:
+def gram(x: Tensor, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
+    """x times its transpose. With a `beta`, x is symmetric, and this is alpha x² + beta x."""
+    return torch.baddbmm(x, x, x, beta=beta, alpha=alpha) if beta else x @ x.mT
+
+
+def orthogonalize(x: Tensor, polynomials: Polynomials, gram: Gram = gram) -> Tensor:
     """Bring the singular values of matrices [count, rows, columns] near 1."""
-    if x.shape[1] > x.shape[2]:
-        return orthogonalize(x.mT, polynomials).mT
+    tall = x.shape[1] > x.shape[2]
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
     for a, b, c in polynomials:
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        factor = gram(gram(x.mT if tall else x), alpha=c, beta=b)
+        x = torch.baddbmm(x, x, factor, beta=a) if tall else torch.baddbmm(x, factor, x, beta=a)
     return x
 
 
 class Muon(torch.optim.Optimizer):
     def __init__(
-        self, matrices: Mapping[str, Tensor], dtype: torch.dtype, settings: MuonSettings
+        self,
+        matrices: Mapping[str, Tensor],
+        dtype: torch.dtype,
+        settings: MuonSettings,
+        gram: Gram = gram,
     ) -> None:
         shapes = defaultdict(list)
         for name, matrix in matrices.items():
             shapes[matrix.shape].append((name, matrix))
-        super().__init__(
-            [{"params": group} for group in shapes.values()], {"lr": 0.0, "scale": 1.0}
-        )
-        self.dtype, self.settings = dtype, settings
+        super().__init__([{"params": group} for group in shapes.values()], {})
+        self.dtype, self.settings, self.gram = dtype, settings, gram
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -76,7 +84,7 @@ class Muon(torch.optim.Optimizer):
             torch._foreach_lerp_(momenta, gradients, 1 - self.settings.momentum)
             torch._foreach_lerp_(gradients, momenta, self.settings.momentum)  # Nesterov
             torch._foreach_copy_(updates.unbind(), gradients)
-            updates = orthogonalize(updates, self.settings.polynomials)
+            updates = orthogonalize(updates, self.settings.polynomials, self.gram)
             # This scale gives the update the size of AdamW's, so that both share a learning rate.
             scale = 0.2 * max(weights[0].shape) ** 0.5
             for name, weight, update in zip(group["param_names"], weights, updates, strict=True):
@@ -103,6 +111,7 @@ class Optimizer:
         muon: MuonSettings | None,
         dtype: torch.dtype,
         adam: Callable[..., Any] = Adam,
+        gram: Gram = gram,
     ) -> None:
         self.weights = dict(model.named_parameters())
         matrices = {
@@ -111,7 +120,7 @@ class Optimizer:
             if muon and weight.ndim == 2 and not name.endswith("codebook")
         }
         others = [weight for name, weight in self.weights.items() if name not in matrices]
-        self.parts = [adam(others), *([Muon(matrices, dtype, muon)] if muon else [])]
+        self.parts = [adam(others), *([Muon(matrices, dtype, muon, gram)] if muon else [])]
         self.lr, self.scale = others[0].new_zeros(()), others[0].new_zeros(())
         for part in self.parts:
             for group in part.param_groups:

@@ -36,7 +36,7 @@ class Adam(torch.optim.Optimizer):
     """Its state is that of torch.optim.AdamW, so a run can move between devices."""
 
     def __init__(self, weights: Iterable[Tensor]) -> None:
-        super().__init__(weights, {"lr": 0.0, "scale": 1.0})
+        super().__init__(weights, {})
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:

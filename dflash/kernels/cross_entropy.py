@@ -2,7 +2,8 @@
 
 The kernel turns a slot's logits into the odds of every wrong token against one token. The label's
 own term is added afterwards, as one row of the head. In bf16 the odds are against the label, which
-takes one pass. FP8 has too little range for that, so a pass before finds the likeliest wrong token.
+takes one pass, or on Hopper none: the first product gives them. FP8 has too little range for that,
+so a pass before finds the likeliest wrong token.
 """
 
 from typing import Any
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from dflash.drafter import fp8
 from dflash.drafter.loss import Observer
+from dflash.kernels import products
 
 
 @triton.jit
@@ -66,6 +68,16 @@ class Head:
     def __init__(self, weight: Tensor) -> None:
         self.weight = weight
 
+    def odds(self, hidden: Tensor, labels: Tensor, observe: Observer) -> tuple[Tensor, Tensor]:
+        """The wrong tokens' odds; and [2, slots], the loss and the probability at odds of 1."""
+        logits, odds = self.logits_and_odds(hidden)
+        if observe:
+            observe(logits)
+        figures = hidden.new_empty(2, len(hidden), dtype=torch.float32)
+        constants = len(self.weight), self.top, 512 * self.warps
+        _odds[(len(hidden),)](logits, odds, labels, *figures, *constants, num_warps=self.warps)
+        return odds, figures
+
     def logits_and_odds(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """The logits, and a place for their odds."""
         logits = hidden @ self.weight.T
@@ -73,6 +85,14 @@ class Head:
 
     def mix(self, odds: Tensor, out: Tensor) -> None:
         torch.mm(odds, self.weight, out=out)
+
+
+class HopperHead(Head):
+    def odds(self, hidden: Tensor, labels: Tensor, observe: Observer) -> tuple[Tensor, Tensor]:
+        if observe:
+            return super().odds(hidden, labels, observe)
+        odds, sums = products.odds(hidden, self.weight, labels)
+        return odds, torch.stack([sums.log1p(), 1 / (1 + sums)])
 
 
 class Fp8Head(Head):
@@ -101,17 +121,14 @@ class FusedCrossEntropy(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, head: Head, labels: Tensor, chunk: int, observe: Observer = None
     ) -> Tensor:
-        mixed = torch.empty_like(hidden)
-        losses, shares = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(2))
-        parts = (tensor.split(chunk) for tensor in (hidden.detach(), mixed, labels, losses, shares))
-        for rows, out, *columns in zip(*parts, strict=True):
-            logits, odds = head.logits_and_odds(rows)
-            if observe:
-                observe(logits)
-            constants = len(head.weight), head.top, 512 * head.warps
-            _odds[(len(rows),)](logits, odds, *columns, *constants, num_warps=head.warps)
+        mixed, found = torch.empty_like(hidden), []
+        parts = (tensor.split(chunk) for tensor in (hidden.detach(), labels, mixed))
+        for rows, wanted, out in zip(*parts, strict=True):
+            odds, figures = head.odds(rows, wanted, observe)
             head.mix(odds, out)
-            del logits, odds  # before the next are made
+            found.append(figures)
+            del odds  # before the next are made
+        losses, shares = (torch.cat(column) for column in zip(*found, strict=True))
         ctx.save_for_backward(mixed, head.weight, labels, losses, shares)
         return losses
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from dflash.drafter.initial import give_head_start
+from dflash.drafter.initial import give_aids
 from dflash.drafter.model import Drafter
 from dflash.drafter.recipe import Recipe
 from dflash.drafter.serving import load_drafter
@@ -29,7 +29,7 @@ def build(
             load_drafter(experiment.start.folder, device, torch.float32).state_dict()
         )
     elif recipe.aided:
-        give_head_start(drafter, tables.head)
+        give_aids(drafter, tables.head)
     for layer in drafter.layers:
         layer.recomputes = train.recompute
     batcher = Batcher(spec, train.row_tokens, train.row_slots, device, dtype, config.capture.fp8)

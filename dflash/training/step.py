@@ -49,8 +49,8 @@ class Trainer:
     ) -> None:
         """With `muon` comes D-PACE; without, AdamW and the paper's weights."""
         self.drafter, self.tables = drafter, tables
-        self.kernels = tuning.choose_kernels(drafter, tables.head, fp8)
-        self.optimizer = Optimizer(drafter, muon, tables.head.dtype, self.kernels.adam)
+        self.kernels = kernels = tuning.choose_kernels(drafter, tables.head, fp8)
+        self.optimizer = Optimizer(drafter, muon, tables.head.dtype, kernels.adam, kernels.gram)
         self.weigh = loss.dpace_weights if muon else loss.decaying_weights
         if compiled:
             tuning.compile_drafter(drafter)

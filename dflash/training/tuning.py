@@ -10,9 +10,11 @@ from torch import Tensor
 from dflash.drafter.attention import DenseAttention, SparseAttention
 from dflash.drafter.loss import CrossEntropy, Observer, chunk_size
 from dflash.drafter.model import Drafter
-from dflash.drafter.optimizer import Adam
+from dflash.drafter.optimizer import Adam, Gram, gram
 from dflash.drafter.parts import Attend, Linear
 from dflash.system.device import is_hopper
+
+LARGE_MATRIX = 2048  # rows and columns. Below, too few tiles are left to fill the card.
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class Kernels:
     # Of hidden states and labels. With a shortlist, the labels are places in it.
     cross_entropy: Callable[[Tensor, Tensor, Tensor | None, Observer], Tensor]
     adam: Callable[[list[Tensor]], torch.optim.Optimizer]
+    gram: Gram = gram
 
 
 def choose_kernels(drafter: Drafter, head: Tensor, fp8: bool) -> Kernels:
@@ -31,23 +34,28 @@ def choose_kernels(drafter: Drafter, head: Tensor, fp8: bool) -> Kernels:
         return CrossEntropy.apply(x, rows, y, chunk_size(rows), observe, cap)
 
     def fused(x: Tensor, y: Tensor, listed: Tensor | None, observe: Observer) -> Tensor:
-        rows = whole_head if listed is None else Head(head[listed])  # too small to gain by FP8
+        rows = whole_head if listed is None else bf16_head(head[listed])  # too small to gain by FP8
         return FusedCrossEntropy.apply(x, rows, y, chunk_size(rows.weight), observe)
+
+    def halved_gram(x: Tensor, **factors: float) -> Tensor:
+        fits = all(size >= LARGE_MATRIX and size % 8 == 0 for size in x.shape[1:])
+        return (products.gram if hopper and fits else gram)(x, **factors)
 
     if not head.is_cuda:
         return Kernels(DenseAttention, plain, Adam)
-    from dflash.kernels import adam
-    from dflash.kernels.cross_entropy import Fp8Head, FusedCrossEntropy, Head
+    from dflash.kernels import adam, products
+    from dflash.kernels.cross_entropy import Fp8Head, FusedCrossEntropy, Head, HopperHead
     from dflash.kernels.spans import RangeAttention
 
     for layer in drafter.layers:  # fc stays in bf16: its input has the target's outliers
         for module in layer.modules():
             if isinstance(module, Linear):
                 module.fp8 = fp8
-    whole_head = Fp8Head(head) if fp8 else Head(head)
-    # Our kernel's tiles are chosen for these shapes, on Hopper. Flex attention takes any.
-    tuned = drafter.spec.head_dim in (64, 128) and head.dtype == torch.bfloat16 and is_hopper()
-    return Kernels(RangeAttention if tuned else SparseAttention, plain if cap else fused, adam.Adam)
+    hopper = is_hopper() and head.dtype == torch.bfloat16  # what our kernels' tiles are chosen for
+    bf16_head = HopperHead if hopper and drafter.spec.hidden_size % 8 == 0 else Head
+    whole_head = Fp8Head(head) if fp8 else bf16_head(head)
+    attention = RangeAttention if hopper and drafter.spec.head_dim in (64, 128) else SparseAttention
+    return Kernels(attention, plain if cap else fused, adam.Adam, halved_gram)
 
 
 def compile_drafter(drafter: Drafter) -> None:

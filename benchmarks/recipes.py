@@ -7,7 +7,7 @@ test sets are scored only afterwards. Run it from the project's folder:
     python benchmarks/recipes.py DATA_FOLDER
 
 DATA_FOLDER holds gsm8k_train.jsonl, gsm8k_test.jsonl, humaneval.jsonl and mt_bench.jsonl. The table
-and the plot go to results/standard-task/.
+and the plot go to results/standard-task/. Where FP8 training is not possible, `--skip` its arms.
 """
 
 import argparse
@@ -172,6 +172,8 @@ def main() -> None:
     parser.add_argument("overlays", type=Path, nargs="*", help="laid over standard-task.yaml")
     parser.add_argument("--seeds", type=int, default=2)
     parser.add_argument("--scale", type=float, default=1.0, help="of all steps, for a quick check")
+    extras = [arm for arm in ARMS if arm not in (*BASELINES, "fast")]
+    parser.add_argument("--skip", nargs="+", default=[], choices=extras, help="arms to leave out")
     options = parser.parse_args()
     HOME.mkdir(parents=True, exist_ok=True)
     overlays = [write_sources(options.data, options.overlays), *options.overlays]
@@ -179,7 +181,7 @@ def main() -> None:
     rates = {
         arm: best_rate(arm, max(1, round(ARMS[arm][0][-1] * share)), overlays) for arm in BASELINES
     }
-    runs = plan(rates, options.seeds, options.scale)
+    runs = [run for run in plan(rates, options.seeds, options.scale) if run.arm not in options.skip]
     run_all(runs, "report", overlays)
     show(pd.DataFrame([run.figures() for run in runs]))
 

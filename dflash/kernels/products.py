@@ -1,6 +1,7 @@
 """Matrix products that save work which cuBLAS cannot. Their tiles are chosen for bf16 on Hopper.
 
-There they multiply as fast as cuBLAS, since both are held back by the card's power limit.
+One spares the loss a pass over the logits, which counts when the drafter is narrow. The other
+spares Muon half of its symmetric products, which counts when the drafter is wide.
 """
 
 import torch

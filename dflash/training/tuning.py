@@ -14,7 +14,7 @@ from dflash.drafter.optimizer import Adam, Gram, gram
 from dflash.drafter.parts import Attend, Linear
 from dflash.system.device import is_hopper
 
-LARGE_MATRIX = 2048  # rows and columns. Below, too few tiles are left to fill the card.
+LARGE_MATRIX = 2048  # rows and columns, from which our kernel for `gram` is the faster
 
 
 @dataclass(frozen=True)

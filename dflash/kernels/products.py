@@ -1,7 +1,7 @@
 """Matrix products that save work which cuBLAS cannot. Their tiles are chosen for bf16 on Hopper.
 
-One spares the loss a pass over the logits, which counts when the drafter is narrow. The other
-spares Muon half of its symmetric products, which counts when the drafter is wide.
+One spares the loss a pass over the logits, which counts for a narrow drafter with a large
+vocabulary. The other spares Muon half of its symmetric products, which counts for a wide one.
 """
 
 import torch

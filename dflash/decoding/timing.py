@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from itertools import product
 from typing import Any
 
 from dflash.decoding.engine import Engine
@@ -20,8 +19,10 @@ def timed(engine: Engine, request: Request) -> tuple[Reply, float]:
 
 def compare(plain: Engine, speculative: Engine, requests: list[Request]) -> list[list[float]]:
     """Each request's tokens and seconds in both. In turns, so that a busy machine slows both."""
-    for engine, request in product((plain, speculative), requests[:1]):
-        timed(engine, replace(request, max_new_tokens=4))  # first calls are slow
+    if not requests:
+        return []
+    for engine in (plain, speculative):
+        timed(engine, replace(requests[0], max_new_tokens=4))  # first calls are slow
     pairs = ([timed(engine, request) for engine in (plain, speculative)] for request in requests)
     return [[x for reply, seconds in pair for x in (sum(reply.commits), seconds)] for pair in pairs]
 

@@ -18,10 +18,10 @@ from workload import DEVICE, ROW_SLOTS, ROW_TOKENS, SPEC
 
 from dflash.data.shards import Shard, shard_path
 from dflash.drafter.recipe import Shape
-from dflash.target.capturing import Capturer
+from dflash.target.capture import Capturer
 from dflash.target.model import Target
-from dflash.training import feed
-from dflash.training.batches import Batcher
+from dflash.training import loader
+from dflash.training.loader import Batcher
 
 
 def main() -> None:
@@ -47,7 +47,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         paths = [shard_path(Path(folder), number) for number in range(options.shards)]
         written = workload.seconds(lambda: list(capturer.write((p, documents) for p in paths)))
-        with ThreadPoolExecutor(feed.THREADS) as readers:
+        with ThreadPoolExecutor(loader.THREADS) as readers:
             reading = workload.seconds(lambda: list(readers.map(read, paths)))
         size = sum(path.stat().st_size for path in paths)
     tokens = len(paths) * ROW_TOKENS

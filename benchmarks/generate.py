@@ -17,11 +17,11 @@ import workload
 from transformers import AutoModelForCausalLM
 from workload import DEVICE
 
+from dflash.data.reader import Tally, read_conversations
 from dflash.data.template import Template
-from dflash.decoding.engine import Engine
-from dflash.decoding.requests import Request
-from dflash.reading.reader import Tally, read_conversations
-from dflash.specs.models import model_folder
+from dflash.engines.decoder import Engine
+from dflash.engines.interface import Request
+from dflash.sources import model_folder
 from dflash.system.machine import fastest_dtype
 from dflash.target.model import Target
 

@@ -26,10 +26,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
 from dflash.config import RECIPE_RATES
+from dflash.data.reader import Tally, read_conversations
 from dflash.data.template import Template
 from dflash.planning.overlays import read_config
-from dflash.reading.reader import Tally, read_conversations
-from dflash.specs.models import model_folder
+from dflash.sources import model_folder
 from dflash.training.metrics import read_metrics
 
 TASK, HOME = Path(__file__).with_name("standard-task.yaml"), Path("results/standard-task")

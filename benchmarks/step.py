@@ -14,13 +14,12 @@ import torch
 import workload
 from workload import DEVICE, GPU, SPEC
 
-from dflash.drafter.initial import give_aids
-from dflash.drafter.model import Drafter
+from dflash.drafter.model import Drafter, give_aids
 from dflash.drafter.recipe import Recipe, Shape
-from dflash.specs.drafter import DrafterSpec
-from dflash.system import compiling
-from dflash.target.tables import Tables
-from dflash.training.batches import Batch, Batcher
+from dflash.drafter.spec import DrafterSpec
+from dflash.system.device import use_compile_cache
+from dflash.target.head import Tables
+from dflash.training.loader import Batch, Batcher
 from dflash.training.step import Trainer
 
 LR = 6e-4
@@ -88,7 +87,7 @@ def main() -> None:
     if options.precision == "fp8" and not GPU:
         parser.error("FP8 training needs a GPU")
     with tempfile.TemporaryDirectory() as cold:
-        compiling.use_cache(options.cache or Path(cold))
+        use_compile_cache(options.cache or Path(cold))
         recipe = Recipe(options.recipe, steps=1, peak_lr=LR, block_size=workload.BLOCK)
         row = standard_row(recipe.shapes[0], options.context)
         measure(build(SPEC, recipe, options.precision == "fp8"), row, options.rows)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from dflash.data.shards import Document
-from dflash.specs.drafter import DrafterSpec
+from dflash.drafter.spec import DrafterSpec
 from dflash.system import machine
 from dflash.system.device import open_device, synchronize
 

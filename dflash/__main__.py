@@ -25,9 +25,9 @@ def parser() -> argparse.ArgumentParser:
 
     init = command("init", "folder.init", "write a working folder")
     init.add_argument("folder", type=Path, metavar="DIR")
-    command("ls", "caches.show", "show the experiments and caches here, with their sizes")
+    command("ls", "folder.show", "show the experiments and caches here, with their sizes")
     clean = command(
-        "clean", "caches.clean", "show the caches that no experiment uses, and remove them"
+        "clean", "folder.clean", "show the caches that no experiment uses, and remove them"
     )
     clean.add_argument("-y", "--yes", action="store_true", help="without asking")
     generate = command("generate", "answer.answer", "stream an answer with a trained drafter")

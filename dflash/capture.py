@@ -3,9 +3,9 @@
 import logging
 from typing import Any
 
-from dflash.experiment import Experiment
+from dflash.engines import store
+from dflash.planning.experiment import Experiment
 from dflash.stage import run_stage
-from dflash.target import store
 
 log = logging.getLogger("dflash")
 

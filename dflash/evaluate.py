@@ -12,15 +12,14 @@ from typing import Any
 import torch
 
 from dflash.data.prompts import read_prompts
+from dflash.data.reader import Tally
 from dflash.data.template import Template
-from dflash.decoding import scoring, timing
-from dflash.decoding.engine import Engine
-from dflash.decoding.proposer import Proposer
-from dflash.decoding.requests import Reply, Request
-from dflash.drafter.serving import load_drafter
+from dflash.engines import scoring
+from dflash.engines.decoder import Engine, Proposer
+from dflash.engines.interface import Reply, Request
 from dflash.errors import UserError
-from dflash.experiment import Experiment
-from dflash.reading.reader import Tally
+from dflash.formats.weights import load_drafter
+from dflash.planning.experiment import Experiment
 from dflash.stage import run_stage
 from dflash.system import machine
 from dflash.system.device import open_device
@@ -42,7 +41,7 @@ class Trial:
     request: Request
     reply: Reply = field(init=False)
     gap: float | None = None  # see scoring.parting_gap
-    timing: list[float] | None = None  # see timing.compare
+    timing: list[float] | None = None  # see scoring.compare
 
 
 def evaluate(experiment: Experiment) -> dict[str, Any]:
@@ -73,7 +72,7 @@ def evaluate(experiment: Experiment) -> dict[str, Any]:
         _time(timed, plain, speculative)
         overall = _score(trials, speculative)
         slots = overall["slot_acceptance"]
-        lengths = timing.draft_lengths(speculative, timed[0].request, slots) if timed else []
+        lengths = scoring.draft_lengths(speculative, timed[0].request, slots) if timed else []
 
     return overall | {
         "datasets": {
@@ -115,7 +114,7 @@ def _decode(trials: list[Trial], plain: Engine, speculative: Engine) -> None:
 
 
 def _time(trials: list[Trial], plain: Engine, speculative: Engine) -> None:
-    timings = timing.compare(plain, speculative, [trial.request for trial in trials])
+    timings = scoring.compare(plain, speculative, [trial.request for trial in trials])
     for trial, measured in zip(trials, timings, strict=True):
         trial.timing = measured
 

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from dflash.drafter.serving import save_drafter
+from dflash.drafter.spec import DrafterSpec
 from dflash.errors import UserError
-from dflash.experiment import Experiment
-from dflash.reporting.card import model_card
-from dflash.specs.drafter import DrafterSpec
+from dflash.formats.weights import save_drafter
+from dflash.planning.experiment import Experiment
+from dflash.reporting.templates import model_card
 from dflash.stage import run_stage
 from dflash.system.files import remove_partials, write_text
 from dflash.training import checkpoints

@@ -11,20 +11,26 @@ from typing import Any
 
 import numpy as np
 
-from dflash.data.corpus import SHARD_DOCUMENTS, Corpus, Digest, prompt_hashes
-from dflash.data.shards import Shard, shard_path, write_shard
+from dflash.data.shards import (
+    SHARD_DOCUMENTS,
+    Corpus,
+    Digest,
+    Shard,
+    prompt_hashes,
+    shard_path,
+    write_shard,
+)
 from dflash.data.template import Template
+from dflash.engines import store
+from dflash.engines.replies import Writer
+from dflash.engines.server import Server
 from dflash.errors import UserError
-from dflash.experiment import Experiment
-from dflash.generation.server import Server
-from dflash.generation.writing import Writer
-from dflash.runtime.launch import launch
-from dflash.runtime.topology import target_layout
-from dflash.runtime.totals import throughput
+from dflash.planning.experiment import Experiment
+from dflash.planning.topology import target_layout
+from dflash.runtime.supervisor import launch, throughput
 from dflash.stage import run_stage
 from dflash.system.files import atomic
 from dflash.system.progress import Bar
-from dflash.target import store
 
 log = logging.getLogger("dflash")
 
@@ -50,7 +56,7 @@ def generate(experiment: Experiment) -> dict[str, Any]:
 
 def _by_ranks(experiment: Experiment, shards: list[int]) -> dict[str, Any]:
     layout = target_layout(experiment, len(shards))
-    modules, bar = {"target": "dflash.generation.local"}, ("generate", None, "token")
+    modules, bar = {"target": "dflash.engines.builtin_ranks:generate"}, ("generate", None, "token")
     return throughput(layout, launch(experiment, layout, modules, {"shards": shards}, bar))
 
 

@@ -7,14 +7,13 @@ from functools import partial
 from typing import Any
 
 from dflash.config import DataConfig
-from dflash.data.corpus import SHARD_DOCUMENTS, Digest
-from dflash.data.dialogue import to_documents
-from dflash.data.shards import Document, shard_path, write_shard
+from dflash.data.conversations import Shapes
+from dflash.data.documents import to_documents
+from dflash.data.reader import Tally, read_conversations
+from dflash.data.shards import SHARD_DOCUMENTS, Digest, Document, shard_path, write_shard
 from dflash.data.template import Template
 from dflash.errors import UserError
-from dflash.experiment import Experiment
-from dflash.reading.reader import Tally, read_conversations
-from dflash.reading.shapes import Shapes
+from dflash.planning.experiment import Experiment
 from dflash.stage import run_stage
 from dflash.system.progress import Bar
 

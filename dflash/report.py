@@ -4,15 +4,14 @@ import logging
 import time
 from typing import Any
 
-from dflash.experiment import Experiment
+from dflash.planning.experiment import Experiment
 from dflash.reporting import advice
-from dflash.reporting.index import write_index
-from dflash.reporting.page import render_page
+from dflash.reporting.pages import render_page, write_index
 from dflash.reporting.tables import build_tables, write_tables
 from dflash.reporting.templates import number
 from dflash.stage import run_stage
 from dflash.system.files import write_json, write_text
-from dflash.training import board
+from dflash.training import tensorboard
 from dflash.training.metrics import read_metrics
 
 log = logging.getLogger("dflash")
@@ -48,7 +47,7 @@ def report(experiment: Experiment) -> dict[str, Any]:
     tables, warnings = build_tables(records, metrics), advice.warnings(records, metrics)
     write_tables(home / "tables", tables)
     write_text(home / "report.html", render_page(experiment, records, tables, warnings))
-    board.restart(experiment.board, metrics)  # training may have been reused from the cache
+    tensorboard.restart(experiment.board, metrics)  # training may have been reused from the cache
     records["report"] = {"seconds": time.perf_counter() - start}
     summary = {
         "version": SUMMARY_VERSION,

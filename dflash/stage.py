@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from dflash.errors import STOPPED, Damaged, UserError, explain
-from dflash.experiment import RECORD_VERSION, Experiment
+from dflash.planning.experiment import RECORD_VERSION, Experiment
 from dflash.planning.overlays import read_config
-from dflash.planning.resolving import plan_experiment
+from dflash.planning.resolve import plan_experiment
 from dflash.system.files import remove_partials, try_lock, write_json
 from dflash.system.progress import start_log
 

@@ -8,23 +8,28 @@ import shutil
 from dataclasses import asdict
 from typing import Any
 
+from dflash.engines import store
 from dflash.errors import Damaged, UserError
-from dflash.experiment import Experiment
+from dflash.planning.experiment import Experiment
 from dflash.planning.keys import TRAINING_CODE, code_hash
+from dflash.planning.topology import Layout, Rates, training_layout
 from dflash.runtime.job import Status
-from dflash.runtime.launch import Stopped, clear_spools, launch
 from dflash.runtime.spool import spool_problem, spool_slots
-from dflash.runtime.topology import Layout, Rates, training_layout
-from dflash.runtime.totals import compiled_after_warmup, sides
-from dflash.runtime.watch import RankFailure
+from dflash.runtime.supervisor import (
+    RankFailure,
+    Stopped,
+    clear_spools,
+    compiled_after_warmup,
+    launch,
+    sides,
+)
 from dflash.stage import run_stage
 from dflash.system.files import remove_partials
-from dflash.target import store
 from dflash.training.metrics import read_metrics
 
 log = logging.getLogger("dflash")
 
-MODULES = {"target": "dflash.training.streaming", "drafter": "dflash.training.loop"}
+MODULES = {"target": "dflash.training.streaming:work", "drafter": "dflash.training.loop:work"}
 
 
 def train(experiment: Experiment) -> dict[str, Any]:
@@ -78,7 +83,7 @@ def _keep_the_start(experiment: Experiment) -> dict[str, Any]:
     """With no steps to take, the drafter of drafter.init is the final checkpoint."""
     import torch
 
-    from dflash.drafter.serving import load_drafter
+    from dflash.formats.weights import load_drafter
     from dflash.training import checkpoints
 
     assert experiment.start

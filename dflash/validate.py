@@ -15,18 +15,18 @@ from typing import Any
 import psutil
 
 from dflash.checks import devices, packages, target
-from dflash.checks.probe import probe_torch
+from dflash.checks.devices import probe_torch
+from dflash.data.conversations import Shapes
+from dflash.data.reader import Tally, read_conversations
 from dflash.data.template import Template
+from dflash.engines import store
 from dflash.errors import UserError
-from dflash.experiment import Experiment
-from dflash.reading.reader import Tally, read_conversations
-from dflash.reading.shapes import Shapes
+from dflash.planning.experiment import Experiment
 from dflash.runtime.spool import spool_problem
-from dflash.specs.models import config_file, model_folder
-from dflash.specs.target import TargetShape, read_config, shape_of
+from dflash.sources import config_file, model_folder
 from dflash.stage import run_stage
 from dflash.system import machine
-from dflash.target import store
+from dflash.target.spec import TargetShape, read_config, shape_of
 
 log = logging.getLogger("dflash")
 

@@ -18,15 +18,15 @@ import torch
 
 from dflash.data.shards import Document
 from dflash.drafter.recipe import Recipe
-from dflash.experiment import Experiment
-from dflash.runtime.topology import Rates
-from dflash.specs.drafter import DrafterSpec
+from dflash.drafter.spec import DrafterSpec
+from dflash.planning.experiment import Experiment
+from dflash.planning.topology import Rates
 from dflash.stage import run_stage
-from dflash.system import compiling, machine
-from dflash.system.device import open_device, synchronize
+from dflash.system import machine
+from dflash.system.device import compile_counts, open_device, synchronize, use_compile_cache
 from dflash.system.progress import Bar
-from dflash.target.capturing import Capturer
-from dflash.training.setup import build
+from dflash.target.capture import Capturer
+from dflash.training.step import build
 
 log = logging.getLogger("dflash")
 
@@ -36,20 +36,20 @@ LISTED_FLOPS = {"H100 80GB HBM3": 989e12, "A100": 312e12}
 def warmup(experiment: Experiment) -> dict[str, Any]:
     """Fill the compile cache, and time the target and the drafter on one row."""
     shutil.rmtree(experiment.folder("warmup") / "compiled", ignore_errors=True)  # may be cut short
-    compiling.use_cache(experiment.folder("warmup"))
+    use_compile_cache(experiment.folder("warmup"))
     device = open_device(experiment.gpus > 0, machine.cores())
     spec = experiment.drafter_spec(experiment.target_shape)
     if experiment.compiles:
         log.info("Compiling. This takes a minute or two, once for each shape.")
     capture_row = _time_target(experiment, device)
-    target_graphs = compiling.counts()["graphs"]
+    target_graphs = compile_counts()["graphs"]
     gc.collect()
     if experiment.gpus:
         torch.cuda.reset_peak_memory_stats()
     rates = Rates(capture_row, *_warm_drafter(experiment, spec, device))
     log.info("A row takes %.3g s to capture and %.3g s to train on.", capture_row, rates.train_row)
     peak_gib = torch.cuda.max_memory_allocated() / 2**30 if experiment.gpus else None
-    compiled = compiling.counts()["graphs"]
+    compiled = compile_counts()["graphs"]
     return {
         "rates": asdict(rates),
         "graphs": {"target": target_graphs, "drafter": compiled - target_graphs},

@@ -15,10 +15,10 @@ from typing import Any
 import psutil
 
 from dflash.errors import UserError, explain
-from dflash.experiment import RESULTS, RUN_LOCK, SAVED, Experiment
+from dflash.planning.experiment import RESULTS, RUN_LOCK, SAVED, Experiment
 from dflash.planning.keys import TRAINING_CODE, code_hash
 from dflash.planning.overlays import parse_config, read_overlay
-from dflash.planning.resolving import plan_experiment
+from dflash.planning.resolve import plan_experiment
 from dflash.system.files import is_locked, try_lock
 
 CHAIN = ("prepare", "generate", "capture", "train", "evaluate")  # each uses the one before

@@ -7,10 +7,10 @@ from pathlib import Path
 import tiny
 
 from dflash.config import DataConfig
-from dflash.data.dialogue import to_documents
+from dflash.data.conversations import Shapes
+from dflash.data.documents import to_documents
+from dflash.data.reader import Tally, read_conversations
 from dflash.data.template import Template
-from dflash.reading.reader import Tally, read_conversations
-from dflash.reading.shapes import Shapes
 
 INPUTS = Path(__file__).with_name("inputs")
 # Tools; a default system prompt; and reasoning, which is shown only since the user last spoke.

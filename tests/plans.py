@@ -1,7 +1,7 @@
 """Experiments that are planned and not run. They need the fixture `in_a_folder`."""
 
 from dflash.planning.overlays import parse_config
-from dflash.planning.resolving import plan_experiment
+from dflash.planning.resolve import plan_experiment
 
 
 def config(**changes):

@@ -9,11 +9,12 @@ import pytest
 import tiny
 
 from dflash.data import shards
+from dflash.data.packing import pack
 from dflash.data.shards import Shard, write_shard
 from dflash.errors import Damaged, UserError
 from dflash.planning.overlays import parse_config
-from dflash.runtime.topology import Layout
-from dflash.training.plan import Plan, node_rows, pack
+from dflash.planning.topology import Layout
+from dflash.training.sampler import Plan, node_rows
 
 
 def test_no_damage_to_a_shard_is_read_as_data(tmp_path):

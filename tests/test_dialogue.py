@@ -10,13 +10,11 @@ from chats import INPUTS, chat, prepared
 from tokenizers.processors import TemplateProcessing
 
 from dflash.config import DataConfig
-from dflash.data.corpus import prompt_hash, prompt_hashes
-from dflash.data.dialogue import Dialogue, to_documents
-from dflash.data.shards import Shard, write_shard
+from dflash.data.conversations import Conversation, Shapes
+from dflash.data.documents import Dialogue, to_documents
+from dflash.data.shards import Shard, prompt_hash, prompt_hashes, write_shard
 from dflash.data.template import Template
-from dflash.reading.conversations import Conversation
-from dflash.reading.shapes import Shapes
-from dflash.reading.values import Unusable
+from dflash.data.values import Unusable
 
 KEEP = DataConfig(replies="keep")
 

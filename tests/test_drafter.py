@@ -10,16 +10,16 @@ import torch.nn.functional as F
 from torch.nn.attention.flex_attention import create_block_mask
 
 from dflash.config import DrafterConfig
+from dflash.data.packing import Text
 from dflash.data.shards import Document
 from dflash.drafter import loss
-from dflash.drafter.attention import DenseAttention, SparseAttention, narrow, visible
-from dflash.drafter.blocks import Text
 from dflash.drafter.dflash2 import Selector
+from dflash.drafter.mask import DenseAttention, SparseAttention, narrow, visible
 from dflash.drafter.model import Drafter, spread
-from dflash.drafter.optimizer import QUICK_MUON, USUAL_MUON, Muon, orthogonalize
-from dflash.drafter.recipe import Recipe, Shape
+from dflash.drafter.recipe import QUICK_MUON, USUAL_MUON, Recipe, Shape
+from dflash.drafter.spec import Reach, choose_taps
 from dflash.errors import UserError
-from dflash.specs.drafter import Reach, choose_taps
+from dflash.training.optimizer import Muon, orthogonalize
 
 
 def run(drafter, states, blocks):

@@ -13,10 +13,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from trained import KINDS, STOPS, engine, requests
 
-from dflash.decoding import scoring
-from dflash.drafter.serving import load_drafter, save_drafter
+from dflash.engines import scoring
 from dflash.errors import UserError
-from dflash.specs.export import read_spec
+from dflash.formats.config import read_spec
+from dflash.formats.weights import load_drafter, save_drafter
 
 AUTHORS = Path(os.environ.get("DFLASH_AUTHORS", Path(sys.prefix, "authors")))
 ASKED = requests(6) + requests(4, seed=1)

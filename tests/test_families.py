@@ -10,27 +10,24 @@ from trained import requests
 from transformers import AutoModelForCausalLM
 
 from dflash.config import DataConfig, DrafterConfig
-from dflash.data.dialogue import Dialogue, to_documents
+from dflash.data.documents import Dialogue, to_documents
+from dflash.data.reader import Tally, read_conversations
 from dflash.data.shards import Document, Shard
 from dflash.data.template import Template
-from dflash.decoding.engine import Engine
-from dflash.decoding.proposer import Proposer
-from dflash.decoding.requests import Request
 from dflash.drafter.model import Drafter
-from dflash.drafter.optimizer import QUICK_MUON
-from dflash.drafter.recipe import Shape
-from dflash.drafter.serving import load_drafter, save_drafter
-from dflash.reading.reader import Tally, read_conversations
-from dflash.specs.drafter import design
-from dflash.specs.models import model_folder
-from dflash.specs.target import read_config, shape_of
-from dflash.target import packing
-from dflash.target.capturing import Capturer
+from dflash.drafter.recipe import QUICK_MUON, Shape
+from dflash.drafter.spec import design
+from dflash.engines.decoder import Engine, Proposer
+from dflash.engines.interface import Request
+from dflash.formats.weights import load_drafter, save_drafter
+from dflash.sources import model_folder
+from dflash.target.capture import Capturer, is_plain
+from dflash.target.head import load_tables
 from dflash.target.model import Target
-from dflash.target.tables import load_tables
-from dflash.training import measure
-from dflash.training.batches import Batcher
+from dflash.target.spec import read_config, shape_of
+from dflash.training.loader import Batcher
 from dflash.training.step import Trainer
+from dflash.training.validation import context_scale
 
 TAPS = [1, 3]
 
@@ -71,9 +68,7 @@ def check_from_capture_to_decoding(folder, model, asked, expected, scratch, step
     settings = DrafterConfig(layers=1, block_size=4, target_layers=TAPS, intermediate_size=96)
     drafter = Drafter(design(settings, shape, spare_token=1))
     batcher = Batcher(drafter.spec, 256, 128, tiny.CPU, torch.float32)
-    drafter.context_scale.copy_(
-        measure.context_scale([batcher.batch(stored, Shape(4), (0,))], batcher)
-    )
+    drafter.context_scale.copy_(context_scale([batcher.batch(stored, Shape(4), (0,))], batcher))
     trainer = Trainer(drafter, tables, QUICK_MUON, False)
     for step in range(steps):
         trainer.accumulate(batcher.batch(stored, Shape(4), (step,)))
@@ -92,8 +87,8 @@ def check_from_capture_to_decoding(folder, model, asked, expected, scratch, step
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_a_family(family, tmp_path, monkeypatch):
-    monkeypatch.setattr("dflash.decoding.engine.GROUP_ROWS", 2)
-    monkeypatch.setattr("dflash.target.cache.SHORT", 30)
+    monkeypatch.setattr("dflash.engines.decoder.GROUP_ROWS", 2)
+    monkeypatch.setattr("dflash.target.kv_cache.SHORT", 30)
     folder, model = tiny.save_target(tmp_path / "target", family), tiny.language_model(family)
     asked = [replace(r, max_new_tokens=2 + 7 * i) for i, r in enumerate(requests(4))]
     asked.append(Request(list(range(10, 80)), 12))  # longer than a recurrent layer's chunk
@@ -104,9 +99,9 @@ def test_a_family(family, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_a_family_reads_a_shared_prefix_once(family, monkeypatch):
-    monkeypatch.setattr("dflash.decoding.engine.GROUP_ROWS", 3)
-    monkeypatch.setattr("dflash.decoding.engine.token_budget", lambda _: 20)
-    monkeypatch.setattr("dflash.target.cache.SHORT", 16)
+    monkeypatch.setattr("dflash.engines.decoder.GROUP_ROWS", 3)
+    monkeypatch.setattr("dflash.engines.decoder.token_budget", lambda _: 20)
+    monkeypatch.setattr("dflash.target.kv_cache.SHORT", 16)
     prefix = list(range(100, 111))  # longer than a window, and one of the prompts is no more
     asked = [Request(prefix + list(range(n, 2 * n)), 5) for n in (0, 2, 4, 9, 20)]
     model, read = tiny.language_model(family), []
@@ -127,7 +122,7 @@ def test_a_prefix_of_long_prompts_gets_their_rope():
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_a_family_with_repacked_fp32_weights(family, monkeypatch):
-    monkeypatch.setattr("dflash.target.repacking.LEAST_FP32", 0)
+    monkeypatch.setattr("dflash.target.model.LEAST_FP32", 0)
     model, asked = tiny.language_model(family), requests(2, new=5)
     expected = generated(model, asked)
     assert [reply.tokens for reply in Engine(Target(model), [5]).decode(asked)] == expected
@@ -144,7 +139,7 @@ def test_a_family_in_bf16_is_near_fp32(family):
 
 
 def test_only_plain_attention_is_packed():
-    plain = {name for name in tiny.FAMILIES if packing.is_plain(Target(tiny.language_model(name)))}
+    plain = {name for name in tiny.FAMILIES if is_plain(Target(tiny.language_model(name)))}
     assert plain == {"llama", "mistral", "qwen3", "gemma4", "gpt2"}
 
 

@@ -5,16 +5,13 @@ import pytest
 import tiny
 import torch
 
-from dflash.decoding.engine import Engine
-from dflash.decoding.proposer import Proposer
-from dflash.decoding.requests import Request
-from dflash.drafter.initial import give_aids
-from dflash.drafter.optimizer import QUICK_MUON
-from dflash.drafter.recipe import Shape
+from dflash.drafter.model import give_aids
+from dflash.drafter.recipe import QUICK_MUON, Shape
+from dflash.engines.decoder import Engine, Proposer
+from dflash.engines.interface import Request
 from dflash.system.device import open_device
 from dflash.target.model import Target
-from dflash.training.replay import ReplayingTrainer
-from dflash.training.step import Trainer
+from dflash.training.step import ReplayingTrainer, Trainer
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

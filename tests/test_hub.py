@@ -7,8 +7,8 @@ import pytest
 from huggingface_hub import constants
 from mocks import serving
 
+from dflash.data.reader import Tally, read_conversations
 from dflash.errors import UserError
-from dflash.reading.reader import Tally, read_conversations
 
 pytestmark = pytest.mark.usefixtures("in_a_folder")
 

@@ -8,19 +8,18 @@ import torch.nn.functional as F
 pytest.importorskip("triton")
 
 from dflash.data import states
-from dflash.drafter import fp8
-from dflash.drafter.attention import DenseAttention, narrow
-from dflash.drafter.optimizer import QUICK_MUON, Optimizer, orthogonalize
-from dflash.drafter.recipe import Shape
-from dflash.kernels import products
+from dflash.drafter.mask import DenseAttention, narrow
+from dflash.drafter.recipe import QUICK_MUON, Shape
+from dflash.drafter.spec import Reach
+from dflash.kernels import fp8, products
 from dflash.kernels.adam import Adam
+from dflash.kernels.attention import RangeAttention
 from dflash.kernels.cross_entropy import Fp8Head, FusedCrossEntropy, Head, HopperHead
-from dflash.kernels.spans import RangeAttention
-from dflash.specs.drafter import Reach
-from dflash.system import compiling
-from dflash.target import packing
-from dflash.target.capturing import Capturer
+from dflash.system.device import compile_counts
+from dflash.target import capture
+from dflash.target.capture import Capturer
 from dflash.target.model import Target
+from dflash.training.optimizer import Optimizer, orthogonalize
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")
@@ -160,10 +159,10 @@ def test_packed_capture_equals_each_document_alone_with_one_graph(family, window
     if not GPU:  # trace the layers as on a GPU, but generate no code
         compile = torch.compile
         monkeypatch.setattr(torch, "compile", lambda f: compile(f, backend="aot_eager"))
-        monkeypatch.setattr(packing, "can_pack", lambda _: True)
+        monkeypatch.setattr(capture, "can_pack", lambda _: True)
     torch._dynamo.reset()
-    packed, before = Capturer(target(DEVICE, DTYPE)), compiling.counts()["graphs"]
+    packed, before = Capturer(target(DEVICE, DTYPE)), compile_counts()["graphs"]
     for lengths in ([150, 5, 90], [20], [100, 200]):
         documents = tiny.documents(lengths)
         assert error(packed.states(documents).cpu(), reference.states(documents)) < 4 * TOLERANCE
-    assert compiling.counts()["graphs"] == before + 1
+    assert compile_counts()["graphs"] == before + 1

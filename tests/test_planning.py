@@ -11,7 +11,7 @@ from plans import config, experiment
 
 from dflash.errors import UserError
 from dflash.planning.overlays import known_keys, read_config
-from dflash.runtime.topology import Layout, Rates, target_layout, training_layout
+from dflash.planning.topology import Layout, Rates, target_layout, training_layout
 
 WORK = ["prepare", "generate", "capture", "train", "evaluate"]
 

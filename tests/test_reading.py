@@ -12,15 +12,14 @@ import pytest
 from chats import INPUTS, chat, prepared
 
 from dflash.config import DataConfig
-from dflash.data.corpus import Digest
+from dflash.data import files
+from dflash.data.conversations import Conversation, Shapes
+from dflash.data.reader import Tally, read_conversations
+from dflash.data.shards import Digest
 from dflash.data.template import Template
+from dflash.data.values import MAX_ROW_CHARACTERS
 from dflash.errors import UserError
 from dflash.prepare import check_losses
-from dflash.reading import jsons
-from dflash.reading.conversations import Conversation
-from dflash.reading.reader import Tally, read_conversations
-from dflash.reading.shapes import Shapes
-from dflash.reading.values import MAX_ROW_CHARACTERS
 
 PAIRS = [
     ("007", "NA"),
@@ -121,7 +120,7 @@ def test_columnar_files(form, read):
 
 
 def test_an_array_is_read_across_pieces(read, monkeypatch):
-    monkeypatch.setattr(jsons, "MAX_ROW_CHARACTERS", 200)
+    monkeypatch.setattr(files, "MAX_ROW_CHARACTERS", 200)
     assert read(json.dumps(CHATS * 20)) == CLEAN * 20
 
 

@@ -9,11 +9,12 @@ import torch
 from dflash.data.shards import Shard
 from dflash.data.states import decode
 from dflash.drafter.model import Drafter
-from dflash.drafter.optimizer import QUICK_MUON, Optimizer
-from dflash.drafter.serving import load_drafter
-from dflash.specs.drafter import DrafterSpec
+from dflash.drafter.recipe import QUICK_MUON
+from dflash.drafter.spec import DrafterSpec
+from dflash.formats.weights import load_drafter
 from dflash.training import checkpoints
-from dflash.training.ledger import Progress
+from dflash.training.metrics import Progress
+from dflash.training.optimizer import Optimizer
 
 V1 = Path(__file__).parent / "released" / "v1"
 

@@ -10,8 +10,8 @@ from playwright.sync_api import sync_playwright
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from dflash.reporting import advice
-from dflash.reporting.index import write_index
-from dflash.training import board
+from dflash.reporting.pages import write_index
+from dflash.training import tensorboard
 
 SIDES = {"drafter": {"busy_seconds": 950, "waiting_seconds": 50}}
 SOUND = {
@@ -79,14 +79,14 @@ def test_tensorboard_follows_a_run_and_a_resume(tmp_path):
     def shown():
         return [(event.step, event.value) for event in events.Reload().Scalars("loss")]
 
-    board.restart(tmp_path, [{"step": 1, "loss": 4.0, "seconds": 0.5}])
+    tensorboard.restart(tmp_path, [{"step": 1, "loss": 4.0, "seconds": 0.5}])
     events = EventAccumulator(str(tmp_path))
     assert shown() == [(1, 4.0)]
     for step in (2, 3):
-        board.append(tmp_path, {"step": step, "loss": 3.0, "val_acceptance_length": None})
+        tensorboard.append(tmp_path, {"step": step, "loss": 3.0, "val_acceptance_length": None})
     assert shown() == [(1, 4.0), (2, 3.0), (3, 3.0)]
-    board.restart(tmp_path, [{"step": 1, "loss": 4.0, "seconds": 0.5}])
-    board.append(tmp_path, {"step": 2, "loss": 2.0})
+    tensorboard.restart(tmp_path, [{"step": 1, "loss": 4.0, "seconds": 0.5}])
+    tensorboard.append(tmp_path, {"step": 2, "loss": 2.0})
     assert shown() == [(1, 4.0), (2, 2.0)]
 
 

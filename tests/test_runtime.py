@@ -11,13 +11,13 @@ import tiny
 
 from dflash.data.shards import write_shard
 from dflash.errors import UserError
-from dflash.experiment import Experiment
+from dflash.planning.experiment import Experiment
 from dflash.planning.overlays import parse_config
+from dflash.planning.topology import Layout
 from dflash.runtime.job import Job, Status
 from dflash.runtime.spool import Spool, row_bytes, spool_slots
-from dflash.runtime.topology import Layout
-from dflash.runtime.watch import RankFailure, Watch
-from dflash.system import compiling
+from dflash.runtime.supervisor import RankFailure, Watch
+from dflash.system import device
 from dflash.system.files import try_lock
 
 
@@ -122,10 +122,10 @@ def test_a_long_wait_is_a_stall_only_if_nobody_moves(tmp_path):
 
 def test_a_rank_compiles_into_its_own_copy_of_the_warm_cache(tmp_path, monkeypatch):
     used, warm = [], tmp_path / "warm/compiled/inductor"
-    monkeypatch.setattr(compiling, "use_cache", used.append)
+    monkeypatch.setattr(device, "use_compile_cache", used.append)
     warm.mkdir(parents=True)
     (warm / "graph").write_text("whole")
-    compiling.use_copy(tmp_path / "warm", tmp_path / "rank")
+    device.use_compile_cache_copy(tmp_path / "warm", tmp_path / "rank")
     copy = used[0] / "compiled/inductor/graph"
     assert used == [tmp_path / "rank"] and copy.read_text() == "whole"
     copy.write_text("half")

@@ -11,9 +11,9 @@ from mocks import serving
 from dflash.config import ServerConfig
 from dflash.data.shards import Shard
 from dflash.data.template import Template
-from dflash.decoding.requests import Request
+from dflash.engines import server as client
+from dflash.engines.interface import Request
 from dflash.errors import UserError
-from dflash.generation import server as client
 
 KEY = "sk-not-a-real-key"
 ASKED = [Request([40, 41, n], 8) for n in range(60, 66)]

@@ -6,10 +6,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from dflash.errors import UserError
-from dflash.specs.target import read_config, shape_of
-from dflash.target.capturing import Capturer
+from dflash.target.capture import Capturer
+from dflash.target.head import load_tables
 from dflash.target.model import Target
-from dflash.target.tables import load_tables
+from dflash.target.spec import read_config, shape_of
 
 
 def test_captured_states_equal_a_hook_on_the_tapped_layer():

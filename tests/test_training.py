@@ -12,18 +12,17 @@ import tiny
 import torch
 import torch.nn.functional as F
 
-from dflash.drafter.attention import DenseAttention
-from dflash.drafter.initial import give_aids
-from dflash.drafter.model import Drafter
-from dflash.drafter.optimizer import QUICK_MUON
-from dflash.drafter.recipe import Shape
-from dflash.drafter.serving import load_drafter, save_drafter
+from dflash.drafter.mask import DenseAttention
+from dflash.drafter.model import Drafter, give_aids
+from dflash.drafter.recipe import QUICK_MUON, Shape
 from dflash.errors import UserError
-from dflash.system import compiling
-from dflash.training import checkpoints, measure
+from dflash.formats.weights import load_drafter, save_drafter
+from dflash.system.device import compile_counts
+from dflash.training import checkpoints
 from dflash.training.checkpoints import Checkpoint
 from dflash.training.metrics import Pace, append_metrics, cut_metrics, read_metrics
 from dflash.training.step import Trainer
+from dflash.training.validation import acceptance_length, context_scale, count_checks
 
 
 def row(seed, dtype=torch.float32, lengths=(40, 50)):
@@ -95,15 +94,15 @@ def test_after_warmup_no_row_brings_a_new_shape_or_graph(monkeypatch):
     )
     warm = {size: batcher.random(Shape(size), 64, prompt=16) for size in (4, 8)}
     step(trainer, *warm.values())
-    graphs = compiling.counts()["graphs"]
+    graphs = compile_counts()["graphs"]
     for size, lengths in itertools.product(warm, ([], [5], [128], [9] * 14)):
         batch = batcher.batch(tiny.documents(lengths), Shape(size), (0,))
         shapes = (
             [t.shape for t in (b.states, *vars(b.blocks).values())] for b in (batch, warm[size])
         )
         assert operator.eq(*shapes) and step(trainer, batch).applied
-    measure.acceptance_length(trainer, [row(0)], batcher)
-    assert compiling.counts()["graphs"] == graphs > 0
+    acceptance_length(trainer, [row(0)], batcher)
+    assert compile_counts()["graphs"] == graphs > 0
 
 
 def test_the_selectors_loss_equals_a_plain_one():
@@ -252,14 +251,14 @@ def test_a_checkpoint_from_a_later_release_is_refused_and_kept(tmp_path, monkeyp
 def test_context_scale_ignores_padding():
     batches = [row(0), row(1, lengths=[10])]
     states = torch.cat([batch.states[0, : batch.text.length] for batch in batches])
-    scale = measure.context_scale(batches, tiny.batcher())
+    scale = context_scale(batches, tiny.batcher())
     torch.testing.assert_close((states * scale).square().mean(0), torch.ones(128))
 
 
 def test_checks_are_counted_by_walking_the_blocks():
     # Every anchor of an easy stretch scores, but a server visits only its first.
-    assert measure.count_checks([3, 4, 5, 6, 7, 8], [3, 2, 1, 0, 0, 0]) == 3
-    assert measure.count_checks([3, 4, 20, 21], [2, 1, 0, 1]) == 3
+    assert count_checks([3, 4, 5, 6, 7, 8], [3, 2, 1, 0, 0, 0]) == 3
+    assert count_checks([3, 4, 20, 21], [2, 1, 0, 1]) == 3
 
 
 def test_metrics_are_strict_json_and_are_cut_back(tmp_path):

@@ -14,11 +14,11 @@ from folders import ROOT
 
 from dflash import validate
 from dflash.checks import devices, packages
-from dflash.checks.probe import Torch
+from dflash.checks.devices import Torch
+from dflash.engines import store
 from dflash.errors import UserError
 from dflash.system import machine
 from dflash.system.machine import Card
-from dflash.target import store
 from dflash.target.model import Target
 
 pytestmark = pytest.mark.usefixtures("in_a_folder")

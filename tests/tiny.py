@@ -12,9 +12,9 @@ from transformers import (
 
 from dflash.data.shards import Document
 from dflash.drafter.model import Drafter
-from dflash.specs.drafter import DrafterSpec
-from dflash.target.tables import Tables
-from dflash.training.batches import Batcher
+from dflash.drafter.spec import DrafterSpec
+from dflash.target.head import Tables
+from dflash.training.loader import Batcher
 
 CPU = torch.device("cpu")
 VOCABULARY, STOP, SPARE = 264, 257, 258

@@ -7,16 +7,14 @@ import tiny
 import torch
 
 from dflash.data.shards import Document
-from dflash.decoding.engine import Engine
-from dflash.decoding.proposer import Proposer
-from dflash.decoding.requests import Request
 from dflash.drafter.model import Drafter
-from dflash.drafter.optimizer import QUICK_MUON
-from dflash.drafter.recipe import Shape
-from dflash.drafter.serving import load_drafter, save_drafter
-from dflash.target.capturing import Capturer
-from dflash.training import measure
+from dflash.drafter.recipe import QUICK_MUON, Shape
+from dflash.engines.decoder import Engine, Proposer
+from dflash.engines.interface import Request
+from dflash.formats.weights import load_drafter, save_drafter
+from dflash.target.capture import Capturer
 from dflash.training.step import Trainer
+from dflash.training.validation import acceptance_length, context_scale
 
 STOPS = [tiny.STOP, 5]
 KINDS = {
@@ -64,12 +62,12 @@ def train(folder, target, kind):
     )
     rows = [documents[first : first + 4] for first in (0, 4, 8)]
     batches = [batcher.batch(row, Shape(8), (0,)) for row in rows]
-    drafter.context_scale.copy_(measure.context_scale(batches, batcher))
+    drafter.context_scale.copy_(context_scale(batches, batcher))
     for step in range(120 if kind == "dflash" else 70):
         trainer.accumulate(batcher.batch(rows[step % 3], Shape(8), (step,)))
         trainer.update(lr=0.02)
     save_drafter(folder, drafter.spec, drafter.state_dict(), "float32")
-    (folder / "validated").write_text(str(measure.acceptance_length(trainer, batches, batcher)))
+    (folder / "validated").write_text(str(acceptance_length(trainer, batches, batcher)))
 
 
 def engine(target, export):

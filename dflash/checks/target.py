@@ -7,11 +7,11 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from dflash.drafter.spec import misfits
 from dflash.errors import UserError
-from dflash.experiment import Experiment
-from dflash.specs.drafter import misfits
-from dflash.specs.target import TargetShape, model_class, quantization
+from dflash.planning.experiment import Experiment
 from dflash.system.files import read_json
+from dflash.target.spec import TargetShape, model_class, quantization
 
 log = logging.getLogger(__name__)
 

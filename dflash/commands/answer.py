@@ -8,16 +8,15 @@ from pathlib import Path
 import torch
 from huggingface_hub.utils import disable_progress_bars
 
-from dflash.commands.caches import experiments
+from dflash.commands.folder import experiments
 from dflash.config import TargetConfig
+from dflash.data.conversations import Shapes
 from dflash.data.template import Template
-from dflash.decoding.engine import Engine
-from dflash.decoding.proposer import Proposer
-from dflash.decoding.requests import Request
-from dflash.drafter.serving import load_drafter
+from dflash.engines.decoder import Engine, Proposer
+from dflash.engines.interface import Request
 from dflash.errors import UserError
-from dflash.reading.shapes import Shapes
-from dflash.specs.models import model_folder
+from dflash.formats.weights import load_drafter
+from dflash.sources import model_folder
 from dflash.system import machine
 from dflash.system.device import open_device
 from dflash.system.files import read_json

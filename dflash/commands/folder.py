@@ -1,9 +1,18 @@
 """dflash-workflow init: a working folder, from the installed package."""
 
+import re
+import shutil
+import sys
+from contextlib import ExitStack
 from pathlib import Path
 from shlex import quote
+from typing import Any
+
+from tabulate import tabulate
 
 from dflash.errors import UserError
+from dflash.planning.experiment import RESULTS, RUN_LOCK, SAVED, STAGE_LOCK
+from dflash.system.files import folder_bytes, read_json, size_text, try_lock
 
 STARTER = Path(__file__).parent.parent / "starter"  # in a clone, links to its own folders
 COPIED = ("config/*", "docs/*", "workflow/profiles/*/*")
@@ -34,3 +43,106 @@ def init(folder: Path) -> None:
         "    snakemake --cores all --configfile config/smoke.yaml\n\n"
         "config/README.md describes the settings, and docs/ is the manual."
     )
+
+
+CACHE_NAME = re.compile(r"[a-z]+-[0-9a-f]{12}")
+
+
+def show() -> None:
+    rows = []
+    for home in experiments():
+        summary = _read(home / "summary.json")
+        figures = [summary.get(key) for key in ("target", "acceptance_length", "speedup")]
+        rows.append([home.name, _state(home, summary), *figures, size_text(folder_bytes(home))])
+    headers = ["experiment", "state", "target", "acceptance", "speed-up", "size"]
+    print(
+        tabulate(rows, headers, floatfmt=".2f", disable_numparse=[0] if rows else True), end="\n\n"
+    )
+    _print_caches(_users())
+
+
+def clean(yes: bool) -> None:
+    for home in experiments():
+        if _read(home / SAVED).get("unresolved"):
+            raise UserError(
+                f"The hub failed {home.name}'s latest run, so what it uses is not known. Run it "
+                f"again, or remove {home}."
+            )
+    with ExitStack() as locks:
+        for name in (RUN_LOCK, STAGE_LOCK) if (RESULTS / "cache").is_dir() else ():
+            if not (lock := try_lock(RESULTS / name)):
+                raise UserError("A run is alive in this folder. Wait for it to end, or stop it.")
+            locks.enter_context(lock)
+        if (RESULTS / "index.html").exists():
+            from dflash.reporting.pages import write_index
+
+            write_index(RESULTS)
+        if not (unused := {cache: users for cache, users in _users().items() if not users}):
+            print("Every cache is in use.")
+            return
+        _print_caches(unused)
+        if not (yes or _confirmed()):
+            print("Nothing was removed. To remove these, run `dflash-workflow clean --yes`.")
+            return
+        for cache in unused:
+            for record in cache.glob(
+                "*.json"
+            ):  # first, so that half a cache is never taken as done
+                record.unlink()
+            shutil.rmtree(cache)
+        print(f"Removed {len(unused)}.")
+
+
+def experiments() -> list[Path]:
+    if not (RESULTS.is_dir() or Path("workflow/Snakefile").exists()):
+        raise UserError(
+            f"{Path.cwd()} is not a working folder. Go to one, or run `dflash-workflow init .`"
+        )
+    return sorted(home for home in RESULTS.glob("*") if (home / "stages").is_dir())
+
+
+def _users() -> dict[Path, list[str]]:
+    """An experiment uses the caches of its latest run, and those behind the results it shows."""
+    used = {}
+    for home in experiments():
+        names = {f"{stage}-{key}" for stage, key in _read(home / SAVED).get("keys", {}).items()}
+        names |= {*_read(home / "summary.json").get("caches", {}).values()}
+        used[home.name] = names | {(home / "metrics.jsonl").resolve().parent.name}
+    caches = sorted(path for path in RESULTS.glob("cache/*") if CACHE_NAME.fullmatch(path.name))
+    ours = (cache for cache in caches if cache.is_dir() and not cache.is_symlink())
+    return {cache: [name for name in used if cache.name in used[name]] for cache in ours}
+
+
+def _state(home: Path, summary: dict[str, Any]) -> str:
+    key = _read(home / SAVED).get("keys", {}).get("report")
+    if summary and (home / f"stages/report-{key}.json").exists():
+        return "finished"
+    return "unfinished, with earlier results" if summary else "unfinished"
+
+
+def _print_caches(users: dict[Path, list[str]]) -> None:
+    sizes = {cache: folder_bytes(cache) for cache in users}
+    rows = [[c.name, size_text(sizes[c]), ", ".join(users[c]) or "none"] for c in users]
+    rows.append(["total", size_text(sum(sizes.values())), ""])
+    print(
+        tabulate(
+            rows, ["cache", "size", "used by"], disable_numparse=True, colalign=["left", "right"]
+        )
+    )
+
+
+def _confirmed() -> bool:
+    try:
+        return sys.stdin.isatty() and input("Remove these? [y/N] ").strip().lower() in ("y", "yes")
+    except EOFError:
+        return False
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        return dict(read_json(path)) if path.exists() else {}
+    except (ValueError, TypeError):
+        raise UserError(
+            f"{path} is damaged, so what it uses is not known. Remove it, and run that experiment "
+            "again."
+        ) from None

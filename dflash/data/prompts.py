@@ -4,14 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dflash.data.corpus import prompt_hash
+from dflash.data.conversations import Conversation, Shapes, says_something
+from dflash.data.reader import Tally, read_conversations
+from dflash.data.shards import prompt_hash
 from dflash.data.template import Template
-from dflash.experiment import Experiment
-from dflash.reading.conversations import Conversation, says_something
-from dflash.reading.reader import Tally, read_conversations
-from dflash.reading.shapes import Shapes
-from dflash.reading.sources import Source
-from dflash.reading.values import Unusable
+from dflash.data.values import Unusable
+from dflash.planning.experiment import Experiment
+from dflash.sources import Source
 
 
 @dataclass(frozen=True)

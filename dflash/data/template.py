@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from dflash.data.conversations import Conversation, Message
+from dflash.data.values import Unusable
 from dflash.errors import UserError
-from dflash.experiment import Experiment
-from dflash.reading.conversations import Conversation, Message
-from dflash.reading.values import Unusable
+from dflash.planning.experiment import Experiment
 from dflash.system.files import read_json
 
 # For a target without a template: the turns are lines of one text, and a reply ends it.

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dflash.specs.drafter import DrafterSpec
+from dflash.drafter.spec import DrafterSpec
 
 
 class Convolution(nn.Module):

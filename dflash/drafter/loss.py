@@ -12,13 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dflash.target.head import soft_cap
+
 DPACE_ALPHA = 0.5
 
 Observer = Callable[[Tensor], None] | None  # shown each chunk's logits, before they are gone
-
-
-def soft_cap(logits: Tensor, cap: float | None) -> Tensor:
-    return torch.tanh(logits / cap) * cap if cap else logits
 
 
 class CrossEntropy(torch.autograd.Function):

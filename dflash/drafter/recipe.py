@@ -1,15 +1,42 @@
 """The training recipes, and their schedules. Steps count from 1."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from dflash.config import Config
-from dflash.drafter.optimizer import QUICK_MUON, USUAL_MUON, MuonSettings
 
 WARM_UP = 0.04
 # Up to each share of the steps, the block size. Later slots cannot be learned before earlier ones.
 GROWTH = ((0.7, 4), (0.92, 8))
+
+
+Polynomials = Sequence[tuple[float, float, float]]  # a, b and c of ax + bx^3 + cx^5
+
+
+@dataclass(frozen=True)
+class MuonSettings:
+    momentum: float
+    polynomials: Polynomials  # applied in turn to the singular values
+    rates: dict[str, float] = field(default_factory=dict)  # factors, by the name of a linear map
+
+
+USUAL_MUON = MuonSettings(0.95, [(3.4445, -4.7750, 2.0315)] * 5)
+
+
+QUICK_MUON = MuonSettings(
+    0.8,
+    # Each is the best for the range that the one before leaves (arXiv 2505.16932). So four take
+    # all from 0.003 to 1 to within a quarter of 1, which is closer than the usual five come.
+    [
+        (8.0605, -22.0619, 15.5482),
+        (3.9332, -2.7576, 0.4978),
+        (3.4907, -2.5177, 0.4823),
+        (2.5261, -1.8080, 0.4088),
+    ],
+    {"q_proj": 2.0, "k_proj": 2.0, "gate_proj": 0.5, "up_proj": 0.5, "kernel_projection": 0.2},
+)
 
 
 class Shape(NamedTuple):

@@ -13,9 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dflash.drafter import fp8
 from dflash.drafter.loss import Observer
-from dflash.kernels import products
+from dflash.kernels import fp8, products
 
 
 @triton.jit

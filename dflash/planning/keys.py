@@ -12,8 +12,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from dflash.experiment import Experiment
-from dflash.planning.memory import Memory, short_hash
+from dflash.planning.experiment import Experiment
+from dflash.planning.hashes import Memory, short_hash
 from dflash.system import machine
 
 PACKAGE = Path(__file__).parent.parent

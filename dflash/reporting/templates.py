@@ -1,9 +1,14 @@
 """The Jinja templates beside this file. In HTML, every value is escaped."""
 
+import json
+from shlex import quote
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
 
+from dflash.drafter.spec import DrafterSpec
+from dflash.planning.experiment import Experiment
+from dflash.sources import is_local
 from dflash.system.files import size_text
 
 
@@ -32,3 +37,30 @@ def render(name: str, **values: Any) -> str:
     )
     environment.filters |= {"number": number, "duration": duration, "span": span, "size": size_text}
     return environment.get_template(name).render(values)
+
+
+def model_card(experiment: Experiment, spec: DrafterSpec) -> str:
+    config = experiment.config
+    revision = None if is_local(config.target.model) else experiment.revision
+    commands = serve_commands(experiment)
+    return render("card.md.jinja", config=config, spec=spec, revision=revision, commands=commands)
+
+
+def serve_commands(experiment: Experiment) -> dict[str, list[str]]:
+    config, drafter = experiment.config, str(experiment.drafter)
+    target, drafts = quote(config.target.model), config.drafter.block_size - 1
+    trust = " --trust-remote-code" * config.target.trust_remote_code
+    vllm = json.dumps({"method": "dflash", "model": drafter, "num_speculative_tokens": drafts})
+    return {
+        "vLLM": [f"vllm serve {target}{trust} --speculative-config {quote(vllm)}"],
+        "SGLang": [
+            f"python -m sglang.launch_server --model-path {target}{trust} "
+            f"--speculative-algorithm DFLASH --speculative-draft-model-path {drafter}"
+        ],
+        "llama.cpp, with the target's files in TARGET and its GGUF in target.gguf": [
+            f"python convert_hf_to_gguf.py {drafter} --target-model-dir TARGET "
+            "--outfile drafter.gguf",
+            "llama-server -m target.gguf -md drafter.gguf --spec-type draft-dflash "
+            f"--spec-draft-n-max {drafts}",
+        ],
+    }

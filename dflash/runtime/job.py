@@ -10,9 +10,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
-from dflash.experiment import Experiment
+from dflash.planning.experiment import Experiment
+from dflash.planning.topology import Layout
 from dflash.runtime.spool import spool_home
-from dflash.runtime.topology import Layout
 
 STATUS_BYTES = 16384
 

@@ -4,9 +4,9 @@ Every device has its own process, because compiling in one thread breaks compile
 This module imports no torch, so the rank can choose its GPU first.
 """
 
-import importlib
 import logging
 import os
+import pkgutil
 import shutil
 import signal
 import socket
@@ -98,7 +98,7 @@ def main() -> NoReturn:
     threading.Thread(target=_beat, args=(rank, descriptor, writing), daemon=True).start()
     try:
         _set_up(rank)
-        status.result = importlib.import_module(job.modules[rank.role]).work(rank) or {}
+        status.result = pkgutil.resolve_name(job.modules[rank.role])(rank) or {}
         status.state = "finished"
     except Exception as error:
         traceback.print_exc()

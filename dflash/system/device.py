@@ -1,11 +1,21 @@
 """Setting up this process's one device."""
 
 import ctypes
+import logging
+import os
+import shutil
 import sys
+import warnings
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import psutil
 import torch
+import torch._inductor.config
+from torch._dynamo.utils import counters
 
 
 def open_device(gpu: bool, threads: int) -> torch.device:
@@ -47,3 +57,77 @@ def _keep_freed_memory() -> None:
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         mallopt(trim_threshold, 2**30)
         mallopt(mmap_threshold, 2**28)
+
+
+log = logging.getLogger(__name__)
+
+
+def can_capture_cuda_graph(probe: Callable[[], object]) -> bool:
+    """Run `probe`, and say whether it never waits for the GPU, as a router of experts may."""
+    stream = _stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        probe()  # lets libraries set themselves up on this stream
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            probe()
+        except RuntimeError as error:
+            log.info("Going on without CUDA graphs: %s", error)
+            return False
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+            stream.synchronize()
+    return True
+
+
+def capture_cuda_graph(step: Callable[[], None], pool: Any = None) -> Callable[[], None]:
+    """A function that repeats the kernels of `step`, which has not been run by recording it.
+
+    Steps that leave their results only in tensors that exist may share a `pool` of memory.
+    """
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, pool, _stream(), capture_error_mode="thread_local"):
+        step()
+    return graph.replay
+
+
+@cache
+def _stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
+
+
+def use_compile_cache(folder: Path) -> None:
+    """Compile into `folder`, in this process alone."""
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder.resolve() / "compiled" / "inductor")
+    os.environ["TRITON_CACHE_DIR"] = str(folder.resolve() / "compiled" / "triton")
+    torch._inductor.config.compile_threads = 1
+    torch._inductor.config.cpp.dynamic_threads = True  # ranks have fewer threads than warmup
+    torch._dynamo.config.optimize_ddp = False  # it would cut the graphs that warmup compiled whole
+    torch._dynamo.config.recompile_limit = 16  # the first, middle and last layers differ
+    torch._dynamo.config.fail_on_recompile_limit_hit = True  # never go on uncompiled
+    if torch.cuda.is_available():
+        import triton
+
+        triton.knobs.compilation.listener = _count_kernel
+
+
+def use_compile_cache_copy(warm: Path, private: Path) -> None:
+    if (warm / "compiled").exists():
+        shutil.copytree(warm / "compiled", private / "compiled")
+    use_compile_cache(private)
+
+
+def compile_counts() -> dict[str, int]:
+    """The graphs that this process traced, and how many graphs and kernels it had to compile."""
+    inductor = counters["inductor"]
+    missed = inductor["fxgraph_cache_miss"] + inductor["fxgraph_cache_bypass"]
+    return {
+        "graphs": counters["stats"]["unique_graphs"],
+        "cache_hits": inductor["fxgraph_cache_hit"],
+        "cache_misses": missed + counters["dflash"]["kernels_compiled"],
+    }
+
+
+def _count_kernel(*, cache_hit: bool, **_: object) -> None:
+    counters["dflash"]["kernels_compiled"] += not cache_hit

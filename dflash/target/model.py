@@ -1,31 +1,43 @@
 """The target's forward pass: transformers' own layers, with our attention and cache."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import AttentionInterface
 from transformers.utils import logging as transformers_logging
 from transformers.utils.quantization_config import Mxfp4Config
 
-from dflash.drafter.loss import soft_cap
 from dflash.errors import UserError
-from dflash.experiment import Experiment
-from dflash.specs.target import model_class, quantization, read_config
-from dflash.target import interface
-from dflash.target.cache import Cache, Prefill
-from dflash.target.interface import Mixer
-from dflash.target.recurrent import State
-from dflash.target.repacking import frozen_linear, repack
-from dflash.target.tables import Tables
+from dflash.planning.experiment import Experiment
+from dflash.target.head import Tables, soft_cap
+from dflash.target.kv_cache import Cache, Prefill, Rule
+from dflash.target.linear_attention import State, is_recurrent
+from dflash.target.spec import model_class, quantization, read_config
+
+NAME = "preallocated"  # transformers takes any name with "flash" in it for FlashAttention
+
+
+class Mixer(Protocol):
+    """Whatever mixes the tokens of a forward pass: see cache.py and packing.py."""
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor: ...
+
+    def recur(self, layer: int, module: Any, x: Tensor) -> Tensor: ...
+
+
+LEAST_FP32 = 2**18  # elements; with a smaller weight, calling oneDNN costs more than it saves
 
 
 class Target:
     def __init__(self, model: Any, taps: Sequence[int] = ()) -> None:
         """Take over a transformers causal LM. `taps` are the layers whose outputs are context."""
-        interface.plug_in(model)
+        plug_in(model)
         self.config = model.config.get_text_config()
         self.decoder = model.eval().requires_grad_(False).get_decoder()
         self.tables = Tables(
@@ -48,7 +60,7 @@ class Target:
         token = torch.zeros(1, 1, dtype=torch.long, device=self.device)
         self.forward(token, token, Prefill(self.sample, 0, token[0] + 1))
         if len(self.sample.layers) != len(self.layers):
-            raise interface.unsupported()
+            raise unsupported()
 
     @classmethod
     def load(
@@ -139,3 +151,56 @@ class Target:
 
 class _LastTap(Exception):
     """Ends a forward pass that has given all that was wanted."""
+
+
+def plug_in(model: Any) -> None:
+    """From now on, the model's forward pass takes a `Mixer` under the keyword `dflash`."""
+    AttentionInterface.register(NAME, _attention)
+    model.set_attn_implementation(NAME)
+    for module in filter(is_recurrent, model.modules()):
+        module.forward = partial(_recurrence, module)
+
+
+def _attention(
+    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, **options: Any
+) -> tuple[Tensor, None]:
+    if options.get("softcap") is not None or "dflash" not in options:
+        raise unsupported()
+    rule = Rule(options.get("scaling"), options.get("sliding_window"), options.get("s_aux"))
+    # Compiled layers use no cache, and share one graph as long as none reads its own number.
+    layer = 0 if torch.compiler.is_compiling() else module.layer_idx
+    return options["dflash"].attend(layer, q, k, v, rule).transpose(1, 2), None
+
+
+def _recurrence(module: Any, hidden_states: Tensor, **options: Any) -> Tensor:
+    return options["dflash"].recur(module.layer_idx, module, hidden_states)
+
+
+def unsupported() -> UserError:
+    return UserError(
+        "This target's layers mix tokens in a way that is not supported. Set target.model to one "
+        "of the families in docs/targets.md."
+    )
+
+
+def can_repack(weight: Tensor) -> bool:
+    if not (weight.is_cpu and torch.backends.mkldnn.is_available()):
+        return False
+    if weight.dtype == torch.bfloat16:
+        return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return weight.dtype == torch.float32 and weight.numel() >= LEAST_FP32
+
+
+def frozen_linear(weight: Tensor, bias: Tensor | None = None) -> Callable[[Tensor], Tensor]:
+    if not can_repack(weight):
+        return lambda x: F.linear(x, weight, bias)
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), 256)
+    return lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
+
+
+def repack(model: nn.Module) -> None:
+    """Do so for all of a model's linear layers, and free their plain weights."""
+    for layer in model.modules():
+        if type(layer) is nn.Linear and can_repack(layer.weight):
+            layer.forward = frozen_linear(layer.weight, layer.bias)  # type: ignore[method-assign, assignment]
+            layer.weight = nn.Parameter(layer.weight.new_empty(0), requires_grad=False)

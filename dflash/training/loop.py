@@ -8,19 +8,18 @@ from typing import Any
 
 import torch.distributed as dist
 
+from dflash.drafter.spec import DrafterSpec
+from dflash.engines import store
 from dflash.runtime.rank import Rank
 from dflash.runtime.spool import Spool
-from dflash.runtime.watch import START_UP_SECONDS
-from dflash.specs.drafter import DrafterSpec
-from dflash.system import compiling
-from dflash.system.device import open_device
-from dflash.target import store
-from dflash.training import checkpoints, measure
-from dflash.training.feed import Feed
-from dflash.training.ledger import Ledger, Progress
-from dflash.training.plan import Plan
-from dflash.training.setup import build
-from dflash.training.step import Outcome
+from dflash.runtime.supervisor import START_UP_SECONDS
+from dflash.system.device import compile_counts, open_device, use_compile_cache_copy
+from dflash.training import checkpoints
+from dflash.training.loader import Feed
+from dflash.training.metrics import Ledger, Outcome, Progress
+from dflash.training.sampler import Plan
+from dflash.training.step import build
+from dflash.training.validation import acceptance_length, context_scale
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +27,7 @@ log = logging.getLogger(__name__)
 def work(rank: Rank) -> dict[str, Any]:
     run = Run(rank)
     run.train()
-    return asdict(run.progress) | {"compile": compiling.counts()}
+    return asdict(run.progress) | {"compile": compile_counts()}
 
 
 class Run:
@@ -39,7 +38,7 @@ class Run:
         device = open_device(rank.job.layout.gpus > 0, rank.threads)
         _join_peers(rank)
         if experiment.compiles:
-            compiling.use_copy(experiment.folder("warmup"), rank.private_folder)
+            use_compile_cache_copy(experiment.folder("warmup"), rank.private_folder)
         spec = DrafterSpec(**details["spec"])
         self.trainer, self.batcher = build(experiment, spec, device, replay=rank.peers == 1)
         self.progress = self._resume() or Progress(details["spec"])
@@ -61,7 +60,7 @@ class Run:
             last = outcome.stop or step == settings.steps
             if plan.validates(step):
                 rows = self.feed.take(len(plan.validation))
-                score = measure.acceptance_length(self.trainer, rows, self.batcher)
+                score = acceptance_length(self.trainer, rows, self.batcher)
                 progress.val_acceptance_length = score
             if self.rank.leads and (step % settings.log_every == 0 or plan.validates(step) or last):
                 self.ledger.write(outcome)
@@ -84,7 +83,7 @@ class Run:
         return outcome
 
     def _scale_context(self) -> None:
-        scale = measure.context_scale(self.feed.take(len(self.plan.calibration)), self.batcher)
+        scale = context_scale(self.feed.take(len(self.plan.calibration)), self.batcher)
         self.trainer.drafter.context_scale.copy_(scale)
         if self.plan.recipe.warm:  # so that it computes what it did
             self.trainer.drafter.fc.weight.data /= scale

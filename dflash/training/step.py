@@ -1,9 +1,10 @@
 """One training step: gradients from a few rows, summed over ranks, then one update."""
 
-import math
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from functools import partial
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -11,31 +12,21 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from dflash.drafter import loss
-from dflash.drafter.attention import narrow
-from dflash.drafter.blocks import Blocks
 from dflash.drafter.dflash2 import Candidates
-from dflash.drafter.model import Drafter
-from dflash.drafter.optimizer import MuonSettings, Optimizer
-from dflash.drafter.parts import Attend
-from dflash.specs.drafter import Reach
-from dflash.target.tables import Tables
-from dflash.training import tuning
-from dflash.training.batches import Batch
+from dflash.drafter.mask import Blocks, narrow
+from dflash.drafter.model import Attend, Drafter, give_aids
+from dflash.drafter.recipe import MuonSettings, Recipe
+from dflash.drafter.spec import DrafterSpec, Reach, row_flops
+from dflash.formats.weights import load_drafter
+from dflash.planning.experiment import Experiment
+from dflash.system.device import can_capture_cuda_graph, capture_cuda_graph
+from dflash.target.head import Tables, load_tables
+from dflash.training.backends import choose_kernels, compile_drafter
+from dflash.training.loader import Batch, Batcher
+from dflash.training.metrics import Outcome
+from dflash.training.optimizer import Optimizer
 
 MAX_GRADIENT_NORM = 1.0
-
-
-@dataclass(frozen=True)
-class Outcome:
-    loss: float
-    gradient_norm: float
-    tokens: int
-    flops: float
-    stop: bool  # some rank was asked to stop
-
-    @property
-    def applied(self) -> bool:
-        return math.isfinite(self.loss) and math.isfinite(self.gradient_norm)
 
 
 class Trainer:
@@ -49,11 +40,11 @@ class Trainer:
     ) -> None:
         """With `muon` comes D-PACE; without, AdamW and the paper's weights."""
         self.drafter, self.tables = drafter, tables
-        self.kernels = kernels = tuning.choose_kernels(drafter, tables.head, fp8)
+        self.kernels = kernels = choose_kernels(drafter, tables.head, fp8)
         self.optimizer = Optimizer(drafter, muon, tables.head.dtype, kernels.adam, kernels.gram)
         self.weigh = loss.dpace_weights if muon else loss.decaying_weights
         if compiled:
-            tuning.compile_drafter(drafter)
+            compile_drafter(drafter)
         self.ranks = dist.get_world_size() if dist.is_initialized() else 1
         self.model: nn.Module = drafter
         if self.ranks > 1:
@@ -147,3 +138,84 @@ class Trainer:
             candidates = Candidates(top, tokens if listed is None else listed[tokens])
             losses = losses + selector.losses(hidden, candidates, blocks.anchors, labels)
         return losses, weights
+
+
+MOST_FLOPS = 20e12  # in a row: about 50 ms on an H100, which is enough to hide the launches
+
+Replay = Callable[[], None]
+
+
+def gains_by_replay(batcher: Batcher) -> bool:
+    spec = batcher.spec
+    contexts = np.zeros(batcher.row_slots // spec.block_size)
+    flops = row_flops(spec, batcher.row_tokens, contexts, spec.block_size, spec.vocab_size)
+    return batcher.device.type == "cuda" and flops < MOST_FLOPS
+
+
+class ReplayingTrainer(Trainer):
+    def record(self, empty: Iterable[Batch]) -> None:
+        """Before the first step, and before loading a state. `empty` has a row of each shape."""
+        self._rows: dict[tuple, tuple[list[Tensor], Replay]] = {}
+        self._gradients = []
+        for weight in self.drafter.parameters():
+            weight.grad = torch.zeros_like(weight)
+            self._gradients.append(weight.grad)
+        pool = torch.cuda.graph_pool_handle()
+
+        def recorded(work: Replay) -> Replay:
+            return capture_cuda_graph(work, pool) if can_capture_cuda_graph(work) else work
+
+        for batch in empty:
+            inputs = _inputs(batch.states, batch.blocks)
+            work = partial(super()._add_gradient, batch.states, batch.blocks)
+            self._rows[_shapes(inputs)] = inputs, recorded(work)
+        self._update = recorded(super()._apply)
+        for moment in self.optimizer.state().values():  # Adam has counted the trial runs
+            moment.zero_()
+
+    def _add_gradient(self, states: Tensor, blocks: Blocks) -> None:
+        inputs = _inputs(states, blocks)
+        places, replay = self._rows[_shapes(inputs)]
+        torch._foreach_copy_(places, inputs)
+        replay()
+
+    def _apply(self) -> None:
+        self._update()
+
+    def _drop_gradient(self) -> None:
+        torch._foreach_zero_(self._gradients)
+
+
+def _inputs(states: Tensor, blocks: Blocks) -> list[Tensor]:
+    return [states, *vars(blocks).values()]
+
+
+def _shapes(tensors: list[Tensor]) -> tuple:
+    return tuple(tensor.shape for tensor in tensors)
+
+
+def build(
+    experiment: Experiment, spec: DrafterSpec, device: torch.device, replay: bool = False
+) -> tuple[Trainer, Batcher]:
+    """Only a lone rank may `replay`: the exchange of gradients cannot be recorded."""
+    config, dtype = experiment.config, getattr(torch, experiment.dtype)
+    tables = load_tables(experiment.target_folder, experiment.target_shape.tied_head, device, dtype)
+    train, recipe = config.train, Recipe.of(config)
+    torch.manual_seed(config.seed)
+    with device:
+        drafter = Drafter(spec)
+    if experiment.start:
+        drafter.load_state_dict(
+            load_drafter(experiment.start.folder, device, torch.float32).state_dict()
+        )
+    elif recipe.aided:
+        give_aids(drafter, tables.head)
+    for layer in drafter.layers:
+        layer.recomputes = train.recompute
+    batcher = Batcher(spec, train.row_tokens, train.row_slots, device, dtype, config.capture.fp8)
+    parts = drafter, tables, recipe.muon, experiment.compiles, train.fp8
+    if not (replay and gains_by_replay(batcher)) or train.recompute:
+        return Trainer(*parts), batcher
+    trainer = ReplayingTrainer(*parts)
+    trainer.record(batcher.batch([], shape, (0,)) for shape in recipe.shapes)
+    return trainer, batcher

@@ -7,18 +7,18 @@ from collections.abc import Iterator
 from functools import partial
 
 from dflash.data.shards import Document
+from dflash.engines import store
 from dflash.runtime.rank import Rank
 from dflash.runtime.spool import Spool
-from dflash.system import compiling
-from dflash.target import store
-from dflash.target.capturing import Capturer, Place
-from dflash.training.plan import Plan, node_rows
+from dflash.system.device import compile_counts
+from dflash.target.capture import Capturer, Place
+from dflash.training.sampler import Plan, node_rows
 
 
 def work(rank: Rank) -> dict[str, dict[str, int]]:
     for _ in Capturer.of_rank(rank).write(_rows(rank)):
         # Kept up to date, since the job ends with its drafters and may not wait for this rank.
-        rank.status.result = {"compile": compiling.counts()}
+        rank.status.result = {"compile": compile_counts()}
     return rank.status.result
 
 

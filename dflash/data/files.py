@@ -1,0 +1,325 @@
+"""The rows of a data file. Its form is judged by its content, and it is read a piece at a time."""
+
+import codecs
+import csv
+import gzip
+import io
+import itertools
+import re
+import shutil
+import tempfile
+import zlib
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from dflash.data.values import (
+    DECODER,
+    MAX_ROW_CHARACTERS,
+    Unusable,
+    parse,
+    plain_name,
+    too_deep,
+    too_large,
+)
+from dflash.errors import UserError
+
+FORMS = "JSONL, JSON, Parquet, Arrow, CSV, TSV or text, gzipped or not"
+HEAD_BYTES = 2**20
+ENCODINGS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+FOREIGN = {
+    b"PK\x03\x04": "a zip archive or a spreadsheet: unpack it, or save the sheet as CSV UTF-8",
+    b"\xd0\xcf\x11\xe0": "a spreadsheet: save the sheet as CSV UTF-8",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd: run `unzstd` on it",
+    b"\xfd7zXZ": "compressed with xz: run `unxz` on it",
+    b"BZh91AY": "compressed with bzip2: run `bunzip2` on it",
+    b"version https://git-lfs": "only a pointer to the data: run `git lfs pull`",
+    b"<!DOCTYPE": "a web page: download the raw file",
+    b"<!doctype": "a web page: download the raw file",
+}
+
+
+def read_rows(path: Path, columns: Collection[str]) -> Iterator[tuple[str, Any]]:
+    """Each row with its place in the file, or an `Unusable` in its stead.
+
+    `columns` are the names by which a table's header is known.
+    """
+    try:
+        with ExitStack() as stack:
+            file: Any = stack.enter_context(path.open("rb"))
+            if _head(file).startswith(b"\x1f\x8b"):
+                file = stack.enter_context(gzip.open(file))
+            yield from _rows(file, path.name.lower().removesuffix(".gz"), columns)
+    except (pa.ArrowException, gzip.BadGzipFile, zlib.error, EOFError, OSError) as error:
+        if getattr(error, "errno", None):
+            raise
+        raise UserError(f"{path} is cut short or damaged ({error}). Copy it again.") from None
+    except UnicodeError as error:
+        raise UserError(f"{path} is not valid text ({error}). Save it as UTF-8.") from None
+    except Unusable as problem:
+        raise UserError(f"Cannot read {path}: {problem}.") from None
+
+
+def _rows(file: IO[bytes], name: str, columns: Collection[str]) -> Iterator[tuple[str, Any]]:
+    head = _head(file)
+    if head.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
+        yield from _columnar(file, head)
+        return
+    for magic, advice in FOREIGN.items():
+        if head.startswith(magic):
+            raise Unusable(f"it is {advice}")
+    encoding = _encoding(head)
+    sample = head.decode(encoding, "ignore").replace("\r\n", "\n").replace("\r", "\n")
+    if sample[:1000].count("\0") > 9:
+        raise Unusable(f"it is not {FORMS}")
+    errors = "surrogateescape" if encoding == "utf-8-sig" else "strict"
+    text, lines = io.TextIOWrapper(file, encoding, errors), sample.split("\n")
+    start = _json_start(lines)
+    header = _find_header(lines[:start], columns, name)
+    if _is_jsonl(lines):
+        yield from _read_jsonl(text)
+    elif header and (header.wanted or start is None):
+        yield from _read_csv(text, header)
+    elif start is not None:
+        yield from _read_json(text, start)
+    else:
+        for number, line in _numbered_lines(text):
+            yield f"{number}", {"text": line.rstrip("\n")} if isinstance(line, str) else line
+
+
+def _head(file: IO[bytes]) -> bytes:
+    head = file.read(HEAD_BYTES)
+    file.seek(0)
+    return head
+
+
+def _encoding(head: bytes) -> str:
+    for mark, encoding in ENCODINGS.items():
+        if head.startswith(mark):
+            return encoding
+    even, odd = head[0:200:2].count(0), head[1:200:2].count(0)
+    if abs(even - odd) > len(head[:200]) / 8:  # UTF-16 without its mark
+        return "utf-16-be" if even > odd else "utf-16-le"
+    try:
+        codecs.getincrementaldecoder("utf-8")().decode(head)
+    except UnicodeDecodeError as error:
+        # One damaged row among good ones is only dropped. This looks like a legacy code page.
+        text = head.decode("utf-8", "ignore")
+        if sum(not character.isascii() for character in text) < len(head) - len(text.encode()):
+            line = head.count(b"\n", 0, error.start) + 1
+            raise Unusable(f"line {line} is not UTF-8. Save the file as UTF-8") from None
+    return "utf-8-sig"
+
+
+def _columnar(file: IO[bytes], head: bytes) -> Iterator[tuple[str, Any]]:
+    with ExitStack() as stack:
+        if isinstance(file, gzip.GzipFile):  # these forms are read from the end
+            packed, file = file, stack.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(packed, file)
+            file.seek(0)
+        if head.startswith(b"PAR1"):
+            batches = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False).iter_batches(256)
+        elif head.startswith(b"ARROW1"):
+            reader = pa.ipc.open_file(file)
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            batches = pa.ipc.open_stream(file)
+        parts = (batch.slice(i, 256) for batch in batches for i in range(0, len(batch), 256))
+        rows = (row for part in parts for row in part.to_pylist(maps_as_pydicts="lossy"))
+        for number, row in enumerate(rows, 1):
+            yield f"row {number}", _without_nulls(row)
+
+
+def _without_nulls(value: Any) -> Any:
+    """Columns give every object the keys of all the others."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
+    return [_without_nulls(inner) for inner in value] if isinstance(value, list) else value
+
+
+OPENING = re.compile(r"""\s*(\{\s*["'}]|\[\s*[\[\]{"])""")
+BETWEEN = re.compile(r"[\s,`\ufeff]*")
+
+
+def _json_start(first_lines: list[str]) -> int | None:
+    """Where JSON begins, from 0, if it does: at once, or under a title or a comment."""
+    for number, line in enumerate(first_lines[:8]):
+        may_begin = not number or line.strip() in ("[", "{") or line.startswith("[{")
+        if may_begin and OPENING.match("\n".join(first_lines[number : number + 50])):
+            return number
+    return None
+
+
+def _is_jsonl(first_lines: list[str]) -> bool:
+    """Whether whole rows stand on their own lines, even if the first ones are broken."""
+    sample = list(itertools.islice(filter(None, map(str.strip, first_lines)), 20))
+    if sample and sample[0].startswith("["):  # one array, or a list of messages on each line
+        return len(sample) > 1 and isinstance(_parsed(sample[0]), list)
+    rows = sum(isinstance(_parsed(line), dict) for line in sample)
+    return rows > 0 and {"[", "{"}.isdisjoint(sample[:2]) and 2 * rows >= len(sample)
+
+
+def _numbered_lines(text: IO[str]) -> Iterator[tuple[int, str | Unusable]]:
+    """The lines that are not blank, with their numbers. None too large is ever held whole."""
+    for number in itertools.count(1):
+        if not (line := text.readline(MAX_ROW_CHARACTERS + 1)):
+            return
+        if len(line) > MAX_ROW_CHARACTERS:
+            while line and not line.endswith("\n"):
+                line = text.readline(MAX_ROW_CHARACTERS)
+            yield number, too_large()
+        elif line.strip():
+            yield number, line
+
+
+def _read_jsonl(text: IO[str]) -> Iterator[tuple[str, Any]]:
+    for number, line in _numbered_lines(text):
+        yield f"{number}", _parsed(line) if isinstance(line, str) else line
+
+
+def _read_json(text: IO[str], skipped: int) -> Iterator[tuple[str, Any]]:
+    """The elements of arrays, and objects that follow each other. A fault ends the reading."""
+    for _ in range(skipped):
+        text.readline()
+    buffer, at, lines_before, in_array, rows = "", 0, skipped, False, itertools.count(1)
+    while True:
+        if len(buffer) - at <= MAX_ROW_CHARACTERS and (more := text.read(2 * MAX_ROW_CHARACTERS)):
+            lines_before += buffer.count("\n", 0, at)
+            buffer, at = buffer[at:] + more, 0
+        if (gap := BETWEEN.match(buffer, at)) and gap.end() > at:
+            at = gap.end()
+        elif at == len(buffer):
+            if in_array:
+                raise Unusable("it ends before its closing ], so it was cut short. Copy it again")
+            return
+        elif buffer[at] == ("]" if in_array else "["):
+            at, in_array = at + 1, not in_array
+        else:
+            value, at = _next_value(buffer, at, lines_before)
+            yield f"row {next(rows)}", value
+
+
+def _next_value(buffer: str, at: int, lines_before: int) -> tuple[Any, int]:
+    try:
+        return DECODER.raw_decode(buffer, at)
+    except RecursionError:
+        problem, place = too_deep(), at
+    except ValueError as error:
+        message, place = getattr(error, "msg", ""), getattr(error, "pos", at)
+        reached = len(buffer) if message.startswith("Unterminated") else place
+        problem = Unusable("broken JSON", f"{message}. Mend it, or copy the file again")
+        if reached - at > MAX_ROW_CHARACTERS - 8:
+            problem, place = too_large(), at
+    line = lines_before + buffer.count("\n", 0, place) + 1
+    raise Unusable(f"line {line}: {problem}")
+
+
+def _parsed(line: str) -> Any:
+    try:
+        return parse(line.strip().lstrip("\ufeff").removesuffix(","))
+    except Unusable as problem:
+        return problem
+
+
+NO_SEPARATOR = "\x1f"  # in a table of one column, a comma is text
+SEPARATORS = ",;\t|"
+HEADER_WITHIN = 50  # lines
+NAME = re.compile(r"[\w.-]{1,40}")
+
+
+@dataclass(frozen=True)
+class Header:
+    line: int  # from 0
+    separator: str
+    cells: list[str]
+    wanted: list[int]  # the columns whose names are known
+
+    @property
+    def padded(self) -> bool:
+        return len(self.cells) > 1 and all(cell.startswith(" ") for cell in self.cells[1:])
+
+
+def _find_header(lines: list[str], columns: Collection[str], file_name: str) -> Header | None:
+    """The early line with the most known names. If none has any, one that looks like a header."""
+    headers = []
+    for number, line in enumerate(lines[:HEADER_WITHIN]):
+        for separator in [s for s in SEPARATORS if s in line] or [NO_SEPARATOR]:
+            cells = line[:10_000].split(separator)
+            names = [plain_name(cell.strip().strip("\"'")) for cell in cells]
+            wanted = [i for i, name in enumerate(names) if name in columns]
+            if line.strip():
+                headers.append(Header(number, separator, cells, wanted))
+    if not headers:
+        return None
+    first = max((h for h in headers if h.line == headers[0].line), key=lambda h: len(h.cells))
+    best = max(headers, key=lambda header: (len(header.wanted), -header.line))
+    is_table = file_name.endswith((".csv", ".tsv"))
+    if len(best.wanted) > 1 or (
+        best.wanted and (is_table or best.line == first.line or _all_names(best))
+    ):
+        return best
+    return first if is_table or _all_names(first) else None
+
+
+def _read_csv(text: IO[str], header: Header) -> Iterator[tuple[str, Any]]:
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    for _ in range(header.line):
+        text.readline()
+    reader = csv.reader(
+        _csv_lines(text), delimiter=header.separator, strict=True, skipinitialspace=header.padded
+    )
+    line, names = header.line + 1, None
+    try:
+        for cells in reader:
+            if names is None:
+                names = _column_names(cells, header)
+            elif any(map(str.strip, cells)) and list(map(plain_name, cells)) != names:
+                yield f"{line}", _csv_example(names, cells, header)
+            line = header.line + reader.line_num + 1
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise Unusable(f"line {line}: {too_large()}") from None
+        raise Unusable(
+            f'line {line}: a quote is out of place ({error}). Put the cell in "quotes", and '
+            "double every quote inside it"
+        ) from None
+
+
+def _csv_lines(text: IO[str]) -> Iterator[str]:
+    while line := text.readline(MAX_ROW_CHARACTERS + 1):
+        if len(line) > MAX_ROW_CHARACTERS:
+            raise csv.Error("field limit")
+        yield line
+
+
+def _all_names(header: Header) -> bool:
+    names = [cell.strip().strip('"') for cell in header.cells if cell.strip()]
+    spaced = header.separator == "," and header.padded and len(header.wanted) < 2  # as in prose
+    return len(header.cells) > 1 and not spaced and all(map(NAME.fullmatch, names))
+
+
+def _column_names(cells: list[str], header: Header) -> list[str]:
+    names = list(map(plain_name, cells))
+    for name in (names[i] for i in header.wanted if i < len(names)):
+        if names.count(name) > 1:
+            raise Unusable(f"two columns are named {name}. Rename one")
+    return names
+
+
+def _csv_example(names: list[str], cells: list[str], header: Header) -> dict[str, str] | Unusable:
+    # Cells beyond the header, or under none, are pieces of a text that lacks its quotes.
+    named = max(i for i, name in enumerate(names) if name) + 1 if any(names) else 0
+    if any(map(str.strip, cells[named:])) or len(cells) <= max(header.wanted, default=0):
+        detail = f"{len(cells)} under a header of {named}; put texts with separators in quotes"
+        return Unusable("wrong number of cells", detail)
+    return dict(zip(names, cells, strict=False))

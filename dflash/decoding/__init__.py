@@ -1,1 +1,0 @@
-"""One batched engine for plain and speculative decoding."""

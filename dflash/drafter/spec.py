@@ -1,0 +1,156 @@
+"""The drafter's shape, worked out from the config and the target's."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dflash.config import DrafterConfig
+from dflash.errors import UserError
+from dflash.target.spec import TargetShape
+
+
+class Reach(NamedTuple):
+    """How far a layer's slots see."""
+
+    window: int | None = None  # they see keys that are fewer than this many positions away
+    causal: bool = False  # and none of their block's later slots
+
+
+@dataclass(frozen=True)
+class DrafterSpec:
+    layers: int
+    block_size: int
+    mask_token_id: int
+    target_layer_ids: list[int]
+    num_target_layers: int
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    max_positions: int
+    rope_theta: float = 1e6  # old SGLang assumes this value
+    norm_eps: float = 1e-6
+    sliding_layers: list[int] = field(default_factory=list)
+    sliding_window: int | None = None
+    is_causal: bool | None = False  # None: the sliding layers are, and the others are not
+    # DFlash 2:
+    conv_kernel_size: int = 0
+    conv_group_size: int = 0
+    selector_rank: int = 0
+    selector_top_k: int = 0
+    # Only in others' drafters:
+    input_embedding_scale: float = 1.0
+    output_multiplier: float = 1.0
+    final_logit_softcapping: float | None = None
+    attention_bias: bool = False
+    rope_scaling: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def dflash2(self) -> bool:
+        return self.selector_rank > 0
+
+    @property
+    def reaches(self) -> list[Reach]:
+        full = Reach(None, bool(self.is_causal))
+        sliding = Reach(self.sliding_window, self.is_causal is not False)
+        return [sliding if i in self.sliding_layers else full for i in range(self.layers)]
+
+    @property
+    def context_width(self) -> int:
+        return len(self.target_layer_ids) * self.hidden_size
+
+
+def usual_taps(target_layers: int) -> list[int]:
+    first = min(1, target_layers - 2)
+    top = max(target_layers - 3, first)
+    return sorted({round(first + i * (top - first) / 4) for i in range(5)})
+
+
+def choose_taps(config: DrafterConfig, target_layers: int) -> list[int]:
+    """The target layers whose outputs are the context. Servers disagree on the last layer's."""
+    last = target_layers - 2
+    if last < 0:
+        raise UserError("The target has one layer. Set target.model to one with at least two.")
+    if config.target_layers == "auto":
+        return usual_taps(target_layers)
+    if config.target_layers[-1] > last:
+        raise UserError(
+            f"drafter.target_layers names layer {config.target_layers[-1]}, but servers can tap "
+            f"only layers 0 to {last} of this target. Choose among those, or set it to auto."
+        )
+    return config.target_layers
+
+
+def design(config: DrafterConfig, target: TargetShape, spare_token: int | None) -> DrafterSpec:
+    """`spare_token` is one that the data never uses, if there is one."""
+    mask = spare_token if config.mask_token_id == "auto" else config.mask_token_id
+    if mask is None or mask >= target.vocab_size:
+        raise UserError(
+            f"Set drafter.mask_token_id to a token that your data does not need, below the "
+            f"target's vocabulary size of {target.vocab_size}."
+        )
+    width, sliding = config.intermediate_size, set(range(config.layers)) - set(config.full_layers)
+    spec = DrafterSpec(
+        layers=config.layers,
+        block_size=config.block_size,
+        mask_token_id=mask,
+        target_layer_ids=choose_taps(config, target.layers),
+        num_target_layers=target.layers,
+        vocab_size=target.vocab_size,
+        hidden_size=target.hidden_size,
+        intermediate_size=target.intermediate_size if width == "auto" else width,
+        heads=target.heads,
+        kv_heads=target.kv_heads,
+        head_dim=target.head_dim,
+        max_positions=target.max_positions,
+        sliding_layers=sorted(sliding) if config.sliding_window else [],
+        sliding_window=config.sliding_window or None,
+        is_causal=config.causal,
+    )
+    if config.architecture == "dflash":
+        return spec
+    return replace(
+        spec,
+        conv_kernel_size=2,
+        conv_group_size=math.gcd(16, target.hidden_size),
+        selector_rank=256,
+        selector_top_k=16,
+    )
+
+
+def misfits(spec: DrafterSpec, target: TargetShape) -> list[str]:
+    """How a drafter that was made elsewhere differs from one for this target."""
+    sizes = {
+        "hidden size": (spec.hidden_size, target.hidden_size),
+        "vocabulary": (spec.vocab_size, target.vocab_size),
+        "number of target layers": (spec.num_target_layers, target.layers),
+    }
+    return [
+        f"its {name} is {ours}, and the target's {theirs}"
+        for name, (ours, theirs) in sizes.items()
+        if ours != theirs
+    ]
+
+
+def state_bytes(taps: int, hidden_size: int, itemsize: int, fp8: bool) -> int:
+    """The stored size of one token's context: see data/states.py."""
+    return taps * (hidden_size + 4 if fp8 else hidden_size * itemsize)
+
+
+def row_flops(
+    spec: DrafterSpec, tokens: int, contexts: np.ndarray, block_size: int, vocabulary: int
+) -> float:
+    """Forward and backward, for a row's `tokens` and blocks with these lengths of context."""
+    hidden = spec.hidden_size
+    queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+    slots = len(contexts) * block_size
+    weights = slots * hidden * (2 * queries + 3 * spec.intermediate_size)
+    weights += (tokens + slots) * hidden * 2 * keys
+    attention = 2 * queries * block_size * int((contexts + block_size).sum())
+    # fc needs no gradient for its input, and the head none for its weight.
+    ends = hidden * (tokens * spec.context_width + (slots - len(contexts)) * vocabulary)
+    return 6.0 * spec.layers * (weights + attention) + 4.0 * ends

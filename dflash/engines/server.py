@@ -1,0 +1,167 @@
+"""Replies from the user's OpenAI-compatible server, through /v1/completions.
+
+We apply the chat template ourselves, so the server sees exactly the tokens that training will. vLLM
+and SGLang take and return token ids. Any other server gets text, and its text is encoded again.
+"""
+
+import logging
+import os
+import random
+import threading
+from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import requests
+
+from dflash.config import ServerConfig
+from dflash.data.template import Template
+from dflash.engines.interface import Request
+from dflash.errors import STOPPED, UserError
+
+log = logging.getLogger(__name__)
+
+KEY_VARIABLE = "DFLASH_API_KEY"
+FIRST_WAIT, LONGEST_WAIT = 0.5, 60.0  # seconds
+PASSING = (408, 409, 425, 429)  # and every status from 500
+
+
+class Refused(UserError):
+    """The server does not take a request of this form."""
+
+
+class _Passing(Exception):
+    """A fault that another try may get past."""
+
+    def __init__(self, cause: str, wait: float = 0.0) -> None:
+        super().__init__(cause)
+        self.wait = wait
+
+
+class Server:
+    def __init__(self, settings: ServerConfig, model: str, template: Template) -> None:
+        self.settings, self.template, self.model = settings, template, settings.model or model
+        self.url = f"{settings.url.rstrip('/').removesuffix('/v1')}/v1/completions"
+        self.key = os.environ.get(KEY_VARIABLE, "").strip()
+        if not (self.key.isascii() and self.key.isprintable()):
+            raise UserError(f"{KEY_VARIABLE} holds characters that no key has. Set it again.")
+        self.takes_ids, self.tokens = True, 0
+        self._pool, self._sessions = ThreadPoolExecutor(settings.concurrency), threading.local()
+        self._closed, self._counting = threading.Event(), threading.Lock()
+
+    def probe(self) -> None:
+        """Find out which form the server takes, and that it counts tokens as the target does."""
+        request = Request(self.template.user_turn("Count from one to ten:"), 2)
+        try:
+            answer = self._ask(request, self.template.stop_tokens, 0.0)[1]
+        except Refused:
+            self.takes_ids = False
+            answer = self._ask(request, self.template.stop_tokens, 0.0)[1]
+        choice, counted = answer["choices"][0], (answer.get("usage") or {}).get("prompt_tokens")
+        ids, text = choice.get("token_ids"), (choice.get("text") or "").strip()
+        other_text = ids and text not in self.template.spell(ids)
+        if other_text or counted not in (None, len(request.prompt)):
+            raise UserError(
+                f"{self.url} does not tokenize as the target does, so it runs another model. "
+                "Serve target.model there, or set server.model to its name on that server."
+            )
+        if not ids:
+            log.info("The server gives no token ids, so its text will be encoded again.")
+
+    def complete(
+        self, asked: Sequence[Request], stops: Collection[int], temperature: float
+    ) -> list[list[int]]:
+        return [r for r, _ in self._pool.map(lambda one: self._ask(one, stops, temperature), asked)]
+
+    def close(self) -> None:
+        self._closed.set()
+        self._pool.shutdown(wait=False, cancel_futures=True)
+
+    def _ask(self, request: Request, stops: Collection[int], heat: float) -> tuple[list[int], Any]:
+        body, wait = self._body(request, stops, heat), FIRST_WAIT
+        for tries in range(1, self.settings.retries + 2):
+            try:
+                answer = self._post(body)
+                reply = self._reply(answer, request, stops)
+            except _Passing as fault:
+                cause = self._without_key(str(fault))
+                pause = min(LONGEST_WAIT, max(fault.wait, wait * random.uniform(0.5, 1)))
+                if tries <= self.settings.retries and self._closed.wait(pause):
+                    raise UserError(STOPPED) from None
+                wait *= 2
+                continue
+            with self._counting:
+                self.tokens += len(reply)
+            return reply, answer
+        raise UserError(
+            f"{self.url} failed {tries} times in a row, last with: {cause}. Check that it is up; "
+            "lower server.concurrency, or raise server.timeout_seconds. Finished shards are kept."
+        )
+
+    def _body(self, request: Request, stops: Collection[int], heat: float) -> dict[str, Any]:
+        body = {
+            "model": self.model,
+            "max_tokens": request.max_new_tokens,
+            "temperature": heat,
+            "top_p": 1.0,
+            "seed": int(np.random.default_rng(request.seed).integers(2**31)),
+        }
+        if not self.takes_ids:  # the server adds the start token itself
+            text = self.template.spell(list(request.prompt))
+            return body | {"prompt": text.removeprefix(self.template.start)}
+        return body | {
+            "prompt": list(request.prompt),
+            "return_token_ids": True,
+            "stop_token_ids": sorted(stops),
+            "skip_special_tokens": False,
+            "top_k": -1,  # or vLLM would take these two from the model's generation config
+            "repetition_penalty": 1.0,
+        }
+
+    def _post(self, body: dict[str, Any]) -> Any:
+        if not hasattr(self._sessions, "own"):
+            self._sessions.own = requests.Session()
+        try:
+            response = self._sessions.own.post(
+                self.url,
+                json=body,
+                headers={"Authorization": f"Bearer {self.key}"} if self.key else {},
+                timeout=self.settings.timeout_seconds,
+                allow_redirects=False,
+            )
+            if response.status_code == 200:
+                return response.json()
+        except requests.RequestException as error:  # a body that is cut off, too
+            raise _Passing(type(error).__name__) from None
+        status, after = response.status_code, response.headers.get("Retry-After", "")
+        said = f"{status} {self._without_key(response.text)[:300].strip()}"
+        if status in PASSING or status >= 500:
+            raise _Passing(said, float(after) if after.isdecimal() else 0.0)
+        if status in (401, 403):
+            raise UserError(f"{self.url} wants a key ({status}). Type `export {KEY_VARIABLE}=...`.")
+        raise (Refused if status in (400, 422) else UserError)(
+            f"{self.url} refused a request for {self.model} ({said}). Check server.url and "
+            "server.model, and that the server has room for data.max_length tokens."
+        )
+
+    def _reply(self, answer: Any, request: Request, stops: Collection[int]) -> list[int]:
+        try:
+            choice = answer["choices"][0]
+            reason, tokens = choice["finish_reason"], choice.get("token_ids")
+            written = (answer.get("usage") or {}).get("completion_tokens")
+            tokens = [int(t) for t in tokens] if tokens else self.template.encode(choice["text"])
+        except (LookupError, TypeError, ValueError, AttributeError):
+            raise _Passing("an answer that is not a completion") from None
+        if reason not in ("stop", "length"):
+            raise _Passing(f"a reply that ended with {reason}")
+        if not tokens and not (written and reason == "stop"):  # a model may stop at once
+            raise _Passing("an empty reply")
+        if reason == "stop" and not (tokens and tokens[-1] in stops):
+            named = (choice.get(key) for key in ("stop_reason", "matched_stop"))  # vLLM, SGLang
+            met = [token for token in named if isinstance(token, int) and token in stops]
+            tokens += met[:1] or self.template.end_of_reply
+        return tokens[: request.max_new_tokens]
+
+    def _without_key(self, text: str) -> str:
+        return text.replace(self.key, "<key>") if self.key else text

@@ -1,0 +1,131 @@
+"""An export's config.json: as we write it, and as we and others have written it."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from dflash.drafter.spec import DrafterSpec
+from dflash.errors import UserError, check_version
+from dflash.system.files import read_json
+
+VERSION = 1
+KEYS = {  # config.json's name for each of the spec's fields
+    "layers": "num_hidden_layers",
+    "block_size": "block_size",
+    "num_target_layers": "num_target_layers",
+    "vocab_size": "vocab_size",
+    "hidden_size": "hidden_size",
+    "intermediate_size": "intermediate_size",
+    "heads": "num_attention_heads",
+    "kv_heads": "num_key_value_heads",
+    "head_dim": "head_dim",
+    "max_positions": "max_position_embeddings",
+    "rope_theta": "rope_theta",
+    "norm_eps": "rms_norm_eps",
+    "attention_bias": "attention_bias",
+    "sliding_window": "sliding_window",
+    "is_causal": "is_causal",
+}
+OWN_KEYS = ("block_size", "mask_token_id", "target_layer_ids", "input_embedding_scale")
+DFLASH2_KEYS = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
+HEAD_KEYS = ("output_multiplier", "final_logit_softcapping")
+DEFAULTS: dict[str, Any] = {  # what the authors' package takes for a key that is missing
+    "block_size": 16,
+    "head_dim": 128,
+    "max_position_embeddings": 32768,
+    "max_window_layers": 28,
+    "rope_theta": 10000.0,
+    "hidden_act": "silu",
+    "sliding_window": 4096,
+}
+FIXED_ROPES = ("linear", "llama3", "yarn")  # the others change with the length of the text
+
+
+def serving_config(spec: DrafterSpec, dtype: str) -> dict[str, Any]:
+    """Everything is explicit, because servers' defaults differ. Nothing is copied from the target's
+    config: a server would obey a key that training ignored."""
+    head = [key for key in HEAD_KEYS if getattr(spec, key) != getattr(DrafterSpec, key)]
+    own = [*OWN_KEYS, *(DFLASH2_KEYS if spec.dflash2 else ()), *head]
+    config = {
+        "architectures": ["DFlash2DraftModel" if spec.dflash2 else "DFlashDraftModel"],
+        "model_type": "qwen3",
+        **{key: getattr(spec, field) for field, key in KEYS.items()},
+        "dtype": dtype,
+        "hidden_act": "silu",
+        "tie_word_embeddings": False,
+        "rope_parameters": {"rope_type": "default", "rope_theta": spec.rope_theta}
+        | spec.rope_scaling,
+        "layer_types": [
+            "sliding_attention" if layer in spec.sliding_layers else "full_attention"
+            for layer in range(spec.layers)
+        ],
+        "use_sliding_window": spec.sliding_window is not None,
+        "dflash_config": {key: getattr(spec, key) for key in own},
+        "dflash_workflow_version": VERSION,
+    }
+    if spec.is_causal is None:  # only its absence can say that the layers differ in this
+        del config["is_causal"]
+    return config
+
+
+def read_spec(folder: Path) -> tuple[DrafterSpec, list[int]]:
+    """The drafter's shape, and its taps in the order of its `fc`, which may be any."""
+    path = folder / "config.json"
+    try:
+        config = read_json(path)
+        check_version(folder, config.get("dflash_workflow_version", VERSION), VERSION)
+        spec = _spec(config)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise UserError(
+            f"{path} is not the config of a DFlash drafter ({cause}). Name a folder such as "
+            "results/<name>/drafter, or a release in the DFlash authors' format."
+        ) from None
+    return replace(spec, target_layer_ids=sorted(set(spec.target_layer_ids))), spec.target_layer_ids
+
+
+def _spec(config: dict[str, Any]) -> DrafterSpec:
+    architectures = config.get("architectures") or ["DFlashDraftModel"]
+    stated = config | (config.get("dflash_config") or {})
+    values = DEFAULTS | {key: value for key, value in stated.items() if value is not None}
+    if architectures[0] not in ("DFlashDraftModel", "DFlash2DraftModel"):
+        raise ValueError(f"it is a {architectures[0]}")
+    if values["hidden_act"] != "silu":
+        raise ValueError(f"its activation is {values['hidden_act']}, not silu")
+    rope = dict(values.get("rope_scaling") or values.get("rope_parameters") or {})
+    values["rope_theta"] = rope.pop("rope_theta", values["rope_theta"])
+    rope["rope_type"] = rope.pop("type", None) or rope.get("rope_type", "default")
+    if rope["rope_type"] not in ("default", *FIXED_ROPES):
+        raise ValueError(f"its RoPE is {rope['rope_type']}, not one of {', '.join(FIXED_ROPES)}")
+    values.setdefault("num_key_value_heads", values["num_attention_heads"])
+    values.setdefault("target_layer_ids", _authors_taps(values))
+    dflash2 = DFLASH2_KEYS if architectures[0] == "DFlash2DraftModel" else ()
+    fields = {field: values[key] for field, key in KEYS.items() if key in values}
+    fields |= {key: values[key] for key in (*OWN_KEYS, *HEAD_KEYS) if key in values}
+    fields |= {key: values[key] for key in ("mask_token_id", *dflash2)}
+    fields |= _masks(values) | {"rope_scaling": rope if rope["rope_type"] != "default" else {}}
+    return TypeAdapter(DrafterSpec).validate_python(fields)
+
+
+def _authors_taps(values: dict[str, Any]) -> list[int]:
+    target, layers = values["num_target_layers"], values["num_hidden_layers"]
+    if layers == 1:
+        return [target // 2]
+    return [round(1 + i * (target - 4) / (layers - 1)) for i in range(layers)]
+
+
+def _masks(values: dict[str, Any]) -> dict[str, Any]:
+    layers = range(values["num_hidden_layers"])
+    window = values["sliding_window"] if values.get("use_sliding_window") else None
+    if "layer_types" in values:
+        sliding = [i for i in layers if values["layer_types"][i] == "sliding_attention"]
+    else:
+        sliding = [i for i in layers if window and i >= values["max_window_layers"]]
+    alike = {0: False, len(layers): True}.get(len(sliding))
+    return {
+        "sliding_layers": sliding,
+        "sliding_window": window if sliding else None,
+        "is_causal": values.get("is_causal", alike),
+    }

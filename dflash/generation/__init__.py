@@ -1,1 +1,0 @@
-"""The target writes the training text, in our engine or on a server."""

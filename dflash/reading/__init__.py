@@ -1,1 +1,0 @@
-"""From users' files, in whatever form, to conversations."""

@@ -1,0 +1,129 @@
+"""An experiment's report."""
+
+import base64
+import io
+import json
+import logging
+import warnings
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+import seaborn as sns
+import yaml
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from dflash.planning.experiment import Experiment
+from dflash.reporting.tables import Tables
+from dflash.reporting.templates import render, serve_commands
+from dflash.system.files import folder_bytes, read_json, write_text
+
+
+def render_page(
+    experiment: Experiment, records: dict[str, Any], tables: Tables, warnings: dict[str, str]
+) -> str:
+    steps, config = tables["steps"], experiment.config
+    return render(
+        "page.html.jinja",
+        config=config,
+        dtype=experiment.dtype,
+        records=records,
+        warnings=warnings,
+        plots={
+            "slots": line_plot(tables["slots"], "slot", "accepted", "dataset"),
+            "lengths": line_plot(tables["draft_lengths"], "drafts", "speedup"),
+            "validation": line_plot(steps, "step", "val_acceptance_length"),
+            "loss": line_plot(steps, "step", "loss", "block_size"),
+            "throughput": line_plot(steps, "step", "tokens_per_s"),
+        },
+        caches={
+            stage: (name, folder_bytes(experiment.folder(stage)))
+            for stage, name in experiment.caches.items()
+        },
+        settings=yaml.safe_dump(config.model_dump(), sort_keys=False, allow_unicode=True),
+        commands=serve_commands(experiment),
+    )
+
+
+log = logging.getLogger(__name__)
+
+
+def write_index(results: Path) -> None:
+    summaries, curves = {}, []
+    for path in sorted(results.glob("*/summary.json")):
+        try:
+            summary, steps = read_json(path), pd.read_parquet(path.parent / "tables/steps.parquet")
+            summary["settings"] = _flat(summary["config"])
+        except (OSError, ValueError, LookupError, TypeError, pa.ArrowException) as error:
+            log.warning(
+                "%s is left out of the index (%s). Run its report again.", path.parent, error
+            )
+            continue
+        summaries[path.parent.name] = summary
+        curves += [steps.assign(experiment=path.parent.name)] if len(steps) else []
+    plots = {}
+    if curves:
+        steps = pd.concat(curves, ignore_index=True)
+        plots = {
+            "Validation acceptance length": line_plot(
+                steps, "step", "val_acceptance_length", "experiment"
+            ),
+            "The same, by time": line_plot(steps, "seconds", "val_acceptance_length", "experiment"),
+            "Training loss": line_plot(steps, "step", "loss", "experiment"),
+            "Training throughput": line_plot(steps, "step", "tokens_per_s", "experiment"),
+        }
+    differing = _differing([summary["settings"] for summary in summaries.values()])
+    page = render("index.html.jinja", summaries=summaries, differing=differing, plots=plots)
+    write_text(results / "index.html", page)
+
+
+def _flat(config: dict[str, Any]) -> dict[str, str]:
+    flat = {}
+    for name, section in config.items():
+        pairs = section.items() if isinstance(section, dict) else [("", section)]
+        for key, value in pairs:
+            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            flat[f"{name}.{key}".rstrip(".")] = text
+    return flat
+
+
+def _differing(settings: list[dict[str, str]]) -> dict[str, list[str]]:
+    """Each setting that is not the same in all, with each experiment's value."""
+    keys = dict.fromkeys(key for one in settings for key in one if key != "name")
+    values = {key: [one.get(key, "") for one in settings] for key in keys}
+    return {key: found for key, found in values.items() if len(set(found)) > 1}
+
+
+LABELS = {
+    "val_acceptance_length": "tokens a check",
+    "tokens_per_s": "tokens/s",
+    "accepted": "share of checks",
+    "speedup": "estimated speed-up",
+    "drafts": "drafts a check",
+    "seconds": "seconds of training",
+    "block_size": "block size",
+    "dataset": "data set",
+}
+FROM_ZERO = ("tokens_per_s", "accepted")
+
+
+def line_plot(data: pd.DataFrame, x: str, y: str, hue: str | None = None) -> str | None:
+    """None if there is nothing to show."""
+    if (data := data.dropna(subset=[x, y])).empty:
+        return None
+    sns.set_theme(style="whitegrid", palette="colorblind", rc={"text.parse_math": False})
+    figure = Figure(figsize=(5.6, 3.4), layout="constrained")
+    axes = figure.subplots()
+    marker = "o" if data[x].nunique() <= 60 else None
+    labels = data[hue].astype(str).str[:40].rename(LABELS.get(hue, hue)) if hue else None
+    sns.lineplot(data, x=x, y=y, hue=labels, marker=marker, errorbar=None, ax=axes)
+    axes.set(xlabel=LABELS.get(x, x), ylabel=LABELS.get(y, y))
+    axes.xaxis.set_major_locator(MaxNLocator(8, integer=True))
+    if y in FROM_ZERO:
+        axes.set_ylim(0, data[y].max() * 1.1 or 1)
+    image = io.BytesIO()
+    with warnings.catch_warnings(action="ignore"):  # of glyphs that the font lacks
+        figure.savefig(image, format="svg", metadata={"Date": None})
+    return f"data:image/svg+xml;base64,{base64.b64encode(image.getvalue()).decode()}"

@@ -1,0 +1,193 @@
+"""Finding a model's files, in a folder or on the hub."""
+
+import glob
+import os
+import re
+from collections.abc import Callable
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from dflash.config import HubData
+from dflash.errors import UserError, hub_failure
+from dflash.system.files import user_path
+
+MODEL_FILES = ["*.json", "*.safetensors", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.py"]
+
+
+def is_local(model: str) -> bool:
+    return user_path(model).is_dir()
+
+
+def config_file(model: str, revision: str, key: str = "target.model") -> Path:
+    """The model's config.json. On the hub, its folder is named after the commit."""
+    if is_local(model):
+        path = user_path(model) / "config.json"
+        if not path.exists():
+            raise UserError(
+                f"{model} has no config.json. Set {key} to the folder that holds the model's "
+                "config.json and weights, or to a hub id."
+            )
+        return path
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(model, "config.json", revision=revision))
+    except Exception as error:  # the hub client passes on those of several libraries
+        raise hub_failure(f"{key}: {model} is not a folder, and", revision, error) from None
+
+
+def model_folder(model: str, revision: str, key: str = "target.model") -> Path:
+    """The folder with the model's weights and tokenizer, downloaded if need be."""
+    if is_local(model):
+        return user_path(model)
+    from huggingface_hub import snapshot_download
+
+    try:
+        folder = snapshot_download(
+            model, revision=revision, allow_patterns=MODEL_FILES, ignore_patterns="*/*"
+        )
+    except Exception as error:
+        raise hub_failure(f"{key}: {model} is not a folder, and", revision, error) from None
+    return Path(folder)
+
+
+BUNDLED = Path(__file__).parent / "prompts"
+
+Listing = Callable[[HubData], dict[str, Any]]  # list_split, or what is remembered of it
+
+
+class Source(BaseModel):
+    """One file, or one split of a data set on the hub."""
+
+    name: str  # in the results
+    paths: list[str]
+    hub: str = ""
+    commit: str = ""
+
+    def files(self) -> list[Path]:
+        if not self.hub:
+            return [Path(path) for path in self.paths]
+        return [_download(self.hub, self.commit, path) for path in self.paths]
+
+
+def find_sources(key: str, listed: list[str | HubData], listing: Listing) -> list[Source]:
+    found: dict[str, Source] = {}
+    for entry in listed:
+        if isinstance(entry, HubData):
+            name = "-".join(filter(None, [entry.hub.split("/")[-1], entry.subset, entry.split]))
+            found[str(entry)] = Source(name=name, hub=entry.hub, **listing(entry))
+            continue
+        for path in _files(key, entry):
+            stem = Path(path.name.removesuffix(".gz")).stem
+            found.setdefault(str(path.resolve()), Source(name=stem, paths=[str(path)]))
+    return list(found.values())
+
+
+def check_names(sources: list[Source]) -> None:
+    named: dict[str, Source] = {}
+    for source in sources:
+        if (other := named.setdefault(source.name, source)) is not source:
+            raise UserError(
+                f"evaluate.sources: {other.hub or other.paths[0]} and "
+                f"{source.hub or source.paths[0]} would both be reported as {source.name}. "
+                "Rename one of them."
+            )
+
+
+def _files(key: str, source: str) -> list[Path]:
+    if (key, source) == ("evaluate.sources", "bundled"):
+        return sorted(BUNDLED.glob("*.jsonl"))
+    path = user_path(source)
+    matches = [path] if path.exists() else glob.glob(str(path), recursive=True)  # noqa: PTH207
+    found = sorted(Path(match) for match in matches if Path(match).is_file())
+    if not found:
+        raise UserError(
+            f"{key}: no file matches {source}. Name files, or patterns such as data/*.jsonl; "
+            f"relative ones start from {Path.cwd()}. For a data set on the hub, write "
+            "{hub: owner/name, split: train}."
+        )
+    if unreadable := [path for path in found if not os.access(path, os.R_OK)]:
+        raise UserError(f"{key}: {unreadable[0]} may not be read. Check its permissions.")
+    return found
+
+
+DATA_FILE = re.compile(r".*\.(jsonl?|ndjson|parquet|arrow|csv|tsv|txt)(\.gz)?")
+NOT_DATA = re.compile(
+    r"(.*/)?(\..*|dataset_infos?\.json|dataset_dict\.json|state\.json|config\.json)"
+)
+SPLIT_WORDS = {
+    "train": "train|training",
+    "validation": "validation|valid|dev|val",
+    "test": "test|testing|eval|evaluation",
+}
+
+
+def list_split(wanted: HubData) -> dict[str, Any]:
+    """The `commit` that the revision stands for, and the `paths` of the split's files."""
+    from huggingface_hub import dataset_info
+
+    try:
+        info = dataset_info(wanted.hub, revision=wanted.revision)
+    except Exception as error:  # the hub client passes on those of several libraries
+        raise hub_failure(f"The data set {wanted.hub}", wanted.revision, error) from None
+    names = sorted(file.rfilename for file in info.siblings or [])
+    names = [name for name in names if DATA_FILE.fullmatch(name) and not NOT_DATA.fullmatch(name)]
+    subsets = info.card_data.get("configs") if info.card_data else None
+    splits = _declared(wanted, subsets, names) if subsets else _by_name(wanted, names)
+    if not splits.get(wanted.split):
+        known = ", ".join(split for split, paths in splits.items() if paths) or "none"
+        raise UserError(
+            f"The data set {wanted.hub} has no files for the split {wanted.split}. "
+            f"Set `split` to one that it has: {known}."
+        )
+    return {"commit": info.sha, "paths": splits[wanted.split]}
+
+
+def _download(name: str, commit: str, path: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(name, path, repo_type="dataset", revision=commit))
+    except Exception as error:
+        raise hub_failure(f"The data set {name}", commit, error) from None
+
+
+def _declared(wanted: HubData, subsets: list[Any], names: list[str]) -> dict[str, list[str]]:
+    """As the data set's card lists them."""
+    by_name = {subset.get("config_name", "default"): subset for subset in subsets}
+    usual = [
+        n for n, s in by_name.items() if s.get("default") or n == "default" or len(by_name) == 1
+    ]
+    subset = by_name.get(wanted.subset or next(iter(usual), ""))
+    if subset is None:
+        raise UserError(f"Set `subset` of {wanted.hub} to one of: {', '.join(by_name)}.")
+    prefix = f"{subset['data_dir'].strip('/')}/" if subset.get("data_dir") else ""
+    entries = _many(subset.get("data_files") or [])
+    if not entries:
+        return _by_name(wanted.model_copy(update={"subset": prefix.strip("/")}), names)
+    splits: dict[str, list[str]] = {}
+    for entry in entries:
+        split, paths = (
+            (entry["split"], entry["path"]) if isinstance(entry, dict) else ("train", entry)
+        )
+        patterns = [prefix + path.replace("**/", "*") for path in _many(paths)]
+        matches = [name for name in names if any(fnmatchcase(name, p) for p in patterns)]
+        splits.setdefault(split, []).extend(matches)
+    return splits
+
+
+def _by_name(wanted: HubData, names: list[str]) -> dict[str, list[str]]:
+    """By the words in the files' paths. If none names a split, all are for training."""
+    names = [name for name in names if not wanted.subset or name.startswith(f"{wanted.subset}/")]
+    splits = {
+        split: [name for name in names if re.search(rf"(^|[-._ /])({words})[-._ /0-9]", name)]
+        for split, words in ({wanted.split: re.escape(wanted.split)} | SPLIT_WORDS).items()
+    }
+    return splits if any(splits.values()) else {"train": names}
+
+
+def _many(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]

@@ -1,1 +1,0 @@
-"""The shapes of targets and drafters, and their configs. Nothing here imports torch."""

@@ -1,0 +1,210 @@
+"""Capture: the target's tapped hidden states for whole conversations, into shards."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from dflash.data.packing import TILE, Text, pad, token_budget
+from dflash.data.shards import Document, write_shard
+from dflash.data.states import encode
+from dflash.drafter.spec import choose_taps
+from dflash.errors import UserError
+from dflash.planning.experiment import Experiment
+from dflash.runtime.rank import Rank
+from dflash.system.device import (
+    is_hopper,
+    open_device,
+    synchronize,
+    to_device,
+    use_compile_cache_copy,
+)
+from dflash.target.kv_cache import Prefill, Rule
+from dflash.target.linear_attention import is_recurrent
+from dflash.target.model import Target, unsupported
+
+Place = Path | Callable[[], Path]  # where a shard goes, or a function that waits for room
+
+WRITERS = 4  # one thread cannot write as fast as a GPU captures
+
+
+class Capturer:
+    def __init__(self, target: Target, fp8: bool = False) -> None:
+        self.target, self.fp8, self.packs = target, fp8, can_pack(target)
+        self.on_batch: Callable[[], None] = lambda: None
+        self.waiting: Callable[[], AbstractContextManager] = nullcontext
+        if self.packs:
+            compile_layers(target)
+
+    @classmethod
+    def of(cls, experiment: Experiment, device: torch.device) -> "Capturer":
+        taps = choose_taps(experiment.config.drafter, experiment.target_shape.layers)
+        return cls(Target.of(experiment, device, taps), experiment.config.capture.fp8)
+
+    @classmethod
+    def of_rank(cls, rank: Rank) -> "Capturer":
+        experiment = rank.job.experiment
+        use_compile_cache_copy(experiment.folder("warmup"), rank.private_folder)
+        capturer = cls.of(experiment, open_device(rank.job.layout.gpus > 0, rank.threads))
+        capturer.on_batch, capturer.waiting = rank.tick, rank.waiting
+        return capturer
+
+    @torch.no_grad()
+    def states(self, documents: Sequence[Document]) -> Tensor:
+        """The documents' states end to end: [tokens, taps * hidden], on the device."""
+        return torch.cat(list(self._packed(documents) if self.packs else self._padded(documents)))
+
+    def write(self, shards: Iterable[tuple[Place, Sequence[Document]]]) -> Iterator[int]:
+        """Capture each shard while earlier ones are written. Yields each one's tokens."""
+        writing: deque[Future] = deque()
+        writers = ThreadPoolExecutor(WRITERS)  # not joined on an error: some may wait for ever
+        for place, documents in shards:
+            writing.append(writers.submit(self._start(documents), place))
+            while writing and (len(writing) > WRITERS or writing[0].done()):
+                yield self._finished(writing.popleft())
+        yield from map(self._finished, writing)
+
+    def _finished(self, future: Future) -> int:
+        if not future.done():
+            synchronize(self.target.device)  # from here on the device is idle
+        with self.waiting():
+            return future.result()
+
+    def _start(self, documents: Sequence[Document]) -> Callable[[Place], int]:
+        """Set the device to work on a shard. The function that is given stores it."""
+        states, taps = self.states(documents), self.target.taps
+        peaks = states.unflatten(1, (len(taps), -1)).norm(torch.inf, 2)
+        # One zero state can be real: a padding token's embedding may be zero, and stay so.
+        sound = peaks.isfinite().all(0) & ((peaks > 0).float().mean(0) > 0.5)
+        fetch = _fetch_later(sound, encode(states, len(taps), self.fp8))
+        dtype = "float8_e4m3fn" if self.fp8 else str(states.dtype).removeprefix("torch.")
+
+        def finish(place: Place) -> int:
+            sound, stored = fetch()
+            if not sound.all():  # a drafter would train on these without complaint
+                raise UserError(
+                    f"The output of the target's layer {taps[sound.tolist().index(False)]} is zero "
+                    "or not finite, so it was not stored. Check that the target's files are whole, "
+                    "or set `dtype: float32`."
+                )
+            write_shard(
+                place if isinstance(place, Path) else place(), documents, stored.numpy(), dtype
+            )
+            return len(stored)
+
+        return finish
+
+    def _packed(self, documents: Sequence[Document]) -> Iterator[Tensor]:
+        batch: list[Document] = []
+        tokens = 0
+        for count, document in enumerate(documents, 1):
+            batch.append(document)
+            tokens += len(document.tokens)
+            if tokens >= token_budget(self.target.device) or count == len(documents):
+                yield packed_states(self.target, batch)
+                self.on_batch()
+                batch, tokens = [], 0
+
+    def _padded(self, documents: Sequence[Document]) -> Iterator[Tensor]:
+        """In batches of similar length, so that little is padding."""
+        lengths, device = [len(document.tokens) for document in documents], self.target.device
+        order = sorted(range(len(documents)), key=lambda index: -lengths[index])
+        found: dict[int, Tensor] = {}
+        while order:
+            width = lengths[order[0]]
+            size = max(1, token_budget(device) // width)
+            batch, order = order[:size], order[size:]
+            tokens = torch.from_numpy(pad([documents[index].tokens for index in batch], width))
+            positions = torch.arange(width, device=device)[None]
+            rows = self.target.states(tokens.to(device), positions, Prefill())
+            found |= {index: row[: lengths[index]] for index, row in zip(batch, rows, strict=True)}
+            self.on_batch()
+        return (found[index] for index in range(len(documents)))
+
+
+def _fetch_later(*tensors: Tensor) -> Callable[[], Sequence[Tensor]]:
+    """A function that copies the tensors to the host, beside whatever the GPU does next."""
+    if not tensors[0].is_cuda:
+        return lambda: tensors
+    computed = torch.cuda.Event(blocking=True)
+    computed.record()
+
+    def fetch() -> Sequence[Tensor]:
+        computed.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return [torch.empty(t.shape, dtype=t.dtype, pin_memory=True).copy_(t) for t in tensors]
+
+    return fetch
+
+
+def can_pack(target: Target) -> bool:
+    """Whether our attention kernel suits the target. If not, documents are batched and padded."""
+    on_gpu = target.device.type == "cuda" and target.dtype == torch.bfloat16
+    return on_gpu and is_hopper() and is_plain(target) and _head_dims(target) <= {64, 128}
+
+
+def is_plain(target: Target) -> bool:
+    """A recurrent state would run on into the next document, the kernel has no sinks, and a router
+    of experts would be compiled again and again."""
+    modules = target.decoder.modules()
+    return not any(is_recurrent(m) or hasattr(m, "sinks") or hasattr(m, "experts") for m in modules)
+
+
+def _head_dims(target: Target) -> set[int]:
+    return {buffer.shape[-1] for buffer in target.sample.tensors()}
+
+
+class Packed:
+    """Causal attention within each document, for each window that the target's layers have."""
+
+    def __init__(self, positions: np.ndarray, target: Target) -> None:
+        from dflash.kernels.attention import RangeAttention
+
+        self.by_window = {}
+        end = np.arange(len(positions)) + 1
+        for window in {None, getattr(target.config, "sliding_window", None)}:
+            start = end - np.minimum(positions + 1, window or len(positions))
+            sight = to_device(
+                np.stack([start, end, 0 * end, 0 * end]).astype(np.int32), target.device
+            )
+            attention = self.by_window[window] = RangeAttention(
+                sight, len(positions), backward=False
+            )
+            torch._dynamo.maybe_mark_dynamic(sight, 1)
+            torch._dynamo.maybe_mark_dynamic(attention.spans[0], 0)
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
+        return self.by_window[rule.window](q, k, v, rule.scale)
+
+    def recur(self, layer: int, module: Any, x: Tensor) -> Tensor:
+        raise unsupported()  # can_pack keeps such targets away
+
+
+def packed_states(target: Target, documents: Sequence[Document]) -> Tensor:
+    """[tokens, taps * hidden]. Each padding token is a document of its own."""
+    length = sum(len(document.tokens) for document in documents)
+    text = Text.of(documents, max(2, -(-length // TILE)) * TILE)  # a size of 1 would be a new graph
+    tokens, positions = (to_device(x, target.device)[None] for x in (text.tokens, text.positions))
+    return target.states(tokens, positions, Packed(text.positions, target))[0, :length]
+
+
+def compile_layers(target: Target) -> None:
+    for layer in target.layers:
+        layer.forward = _with_free_length(torch.compile(layer.forward))
+
+
+def _with_free_length(forward: Callable) -> Callable:
+    def call(hidden: Tensor, *arguments: Any, **options: Any) -> Any:
+        for tensor in tree_leaves((hidden, arguments, options)):
+            if isinstance(tensor, Tensor) and tensor.shape[:2] == hidden.shape[:2]:
+                torch._dynamo.maybe_mark_dynamic(tensor, 1)
+        return forward(hidden, *arguments, **options)
+
+    return call

@@ -1,0 +1,46 @@
+"""The target's embedding and output head, read without the rest of it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from dflash.errors import UserError
+
+
+@dataclass(frozen=True)
+class Tables:
+    embedding: Tensor  # [vocabulary, hidden]
+    head: Tensor  # [vocabulary, hidden]
+
+
+def load_tables(folder: Path, tied: bool, device: torch.device, dtype: torch.dtype) -> Tables:
+    homes: dict[str, Path] = {}
+    for path in sorted(folder.glob("*.safetensors")):
+        with safe_open(path, "pt") as file:
+            homes |= dict.fromkeys(file.keys(), path)
+
+    def load(*endings: str) -> Tensor | None:
+        names = [name for name in homes if f".{name}".endswith(endings)]
+        if not names:
+            return None
+        # A multimodal wrapper has other towers, and some models an extra prediction layer.
+        name = min(names, key=lambda name: ("language_model" not in name, "mtp" in name, len(name)))
+        with safe_open(homes[name], "pt") as file:
+            return file.get_tensor(name).to(device, dtype)
+
+    embedding, head = load(".embed_tokens.weight", ".wte.weight"), load(".lm_head.weight")
+    if tied and (embedding is None or head is None):  # only one of the two is saved
+        embedding = head = head if embedding is None else embedding
+    if embedding is None or head is None:
+        raise UserError(
+            f"The safetensors files in {folder} lack an embed_tokens or an lm_head weight. "
+            "Set target.model to a causal language model saved with its output head."
+        )
+    return Tables(embedding, head)
+
+
+def soft_cap(logits: Tensor, cap: float | None) -> Tensor:
+    return torch.tanh(logits / cap) * cap if cap else logits

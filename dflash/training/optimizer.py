@@ -1,0 +1,133 @@
+"""The recipes' optimizers: AdamW alone, or Muon on linear maps and AdamW on the rest.
+
+torch.optim.Muon always works in bf16, one matrix at a time. This one follows the run's dtype, so
+that fp32 runs are reproducible, and batches matrices of one shape.
+
+The rate and the gradients' scale are tensors on the device, so that an update can be recorded.
+`Optimizer` puts them in every group, as `lr` and `scale`.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dflash.drafter.recipe import MuonSettings, Polynomials
+
+Gram = Callable[..., Tensor]  # `gram`, or a kernel that computes the same
+
+
+def gram(x: Tensor, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
+    """x times its transpose. With a `beta`, x is symmetric, and this is alpha x² + beta x."""
+    return torch.baddbmm(x, x, x, beta=beta, alpha=alpha) if beta else x @ x.mT
+
+
+def orthogonalize(x: Tensor, polynomials: Polynomials, gram: Gram = gram) -> Tensor:
+    """Bring the singular values of matrices [count, rows, columns] near 1."""
+    tall = x.shape[1] > x.shape[2]
+    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    for a, b, c in polynomials:
+        factor = gram(gram(x.mT if tall else x), alpha=c, beta=b)
+        x = torch.baddbmm(x, x, factor, beta=a) if tall else torch.baddbmm(x, factor, x, beta=a)
+    return x
+
+
+class Muon(torch.optim.Optimizer):
+    def __init__(
+        self,
+        matrices: Mapping[str, Tensor],
+        dtype: torch.dtype,
+        settings: MuonSettings,
+        gram: Gram = gram,
+    ) -> None:
+        shapes = defaultdict(list)
+        for name, matrix in matrices.items():
+            shapes[matrix.shape].append((name, matrix))
+        super().__init__([{"params": group} for group in shapes.values()], {})
+        self.dtype, self.settings, self.gram = dtype, settings, gram
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            weights = group["params"]
+            updates = weights[0].new_empty(len(weights), *weights[0].shape, dtype=self.dtype)
+            for weight in weights:
+                if not self.state[weight]:
+                    self.state[weight]["momentum"] = torch.zeros_like(weight)
+            gradients = [weight.grad for weight in weights]
+            momenta = [self.state[weight]["momentum"] for weight in weights]
+            torch._foreach_mul_(gradients, group["scale"])
+            torch._foreach_lerp_(momenta, gradients, 1 - self.settings.momentum)
+            torch._foreach_lerp_(gradients, momenta, self.settings.momentum)  # Nesterov
+            torch._foreach_copy_(updates.unbind(), gradients)
+            updates = orthogonalize(updates, self.settings.polynomials, self.gram)
+            # This scale gives the update the size of AdamW's, so that both share a learning rate.
+            scale = 0.2 * max(weights[0].shape) ** 0.5
+            for name, weight, update in zip(group["param_names"], weights, updates, strict=True):
+                factor = self.settings.rates.get(name.removesuffix(".weight").split(".")[-1], 1.0)
+                weight.addcmul_(update, group["lr"], value=-scale * factor)
+
+
+class Adam(torch.optim.AdamW):
+    """AdamW without weight decay, on gradients times the group's `scale`."""
+
+    def __init__(self, weights: Iterable[Tensor]) -> None:
+        super().__init__(weights, weight_decay=0.0, fused=True)
+
+    def step(self, closure: Any = None) -> Any:
+        (group,) = self.param_groups
+        torch._foreach_mul_([weight.grad for weight in group["params"]], group["scale"])
+        super().step()
+
+
+class Optimizer:
+    def __init__(
+        self,
+        model: nn.Module,
+        muon: MuonSettings | None,
+        dtype: torch.dtype,
+        adam: Callable[..., Any] = Adam,
+        gram: Gram = gram,
+    ) -> None:
+        self.weights = dict(model.named_parameters())
+        matrices = {
+            name: weight
+            for name, weight in self.weights.items()
+            if muon and weight.ndim == 2 and not name.endswith("codebook")
+        }
+        others = [weight for name, weight in self.weights.items() if name not in matrices]
+        self.parts = [adam(others), *([Muon(matrices, dtype, muon, gram)] if muon else [])]
+        self.lr, self.scale = others[0].new_zeros(()), others[0].new_zeros(())
+        for part in self.parts:
+            for group in part.param_groups:
+                group.update(lr=self.lr, scale=self.scale)
+
+    def set(self, lr: float, scale: float) -> None:
+        """The next update will take the gradients times `scale`."""
+        self.lr.fill_(lr)
+        self.scale.fill_(scale)
+
+    def step(self) -> None:
+        for part in self.parts:
+            part.step()
+
+    def state(self) -> dict[str, Tensor]:
+        """Every moment, as `<weight's name>/<moment>`."""
+        return {
+            f"{name}/{moment}": value
+            for part in self.parts
+            for name, weight in self.weights.items()
+            for moment, value in part.state.get(weight, {}).items()
+        }
+
+    def load(self, state: Mapping[str, Tensor]) -> None:
+        owners = {w: part for part in self.parts for g in part.param_groups for w in g["params"]}
+        for key, value in state.items():
+            name, moment = key.split("/")
+            weight = self.weights[name]
+            held = owners[weight].state[weight]
+            if moment not in held:
+                held[moment] = torch.empty_like(value, device=weight.device)
+            held[moment].copy_(value)  # in place, where a recorded update reads it

@@ -1,0 +1,75 @@
+"""Which conversations make up which row of which step.
+
+All of it follows from the seed and the step number, and none from the ranks. So every rank, a
+streaming target and a resumed run work out the same plan without talking to each other.
+"""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from dflash.config import Config
+from dflash.data.packing import pack
+from dflash.drafter.recipe import Recipe, Shape
+from dflash.planning.topology import Layout
+
+CALIBRATION_TOKENS = 16384
+
+
+@dataclass(frozen=True)
+class Row:
+    documents: tuple[int, ...]
+    shape: Shape
+    seed: tuple[int, ...]  # of its anchors
+
+
+class Plan:
+    def __init__(self, config: Config, lengths: np.ndarray, validation: np.ndarray) -> None:
+        self.config, self.lengths = config, lengths
+        self.recipe = Recipe.of(config)
+        if validation.all() or not validation.any():  # too little data for the drawn split
+            validation = np.arange(len(lengths)) == (len(lengths) - 1 or -1)
+        self.training = np.flatnonzero(~validation)
+        rows = -(-CALIBRATION_TOKENS // config.train.row_tokens)
+        self.calibration = self._fixed(np.random.default_rng(0).permutation(self.training), rows)
+        self.validation = self._fixed(np.flatnonzero(validation), config.train.validation_rows)
+
+    def validates(self, step: int) -> bool:
+        due = step % self.config.train.validate_every == 0 or step == self.config.train.steps
+        return due and bool(self.validation)
+
+    def groups(self, done: int) -> Iterator[list[Row]]:
+        """All rows that training asks for after step `done`, in order. Ranks share each group."""
+        if done == 0 and self.recipe.scales_context:
+            yield self.calibration
+        size = self.config.train.rows_per_step
+        stream = itertools.islice(self._epochs(), done * size, None)
+        for step in range(done + 1, self.config.train.steps + 1):
+            shape = self.recipe.shape_at(step)
+            yield [Row(next(stream), shape, (self.config.seed, step, i)) for i in range(size)]
+            if self.validates(step):
+                yield self.validation
+
+    def _epochs(self) -> Iterator[tuple[int, ...]]:
+        for epoch in itertools.count():
+            order = np.random.default_rng((self.config.seed, epoch)).permutation(self.training)
+            yield from pack(order.tolist(), self.lengths, self.config.train.row_tokens)
+
+    def _fixed(self, documents: np.ndarray, rows: int) -> list[Row]:
+        packed = pack(documents.tolist(), self.lengths, self.config.train.row_tokens)
+        shape = Shape(self.recipe.block_size)
+        return [Row(row, shape, (0,)) for row in itertools.islice(packed, rows)]
+
+
+def node_rows(
+    groups: Iterable[list[Row]], node: int, layout: Layout
+) -> Iterator[tuple[int, int, Row]]:
+    """One node's rows: each with its number on that node, and the drafter rank that takes it."""
+    numbers = itertools.count()
+    for group in groups:
+        for place, row in enumerate(group):
+            owner = place % (layout.nodes * layout.drafters)
+            if owner // layout.drafters == node:
+                yield next(numbers), owner, row

@@ -17,11 +17,11 @@ import workload
 from workload import DEVICE, ROW_SLOTS, ROW_TOKENS, SPEC
 
 from dflash.data.shards import Shard, shard_path
-from dflash.drafter.recipe import Shape
+from dflash.drafter.recipe import Phase
 from dflash.target.capture import Capturer
 from dflash.target.model import Target
 from dflash.training import loader
-from dflash.training.loader import Batcher
+from dflash.training.loader import Collator
 
 
 def main() -> None:
@@ -39,10 +39,10 @@ def main() -> None:
 
     capturer = Capturer(Target(model, SPEC.target_layer_ids), options.fp8)
     unwritten = workload.median_seconds(lambda: capturer.states(documents))
-    batcher = Batcher(SPEC, ROW_TOKENS, ROW_SLOTS, DEVICE, torch.bfloat16, options.fp8)
+    collator = Collator(SPEC, ROW_TOKENS, ROW_SLOTS, DEVICE, torch.bfloat16, options.fp8)
 
     def read(path: Path) -> None:
-        batcher.batch(list(Shard(path)), Shape(workload.BLOCK), (0,))
+        collator.batch(list(Shard(path)), Phase(workload.BLOCK), (0,))
 
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         paths = [shard_path(Path(folder), number) for number in range(options.shards)]

@@ -19,7 +19,7 @@ from workload import DEVICE
 
 from dflash.data.reader import Tally, read_conversations
 from dflash.data.template import Template
-from dflash.engines.decoder import Engine
+from dflash.engines.decoder import SpeculativeDecoder
 from dflash.engines.interface import Request
 from dflash.sources import model_folder
 from dflash.system.machine import fastest_dtype
@@ -44,7 +44,7 @@ def transformers_rate(model: Any, template: Template, prompts: list[list[int]], 
 
 
 def our_rate(model: Any, template: Template, prompts: list[list[int]], new: int) -> float:
-    engine, replies = Engine(Target(model), template.stop_tokens), []
+    engine, replies = SpeculativeDecoder(Target(model), template.stop_tokens), []
     seconds = workload.seconds(
         lambda: replies.extend(engine.decode([Request(p, new) for p in prompts]))
     )
@@ -61,7 +61,7 @@ def main() -> None:
     options = parser.parse_args()
     folder, new = model_folder(options.model, "main"), options.max_new_tokens
     template = Template(folder, thinking=False)
-    asked = read_conversations(options.prompts, lambda c: c.before(c.reply_places()[0]), Tally())
+    asked = read_conversations(options.prompts, lambda c: c.before(c.reply_turns()[0]), Tally())
     prompts = [template.prompt(question) for question in itertools.islice(asked, options.count)]
     dtype = fastest_dtype(workload.GPU)
     model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype))

@@ -19,7 +19,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 
-def row(number: int) -> dict:
+def example(number: int) -> dict:
     texts = [
         f"A shop has {number} pens and sells {number % 97}. How many are left?",
         f"There are {number - number % 97} pens left.",
@@ -32,14 +32,14 @@ def row(number: int) -> dict:
 
 def write(path: Path, count: int) -> None:
     if path.suffix == ".parquet":
-        with pq.ParquetWriter(path, pa.Table.from_pylist([row(0)]).schema) as writer:
+        with pq.ParquetWriter(path, pa.Table.from_pylist([example(0)]).schema) as writer:
             for first in range(0, count, 10_000):
-                rows = map(row, range(first, min(count, first + 10_000)))
+                rows = map(example, range(first, min(count, first + 10_000)))
                 writer.write_table(pa.Table.from_pylist(list(rows)))
         return
     start, between, end = ("[", ",", "]") if path.suffix == ".json" else ("", "\n", "\n")
     with path.open("w") as file:
-        file.writelines((between if n else start) + json.dumps(row(n)) for n in range(count))
+        file.writelines((between if n else start) + json.dumps(example(n)) for n in range(count))
         file.write(end)
 
 

@@ -25,9 +25,9 @@ import seaborn as sns
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
-from dflash.config import RECIPE_RATES
 from dflash.data.reader import Tally, read_conversations
 from dflash.data.template import Template
+from dflash.drafter.recipe import RECIPES
 from dflash.planning.overlays import read_config
 from dflash.sources import model_folder
 from dflash.training.metrics import read_metrics
@@ -100,7 +100,7 @@ def write_sources(folder: Path, overlays: list[Path]) -> Path:
     (HOME / "gsm8k_train.jsonl").write_bytes(b"".join(lines[:TRAINING_PROMPTS]))
     for name in TESTS:
         chats = read_conversations(folder / f"{name}.jsonl", lambda chat: chat, Tally())
-        asked = (chat.before(chat.reply_places()[0]) for chat in chats)
+        asked = (chat.before(chat.reply_turns()[0]) for chat in chats)
         short = (one for one in asked if len(template.prompt(one)) <= LONGEST_PROMPT)
         rows = (json.dumps({"messages": one.messages}) + "\n" for one in short)
         (HOME / f"{name}.jsonl").write_text("".join(rows))
@@ -114,7 +114,7 @@ def write_sources(folder: Path, overlays: list[Path]) -> Path:
 
 def best_rate(recipe: str, steps: int, overlays: list[Path]) -> float:
     """From the recipe's own, halve or double the rate until neither helps."""
-    best, scores = RECIPE_RATES[recipe], dict[float, float]()
+    best, scores = RECIPES[recipe].lr, dict[float, float]()
     while runs := [Run(recipe, steps, lr) for lr in (best / 2, best, best * 2) if lr not in scores]:
         run_all(runs, "train", overlays)
         scores |= {float(run.lr): run.last_metrics()["val_acceptance_length"] for run in runs}

@@ -14,40 +14,36 @@ import torch
 import workload
 from workload import DEVICE, GPU, SPEC
 
-from dflash.drafter.model import Drafter, give_aids
-from dflash.drafter.recipe import Recipe, Shape
+from dflash.drafter.recipe import RECIPES, Phase, Recipe, Schedule
 from dflash.drafter.spec import DrafterSpec
 from dflash.system.device import use_compile_cache
-from dflash.target.head import Tables
-from dflash.training.loader import Batch, Batcher
-from dflash.training.step import Trainer
+from dflash.target.head import EmbeddingAndHead
+from dflash.training.loader import Batch, Collator
+from dflash.training.step import Trainer, new_drafter
 
 LR = 6e-4
 
 
 def build(spec: DrafterSpec, recipe: Recipe, fp8: bool) -> Trainer:
     torch.manual_seed(0)
-    with DEVICE:
-        shape = spec.vocab_size, spec.hidden_size
-        tables = Tables(*(torch.randn(shape, dtype=torch.bfloat16).mul_(0.02) for _ in range(2)))
-        drafter = Drafter(spec)
-    if recipe.aided:
-        give_aids(drafter, tables.head)
-    return Trainer(drafter, tables, recipe.muon, compiled=GPU, fp8=fp8)
+    shape = spec.vocab_size, spec.hidden_size
+    weights = (torch.randn(shape, dtype=torch.bfloat16, device=DEVICE).mul_(0.02) for _ in range(2))
+    target = EmbeddingAndHead(*weights)
+    return Trainer(new_drafter(spec, recipe, target.head), target, recipe, compiled=GPU, fp8=fp8)
 
 
-def standard_row(shape: Shape, context: int | None = None) -> Batch:
+def standard_row(phase: Phase, context: int | None = None) -> Batch:
     """Four sequences with 512 anchors each, or one of `context` tokens with as many in all."""
     tokens = context or workload.ROW_TOKENS
-    batcher = Batcher(SPEC, tokens, workload.ROW_SLOTS, DEVICE, torch.bfloat16)
-    batch = batcher.random(shape, context or workload.LENGTH, workload.PROMPT)
+    collator = Collator(SPEC, tokens, workload.ROW_SLOTS, DEVICE, torch.bfloat16)
+    batch = collator.random(phase, context or workload.LENGTH, workload.PROMPT)
     if context:
         return batch
     rng = np.random.default_rng(0)
-    by_sequence = np.split(batch.text.anchors(), workload.SEQUENCES)
-    count = workload.ANCHORS * workload.BLOCK // shape.block_size
+    by_sequence = np.split(batch.row.anchors(), workload.SEQUENCES)
+    count = workload.ANCHORS * workload.BLOCK // phase.block_size
     anchors = np.concatenate([rng.choice(part, count, False) for part in by_sequence])
-    return batcher.anchored(batch.text, batch.states[0], np.sort(anchors), shape)
+    return collator.anchored(batch.row, batch.states[0], np.sort(anchors), phase)
 
 
 def measure(trainer: Trainer, batch: Batch, rows: int) -> None:
@@ -63,7 +59,7 @@ def measure(trainer: Trainer, batch: Batch, rows: int) -> None:
     first, median = workload.seconds(step), workload.median_seconds(step)
     workload.show(
         step_ms=round(median * 1e3),
-        tokens_per_s=round(rows * batch.text.length / median),
+        tokens_per_s=round(rows * batch.row.length / median),
         peak_gib=round(torch.cuda.max_memory_allocated() / 2**30, 1) if GPU else None,
         update_ms=round(min(update_seconds() for _ in range(3)) * 1e3),
         tflop=round(rows * batch.flops / 1e12, 1),
@@ -88,8 +84,8 @@ def main() -> None:
         parser.error("FP8 training needs a GPU")
     with tempfile.TemporaryDirectory() as cold:
         use_compile_cache(options.cache or Path(cold))
-        recipe = Recipe(options.recipe, steps=1, peak_lr=LR, block_size=workload.BLOCK)
-        row = standard_row(recipe.shapes[0], options.context)
+        recipe = RECIPES[options.recipe]
+        row = standard_row(Schedule(recipe, 1, workload.BLOCK).phases[0], options.context)
         measure(build(SPEC, recipe, options.precision == "fp8"), row, options.rows)
 
 

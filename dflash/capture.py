@@ -1,27 +1,30 @@
 """Stage capture: store the target's hidden states, or leave them to train's target ranks."""
 
 import logging
-from typing import Any
 
-from dflash.engines import store
+from dflash.engines import builtin
+from dflash.engines.store import missing_shards, write_plan
+from dflash.planning.estimate import lack_of_space
 from dflash.planning.experiment import Experiment
+from dflash.planning.records import CaptureRecord
 from dflash.stage import run_stage
 
 log = logging.getLogger("dflash")
 
 
-def capture(experiment: Experiment) -> dict[str, Any]:
+def capture(experiment: Experiment) -> CaptureRecord:
     """Write the shards of hidden states that are missing. In streaming mode, only their plan."""
-    store.write_plan(experiment)
+    write_plan(experiment.paths, experiment.token_bytes)
     if experiment.streams:
-        return {"mode": "streaming"}
-    missing = store.missing_shards(experiment)
+        return CaptureRecord(mode="streaming")
+    missing = missing_shards(experiment.paths)
     needed = sum(missing.values()) * experiment.token_bytes
-    if experiment.config.topology.mode == "auto" and store.lack_of_space(experiment, needed):
+    if experiment.config.topology.mode == "auto" and lack_of_space(needed):
         log.info("The hidden states would not fit the disk, so they will be streamed.")
-        return {"mode": "streaming"}
-    return {"mode": "cached", **store.capture_shards(experiment, missing)}
+        return CaptureRecord(mode="streaming")
+    speed = builtin.capture(experiment, missing)
+    return CaptureRecord(mode="cached", **speed.model_dump(exclude_unset=True))
 
 
 if __name__ == "__main__":
-    run_stage("capture", capture)
+    run_stage(CaptureRecord, capture)

@@ -26,9 +26,6 @@ Auto = Literal["auto"]
 Texts = Annotated[list[str], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]
 Tiled = Annotated[int, Field(gt=0, multiple_of=128)]  # flex attention works in tiles of 128
 
-RECIPE_RATES = {"fast": 5e-3, "muon": 3e-3, "paper": 6e-4}
-WARM_START_RATE = 0.2  # of the recipe's
-
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
@@ -197,11 +194,6 @@ class Config(Section):
     train: TrainConfig = TrainConfig()
     topology: TopologyConfig = TopologyConfig()
     evaluate: EvaluateConfig = EvaluateConfig()
-
-    @property
-    def peak_lr(self) -> float:
-        usual = RECIPE_RATES[self.train.recipe] * (WARM_START_RATE if self.drafter.init else 1)
-        return usual if self.train.lr == "auto" else self.train.lr
 
     @field_validator("name")
     @classmethod

@@ -4,10 +4,8 @@ Token ids are kept as generated. Decoding and encoding them again would not give
 """
 
 import logging
-import time
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import closing
-from typing import Any
+import math
+from pathlib import Path
 
 import numpy as np
 
@@ -21,68 +19,50 @@ from dflash.data.shards import (
     write_shard,
 )
 from dflash.data.template import Template
-from dflash.engines import store
-from dflash.engines.replies import Writer
-from dflash.engines.server import Server
+from dflash.engines import builtin, server
 from dflash.errors import UserError
+from dflash.planning.estimate import foreseen_lack_of_space
 from dflash.planning.experiment import Experiment
-from dflash.planning.topology import target_layout
-from dflash.runtime.supervisor import launch, throughput
+from dflash.planning.records import GenerateRecord, PrepareRecord, Throughput
 from dflash.stage import run_stage
 from dflash.system.files import atomic
-from dflash.system.progress import Bar
 
 log = logging.getLogger("dflash")
 
+ENGINES = {"builtin": builtin.generate, "server": server.generate}
 
-def generate(experiment: Experiment) -> dict[str, Any]:
+
+def generate(experiment: Experiment) -> GenerateRecord:
     """Write the shards of text that are missing."""
-    data, folder = experiment.config.data, experiment.folder("generate")
-    prepared = experiment.record("prepare")
-    count = prepared["shards"] + -(-data.self_prompts // SHARD_DOCUMENTS)
-    if problem := store.foreseen_lack_of_space(experiment, experiment.token_bytes, prepared):
+    config, paths = experiment.config, experiment.paths
+    prepared, folder = PrepareRecord.read(paths), paths.folder("generate")
+    count = prepared.shards + math.ceil(config.data.self_prompts / SHARD_DOCUMENTS)
+    if problem := foreseen_lack_of_space(config, paths, experiment.token_bytes, prepared):
         raise UserError(problem)
-    if data.replies == "keep":
-        for number in range(prepared["shards"]):
-            documents = list(Shard(shard_path(experiment.folder("prepare"), number)))
+    if config.data.replies == "keep":
+        for number in range(prepared.shards):
+            documents = list(Shard(shard_path(paths.folder("prepare"), number)))
             write_shard(shard_path(folder, number), documents)
-    missing = [number for number in range(count) if not shard_path(folder, number).exists()]
-    speed = {}
-    if missing:
+    speed = Throughput()
+    if missing := [number for number in range(count) if not shard_path(folder, number).exists()]:
         log.info("Writing %d of %d shards.", len(missing), count)
-        speed = (_by_server if experiment.config.server.url else _by_ranks)(experiment, missing)
-    return {"shards": count, **_survey(experiment, Corpus(folder, count)), **speed}
+        speed = ENGINES["server" if config.server.url else "builtin"](experiment, missing)
+
+    corpus = Corpus(folder, count)
+    digest, used = _survey(corpus, experiment.target_shape.vocab_size, folder / "prompts.u64")
+    return GenerateRecord(
+        shards=count,
+        conversations=len(corpus.lengths),
+        tokens=int(corpus.lengths.sum()),
+        digest=digest,
+        spare_token=Template.load(experiment.target_folder, config.target).spare_token(used),
+        **speed.model_dump(exclude_unset=True),
+    )
 
 
-def _by_ranks(experiment: Experiment, shards: list[int]) -> dict[str, Any]:
-    layout = target_layout(experiment, len(shards))
-    modules, bar = {"target": "dflash.engines.builtin_ranks:generate"}, ("generate", None, "token")
-    return throughput(layout, launch(experiment, layout, modules, {"shards": shards}, bar))
-
-
-def _by_server(experiment: Experiment, shards: list[int]) -> dict[str, Any]:
-    config, template = experiment.config, Template.of(experiment)
-    server = Server(config.server, config.target.model, template)
-    writer = Writer(experiment, template, server.complete)
-    # Enough shards at a time that the server stays full while one waits for its last replies.
-    writers = ThreadPoolExecutor(config.server.concurrency // SHARD_DOCUMENTS + 2)
-    with closing(server), Bar("generate", None, "token") as bar:
-        server.probe()
-        start, left = time.perf_counter(), {writers.submit(writer.write, [n]) for n in shards}
-        try:
-            while left:
-                done, left = wait(left, 0.5, FIRST_EXCEPTION)
-                for future in done:
-                    future.result()
-                bar.show(server.tokens, f"{len(left)} shards to go")
-        finally:
-            writers.shutdown(wait=False, cancel_futures=True)
-    return {"tokens_per_s": server.tokens / (time.perf_counter() - start), "topology": "a server"}
-
-
-def _survey(experiment: Experiment, corpus: Corpus) -> dict[str, Any]:
-    """What later stages need to know of the text as a whole."""
-    used = np.zeros(experiment.target_shape.vocab_size, bool)
+def _survey(corpus: Corpus, vocabulary: int, prompts_file: Path) -> tuple[str, np.ndarray]:
+    """Gives the corpus's digest and which tokens it uses, and stores its prompts' hashes."""
+    used = np.zeros(vocabulary, bool)
     digest, prompts, labels = Digest(), [], 0
     for document in corpus:
         used[document.tokens] = True
@@ -94,16 +74,10 @@ def _survey(experiment: Experiment, corpus: Corpus) -> dict[str, Any]:
             "There is nothing to train on: no reply has two tokens. Raise data.max_length, and "
             "check that the target's chat template opens a reply."
         )
-    with atomic(experiment.folder("generate") / "prompts.u64") as partial:
+    with atomic(prompts_file) as partial:
         np.array(prompts, "<u8").tofile(partial)
-    template = Template.of(experiment)
-    return {
-        "conversations": len(corpus.lengths),
-        "tokens": int(corpus.lengths.sum()),
-        "digest": str(digest),
-        "spare_token": template.spare_token(used),
-    }
+    return str(digest), used
 
 
 if __name__ == "__main__":
-    run_stage("generate", generate)
+    run_stage(GenerateRecord, generate)

@@ -1,4 +1,4 @@
-"""Finding a model's files, in a folder or on the hub."""
+"""Finding the models and data files that a config names, in folders or on the hub."""
 
 import glob
 import os
@@ -15,6 +15,19 @@ from dflash.errors import UserError, hub_failure
 from dflash.system.files import user_path
 
 MODEL_FILES = ["*.json", "*.safetensors", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.py"]
+
+
+BUNDLED = Path(__file__).parent / "prompts"
+DATA_FILE = re.compile(r".*\.(jsonl?|ndjson|parquet|arrow|csv|tsv|txt)(\.gz)?")
+NOT_DATA = re.compile(
+    r"(.*/)?(\..*|dataset_infos?\.json|dataset_dict\.json|state\.json|config\.json)"
+)
+SPLIT_WORDS = {
+    "train": "train|training",
+    "validation": "validation|valid|dev|val",
+    "test": "test|testing|eval|evaluation",
+}
+Listing = Callable[[HubData], dict[str, Any]]  # list_split, or what is remembered of it
 
 
 def is_local(model: str) -> bool:
@@ -52,11 +65,6 @@ def model_folder(model: str, revision: str, key: str = "target.model") -> Path:
     except Exception as error:
         raise hub_failure(f"{key}: {model} is not a folder, and", revision, error) from None
     return Path(folder)
-
-
-BUNDLED = Path(__file__).parent / "prompts"
-
-Listing = Callable[[HubData], dict[str, Any]]  # list_split, or what is remembered of it
 
 
 class Source(BaseModel):
@@ -114,19 +122,11 @@ def _files(key: str, source: str) -> list[Path]:
     return found
 
 
-DATA_FILE = re.compile(r".*\.(jsonl?|ndjson|parquet|arrow|csv|tsv|txt)(\.gz)?")
-NOT_DATA = re.compile(
-    r"(.*/)?(\..*|dataset_infos?\.json|dataset_dict\.json|state\.json|config\.json)"
-)
-SPLIT_WORDS = {
-    "train": "train|training",
-    "validation": "validation|valid|dev|val",
-    "test": "test|testing|eval|evaluation",
-}
-
-
 def list_split(wanted: HubData) -> dict[str, Any]:
-    """The `commit` that the revision stands for, and the `paths` of the split's files."""
+    """The `commit` that the revision stands for, and the `paths` of the split's files.
+
+    They are then read like any others. The datasets library would retype their text.
+    """
     from huggingface_hub import dataset_info
 
     try:

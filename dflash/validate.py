@@ -8,92 +8,92 @@ import platform
 import socket
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import asdict
 from functools import partial
-from typing import Any
 
 import psutil
 
 from dflash.checks import devices, packages, target
 from dflash.checks.devices import probe_torch
-from dflash.data.conversations import Shapes
+from dflash.config import Config, DataConfig
+from dflash.data.conversations import ConversationParser
 from dflash.data.reader import Tally, read_conversations
 from dflash.data.template import Template
-from dflash.engines import store
 from dflash.errors import UserError
+from dflash.planning.estimate import bytes_per_token, foreseen_lack_of_space
 from dflash.planning.experiment import Experiment
+from dflash.planning.paths import Paths
+from dflash.planning.records import ValidateRecord
 from dflash.runtime.spool import spool_problem
-from dflash.sources import config_file, model_folder
+from dflash.sources import Source, config_file, model_folder
 from dflash.stage import run_stage
 from dflash.system import machine
-from dflash.target.spec import TargetShape, read_config, shape_of
+from dflash.target.spec import read_config, shape_of
 
 log = logging.getLogger("dflash")
 
 RECORDED = ("dflash-workflow", "torch", "triton", "transformers", "pyarrow", "snakemake")
 
 
-def validate(experiment: Experiment) -> dict[str, Any]:
+def validate(experiment: Experiment) -> ValidateRecord:
     """Check the machine, the data and the target against the config, and download the target."""
-    installed, cards, settings = packages.installed(), machine.cards(), experiment.config.target
+    config, dtype, wanted = experiment.config, experiment.dtype, experiment.gpus
+    installed, gpus, settings = packages.installed(), machine.visible_gpus(), config.target
     problems = [*packages.problems(installed), *experiment.unresolved.values()]
-    problems += [*devices.busy_problems(experiment, cards), *devices.tool_problems(experiment)]
-    problems += file_problems(experiment)
+    problems += devices.busy_problems(gpus, wanted, config.server.url)
+    problems += devices.tool_problems(wanted, experiment.compiles)
+    problems += _file_problems([*experiment.sources, *experiment.evaluation_sources], config.data)
     with _noting(problems):
-        torch = probe_torch(experiment.gpus)
-        problems += devices.gpu_problems(experiment, torch, cards)
+        torch = probe_torch(wanted)
+        problems += devices.gpu_problems(config.train, dtype, wanted, torch, gpus)
         config_folder = config_file(settings.model, experiment.revision).parent
-        config = read_config(config_folder, settings.trust_remote_code)
-        shape = shape_of(config)
-        problems += target.family_problems(experiment, config, shape)
-        problems += target.setting_problems(experiment, shape)
-        problems += space_problems(experiment, shape)
-        sizes = [card.bytes for card in cards[: experiment.gpus] if card.bytes]
+        model_config = read_config(config_folder, settings.trust_remote_code)
+        shape = shape_of(model_config)
+        problems += target.family_problems(settings, model_config, shape)
+        problems += target.length_problems(config, shape)
+        problems += target.drafter_problems(config, experiment.drafter_spec(shape), shape)
+        problems += _space_problems(config, experiment.paths, bytes_per_token(config, dtype, shape))
+        sizes = [gpu.bytes for gpu in gpus[:wanted] if gpu.bytes]
         memory = min(sizes, default=psutil.virtual_memory().total)
-        problems += target.fit_problems(experiment, config, memory)
+        problems += target.fit_problems(model_config, settings.trust_remote_code, dtype, memory)
     _refuse(problems)
     with _noting(problems):
         log.info("Fetching %s, unless it is here already.", settings.model)
         folder = model_folder(settings.model, experiment.revision)
-        problems += target.weight_problems(folder)
-        problems += target.weight_problems(experiment.start.folder) if experiment.start else []
-        Template(folder, settings.thinking, settings.trust_remote_code)
+        for weights in filter(None, (folder, experiment.start_folder)):
+            problems += target.weight_problems(weights)
+        Template.load(folder, settings)
     _refuse(problems)
-    environment = {
+    environment: dict[str, str | int] = {
         "host": socket.gethostname(),
         "system": platform.platform(),
         "cores": machine.cores(),
         "memory": f"{psutil.virtual_memory().total / 2**30:.0f} GiB",
-        "gpus": ", ".join(card.name for card in cards[: experiment.gpus]) or "none",
-        **({"driver": cards[0].driver, "cuda": torch.cuda} if experiment.gpus and cards else {}),
+        "gpus": ", ".join(gpu.name for gpu in gpus[:wanted]) or "none",
+        **({"driver": gpus[0].driver, "cuda": torch.cuda} if wanted and gpus else {}),
         "python": platform.python_version(),
         **{name: installed[name].version for name in RECORDED if name in installed},
     }
-    return {
-        "target": asdict(shape),
-        "target_folder": str(folder),
-        "served": target.is_served(shape),
-        "environment": environment,
-    }
+    served = target.is_served(shape)
+    return ValidateRecord(
+        target=shape, target_folder=str(folder), served=served, environment=environment
+    )
 
 
-def file_problems(experiment: Experiment) -> list[str]:
-    """Each source's first rows. An unreadable evaluation file must not show only after training."""
-    data = experiment.config.data
+def _file_problems(sources: list[Source], data: DataConfig) -> list[str]:
+    """Read each source's first example, so that a bad file does not show only after training."""
     problems: list[str] = []
-    read = partial(read_conversations, shapes=Shapes(data.columns, data.roles))
-    for source in [*experiment.sources, *experiment.evaluation_sources]:
-        with _noting(problems), closing(read(source.files()[0], id, Tally(quiet=True))) as rows:
-            next(rows)
+    read = partial(read_conversations, parser=ConversationParser(data.columns, data.roles))
+    for source in sources:
+        with _noting(problems), closing(read(source.files()[0], id, Tally(quiet=True))) as examples:
+            next(examples)
     return problems
 
 
-def space_problems(experiment: Experiment, shape: TargetShape) -> list[str]:
-    token_bytes = experiment.state_bytes(shape)
-    if experiment.streams:
-        problem = spool_problem(experiment.config, token_bytes)
+def _space_problems(config: Config, paths: Paths, token_bytes: int) -> list[str]:
+    if paths.streams:
+        problem = spool_problem(config, token_bytes)
     else:
-        problem = store.foreseen_lack_of_space(experiment, token_bytes)
+        problem = foreseen_lack_of_space(config, paths, token_bytes)
     return [problem] if problem else []
 
 
@@ -119,4 +119,4 @@ def _refuse(problems: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    run_stage("validate", validate)
+    run_stage(ValidateRecord, validate)

@@ -15,9 +15,11 @@ from typing import Any
 import psutil
 
 from dflash.errors import UserError, explain
-from dflash.planning.experiment import RESULTS, RUN_LOCK, SAVED, Experiment
-from dflash.planning.keys import TRAINING_CODE, code_hash
+from dflash.planning.experiment import Experiment
+from dflash.planning.keys import training_code
 from dflash.planning.overlays import parse_config, read_overlay
+from dflash.planning.paths import RESULTS, RUN_LOCK, SAVED, STAGE_LOCK
+from dflash.planning.records import TrainRecord
 from dflash.planning.resolve import plan_experiment
 from dflash.system.files import is_locked, try_lock
 
@@ -37,21 +39,33 @@ class Stages:
                 self.experiment = Experiment.model_validate_json(self.saved.read_bytes())
             else:
                 self.experiment = plan_experiment(config)
-                self._warn_of_new_code()
         except UserError as error:
             sys.exit(f"Error: {error}")
-        self.output, self.stamp = self.experiment.output, self.experiment.stamp
-        self.log = self.experiment.log
+        self.paths = self.experiment.paths
+        if not snakemake.remote_exec:
+            self._warn_of_new_code()
         # Each stage takes them all. --dag and --report are given none.
         self.cores = snakemake.cores if snakemake.resource_settings.cores else 1
 
+    @property
+    def before_generation(self) -> list[str]:
+        """Warmup shows that training will fit. But a server may be holding the GPUs for now."""
+        return ["validate", *([] if self.experiment.config.server.url else ["warmup"]), "prepare"]
+
+    @property
+    def before_training(self) -> list[str]:
+        """A drafter that is only evaluated needs no states."""
+        if not self.experiment.config.train.steps:
+            return ["validate", "prepare"]
+        return ["validate", "warmup", "prepare", "generate", "capture"]
+
     def needs(self, stage: str, *others: str) -> Callable[[Any], list[Path]]:
-        """Others' outputs are inputs only while the stage has work to do.
+        """Others' markers are inputs only while the stage has work to do.
 
         Its key already holds all that it depends on. If they stayed inputs, checking a new machine
         or capturing deleted shards again would make Snakemake redo finished training.
         """
-        return lambda _: [self.output(other) for other in others if self._pending(stage)]
+        return lambda _: [self.paths.marker(other) for other in others if self._pending(stage)]
 
     def key(self, stage: str) -> str:
         """As a param: with a result named as the target, a missing input alone reruns nothing."""
@@ -73,15 +87,14 @@ class Stages:
     def start(self) -> None:
         """Refuse a second run, and leave the experiment where the stages read it."""
         try:
-            self.experiment.stage_lock.parent.mkdir(parents=True, exist_ok=True)
-            self._lock = try_lock(self.experiment.results / RUN_LOCK)
-            if not self._lock or is_locked(self.experiment.stage_lock):
+            STAGE_LOCK.parent.mkdir(parents=True, exist_ok=True)
+            self._lock = try_lock(RUN_LOCK)
+            if not self._lock or is_locked(STAGE_LOCK):
                 raise UserError(
                     f"Another run is alive in {Path.cwd()}. Wait for it, or stop it with Ctrl-C "
                     "or SIGTERM; it saves first."
                 )
-            self.experiment.forced = self._forced()
-            self.experiment.save()
+            self.experiment.model_copy(update={"forced": self._forced()}).save()
         except (UserError, OSError) as error:
             sys.exit(f"Error: {explain(error) or error}")
         _pass_on_sigterm()
@@ -89,7 +102,7 @@ class Stages:
     def recall_error(self) -> None:
         """Say again what the stage said, under Snakemake's own account of the failure."""
         since = self.saved.stat().st_mtime  # when this run began
-        for log in self.experiment.home.glob("logs/*.log"):
+        for log in self.paths.home.glob("logs/*.log"):
             text = log.read_text("utf-8", "replace") if log.stat().st_mtime >= since else ""
             if not (messages := re.split(r"(?m)^[\d :,-]+ Error: ", text)[1:]):
                 continue
@@ -97,11 +110,11 @@ class Stages:
             print(f"\n[{log.stem}] {said}\n", file=sys.stderr)
 
     def _pending(self, stage: str) -> bool:
-        output = self.experiment.kept_record(stage) or self.output(stage)
+        output = self.paths.record(stage)
         if stage in self._forced() or not output.exists():
             return True
         if stage == "evaluate":  # one key can be trained twice, with different rounding
-            trained = self.output("train")
+            trained = self.paths.marker("train")
             stale = self._pending("train") or not trained.exists()
             return stale or trained.stat().st_mtime > output.stat().st_mtime
         return False
@@ -113,12 +126,12 @@ class Stages:
             return self.experiment.forced
         named = [*dag.forcerun, *(dag.targets if dag.forcetargets else [])]
         words = {os.path.normpath(word) for word in named}
-        hit = [dag.forceall or bool({s, str(self.experiment.output(s))} & words) for s in CHAIN]
+        hit = [dag.forceall or bool({s, str(self.paths.marker(s))} & words) for s in CHAIN]
         return list(CHAIN[hit.index(True) :]) if any(hit) else []
 
     def _warn_of_new_code(self) -> None:
         with suppress(UserError):  # not trained yet
-            if self.experiment.record("train").get("code") not in (None, code_hash(*TRAINING_CODE)):
+            if TrainRecord.read(self.paths).code not in (None, training_code()):
                 print(
                     "The training code has changed since this drafter was trained. "
                     "To train it again, add `-R train`.",

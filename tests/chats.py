@@ -7,7 +7,7 @@ from pathlib import Path
 import tiny
 
 from dflash.config import DataConfig
-from dflash.data.conversations import Shapes
+from dflash.data.conversations import ConversationParser
 from dflash.data.documents import to_documents
 from dflash.data.reader import Tally, read_conversations
 from dflash.data.template import Template
@@ -41,5 +41,8 @@ def chat(*texts):
 
 def prepared(template, path, **settings):
     data, tally = DataConfig(**{"replies": "keep"} | settings), Tally()
-    convert, shapes = partial(to_documents, template, data), Shapes(data.columns, data.roles)
+    convert, shapes = (
+        partial(to_documents, template, data),
+        ConversationParser(data.columns, data.roles),
+    )
     return tally, [d for found in read_conversations(path, convert, tally, shapes) for d in found]

@@ -14,7 +14,7 @@ from dflash.data.shards import Shard, write_shard
 from dflash.errors import Damaged, UserError
 from dflash.planning.overlays import parse_config
 from dflash.planning.topology import Layout
-from dflash.training.sampler import Plan, node_rows
+from dflash.training.sampler import RowSampler, node_rows
 
 
 def test_no_damage_to_a_shard_is_read_as_data(tmp_path):
@@ -76,7 +76,7 @@ def plan(documents=40, validation=(3, 7), seed=0):
     data = {"self_prompts": 1, "max_length": 128}
     settings = {"name": "x", "seed": seed, "target": {"model": "x"}, "data": data, "train": train}
     held = np.isin(np.arange(documents), validation)
-    return Plan(parse_config(settings), np.full(documents, 50), held)
+    return RowSampler(parse_config(settings), np.full(documents, 50), held)
 
 
 def test_a_resumed_plan_is_the_rest_of_the_whole_one():

@@ -61,9 +61,9 @@ def test_a_shared_prefix_reaches_the_drafter(speculative):
 def test_acceptance_figures():
     looping = Reply([1, 2, 3] * 9, [1, 4])
     scores = scoring.acceptance([looping, Reply(list(range(30)), [2, 1]), Reply([], [])], 4)
-    assert (scores["acceptance_length"], scores["checks"]) == (2.0, 4)
-    assert scores["slot_acceptance"] == [0.5, 0.25, 0.25]
-    assert (scores["looping"], scores["acceptance_without_loops"]) == (1, 1.5)
+    assert (scores.acceptance_length, scores.checks) == (2.0, 4)
+    assert scores.slot_acceptance == [0.5, 0.25, 0.25]
+    assert (scores.looping, scores.acceptance_without_loops) == (1, 1.5)
 
 
 @pytest.mark.parametrize("prompts", [3, 40])
@@ -80,8 +80,8 @@ def test_an_interval_holds_the_true_ratio_95_times_in_100(prompts):
 
 def test_speed_is_all_tokens_over_all_seconds():
     scores = scoring.speed([[10, 1.0, 10, 0.5], [30, 3.0, 30, 0.5], [0, 0.0, 0, 0.0]])
-    assert (scores["plain_tokens_per_s"], scores["tokens_per_s"], scores["speedup"]) == (10, 40, 4)
-    assert scoring.speed([])["speedup"] is None
+    assert (scores.plain_tokens_per_s, scores.tokens_per_s, scores.speedup) == (10, 40, 4)
+    assert scoring.speed([]).speedup is None
 
 
 def test_fewer_drafts_give_the_same_text(speculative):
@@ -90,7 +90,7 @@ def test_fewer_drafts_give_the_same_text(speculative):
     assert [reply.tokens for reply in replies] == expected
     assert max(count for reply in replies for count in reply.commits) == 3
     lengths = scoring.draft_lengths(speculative, asked[0], [0.5, 0.25, 0.25, 0.125, 0, 0])
-    estimates = {row["drafts"]: row["acceptance_length"] for row in lengths}
+    estimates = {row.drafts: row.acceptance_length for row in lengths}
     assert estimates == {1: 1.5, 2: 1.75, 3: 2.0, 4: 2.125}
 
 
@@ -99,8 +99,8 @@ def test_only_a_near_tie_excuses_parting():
     with torch.no_grad():
         best, _, other = model(torch.tensor([prompt])).logits[0, -1].topk(3).indices.tolist()
     target, tie = Target(model), scoring.TIE[torch.float32]
-    assert scoring.parting_gap(target, prompt, [best], [best]) is None
-    assert scoring.parting_gap(target, prompt, [best], [best, 1]) > tie
-    assert scoring.parting_gap(target, prompt, [best], [other]) > tie
-    target.tables.head[other] = target.tables.head[best]
-    assert scoring.parting_gap(target, prompt, [best], [other]) <= tie
+    assert scoring.divergence_margin(target, prompt, [best], [best]) is None
+    assert scoring.divergence_margin(target, prompt, [best], [best, 1]) > tie
+    assert scoring.divergence_margin(target, prompt, [best], [other]) > tie
+    target.shared.head[other] = target.shared.head[best]
+    assert scoring.divergence_margin(target, prompt, [best], [other]) <= tie

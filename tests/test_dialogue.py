@@ -10,7 +10,7 @@ from chats import INPUTS, chat, prepared
 from tokenizers.processors import TemplateProcessing
 
 from dflash.config import DataConfig
-from dflash.data.conversations import Conversation, Shapes
+from dflash.data.conversations import Conversation, ConversationParser
 from dflash.data.documents import Dialogue, to_documents
 from dflash.data.shards import Shard, prompt_hash, prompt_hashes, write_shard
 from dflash.data.template import Template
@@ -31,7 +31,8 @@ def shown(template, documents):
         edges = np.flatnonzero(np.diff(document.supervised)) + 1
         runs = zip(np.split(document.tokens, edges), [0, *edges], strict=True)
         marked = (
-            ("«{}»" if document.supervised[i] else "{}").format(template.spell(r)) for r, i in runs
+            ("«{}»" if document.supervised[i] else "{}").format(template.decode_raw(r))
+            for r, i in runs
         )
         texts.append("".join(marked))
     return texts
@@ -54,7 +55,7 @@ def test_tokens_are_the_templates_and_the_mask_is_the_replies_with_their_end(tem
     (document,) = to_documents(template, KEEP, Conversation(messages))
     reference = template.tokenizer.apply_chat_template(messages, return_dict=True)["input_ids"]
     assert document.tokens.tolist() == reference[:-1]  # no model writes the last line break
-    assert template.spell(document.tokens[document.supervised]) == "Olá</s>No</s>"
+    assert template.decode_raw(document.tokens[document.supervised]) == "Olá</s>No</s>"
     prompts = [prompt_hash(template.prompt(Conversation(messages[:turns]))) for turns in (1, 3)]
     assert prompt_hashes(document) == prompts
 
@@ -99,7 +100,7 @@ def test_sharegpt_tools_keep_their_numbers(tmp_path):
 def test_reasoning_that_later_turns_drop_is_still_trained_on(tmp_path):
     template, messages = chats.template(tmp_path, chats.OBJECT_ARGUMENTS), chat("Q", "A", "R", "B")
     messages[1]["reasoning"], messages[3]["thinking"] = "one", "two"
-    conversation = Shapes({}, {}).conversation({"system": "S", "messages": messages})
+    conversation = ConversationParser({}, {}).conversation({"system": "S", "messages": messages})
     expected = [
         "<s>s\nS</s>\n<s>u\nQ</s>\n<s>a\n«<think>one</think>A</s>»",
         "<s>s\nS</s>\n<s>u\nQ</s>\n<s>a\nA</s>\n<s>u\nR</s>\n<s>a\n«<think>two</think>B</s>»",
@@ -148,7 +149,9 @@ def test_a_conversation_is_rewritten_turn_by_turn(template, tmp_path):
 
 def test_a_recorded_result_stays_with_its_recorded_call(tmp_path):
     template = chats.template(tmp_path, chats.OBJECT_ARGUMENTS)
-    conversation = Shapes({}, {}).conversation(json.loads((INPUTS / "tools.jsonl").read_text()))
+    conversation = ConversationParser({}, {}).conversation(
+        json.loads((INPUTS / "tools.jsonl").read_text())
+    )
     first, second = rewritten(template, conversation, ["call other</s>", "Soon.</s>"], tmp_path)
     assert first.endswith("«call other</s>»") and "other" not in second
     assert second.endswith('{"port": "Brest"}</s>\n<s>t\n14:05</s>\n<s>a\n«Soon.</s>»')
@@ -172,7 +175,7 @@ def test_thinking_reaches_the_template(template, tmp_path):
 
 
 def test_the_target_writes_its_own_prompts_inside_the_user_turn(template):
-    assert template.spell(template.user_turn("Why")) == "<s>u\nWhy"
+    assert template.decode_raw(template.user_turn("Why")) == "<s>u\nWhy"
 
 
 def test_the_mask_token_is_an_unused_row_and_never_padding(template):

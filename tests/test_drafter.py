@@ -1,6 +1,7 @@
 """The drafter, its mask and its loss, against plain implementations."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,24 +11,24 @@ import torch.nn.functional as F
 from torch.nn.attention.flex_attention import create_block_mask
 
 from dflash.config import DrafterConfig
-from dflash.data.packing import Text
+from dflash.data.packing import PackedRow
 from dflash.data.shards import Document
 from dflash.drafter import loss
 from dflash.drafter.dflash2 import Selector
-from dflash.drafter.mask import DenseAttention, SparseAttention, narrow, visible
-from dflash.drafter.model import Drafter, spread
-from dflash.drafter.recipe import QUICK_MUON, USUAL_MUON, Recipe, Shape
-from dflash.drafter.spec import Reach, choose_taps
+from dflash.drafter.mask import DenseAttention, SparseAttention, apply_window, visible
+from dflash.drafter.model import Drafter, expand_to_slots
+from dflash.drafter.recipe import FAST, MUON, PAPER, Phase, Schedule
+from dflash.drafter.spec import MaskSpec, choose_taps
 from dflash.errors import UserError
-from dflash.training.optimizer import Muon, orthogonalize
+from dflash.training.optimizer import Muon, newton_schulz
 
 
 def run(drafter, states, blocks):
     x = tiny.tables().embedding[blocks.tokens]
     keys = len(blocks.positions)
 
-    def attention(reach):
-        return DenseAttention(narrow(blocks.sight, keys, reach), keys)
+    def attention(mask_spec):
+        return DenseAttention(apply_window(blocks.kv_ranges, keys, mask_spec), keys)
 
     return drafter(x, blocks.size, states, blocks.positions[None], attention)
 
@@ -35,20 +36,20 @@ def run(drafter, states, blocks):
 @pytest.mark.parametrize("kind", [{}, tiny.DFLASH2])
 @pytest.mark.parametrize("seed", range(5))
 def test_a_block_sees_only_its_own_documents_past(seed, kind):
-    rng, batcher, drafter = np.random.default_rng(seed), tiny.batcher(), tiny.drafter(**kind)
-    batch = batcher.batch(tiny.documents([30, 45, 38], seed), Shape(8), (seed,))
-    anchors = batch.text.draw_anchors(16, (seed,))
+    rng, collator, drafter = np.random.default_rng(seed), tiny.collator(), tiny.drafter(**kind)
+    batch = collator.batch(tiny.documents([30, 45, 38], seed), Phase(8), (seed,))
+    anchors = batch.row.draw_anchors(16, (seed,))
     which = rng.integers(16)
     anchor, slots = anchors[which], slice(7 * which, 7 * which + 7)
-    start = anchor - batch.text.positions[anchor]
+    start = anchor - batch.row.positions[anchor]
     expected = run(drafter, batch.states, batch.blocks)[slots]
 
     states = torch.randn_like(batch.states)
     states[0, start:anchor] = batch.states[0, start:anchor]
     tokens = rng.integers(256, size=128)
-    tokens[anchor] = batch.text.tokens[anchor]
-    text = Text(tokens, batch.text.supervised, batch.text.positions, batch.text.length)
-    blocks = batcher.blocks(text, anchors, Shape(8))
+    tokens[anchor] = batch.row.tokens[anchor]
+    text = PackedRow(tokens, batch.row.supervised, batch.row.positions, batch.row.length)
+    blocks = collator.blocks(text, anchors, Phase(8))
     assert torch.equal(run(drafter, states, blocks)[slots], expected)
 
     for edge in (start, anchor - 1):
@@ -60,9 +61,9 @@ def test_a_block_sees_only_its_own_documents_past(seed, kind):
 def test_labels_follow_the_anchor_and_end_with_the_reply():
     first = Document(np.arange(10, 18), np.array([0, 1, 1, 1, 0, 0, 1, 1], bool))
     second = Document(np.arange(20, 23), np.ones(3, bool))
-    text = Text.of([first, second], 128)
+    text = PackedRow.of([first, second], 128)
     assert text.anchors().tolist() == [1, 2, 6, 8, 9]
-    blocks = tiny.batcher().blocks(text, text.anchors(), Shape(6))
+    blocks = tiny.collator().blocks(text, text.anchors(), Phase(6))
     labels = [row[valid].tolist() for row, valid in zip(blocks.labels, blocks.valid, strict=True)]
     assert labels == [[12, 13], [13], [17], [21, 22], [22]] + [[]] * 16
     assert blocks.tokens[:3].tolist() == [tiny.SPARE, 11, 12]
@@ -71,10 +72,10 @@ def test_labels_follow_the_anchor_and_end_with_the_reply():
 
 @pytest.mark.parametrize("block_size", [4, 10, 16])
 def test_sparse_tiles_are_those_that_torch_finds_from_the_whole_mask(block_size):
-    batch = tiny.batcher(1024, 512).batch(tiny.documents([700, 40, 250]), Shape(block_size), (0,))
-    sight = batch.blocks.sight
-    ours = SparseAttention(sight, 1536).mask
-    theirs = create_block_mask(lambda b, h, q, k: visible(sight, q, k), 1, 1, 512, 1536, "cpu")
+    batch = tiny.collator(1024, 512).batch(tiny.documents([700, 40, 250]), Phase(block_size), (0,))
+    kv_ranges = batch.blocks.kv_ranges
+    ours = SparseAttention(kv_ranges, 1536).mask
+    theirs = create_block_mask(lambda b, h, q, k: visible(kv_ranges, q, k), 1, 1, 512, 1536, "cpu")
 
     def tiles(mask, kind):
         counts, indices = (getattr(mask, f"{kind}_{x}")[0, 0] for x in ("num_blocks", "indices"))
@@ -88,21 +89,21 @@ def test_sparse_tiles_are_those_that_torch_finds_from_the_whole_mask(block_size)
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_attention_backends_agree_with_a_plain_softmax():
     """Flex attention's gradients need a GPU: see test_gpu.py."""
-    sight = tiny.batcher().batch(tiny.documents([30, 45]), Shape(8), (0,)).blocks.sight
+    kv_ranges = tiny.collator().batch(tiny.documents([30, 45]), Phase(8), (0,)).blocks.kv_ranges
     torch.manual_seed(0)
     inputs = [torch.randn(1, h, n, 16, requires_grad=True) for h, n in [(4, 128), *[(2, 256)] * 2]]
     q, k, v = inputs
     seen = torch.zeros(128, 256, dtype=torch.bool)
-    for row, (a, b, c, d) in zip(seen, sight.T, strict=True):
+    for row, (a, b, c, d) in zip(seen, kv_ranges.T, strict=True):
         row[a:b] = row[c:d] = True
     scores = (q @ k.repeat_interleave(2, 1).mT / 4).masked_fill(~seen, -math.inf)
     plain = scores.softmax(-1) @ v.repeat_interleave(2, 1)
-    dense = DenseAttention(sight, 256)(q, k, v)
+    dense = DenseAttention(kv_ranges, 256)(q, k, v)
     torch.testing.assert_close(dense, plain)
     gradients = (torch.autograd.grad(out.square().sum(), inputs) for out in (dense, plain))
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
     with torch.no_grad():
-        sparse = SparseAttention(sight, 256)(q.detach(), k.detach(), v.detach())
+        sparse = SparseAttention(kv_ranges, 256)(q.detach(), k.detach(), v.detach())
     torch.testing.assert_close(sparse, plain)
 
 
@@ -111,7 +112,7 @@ def test_chunked_cross_entropy_equals_torchs(cap):
     head = tiny.tables().head
     hidden, labels = torch.randn(50, 64, requires_grad=True), torch.randint(264, (50,))
     weights = torch.rand(50)
-    ours = loss.CrossEntropy.apply(hidden, head, labels, 16, None, cap)
+    ours = loss.ChunkedCrossEntropy.apply(hidden, head, labels, 16, None, cap)
     logits = cap * (hidden @ head.T / cap).tanh() if cap else hidden @ head.T
     theirs = F.cross_entropy(logits, labels, reduction="none")
     torch.testing.assert_close(ours, theirs)
@@ -124,7 +125,7 @@ def test_slot_weights():
     assert weights.tolist() == [pytest.approx([1 + 0.75, 0.75, 0])]
     assert not weights.requires_grad
     for block_size, gamma in [(16, 7), (10, 5), (8, 4)]:
-        decayed = loss.decaying_weights(losses, torch.ones(1, block_size - 1, dtype=torch.bool))
+        decayed = loss.exponential_weights(torch.ones(1, block_size - 1, dtype=torch.bool))
         assert decayed[0, :2].tolist() == pytest.approx([1, math.exp(-1 / gamma)])
 
 
@@ -132,7 +133,7 @@ def test_slot_weights():
 def test_muon_follows_torchs(shape):
     torch.manual_seed(0)
     ours, other, theirs = (torch.zeros(shape, requires_grad=True) for _ in range(3))
-    muon = Muon({"other": other, "ours": ours}, torch.float32, USUAL_MUON)
+    muon = Muon({"other": other, "ours": ours}, torch.float32, MUON.muon)
     muon.param_groups[0].update(lr=torch.tensor(0.01), scale=torch.tensor(1.0))
     reference = torch.optim.Muon([theirs], 0.01, weight_decay=0, adjust_lr_fn="match_rms_adamw")
     for _ in range(4):
@@ -147,53 +148,61 @@ def test_four_polynomials_bring_singular_values_near_one():
     torch.manual_seed(0)
     left, right = (torch.linalg.qr(torch.randn(rows, 32)).Q for rows in (48, 32))
     values = torch.logspace(0, -2.2, 32)
-    made = orthogonalize(((left * values) @ right.T)[None], QUICK_MUON.polynomials)[0]
+    made = newton_schulz(((left * values) @ right.T)[None], FAST.muon.coefficients)[0]
     torch.testing.assert_close(left.T @ made @ right, torch.eye(32), atol=0.24, rtol=0)
 
 
 def test_the_mask_tokens_gradient_is_summed_accurately_in_bf16():
     distinct = torch.zeros(1 + 512, 8, dtype=torch.bfloat16, requires_grad=True)
-    spread(distinct, 8, 4096).sum().backward()
+    expand_to_slots(distinct, 8, 4096).sum().backward()
     assert distinct.grad[:, 0].tolist() == [7 * 512] + [1] * 512
 
 
 def test_schedules():
-    fast, paper = Recipe("fast", 100, 1.0, 16), Recipe("paper", 100, 1.0, 16)
-    short, middle, whole = fast.shapes
-    assert fast.shapes == [(4, True), (8, True), (16, False)]
-    assert list(map(fast.shape_at, (70, 71, 92, 93, 100))) == [short, middle, middle, whole, whole]
-    assert Recipe("fast", 100, 1.0, 3).shapes == [(3, True), (3, False)]
+    fast, paper = (
+        Schedule(replace(FAST, lr=1.0), 100, 16),
+        Schedule(replace(PAPER, lr=1.0), 100, 16),
+    )
+    short, middle, whole = fast.phases
+    assert fast.phases == [(4, True), (8, True), (16, False)]
+    assert list(map(fast.phase_at, (70, 71, 92, 93, 100))) == [short, middle, middle, whole, whole]
+    assert Schedule(replace(FAST, lr=1.0), 100, 3).phases == [(3, True), (3, False)]
     assert [fast.lr_at(step) for step in (1, 4, 51, 76, 100)] == [0.25, 1, 1, 0.5, 0.02]
-    assert paper.shapes == [paper.shape_at(1)] == [whole]
+    assert paper.phases == [paper.phase_at(1)] == [whole]
     assert [paper.lr_at(step) for step in (4, 52, 100)] == pytest.approx([1, 0.5, 0], abs=0.01)
 
 
 def test_the_muon_recipe_and_a_warm_start_keep_whole_blocks():
-    muon, warm = Recipe("muon", 100, 1.0, 16), Recipe("fast", 100, 1.0, 16, warm=True)
-    assert muon.muon and not muon.scales_context
+    muon, warm = Schedule(replace(MUON, lr=1.0), 100, 16), Schedule(FAST.for_fine_tuning(), 100, 16)
+    assert MUON.muon and not MUON.scale_context
     assert muon.lr_at(52) == pytest.approx(0.5, abs=0.01)
-    assert muon.shapes == warm.shapes == [Shape(16)]
+    assert muon.phases == warm.phases == [Phase(16)]
 
 
-@pytest.mark.parametrize("reach", [Reach(3), Reach(20), Reach(3, True), Reach(None, True)])
-def test_windows_and_causal_blocks_follow_positions(reach):
-    blocks = tiny.batcher().batch(tiny.documents([30, 45]), Shape(10), (0,)).blocks
+@pytest.mark.parametrize(
+    "reach", [MaskSpec(3), MaskSpec(20), MaskSpec(3, True), MaskSpec(None, True)]
+)
+def test_windows_and_causal_blocks_follow_positions(mask_spec):
+    blocks = tiny.collator().batch(tiny.documents([30, 45]), Phase(10), (0,)).blocks
     slot, key = torch.arange(128)[:, None], torch.arange(256)
     ahead = blocks.positions - blocks.positions[128:, None]
-    expected = visible(blocks.sight, slot, key) & (ahead.abs() < (reach.window or 999))
-    expected &= (ahead <= 0) | (not reach.causal)
-    assert torch.equal(visible(narrow(blocks.sight, 256, reach), slot, key), expected)
+    expected = visible(blocks.kv_ranges, slot, key) & (ahead.abs() < (mask_spec.window or 999))
+    expected &= (ahead <= 0) | (not mask_spec.causal)
+    assert torch.equal(visible(apply_window(blocks.kv_ranges, 256, mask_spec), slot, key), expected)
 
 
 def test_dflash2_starts_as_dflash():
     second, first = Drafter(tiny.spec(**tiny.DFLASH2)), Drafter(tiny.spec())
     second.load_state_dict(first.state_dict(), strict=False)
-    batch, head = tiny.batcher().batch(tiny.documents([30, 45]), Shape(8), (0,)), tiny.tables().head
+    batch, head = (
+        tiny.collator().batch(tiny.documents([30, 45]), Phase(8), (0,)),
+        tiny.tables().head,
+    )
     hidden = [
         run(drafter, batch.states, batch.blocks).view(16, 7, 64) for drafter in (first, second)
     ]
     torch.testing.assert_close(*hidden)
-    drafts = second.choose(hidden[0], lambda x: x @ head.T, batch.blocks.anchors)
+    drafts = second.draft_head.choose(hidden[0], hidden[0] @ head.T, batch.blocks.anchors)
     assert torch.equal(drafts, (hidden[0] @ head.T).argmax(-1))
 
 

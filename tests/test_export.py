@@ -99,7 +99,7 @@ def test_the_authors_package_drafts_the_same_tokens(kind, compared, target):
 def test_validation_in_training_equals_real_decoding_of_the_export(kind, target, export):
     score = scoring.acceptance(engine(target, export(kind)).decode(requests(12)), 8)
     validated = float((export(kind) / "validated").read_text())
-    assert score["acceptance_length"] == pytest.approx(validated) and validated > 2
+    assert score.acceptance_length == pytest.approx(validated) and validated > 2
 
 
 def test_a_release_is_exported_again_with_all_its_settings(export, tmp_path):

@@ -15,17 +15,17 @@ from dflash.data.reader import Tally, read_conversations
 from dflash.data.shards import Document, Shard
 from dflash.data.template import Template
 from dflash.drafter.model import Drafter
-from dflash.drafter.recipe import QUICK_MUON, Shape
-from dflash.drafter.spec import design
-from dflash.engines.decoder import Engine, Proposer
+from dflash.drafter.recipe import FAST, Phase
+from dflash.drafter.spec import design_drafter
+from dflash.engines.decoder import Proposer, SpeculativeDecoder
 from dflash.engines.interface import Request
 from dflash.formats.weights import load_drafter, save_drafter
 from dflash.sources import model_folder
 from dflash.target.capture import Capturer, is_plain
-from dflash.target.head import load_tables
+from dflash.target.head import load_embedding_and_head
 from dflash.target.model import Target
 from dflash.target.spec import read_config, shape_of
-from dflash.training.loader import Batcher
+from dflash.training.loader import Collator
 from dflash.training.step import Trainer
 from dflash.training.validation import context_scale
 
@@ -62,20 +62,20 @@ def check_from_capture_to_decoding(folder, model, asked, expected, scratch, step
         ours = torch.tensor(document.states).view(torch.float32)
         torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=1e-3)
 
-    tables = load_tables(folder, shape.tied_head, tiny.CPU, torch.float32)
+    tables = load_embedding_and_head(folder, shape.tied_head, tiny.CPU, torch.float32)
     assert torch.equal(tables.embedding, model.get_input_embeddings().weight)
     assert torch.equal(tables.head, model.get_output_embeddings().weight)
     settings = DrafterConfig(layers=1, block_size=4, target_layers=TAPS, intermediate_size=96)
-    drafter = Drafter(design(settings, shape, spare_token=1))
-    batcher = Batcher(drafter.spec, 256, 128, tiny.CPU, torch.float32)
-    drafter.context_scale.copy_(context_scale([batcher.batch(stored, Shape(4), (0,))], batcher))
-    trainer = Trainer(drafter, tables, QUICK_MUON, False)
+    drafter = Drafter(design_drafter(settings, shape, spare_token=1))
+    collator = Collator(drafter.spec, 256, 128, tiny.CPU, torch.float32)
+    drafter.context_scale.copy_(context_scale([collator.batch(stored, Phase(4), (0,))], collator))
+    trainer = Trainer(drafter, tables, FAST, False)
     for step in range(steps):
-        trainer.accumulate(batcher.batch(stored, Shape(4), (step,)))
+        trainer.accumulate(collator.batch(stored, Phase(4), (step,)))
         trainer.update(lr)
     save_drafter(scratch, drafter.spec, drafter.state_dict(), "float32")
 
-    plain = Engine(target, [5])
+    plain = SpeculativeDecoder(target, [5])
     drafted = replace(
         plain, proposer=Proposer(load_drafter(scratch, tiny.CPU, torch.float32), target)
     )
@@ -87,7 +87,7 @@ def check_from_capture_to_decoding(folder, model, asked, expected, scratch, step
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_a_family(family, tmp_path, monkeypatch):
-    monkeypatch.setattr("dflash.engines.decoder.GROUP_ROWS", 2)
+    monkeypatch.setattr("dflash.engines.decoder.GROUP_SIZE", 2)
     monkeypatch.setattr("dflash.target.kv_cache.SHORT", 30)
     folder, model = tiny.save_target(tmp_path / "target", family), tiny.language_model(family)
     asked = [replace(r, max_new_tokens=2 + 7 * i) for i, r in enumerate(requests(4))]
@@ -99,7 +99,7 @@ def test_a_family(family, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_a_family_reads_a_shared_prefix_once(family, monkeypatch):
-    monkeypatch.setattr("dflash.engines.decoder.GROUP_ROWS", 3)
+    monkeypatch.setattr("dflash.engines.decoder.GROUP_SIZE", 3)
     monkeypatch.setattr("dflash.engines.decoder.token_budget", lambda _: 20)
     monkeypatch.setattr("dflash.target.kv_cache.SHORT", 16)
     prefix = list(range(100, 111))  # longer than a window, and one of the prompts is no more
@@ -107,7 +107,7 @@ def test_a_family_reads_a_shared_prefix_once(family, monkeypatch):
     model, read = tiny.language_model(family), []
     expected, target = generated(model, asked), Target(model)
     target.decoder.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0]))
-    assert [reply.tokens for reply in Engine(target, [5]).decode(asked)] == expected
+    assert [reply.tokens for reply in SpeculativeDecoder(target, [5]).decode(asked)] == expected
     assert sum(tokens[:, :3].tolist().count(prefix[:3]) for tokens in read) == 1
 
 
@@ -117,7 +117,9 @@ def test_a_prefix_of_long_prompts_gets_their_rope():
     model = tiny.language_model(rope_parameters=rope | factors)
     asked = [Request([*range(100, 114), *range(n, n + 4)], 8) for n in (10, 20, 30)]
     expected = generated(model, asked)
-    assert [reply.tokens for reply in Engine(Target(model), [5]).decode(asked)] == expected
+    assert [
+        reply.tokens for reply in SpeculativeDecoder(Target(model), [5]).decode(asked)
+    ] == expected
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -125,7 +127,9 @@ def test_a_family_with_repacked_fp32_weights(family, monkeypatch):
     monkeypatch.setattr("dflash.target.model.LEAST_FP32", 0)
     model, asked = tiny.language_model(family), requests(2, new=5)
     expected = generated(model, asked)
-    assert [reply.tokens for reply in Engine(Target(model), [5]).decode(asked)] == expected
+    assert [
+        reply.tokens for reply in SpeculativeDecoder(Target(model), [5]).decode(asked)
+    ] == expected
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)

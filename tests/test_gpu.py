@@ -5,13 +5,13 @@ import pytest
 import tiny
 import torch
 
-from dflash.drafter.model import give_aids
-from dflash.drafter.recipe import QUICK_MUON, Shape
-from dflash.engines.decoder import Engine, Proposer
+from dflash.drafter.model import Probe, init_from_head
+from dflash.drafter.recipe import FAST, PAPER, Phase
+from dflash.engines.decoder import Proposer, SpeculativeDecoder
 from dflash.engines.interface import Request
 from dflash.system.device import open_device
 from dflash.target.model import Target
-from dflash.training.step import ReplayingTrainer, Trainer
+from dflash.training.step import CudaGraphTrainer, Trainer
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -20,17 +20,17 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
     ("kind", "recomputes"),
     [({}, False), (tiny.DFLASH2 | {"sliding_layers": [0], "sliding_window": 200}, True)],
 )
-def test_compiled_flex_attention_equals_dense_in_outputs_and_gradients(kind, recomputes):
+def test_compiled_flex_attention_equals_dense_in_outputs_and_gradients(kind, recompute):
     results = []
     for device in (open_device(True, 1), tiny.CPU):
         drafter, on_gpu = tiny.drafter(**kind).to(device), device.type == "cuda"
         for layer in drafter.layers:
-            layer.recomputes = recomputes and on_gpu
-        trainer = Trainer(drafter, tiny.tables(device=device), muon=QUICK_MUON, compiled=on_gpu)
-        batch = tiny.batcher(1024, 512, device=device).batch(
-            tiny.documents([700, 40, 250]), Shape(8), (0,)
+            layer.recompute = recompute and on_gpu
+        trainer = Trainer(drafter, tiny.tables(device=device), FAST, compiled=on_gpu)
+        batch = tiny.collator(1024, 512, device=device).batch(
+            tiny.documents([700, 40, 250]), Phase(8), (0,)
         )
-        hidden = trainer._hidden(drafter, batch.states, batch.blocks)
+        hidden = trainer.forward(drafter, batch.states, batch.blocks)
         trainer.accumulate(batch)
         results.append({"out": hidden} | {name: w.grad for name, w in drafter.named_parameters()})
     flex, dense = results
@@ -39,28 +39,29 @@ def test_compiled_flex_attention_equals_dense_in_outputs_and_gradients(kind, rec
     assert max(errors.values()) < 1e-3, errors
 
 
-@pytest.mark.parametrize("muon", [None, QUICK_MUON])
-def test_replayed_steps_equal_launched_ones_across_a_resume(muon, caplog):
+@pytest.mark.parametrize("recipe", [PAPER, FAST])
+def test_replayed_steps_equal_launched_ones_across_a_resume(recipe, caplog):
     caplog.set_level("INFO", "dflash")
     device = open_device(True, 1)
-    batcher, shapes = tiny.batcher(256, 128, device=device), [Shape(4, True), Shape(8)]
+    collator, shapes = tiny.collator(256, 128, device=device), [Phase(4, True), Phase(8)]
 
     def build(kind):
         drafter, tables = tiny.drafter().to(device), tiny.tables(device=device)
-        give_aids(drafter, tables.head)
-        trainer = kind(drafter, tables, muon, compiled=True)
-        if kind is ReplayingTrainer:
-            trainer.record(batcher.batch([], shape, (0,)) for shape in shapes)
+        init_from_head(drafter, tables.head)
+        drafter.probe = Probe(64).to(device)
+        trainer = kind(drafter, tables, recipe, compiled=True)
+        if kind is CudaGraphTrainer:
+            trainer.capture(collator.batch([], shape, (0,)) for shape in shapes)
         return trainer
 
     def train(trainer, steps):
         for step in steps:
             for row in range(2):
                 documents = tiny.documents([100 + step, 40], seed=2 * step + row)
-                trainer.accumulate(batcher.batch(documents, shapes[step > 1], (step,)))
+                trainer.accumulate(collator.batch(documents, shapes[step > 1], (step,)))
             assert trainer.update(lr=1e-3 * (step + 1)).applied
 
-    launched, first, second = map(build, (Trainer, ReplayingTrainer, ReplayingTrainer))
+    launched, first, second = map(build, (Trainer, CudaGraphTrainer, CudaGraphTrainer))
     train(launched, range(5))
     train(first, range(3))
     second.drafter.load_state_dict(first.drafter.state_dict())
@@ -75,10 +76,10 @@ def test_replayed_steps_equal_launched_ones_across_a_resume(muon, caplog):
 def test_recorded_decoding_equals_decoding_on_the_cpu(family):
     rng = np.random.default_rng(0)
     asked = [Request(rng.integers(256, size=3 + i).tolist(), 2 + 3 * i, (i,)) for i in range(12)]
-    expected = Engine(Target(tiny.language_model(family)), [5]).decode(asked)
+    expected = SpeculativeDecoder(Target(tiny.language_model(family)), [5]).decode(asked)
     device = open_device(True, 1)
     target = Target(tiny.language_model(family).to(device), [1, 3])
     for proposer in (None, Proposer(tiny.drafter().to(device), target)):
-        engine = Engine(target, [5], proposer=proposer)
-        assert engine.recorded
+        engine = SpeculativeDecoder(target, [5], proposer=proposer)
+        assert engine.uses_cuda_graphs
         assert [r.tokens for r in engine.decode(asked)] == [r.tokens for r in expected]

@@ -7,19 +7,20 @@ import torch.nn.functional as F
 
 pytest.importorskip("triton")
 
-from dflash.data import states
-from dflash.drafter.mask import DenseAttention, narrow
-from dflash.drafter.recipe import QUICK_MUON, Shape
-from dflash.drafter.spec import Reach
-from dflash.kernels import fp8, products
+from dflash.data.states import decode_states, encode_states
+from dflash.drafter.mask import DenseAttention, apply_window
+from dflash.drafter.recipe import FAST, Phase
+from dflash.drafter.spec import MaskSpec
+from dflash.kernels import cross_entropy, fp8
 from dflash.kernels.adam import Adam
 from dflash.kernels.attention import RangeAttention
-from dflash.kernels.cross_entropy import Fp8Head, FusedCrossEntropy, Head, HopperHead
+from dflash.kernels.cross_entropy import Fp8Head, FusedCrossEntropy, Head, HopperHead, matmul_odds
+from dflash.kernels.gram import symmetric_gram
 from dflash.system.device import compile_counts
 from dflash.target import capture
 from dflash.target.capture import Capturer
 from dflash.target.model import Target
-from dflash.training.optimizer import Optimizer, orthogonalize
+from dflash.training.optimizer import Optimizer, newton_schulz
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")
@@ -34,25 +35,25 @@ def error(ours, theirs):
 @pytest.mark.parametrize(
     ("lengths", "block_size", "reach"),
     [
-        ([300, 40, 150], 4, Reach()),
-        ([30, 400], 10, Reach()),
-        ([12], 16, Reach()),
-        ([], 16, Reach()),
-        ([30, 400], 10, Reach(200, True)),
-        ([30, 400], 16, Reach(5)),
+        ([300, 40, 150], 4, MaskSpec()),
+        ([30, 400], 10, MaskSpec()),
+        ([12], 16, MaskSpec()),
+        ([], 16, MaskSpec()),
+        ([30, 400], 10, MaskSpec(200, True)),
+        ([30, 400], 16, MaskSpec(5)),
     ],
 )
 @pytest.mark.parametrize("head_dim", [64, 128] if GPU else [HEAD_DIM])
-def test_attention_equals_dense_in_outputs_and_gradients(lengths, block_size, reach, head_dim):
-    batch = tiny.batcher(512, 256).batch(tiny.documents(lengths), Shape(block_size), (0,))
-    sight = narrow(batch.blocks.sight, 768, reach).to(DEVICE)
+def test_attention_equals_dense_in_outputs_and_gradients(lengths, block_size, mask_spec, head_dim):
+    batch = tiny.collator(512, 256).batch(tiny.documents(lengths), Phase(block_size), (0,))
+    kv_ranges = apply_window(batch.blocks.kv_ranges, 768, mask_spec).to(DEVICE)
     torch.manual_seed(0)
     shapes = [(6, 256), (2, 768), (2, 768), (6, 256)]
     *inputs, dout = (torch.randn(1, *shape, head_dim).to(DEVICE, DTYPE) for shape in shapes)
     results = []
     for attention, dtype in ((RangeAttention, DTYPE), (DenseAttention, torch.float32)):
         leaves = [x.to(dtype, copy=True).requires_grad_() for x in inputs]
-        out = attention(sight, 768)(*leaves)
+        out = attention(kv_ranges, 768)(*leaves)
         results.append([out, *torch.autograd.grad(out, leaves, dout.to(dtype))])
     assert max(map(error, *results)) < TOLERANCE
 
@@ -97,12 +98,12 @@ def test_fused_cross_entropy_equals_torchs(head, vocabulary):
 
 
 def test_odds_from_the_product_cover_every_tile_and_pass_on_a_nan(monkeypatch):
-    monkeypatch.setattr(products, "BAND", 2)
+    monkeypatch.setattr(cross_entropy, "BAND", 2)
     torch.manual_seed(0)
     hidden, head = (torch.randn(n, 200).mul(0.3).to(DEVICE, DTYPE) for n in (300, 601))
     labels = torch.randint(601, (300, 1), device=DEVICE)
     hidden[0, 0] = torch.nan
-    odds, sums = products.odds(hidden, head, labels[:, 0])
+    odds, sums = matmul_odds(hidden, head, labels[:, 0])
     logits = hidden.float() @ head.float().T
     exact = (logits - logits.gather(1, labels)).exp().scatter(1, labels, 0)
     assert max(error(odds[1:], exact[1:]), error(sums[1:], exact[1:].sum(1))) < TOLERANCE
@@ -113,9 +114,9 @@ def test_odds_from_the_product_cover_every_tile_and_pass_on_a_nan(monkeypatch):
 def test_mirrored_products_orthogonalize_as_whole_ones(shape):
     torch.manual_seed(0)
     x = torch.randn(2, *shape).to(DEVICE, DTYPE)
-    polynomials = QUICK_MUON.polynomials[:2]
-    ours = orthogonalize(x, polynomials, products.gram)
-    assert error(ours, orthogonalize(x.float(), polynomials)) < TOLERANCE
+    coefficients = FAST.muon.coefficients[:2]
+    ours = newton_schulz(x, coefficients, symmetric_gram)
+    assert error(ours, newton_schulz(x.float(), coefficients)) < TOLERANCE
 
 
 @pytest.mark.skipif(not GPU, reason="the interpreter rounds to FP8 wrongly")
@@ -142,11 +143,11 @@ def test_fp8_linear_is_near_the_exact_one(rows_with_gradient):
 def test_fp8_shards_keep_small_layers_and_tokens_beside_large_ones(dtype):
     torch.manual_seed(0)
     exact = torch.randn(5, 2, 64) * torch.logspace(-3, 4, 10).view(5, 2, 1)
-    stored = states.encode(exact.flatten(1).to(DEVICE, dtype), taps=2, fp8=True)
+    stored = encode_states(exact.flatten(1).to(DEVICE, dtype), taps=2, fp8=True)
     assert stored.shape == (5, 2 * (64 + 4))
-    back = states.decode(stored, 2, True, dtype).cpu().view(10, 64)
+    back = decode_states(stored, 2, True, dtype).cpu().view(10, 64)
     assert max(map(error, back, exact.view(10, 64))) < 0.04
-    assert not states.decode(torch.zeros_like(stored), 2, True, dtype).any()
+    assert not decode_states(torch.zeros_like(stored), 2, True, dtype).any()
 
 
 @pytest.mark.parametrize(("family", "window"), [("qwen3", None), ("mistral", 50)])

@@ -9,6 +9,8 @@ import pytest
 from folders import ROOT
 from plans import config, experiment
 
+from dflash.config import TopologyConfig
+from dflash.drafter.recipe import choose_schedule
 from dflash.errors import UserError
 from dflash.planning.overlays import known_keys, read_config
 from dflash.planning.topology import Layout, Rates, target_layout, training_layout
@@ -17,6 +19,10 @@ WORK = ["prepare", "generate", "capture", "train", "evaluate"]
 
 
 pytestmark = pytest.mark.usefixtures("in_a_folder")
+
+
+def peak_lr(config):
+    return choose_schedule(config).recipe.lr
 
 
 @pytest.mark.parametrize(
@@ -53,8 +59,8 @@ def test_overlays_stack_and_a_recipe_sets_the_rate():
         [ROOT / "config/config.yaml", ROOT / "config/smoke.yaml", Path("mine.yaml")]
     )
     assert (stacked.name, stacked.train.steps, stacked.train.log_every) == ("smoke", 7, 1)
-    assert stacked.peak_lr == 6e-4
-    assert config(train={"recipe": "paper", "lr": "1e-3"}).peak_lr == 1e-3
+    assert peak_lr(stacked) == 6e-4
+    assert peak_lr(config(train={"recipe": "paper", "lr": "1e-3"})) == 1e-3
 
 
 def test_a_config_reads_alike_however_it_was_saved():
@@ -74,7 +80,7 @@ def test_a_warm_start_takes_its_shape_and_key_from_the_export(export):
     started = experiment(drafter={"init": "start", "layers": 7})
     drafter = started.config.drafter
     assert (drafter.architecture, drafter.layers, drafter.target_layers) == ("dflash2", 2, [1, 3])
-    assert started.config.peak_lr < config().peak_lr
+    assert peak_lr(started.config) < peak_lr(config())
     shutil.move("start", "results/x/drafter")
     with pytest.raises(UserError, match="would overwrite"):
         experiment(drafter={"init": "results/x/drafter"})
@@ -165,12 +171,18 @@ def test_two_evaluation_files_cannot_share_a_name():
     ],
 )
 def test_the_split(capture_row, topology, split):
-    planned = experiment(topology={"gpus": 8} | topology, train={"rows_per_step": 60})
-    layout = training_layout(planned, planned.streams, Rates(capture_row * 1.04, 1.0, 0.0))
+    planned = experiment(topology={"gpus": 8} | topology)
+    layout = training_layout(
+        planned.config.topology,
+        planned.gpus,
+        planned.streams,
+        60,
+        Rates(capture_row * 1.04, 1.0, 0.0),
+    )
     assert (layout.targets, layout.drafters) == split
 
 
 def test_generation_uses_every_gpu_and_nccl_needs_one_for_each_drafter():
-    assert target_layout(experiment(topology={"gpus": 8, "targets": 5}), 100).targets == 8
+    assert target_layout(TopologyConfig(targets=5), 8, streams=True, shards=100).targets == 8
     assert [Layout(5, 3, gpus).backend for gpus in (0, 1, 8)] == ["gloo", "gloo", "nccl"]
     assert [Layout(0, 1, 1, 2, alone).backend for alone in (True, False)] == ["gloo", "nccl"]

@@ -13,13 +13,13 @@ from chats import INPUTS, chat, prepared
 
 from dflash.config import DataConfig
 from dflash.data import files
-from dflash.data.conversations import Conversation, Shapes
+from dflash.data.conversations import Conversation, ConversationParser
 from dflash.data.reader import Tally, read_conversations
 from dflash.data.shards import Digest
 from dflash.data.template import Template
-from dflash.data.values import MAX_ROW_CHARACTERS
+from dflash.data.values import MAX_EXAMPLE_CHARACTERS
 from dflash.errors import UserError
-from dflash.prepare import check_losses
+from dflash.prepare import check_dropped
 
 PAIRS = [
     ("007", "NA"),
@@ -90,7 +90,7 @@ SAVINGS = {
 def read(tmp_path):
     def read(content, name="data", tally=None, columns=None, roles=None):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        shapes = Shapes(columns or {}, roles or {})
+        shapes = ConversationParser(columns or {}, roles or {})
         return list(read_conversations(tmp_path / name, lambda c: c, tally or Tally(), shapes))
 
     return read
@@ -120,7 +120,7 @@ def test_columnar_files(form, read):
 
 
 def test_an_array_is_read_across_pieces(read, monkeypatch):
-    monkeypatch.setattr(files, "MAX_ROW_CHARACTERS", 200)
+    monkeypatch.setattr(files, "MAX_EXAMPLE_CHARACTERS", 200)
     assert read(json.dumps(CHATS * 20)) == CLEAN * 20
 
 
@@ -140,7 +140,7 @@ def test_bad_rows_are_counted_by_reason_with_their_place(template, caplog):
     assert (tally.read, tally.kept) == (6, 2)
     assert list(tally.dropped) == ["empty", "broken JSON", "unknown role", "image or other media"]
     assert "mixed.jsonl:5: unknown role: 'narrator'" in caplog.text
-    assert "Welcome" not in template.spell(documents[1].tokens)
+    assert "Welcome" not in template.decode_raw(documents[1].tokens)
     assert prepared(template, INPUTS / "mixed.jsonl", roles={"Narrator": "assistant"})[0].kept == 3
 
 
@@ -152,12 +152,12 @@ def test_a_file_without_text_is_an_error(template):
 def test_losing_all_or_most_rows_is_an_error(template, tmp_path):
     path = tmp_path / "rows.jsonl"
     path.write_text(jsonl([{"prompt": "x" * 50}] * 60 + [{"prompt": "x"}] * 40))
-    with pytest.raises(UserError, match=r"(?s)Every row.*set data\.replies to generate"):
-        check_losses(prepared(template, path)[0], DataConfig())
+    with pytest.raises(UserError, match=r"(?s)Every example.*set data\.replies to generate"):
+        check_dropped(prepared(template, path)[0], DataConfig())
     tally, _ = prepared(template, path, replies="generate", max_length=32)
-    with pytest.raises(UserError, match=r"(?s)60 of 100 rows.*too long"):
-        check_losses(tally, DataConfig())
-    check_losses(tally, DataConfig(max_dropped_fraction=0.6))
+    with pytest.raises(UserError, match=r"(?s)60 of 100 examples.*too long"):
+        check_dropped(tally, DataConfig())
+    check_dropped(tally, DataConfig(max_dropped_fraction=0.6))
 
 
 @pytest.mark.parametrize(
@@ -174,14 +174,14 @@ def test_losing_all_or_most_rows_is_an_error(template, tmp_path):
         ("Q", ["Q"]),
     ],
 )
-def test_the_shapes_of_rows(row, texts):
-    assert Shapes({}, {}).conversation(row).messages == chat(*texts)
+def test_the_layouts_of_examples(row, texts):
+    assert ConversationParser({}, {}).conversation(row).messages == chat(*texts)
 
 
 def test_a_system_column_is_added_once():
     system = {"role": "system", "content": "S"}
     for messages in (chat("Q"), [system, *chat("Q")]):
-        found = Shapes({}, {}).conversation({"system": "S", "messages": messages})
+        found = ConversationParser({}, {}).conversation({"system": "S", "messages": messages})
         assert found.messages == [system, *chat("Q")]
 
 
@@ -207,7 +207,7 @@ def test_one_column_keeps_its_commas_and_text_its_lines(read):
     [
         ("", "it is empty"),
         ("prompt,response\n", "it is empty"),
-        ("prompt\nÉcris\n".encode("cp1252"), "line 2 is not UTF-8"),
+        ("prompt\nÉcris\n".encode("cp1252"), "data:2: not UTF-8: save the file as UTF-8"),
         ('prompt,response\na,b\n"c,d\ne,f\n', "line 3: a quote is out of place"),
         ("prompt,Prompt\na,b\n", "two columns are named prompt"),
         ("ask;say\na;b\n", "found ask, say.*data.columns"),
@@ -219,7 +219,7 @@ def test_one_column_keeps_its_commas_and_text_its_lines(read):
         (jsonl(ROWS).encode("utf-16")[:-1], "Save it as UTF-8"),
         (b"PK\x03\x04rest", "save the sheet as CSV"),
         ("version https://git-lfs.example/spec/v1\n", "git lfs pull"),
-        (b"\x01\x00\x00\x00" * 9 + b"\x00\x01\x00\x00" * 9, "it is not JSONL"),
+        (b"\x7fELF" + b"\x00\x01\x00\x00" * 9, "it is not JSONL"),
     ],
 )
 def test_what_cannot_be_read_is_named(content, message, read):
@@ -236,7 +236,7 @@ def test_a_row_that_would_be_misread_is_dropped(read):
 
 
 def test_rows_past_the_limits_are_refused(read):
-    deep, large = "[" * 100 + "]" * 100, "x" * MAX_ROW_CHARACTERS
+    deep, large = "[" * 100 + "]" * 100, "x" * MAX_EXAMPLE_CHARACTERS
     rows = [f'{{"prompt": "a", "x": {x}}}\n' for x in (deep, "[" * 10**6, f'"{large}"')]
     tally, turns = Tally(), jsonl([{"messages": chat(*"a" * 2001)}])
     assert read(jsonl(ROWS) + "".join(rows) + turns + jsonl(ROWS), tally=tally) == CLEAN * 2

@@ -7,13 +7,13 @@ import tiny
 import torch
 
 from dflash.data.shards import Shard
-from dflash.data.states import decode
+from dflash.data.states import decode_states
 from dflash.drafter.model import Drafter
-from dflash.drafter.recipe import QUICK_MUON
+from dflash.drafter.recipe import FAST
 from dflash.drafter.spec import DrafterSpec
 from dflash.formats.weights import load_drafter
+from dflash.planning.records import Progress
 from dflash.training import checkpoints
-from dflash.training.metrics import Progress
 from dflash.training.optimizer import Optimizer
 
 V1 = Path(__file__).parent / "released" / "v1"
@@ -25,7 +25,7 @@ def test_shards(kind):
     assert document.tokens.tolist() == [5, 6, 7]
     assert document.supervised.tolist() == [False, True, True] and document.validation
     if kind != "text":
-        states = decode(torch.tensor(document.states), 2, kind == "float8", torch.bfloat16)
+        states = decode_states(torch.tensor(document.states), 2, kind == "float8", torch.bfloat16)
         assert states.tolist() == [[1, 2, 4, -8]] * 3
 
 
@@ -33,7 +33,7 @@ def test_a_checkpoint_and_its_export():
     checkpoint = checkpoints.latest(V1)
     drafter = Drafter(DrafterSpec(**Progress(**checkpoint.progress).spec))
     drafter.load_state_dict(checkpoint.weights)
-    optimizer = Optimizer(drafter, muon=QUICK_MUON, dtype=torch.float32)
+    optimizer = Optimizer(drafter, muon=FAST.muon, dtype=torch.float32)
     optimizer.load(checkpoint.moments)
     torch.testing.assert_close(optimizer.state(), checkpoint.moments)
     exported = load_drafter(V1 / "drafter", tiny.CPU, torch.float32)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -9,11 +10,12 @@ from folders import MARKUP
 from playwright.sync_api import sync_playwright
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from dflash.planning.records import CompileTotals, Side
 from dflash.reporting import advice
 from dflash.reporting.pages import write_index
 from dflash.training import tensorboard
 
-SIDES = {"drafter": {"busy_seconds": 950, "waiting_seconds": 50}}
+SIDES = {"drafter": Side(ranks=1, busy_seconds=950, waiting_seconds=50)}
 SOUND = {
     "validate": {"served": True},
     "train": {
@@ -22,7 +24,7 @@ SOUND = {
         "sides": SIDES,
         "skipped_steps": 0,
         "slow": False,
-        "compile": {"cache_misses": 0, "recompiles": 0},
+        "compile": CompileTotals(),
     },
     "evaluate": {
         "lossless": True,
@@ -43,13 +45,13 @@ SOUND = {
         ("train", {}, [3.3, 2.8, 3.0], "Overfitting"),
         (
             "train",
-            {"sides": {"drafter": {"busy_seconds": 70, "waiting_seconds": 30}}},
+            {"sides": {"drafter": Side(ranks=1, busy_seconds=70, waiting_seconds=30)}},
             [],
             "Starved drafters",
         ),
         ("train", {"skipped_steps": 2}, [], "Steps left out"),
         ("train", {"slow": True}, [], "Slow training"),
-        ("train", {"compile": {"cache_misses": 0, "recompiles": 1}}, [], "Compiled after warmup"),
+        ("train", {"compile": CompileTotals(recompiles=1)}, [], "Compiled after warmup"),
         ("evaluate", {"speedup": 0.9}, [], "Slower than plain decoding"),
         ("evaluate", {"lossless": False}, [], "Not lossless"),
         ("evaluate", {"acceptance_without_loops": 2.0}, [], "Inflated by looping replies"),
@@ -59,7 +61,9 @@ SOUND = {
 )
 def test_a_warning_shows_only_where_it_applies(stage, changes, curve, heading):
     metrics = [{"step": step, "val_acceptance_length": score} for step, score in enumerate(curve)]
-    found = advice.warnings(SOUND | {stage: SOUND[stage] | changes}, metrics)
+    fields = SOUND | {stage: SOUND[stage] | changes}
+    records = SimpleNamespace(**{name: SimpleNamespace(**own) for name, own in fields.items()})
+    found = advice.warnings(records, metrics)
     assert list(found) == ([heading] if heading else [])
 
 

@@ -14,7 +14,7 @@ from dflash.errors import UserError
 from dflash.planning.experiment import Experiment
 from dflash.planning.overlays import parse_config
 from dflash.planning.topology import Layout
-from dflash.runtime.job import Job, Status
+from dflash.runtime.job import Job, ShardTask, Status
 from dflash.runtime.spool import Spool, row_bytes, spool_slots
 from dflash.runtime.supervisor import RankFailure, Watch
 from dflash.system import device
@@ -71,7 +71,12 @@ class Ranks:
         )
         layout = Layout(0, 3, 0)
         job = Job(
-            experiment=experiment, layout=layout, modules={}, details={}, folder=folder, cores=1
+            experiment=experiment,
+            layout=layout,
+            entry_points={},
+            task=ShardTask(shards=[]),
+            folder=folder,
+            cores=1,
         )
         self.now = 0
         self.watch = Watch(job, lambda: self.now)

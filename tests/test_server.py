@@ -106,7 +106,10 @@ def test_a_server_without_token_ids_gets_text(connect):
     with connect(answer) as server:
         server.probe()
         replies = server.complete([ASKED[0], Request([40], 2)], {tiny.STOP}, 0.0)
-        assert list(map(server.template.spell, replies)) == ["ok</s>", "ok"]  # the second was cut
+        assert list(map(server.template.decode_raw, replies)) == [
+            "ok</s>",
+            "ok",
+        ]  # the second was cut
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from dflash.errors import UserError
 from dflash.target.capture import Capturer
-from dflash.target.head import load_tables
+from dflash.target.head import load_embedding_and_head
 from dflash.target.model import Target
 from dflash.target.spec import read_config, shape_of
 
@@ -34,7 +34,7 @@ def test_zero_or_non_finite_states_are_refused(value, tmp_path):
 def test_tables_equal_the_targets(family, tied, tmp_path):
     model = tiny.language_model(family, tie_word_embeddings=tied)
     model.save_pretrained(tmp_path, max_shard_size="200KB")
-    tables = load_tables(
+    tables = load_embedding_and_head(
         tmp_path, shape_of(read_config(tmp_path)).tied_head, tiny.CPU, torch.float32
     )
     assert torch.equal(tables.embedding, model.get_input_embeddings().weight)
@@ -45,14 +45,14 @@ def test_tables_are_found_inside_a_multimodal_wrapper(tmp_path):
     names = "model.language_model.embed_tokens", "mtp.embed_tokens", "audio.embed_tokens", "lm_head"
     tensors = {f"{name}.weight": torch.full((2, 2), float(i)) for i, name in enumerate(names)}
     save_file(tensors, tmp_path / "model.safetensors")
-    tables = load_tables(tmp_path, False, tiny.CPU, torch.float32)
+    tables = load_embedding_and_head(tmp_path, False, tiny.CPU, torch.float32)
     assert (tables.embedding[0, 0], tables.head[0, 0]) == (0, 3)
 
 
 def test_a_missing_untied_head_is_an_error(tmp_path):
     save_file({"model.embed_tokens.weight": torch.ones(2, 2)}, tmp_path / "model.safetensors")
     with pytest.raises(UserError, match="lm_head"):
-        load_tables(tmp_path, False, tiny.CPU, torch.float32)
+        load_embedding_and_head(tmp_path, False, tiny.CPU, torch.float32)
 
 
 def test_a_layer_that_goes_round_our_cache_is_refused():

@@ -12,9 +12,10 @@ import tiny
 import torch
 import torch.nn.functional as F
 
+from dflash.drafter.loss import slot_losses
 from dflash.drafter.mask import DenseAttention
-from dflash.drafter.model import Drafter, give_aids
-from dflash.drafter.recipe import QUICK_MUON, Shape
+from dflash.drafter.model import Drafter, Probe, init_from_head
+from dflash.drafter.recipe import FAST, PAPER, Phase
 from dflash.errors import UserError
 from dflash.formats.weights import load_drafter, save_drafter
 from dflash.system.device import compile_counts
@@ -22,11 +23,11 @@ from dflash.training import checkpoints
 from dflash.training.checkpoints import Checkpoint
 from dflash.training.metrics import Pace, append_metrics, cut_metrics, read_metrics
 from dflash.training.step import Trainer
-from dflash.training.validation import acceptance_length, context_scale, count_checks
+from dflash.training.validation import acceptance_length, context_scale, count_verify_steps
 
 
 def row(seed, dtype=torch.float32, lengths=(40, 50)):
-    return tiny.batcher(dtype=dtype).batch(tiny.documents(lengths, seed, dtype), Shape(8), (seed,))
+    return tiny.collator(dtype=dtype).batch(tiny.documents(lengths, seed, dtype), Phase(8), (seed,))
 
 
 def step(trainer, *batches, lr=1e-3):
@@ -35,10 +36,14 @@ def step(trainer, *batches, lr=1e-3):
     return trainer.update(lr)
 
 
+def losses_of(trainer, hidden, blocks):
+    return sum(slot_losses(trainer.drafter, hidden, blocks, trainer.backends.cross_entropy))
+
+
 def test_the_paper_recipe_equals_a_plain_implementation():
     drafter, tables = tiny.drafter(), tiny.tables()
     plain = copy.deepcopy(drafter)
-    trainer = Trainer(drafter, tables, muon=None, compiled=False)
+    trainer = Trainer(drafter, tables, PAPER, compiled=False)
     optimizer = torch.optim.AdamW(plain.parameters(), 1e-3, weight_decay=0)
     for seed in range(3):
         batches, total, weight = [row(seed), row(seed + 10, lengths=[12])], 0, 0
@@ -46,7 +51,7 @@ def test_the_paper_recipe_equals_a_plain_implementation():
             blocks = batch.blocks
             x, attention = (
                 tables.embedding[blocks.tokens],
-                lambda _, sight=blocks.sight: DenseAttention(sight, 256),
+                lambda _, kv_ranges=blocks.kv_ranges: DenseAttention(kv_ranges, 256),
             )
             hidden = plain(x, 8, batch.states, blocks.positions[None], attention).view(16, 7, 64)
             losses = F.cross_entropy((hidden @ tables.head.T).mT, blocks.labels, reduction="none")
@@ -56,9 +61,9 @@ def test_the_paper_recipe_equals_a_plain_implementation():
         norm = torch.nn.utils.clip_grad_norm_(plain.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        outcome = step(trainer, *batches)
-        assert outcome.loss == pytest.approx((total / weight).item(), rel=1e-5)
-        assert outcome.gradient_norm == pytest.approx(norm.item(), rel=1e-4)
+        result = step(trainer, *batches)
+        assert result.loss == pytest.approx((total / weight).item(), rel=1e-5)
+        assert result.gradient_norm == pytest.approx(norm.item(), rel=1e-4)
     torch.testing.assert_close(drafter.state_dict(), plain.state_dict(), atol=1e-4, rtol=0)
 
 
@@ -69,11 +74,11 @@ def test_recomputed_activations_give_the_same_gradients(kind, compiled, monkeypa
         torch, "compile", partial(torch.compile, backend="aot_eager_decomp_partition")
     )
     gradients, saved = [], []
-    for recomputes in (False, True):
+    for recompute in (False, True):
         drafter = tiny.drafter(**kind)
         for layer in drafter.layers:
-            layer.recomputes = recomputes
-        trainer, sizes = Trainer(drafter, tiny.tables(), QUICK_MUON, compiled and recomputes), []
+            layer.recompute = recompute
+        trainer, sizes = Trainer(drafter, tiny.tables(), FAST, compiled and recompute), []
         with torch.autograd.graph.saved_tensors_hooks(
             lambda x, sizes=sizes: sizes.append(x.numel()) or x, lambda x: x
         ):
@@ -88,30 +93,28 @@ def test_after_warmup_no_row_brings_a_new_shape_or_graph(monkeypatch):
     """So the memory that warmup needed is enough, too."""
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
     torch._dynamo.reset()
-    batcher = tiny.batcher()
-    trainer = Trainer(
-        tiny.drafter(sliding_layers=[0], sliding_window=9), tiny.tables(), QUICK_MUON, True
-    )
-    warm = {size: batcher.random(Shape(size), 64, prompt=16) for size in (4, 8)}
+    collator = tiny.collator()
+    trainer = Trainer(tiny.drafter(sliding_layers=[0], sliding_window=9), tiny.tables(), FAST, True)
+    warm = {size: collator.random(Phase(size), 64, prompt=16) for size in (4, 8)}
     step(trainer, *warm.values())
     graphs = compile_counts()["graphs"]
     for size, lengths in itertools.product(warm, ([], [5], [128], [9] * 14)):
-        batch = batcher.batch(tiny.documents(lengths), Shape(size), (0,))
+        batch = collator.batch(tiny.documents(lengths), Phase(size), (0,))
         shapes = (
             [t.shape for t in (b.states, *vars(b.blocks).values())] for b in (batch, warm[size])
         )
         assert operator.eq(*shapes) and step(trainer, batch).applied
-    acceptance_length(trainer, [row(0)], batcher)
+    acceptance_length(trainer, [row(0)], collator)
     assert compile_counts()["graphs"] == graphs > 0
 
 
 def test_the_selectors_loss_equals_a_plain_one():
     drafter, batch, head = tiny.drafter(**tiny.DFLASH2), row(0), tiny.tables().head
     trainer, selector = (
-        Trainer(drafter, tiny.tables(), QUICK_MUON, False),
+        Trainer(drafter, tiny.tables(), FAST, False),
         drafter.candidate_selector,
     )
-    hidden, labels = trainer._hidden(drafter, batch.states, batch.blocks), batch.blocks.labels
+    hidden, labels = trainer.forward(drafter, batch.states, batch.blocks), batch.blocks.labels
     logits = hidden @ head.T
     labels[::2] = logits.topk(3).indices[::2, :, 2]
     expected = F.cross_entropy(logits.mT, labels, reduction="none")
@@ -123,34 +126,35 @@ def test_the_selectors_loss_equals_a_plain_one():
         )
         scores = top + selector.successor_codebook[tokens] @ query
         expected[block, slot] -= scores.log_softmax(0)[tokens == labels[block, slot]].sum()
-    torch.testing.assert_close(trainer._losses(hidden, batch.blocks)[0], expected)
+    torch.testing.assert_close(losses_of(trainer, hidden, batch.blocks), expected)
 
 
 @pytest.mark.parametrize("kind", [{}, tiny.DFLASH2])
 def test_a_shortlist_equals_a_head_that_rules_out_all_other_tokens(kind):
     documents, drafter, tables = tiny.documents([30, 20]), tiny.drafter(**kind), tiny.tables()
-    short, whole = (tiny.batcher().batch(documents, Shape(8, on), (0,)) for on in (True, False))
-    listed, own = set(short.blocks.shortlist.tolist()), set(short.text.tokens.tolist())
+    short, whole = (tiny.collator().batch(documents, Phase(8, on), (0,)) for on in (True, False))
+    listed, own = set(short.blocks.shortlist.tolist()), set(short.row.tokens.tolist())
     assert len(listed) == 128 and own < listed and short.flops < whole.flops
     others = sorted(set(range(tiny.VOCABULARY)) - listed)
     assert max(listed - own) < others[0]
     hidden = torch.rand(16, 7, 64) + 0.1
-    losses = Trainer(drafter, tables, None, False)._losses(hidden, short.blocks)
+    losses = losses_of(Trainer(drafter, tables, PAPER, False), hidden, short.blocks)
     tables.head[others] = -100.0
-    expected = Trainer(drafter, tables, None, False)._losses(hidden, whole.blocks)
+    expected = losses_of(Trainer(drafter, tables, PAPER, False), hidden, whole.blocks)
     torch.testing.assert_close(losses, expected)
+    assert torch.equal(short.blocks.valid, whole.blocks.valid)
 
 
 def test_the_probe_is_taught_the_state_before_each_label_and_is_not_exported(tmp_path):
     drafter, tables, batch = tiny.drafter(), tiny.tables(), row(0)
-    give_aids(drafter, tables.head)
+    drafter.probe = Probe(64)
     drafter.context_scale.uniform_(0.5, 2)
-    trainer, blocks = Trainer(drafter, tables, None, False), batch.blocks
-    hidden = trainer._hidden(drafter, batch.states, blocks).detach()
+    trainer, blocks = Trainer(drafter, tables, PAPER, False), batch.blocks
+    hidden = trainer.forward(drafter, batch.states, blocks).detach()
     weight, total = drafter.probe.weight.detach().requires_grad_(), 0
     for block, slot in blocks.valid.nonzero().tolist():
-        place = blocks.sight[1, 8 * block] + slot
-        assert batch.text.tokens[place + 1] == blocks.labels[block, slot]
+        place = blocks.kv_ranges[1, 8 * block] + slot
+        assert batch.row.tokens[place + 1] == blocks.labels[block, slot]
         state = (batch.states[0, place] * drafter.context_scale)[:64]
         error = weight @ hidden[block, slot] - state / state.square().mean().sqrt()
         total = total + 6 * error.square().mean() * np.exp(-slot / 4)
@@ -166,28 +170,28 @@ def test_the_probe_is_taught_the_state_before_each_label_and_is_not_exported(tmp
 def test_a_new_drafters_logits_spread_alike_whatever_the_heads_size():
     for size in (0.1, 10):
         drafter, head = Drafter(tiny.spec()), tiny.tables().head * size + 3
-        give_aids(drafter, head)
+        init_from_head(drafter, head)
         logits = drafter.norm(torch.randn(200, 64)) @ head.T
         assert logits.std(1).mean().item() == pytest.approx(1.2, rel=0.05)
 
 
 def test_padding_blocks_and_empty_rows_weigh_nothing():
-    documents, outcomes = tiny.documents([12]), []
+    documents, results = tiny.documents([12]), []
     for slots, empty_rows in [(128, 0), (512, 1)]:
-        batcher = tiny.batcher(row_slots=slots)
+        collator = tiny.collator(row_slots=slots)
         batches = [
-            batcher.batch(documents, Shape(8), (0,)),
-            *[batcher.batch([], Shape(8), (0,))] * empty_rows,
+            collator.batch(documents, Phase(8), (0,)),
+            *[collator.batch([], Phase(8), (0,))] * empty_rows,
         ]
-        outcomes.append(step(Trainer(tiny.drafter(), tiny.tables(), QUICK_MUON, False), *batches))
-    assert outcomes[0].applied
-    assert outcomes[1].loss == pytest.approx(outcomes[0].loss)
-    assert outcomes[1].gradient_norm == pytest.approx(outcomes[0].gradient_norm, rel=1e-5)
+        results.append(step(Trainer(tiny.drafter(), tiny.tables(), FAST, False), *batches))
+    assert results[0].applied
+    assert results[1].loss == pytest.approx(results[0].loss)
+    assert results[1].gradient_norm == pytest.approx(results[0].gradient_norm, rel=1e-5)
 
 
-@pytest.mark.parametrize("muon", [QUICK_MUON, None])
-def test_a_non_finite_update_leaves_no_trace(muon):
-    hit, clean = (Trainer(tiny.drafter(), tiny.tables(), muon, False) for _ in range(2))
+@pytest.mark.parametrize("recipe", [FAST, PAPER])
+def test_a_non_finite_update_leaves_no_trace(recipe):
+    hit, clean = (Trainer(tiny.drafter(), tiny.tables(), recipe, False) for _ in range(2))
     poisoned = row(5)
     poisoned.states[0, 3, 0] = torch.inf
     step(hit, row(0))
@@ -198,10 +202,10 @@ def test_a_non_finite_update_leaves_no_trace(muon):
     torch.testing.assert_close(hit.drafter.state_dict(), clean.drafter.state_dict(), atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("muon", [QUICK_MUON, None])
-def test_bf16_training_keeps_fp32_state_across_a_resume(muon, tmp_path):
+@pytest.mark.parametrize("recipe", [FAST, PAPER])
+def test_bf16_training_keeps_fp32_state_across_a_resume(recipe, tmp_path):
     bf16 = torch.bfloat16
-    first, second = (Trainer(Drafter(tiny.spec()), tiny.tables(bf16), muon, False) for _ in "ab")
+    first, second = (Trainer(Drafter(tiny.spec()), tiny.tables(bf16), recipe, False) for _ in "ab")
     step(first, row(0, bf16), lr=1e-4)  # far below bf16's spacing at 1.0
     saved = Checkpoint({"step": 1}, first.drafter.state_dict(), first.optimizer.state())
     checkpoints.save(tmp_path, saved, keep=2)
@@ -250,15 +254,15 @@ def test_a_checkpoint_from_a_later_release_is_refused_and_kept(tmp_path, monkeyp
 
 def test_context_scale_ignores_padding():
     batches = [row(0), row(1, lengths=[10])]
-    states = torch.cat([batch.states[0, : batch.text.length] for batch in batches])
-    scale = context_scale(batches, tiny.batcher())
+    states = torch.cat([batch.states[0, : batch.row.length] for batch in batches])
+    scale = context_scale(batches, tiny.collator())
     torch.testing.assert_close((states * scale).square().mean(0), torch.ones(128))
 
 
-def test_checks_are_counted_by_walking_the_blocks():
+def test_verify_steps_are_counted_by_walking_the_blocks():
     # Every anchor of an easy stretch scores, but a server visits only its first.
-    assert count_checks([3, 4, 5, 6, 7, 8], [3, 2, 1, 0, 0, 0]) == 3
-    assert count_checks([3, 4, 20, 21], [2, 1, 0, 1]) == 3
+    assert count_verify_steps([3, 4, 5, 6, 7, 8], [3, 2, 1, 0, 0, 0]) == 3
+    assert count_verify_steps([3, 4, 20, 21], [2, 1, 0, 1]) == 3
 
 
 def test_metrics_are_strict_json_and_are_cut_back(tmp_path):

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import tomllib
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,16 +16,18 @@ from folders import ROOT
 from dflash import validate
 from dflash.checks import devices, packages
 from dflash.checks.devices import Torch
-from dflash.engines import store
+from dflash.config import TrainConfig
 from dflash.errors import UserError
+from dflash.planning.estimate import foreseen_lack_of_space
+from dflash.planning.records import PrepareRecord
 from dflash.system import machine
-from dflash.system.machine import Card
+from dflash.system.machine import Gpu
 from dflash.target.model import Target
 
 pytestmark = pytest.mark.usefixtures("in_a_folder")
 
 CUDA_TORCH = ["nvidia-cudnn-cu13==9.1", "nvidia-cusparselt-cu13==0.8", "nvidia-nccl-cu13==2.2"]
-H100 = Card("0", "H100", "580.1", 80 << 30)
+H100 = Gpu("0", "H100", "580.1", 80 << 30)
 SOUND = Torch("2.13.0", "13.0", 1, [9, 0])
 
 
@@ -101,7 +104,7 @@ def test_the_supported_versions_are_the_projects():
     ("torch", "card", "changes", "remedy"),
     [
         (Torch("2.13.0+cpu"), H100, {}, "pip install --force-reinstall"),
-        (Torch("2.13.0", "13.0"), Card("0", "H100", "550.54"), {}, "apt install nvidia-driver-580"),
+        (Torch("2.13.0", "13.0"), Gpu("0", "H100", "550.54"), {}, "apt install nvidia-driver-580"),
         (SOUND, H100, {"topology": {"gpus": 8}}, "topology: {gpus: 1}"),
         (Torch("2.13.0", "13.0", 1, [7, 5]), H100, {}, "topology: {gpus: 0}"),
         (SOUND, H100, {"train": {"fp8": True}}, "train: {fp8: false}"),
@@ -109,9 +112,9 @@ def test_the_supported_versions_are_the_projects():
     ],
 )
 def test_a_gpu_that_cannot_serve(torch, card, changes, remedy):
-    one_gpu = {"topology": {"gpus": 1}}
-    assert not list(devices.gpu_problems(plans.experiment(**one_gpu), SOUND, [H100]))
-    (problem,) = devices.gpu_problems(plans.experiment(**one_gpu | changes), torch, [card])
+    assert not list(devices.gpu_problems(TrainConfig(), "float32", 1, SOUND, [H100]))
+    config = plans.config(**{"topology": {"gpus": 1}} | changes)
+    (problem,) = devices.gpu_problems(config.train, "float32", config.topology.gpus, torch, [card])
     assert remedy in problem
 
 
@@ -121,16 +124,16 @@ def test_busy_gpus_as_nvidia_smi_lists_them(monkeypatch):
     Path("nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(Path.cwd()))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    experiment, cards = plans.experiment(topology={"gpus": 1}), machine.cards.__wrapped__
-    assert "export CUDA_VISIBLE_DEVICES=1" in next(devices.busy_problems(experiment, cards()))
+    gpus = machine.visible_gpus.__wrapped__
+    assert "export CUDA_VISIBLE_DEVICES=1" in next(devices.busy_problems(gpus(), 1, ""))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
-    assert len(cards()) == 1 and not list(devices.busy_problems(experiment, cards()))
+    assert len(gpus()) == 1 and not list(devices.busy_problems(gpus(), 1, ""))
 
 
 def test_no_compiler_and_too_little_shared_memory(monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=64 << 20))
-    compiler, memory = devices.tool_problems(plans.experiment(topology={"gpus": 2}))
+    compiler, memory = devices.tool_problems(2, compiles=True)
     assert "apt install build-essential" in compiler and "--shm-size" in memory
 
 
@@ -176,9 +179,10 @@ def test_a_target_or_a_setting_that_cannot_work(changes, remedy, refusal):
 def test_a_spool_and_prepared_text_beyond_the_disk(refusal, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=64 << 20))
     assert "topology: {spool_gib: 0.031}" in refusal(topology={"mode": "streaming"})
-    cached, prepared = plans.experiment(topology={"mode": "cached"}), {"tokens": 9000}
-    assert not store.foreseen_lack_of_space(cached, 4096, prepared | {"documents": 1})
-    assert "streaming" in store.foreseen_lack_of_space(cached, 4096, prepared | {"documents": 900})
+    cached = plans.experiment(topology={"mode": "cached"})
+    foreseen = partial(foreseen_lack_of_space, cached.config, cached.paths, 4096)
+    assert not foreseen(PrepareRecord.model_construct(tokens=9000, documents=1))
+    assert "streaming" in foreseen(PrepareRecord.model_construct(tokens=9000, documents=900))
 
 
 def test_missing_or_damaged_files(refusal):

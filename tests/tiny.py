@@ -13,8 +13,8 @@ from transformers import (
 from dflash.data.shards import Document
 from dflash.drafter.model import Drafter
 from dflash.drafter.spec import DrafterSpec
-from dflash.target.head import Tables
-from dflash.training.loader import Batcher
+from dflash.target.head import EmbeddingAndHead
+from dflash.training.loader import Collator
 
 CPU = torch.device("cpu")
 VOCABULARY, STOP, SPARE = 264, 257, 258
@@ -151,7 +151,9 @@ def drafter(**changes):
 
 def tables(dtype=torch.float32, device=CPU):
     torch.manual_seed(2)
-    return Tables(*(torch.randn(VOCABULARY, 64).mul(0.2).to(device, dtype) for _ in range(2)))
+    return EmbeddingAndHead(
+        *(torch.randn(VOCABULARY, 64).mul(0.2).to(device, dtype) for _ in range(2))
+    )
 
 
 def documents(lengths, seed=0, dtype=torch.float32):
@@ -167,5 +169,5 @@ def documents(lengths, seed=0, dtype=torch.float32):
     ]
 
 
-def batcher(row_tokens=128, row_slots=128, dtype=torch.float32, device=CPU):
-    return Batcher(spec(), row_tokens, row_slots, device, dtype)
+def collator(row_tokens=128, row_slots=128, dtype=torch.float32, device=CPU):
+    return Collator(spec(), row_tokens, row_slots, device, dtype)

@@ -8,8 +8,8 @@ import torch
 
 from dflash.data.shards import Document
 from dflash.drafter.model import Drafter
-from dflash.drafter.recipe import QUICK_MUON, Shape
-from dflash.engines.decoder import Engine, Proposer
+from dflash.drafter.recipe import FAST, Phase
+from dflash.engines.decoder import Proposer, SpeculativeDecoder
 from dflash.engines.interface import Request
 from dflash.formats.weights import load_drafter, save_drafter
 from dflash.target.capture import Capturer
@@ -45,7 +45,7 @@ def requests(count, seed=0, new=40):
 
 def transcripts(target, asked):
     documents = []
-    for request, reply in zip(asked, Engine(target, STOPS).decode(asked), strict=True):
+    for request, reply in zip(asked, SpeculativeDecoder(target, STOPS).decode(asked), strict=True):
         tokens = np.array([*request.prompt, *reply.tokens], np.int32)
         document = Document(tokens, np.arange(len(tokens)) >= len(request.prompt))
         states = Capturer(target).states([document]).view(torch.uint8).numpy()
@@ -55,21 +55,21 @@ def transcripts(target, asked):
 
 def train(folder, target, kind):
     torch.manual_seed(0)
-    batcher, drafter = tiny.batcher(256, 512), Drafter(tiny.spec(**KINDS[kind]))
+    collator, drafter = tiny.collator(256, 512), Drafter(tiny.spec(**KINDS[kind]))
     documents, trainer = (
         transcripts(target, requests(12)),
-        Trainer(drafter, target.tables, QUICK_MUON, False),
+        Trainer(drafter, target.shared, FAST, False),
     )
     rows = [documents[first : first + 4] for first in (0, 4, 8)]
-    batches = [batcher.batch(row, Shape(8), (0,)) for row in rows]
-    drafter.context_scale.copy_(context_scale(batches, batcher))
+    batches = [collator.batch(row, Phase(8), (0,)) for row in rows]
+    drafter.context_scale.copy_(context_scale(batches, collator))
     for step in range(120 if kind == "dflash" else 70):
-        trainer.accumulate(batcher.batch(rows[step % 3], Shape(8), (step,)))
+        trainer.accumulate(collator.batch(rows[step % 3], Phase(8), (step,)))
         trainer.update(lr=0.02)
     save_drafter(folder, drafter.spec, drafter.state_dict(), "float32")
-    (folder / "validated").write_text(str(acceptance_length(trainer, batches, batcher)))
+    (folder / "validated").write_text(str(acceptance_length(trainer, batches, collator)))
 
 
 def engine(target, export):
     drafter = load_drafter(export, tiny.CPU, torch.float32)
-    return Engine(target, STOPS, proposer=Proposer(drafter, target))
+    return SpeculativeDecoder(target, STOPS, proposer=Proposer(drafter, target))

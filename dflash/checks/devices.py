@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from dflash.config import TrainConfig
 from dflash.errors import UserError
-from dflash.planning.experiment import Experiment
-from dflash.system.machine import Card
+from dflash.system.machine import Gpu
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +38,7 @@ class Torch:
 
 
 def probe_torch(gpus: int) -> Torch:
+    """What torch finds here. A broken torch can crash its process, so it gets one of its own."""
     command = [sys.executable, "-c", SCRIPT, str(gpus)]
     result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if result.returncode:
@@ -49,8 +50,9 @@ def probe_torch(gpus: int) -> Torch:
     return Torch(*json.loads(result.stdout.splitlines()[-1]))
 
 
-def gpu_problems(experiment: Experiment, torch: Torch, cards: list[Card]) -> Iterator[str]:
-    wanted, train = experiment.gpus, experiment.config.train
+def gpu_problems(
+    train: TrainConfig, dtype: str, wanted: int, torch: Torch, gpus: list[Gpu]
+) -> Iterator[str]:
     major = torch.cuda.split(".")[0]
     least = LEAST_DRIVER.get(major, 0)
     if wanted and not torch.cuda:
@@ -58,9 +60,9 @@ def gpu_problems(experiment: Experiment, torch: Torch, cards: list[Card]) -> Ite
             f"torch {torch.version} is built without CUDA. Run `pip install --force-reinstall "
             f"'torch<2.15'` for a CUDA build, or {USE_CPU}."
         )
-    elif wanted and not torch.gpus and cards and int(cards[0].driver.split(".")[0]) < least:
+    elif wanted and not torch.gpus and gpus and int(gpus[0].driver.split(".")[0]) < least:
         yield (
-            f"The NVIDIA driver is {cards[0].driver}, and torch's CUDA {major} needs {least}. "
+            f"The NVIDIA driver is {gpus[0].driver}, and torch's CUDA {major} needs {least}. "
             f"Upgrade it (`apt install nvidia-driver-{least}`), or install a torch built for an "
             "older CUDA."
         )
@@ -71,18 +73,18 @@ def gpu_problems(experiment: Experiment, torch: Torch, cards: list[Card]) -> Ite
         )
     elif wanted and torch.capability < [8, 0]:
         yield f"This GPU is too old for bf16, which needs an A100 or later: {USE_CPU}."
-    if train.fp8 and not (torch.capability >= [8, 9] and experiment.dtype == "bfloat16"):
+    if train.fp8 and not (torch.capability >= [8, 9] and dtype == "bfloat16"):
         yield "FP8 training needs bfloat16, on an L40, H100 or later. Set `train: {fp8: false}`."
     if wanted and train.compile is False:
         yield "Uncompiled attention runs out of memory on a GPU. Set `train: {compile: auto}`."
 
 
-def busy_problems(experiment: Experiment, cards: list[Card]) -> Iterator[str]:
-    busy = [card.id for card in cards[: experiment.gpus] if card.used_bytes > card.bytes / 2]
-    if busy and experiment.config.server.url:
+def busy_problems(gpus: list[Gpu], wanted: int, server_url: str) -> Iterator[str]:
+    busy = [gpu.id for gpu in gpus[:wanted] if gpu.used_bytes > gpu.bytes / 2]
+    if busy and server_url:
         log.warning("GPUs %s are busy. If that is the server, stop it after generate.", busy)
     elif busy:
-        free = ",".join(card.id for card in cards if card.id not in busy)
+        free = ",".join(gpu.id for gpu in gpus if gpu.id not in busy)
         others = f", or use the others: `export CUDA_VISIBLE_DEVICES={free}`" if free else ""
         yield (
             f"Other programs hold over half the memory of GPU {', '.join(busy)}. End them "
@@ -90,15 +92,15 @@ def busy_problems(experiment: Experiment, cards: list[Card]) -> Iterator[str]:
         )
 
 
-def tool_problems(experiment: Experiment) -> Iterator[str]:
-    variable, names = ("CC", ["gcc", "clang"]) if experiment.gpus else ("CXX", ["g++"])
+def tool_problems(wanted: int, compiles: bool) -> Iterator[str]:
+    variable, names = ("CC", ["gcc", "clang"]) if wanted else ("CXX", ["g++"])
     candidates = [os.environ[variable]] if variable in os.environ else names
-    if experiment.compiles and not any(map(shutil.which, candidates)):
+    if compiles and not any(map(shutil.which, candidates)):
         yield (
             f"Compiling needs {names[0]}, or the compiler that {variable} names. Run "
             "`apt install build-essential`."
         )
-    if experiment.gpus > 1 and SHARED_MEMORY.exists():
+    if wanted > 1 and SHARED_MEMORY.exists():
         free = shutil.disk_usage(SHARED_MEMORY).free
         if free < 2**30:
             yield (

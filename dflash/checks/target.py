@@ -7,9 +7,9 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from dflash.drafter.spec import misfits
+from dflash.config import Config, TargetConfig
+from dflash.drafter.spec import DrafterSpec, mismatches
 from dflash.errors import UserError
-from dflash.planning.experiment import Experiment
 from dflash.system.files import read_json
 from dflash.target.spec import TargetShape, model_class, quantization
 
@@ -23,7 +23,7 @@ FAMILIES = "Set `target: {model: ...}` to one of the families in docs/targets.md
 GIB = 2**30
 
 
-def family_problems(experiment: Experiment, config: Any, shape: TargetShape) -> Iterator[str]:
+def family_problems(settings: TargetConfig, config: Any, shape: TargetShape) -> Iterator[str]:
     known = {"full_attention", "sliding_attention"}
     known |= {"linear_attention"} if shape.model_type.startswith(RECURRENT) else set()
     if others := set(shape.layer_types) - known:
@@ -35,7 +35,7 @@ def family_problems(experiment: Experiment, config: Any, shape: TargetShape) -> 
             f"The target is quantized ({quantized}). Set `target: {{model: ...}}` to its bf16 "
             "original; the drafter can then serve beside either."
         )
-    if shape.model_type.startswith(UNSERVED) and not experiment.config.target.allow_unserved:
+    if shape.model_type.startswith(UNSERVED) and not settings.allow_unserved:
         yield (
             f"Neither vLLM, SGLang nor llama.cpp can tap a {shape.model_type} model for DFlash. "
             "To train a drafter all the same, set `target: {allow_unserved: true}`."
@@ -48,14 +48,16 @@ def is_served(shape: TargetShape) -> bool:
     return shape.model_type.startswith(SERVED)
 
 
-def setting_problems(experiment: Experiment, shape: TargetShape) -> Iterator[str]:
-    config, most = experiment.config, shape.max_positions
+def length_problems(config: Config, shape: TargetShape) -> Iterator[str]:
+    most = shape.max_positions
     if config.evaluate.max_new_tokens >= most:
         yield f"The target reads {most} tokens. Set `evaluate: {{max_new_tokens: {most // 2}}}`."
     if config.data.max_length > most:
         yield f"The target reads {most} tokens. Set `data: {{max_length: {most}}}`."
-    spec = experiment.drafter_spec(shape)
-    if differences := misfits(spec, shape):
+
+
+def drafter_problems(config: Config, spec: DrafterSpec, shape: TargetShape) -> Iterator[str]:
+    if differences := mismatches(spec, shape):
         yield (
             f"The drafter {config.drafter.init} does not fit the target: {'; '.join(differences)}. "
             "Set `target: {model: ...}` to the model that it was trained for."
@@ -70,11 +72,10 @@ def setting_problems(experiment: Experiment, shape: TargetShape) -> Iterator[str
         yield f"FP8 needs sizes in multiples of 16, not {sizes}. Set `train: {{fp8: false}}`."
 
 
-def fit_problems(experiment: Experiment, config: Any, memory: int) -> Iterator[str]:
+def fit_problems(config: Any, trusted: bool, dtype: str, memory: int) -> Iterator[str]:
     """Before any weights are downloaded: from a model without storage."""
     import torch
 
-    trusted = experiment.config.target.trust_remote_code
     try:
         with torch.device("meta"):
             model = model_class(config).from_config(config, trust_remote_code=trusted)
@@ -83,9 +84,9 @@ def fit_problems(experiment: Experiment, config: Any, memory: int) -> Iterator[s
         raise UserError(
             f"The target is not a causal language model ({cause}). {FAMILIES}"
         ) from None
-    size = model.num_parameters() * getattr(torch, experiment.dtype).itemsize
+    size = model.num_parameters() * getattr(torch, dtype).itemsize
     if size > 0.9 * memory:
-        smaller = ", set `dtype: bfloat16`" if experiment.dtype == "float32" else ""
+        smaller = ", set `dtype: bfloat16`" if dtype == "float32" else ""
         yield (
             f"The target's weights take {size / GIB:,.1f} GiB, and a device here has "
             f"{memory / GIB:,.1f}. Use a larger device{smaller}, or set `target: {{model: ...}}` "

@@ -9,17 +9,16 @@ import torch
 from huggingface_hub.utils import disable_progress_bars
 
 from dflash.commands.folder import experiments
-from dflash.config import TargetConfig
-from dflash.data.conversations import Shapes
+from dflash.data.conversations import ConversationParser
 from dflash.data.template import Template
-from dflash.engines.decoder import Engine, Proposer
+from dflash.engines.decoder import Proposer, SpeculativeDecoder
 from dflash.engines.interface import Request
 from dflash.errors import UserError
 from dflash.formats.weights import load_drafter
+from dflash.planning.records import ExportRecord
 from dflash.sources import model_folder
 from dflash.system import machine
 from dflash.system.device import open_device
-from dflash.system.files import read_json
 from dflash.target.model import Target
 
 
@@ -30,10 +29,12 @@ def answer(prompt: str, name: str | None, max_new_tokens: int, temperature: floa
         raise UserError("Give a prompt, --max-new-tokens from 1, and a --temperature from 0.")
     record = _export_record(name)
     disable_progress_bars()  # the hub shows one even if it has nothing to fetch
-    settings = TargetConfig(**read_json(record)["target"])
+    settings = ExportRecord.model_validate_json(record.read_bytes()).target
     folder, trusted = model_folder(settings.model, settings.revision), settings.trust_remote_code
-    template = Template(folder, settings.thinking, trusted)
-    tokens = template.prompt(Shapes({}, {}).conversation([{"role": "user", "content": prompt}]))
+    template = Template.load(folder, settings)
+    tokens = template.prompt(
+        ConversationParser({}, {}).conversation([{"role": "user", "content": prompt}])
+    )
     gpu = torch.cuda.is_available()
     device = open_device(gpu, machine.cores())
     dtype = getattr(torch, machine.fastest_dtype(gpu))
@@ -50,14 +51,16 @@ def answer(prompt: str, name: str | None, max_new_tokens: int, temperature: floa
         print(text[shown:].encode(encoding, "replace").decode(encoding), end="", flush=True)
         shown = max(shown, len(text))
 
-    engine = Engine(target, template.stop_tokens, temperature, Proposer(drafter, target))
-    engine.on_tokens = lambda so_far: show(template.settled(so_far[len(tokens) :]))
-    (reply,) = engine.decode([Request(tokens, min(max_new_tokens, room), (time.time_ns(),))])
+    decoder = SpeculativeDecoder(
+        target, template.stop_tokens, temperature, Proposer(drafter, target)
+    )
+    decoder.on_tokens = lambda so_far: show(template.settled(so_far[len(tokens) :]))
+    (reply,) = decoder.decode([Request(tokens, min(max_new_tokens, room), (time.time_ns(),))])
     show(template.decode(reply.tokens) + "\n")
-    if checks := len(reply.commits):
+    if steps := len(reply.commits):
         print(
-            f"\n{record.parents[1].name}: acceptance length {sum(reply.commits) / checks:.2f} over "
-            f"{checks} checks, {sum(reply.commits) / engine.step_seconds:.1f} tokens/s",
+            f"\n{record.parents[1].name}: acceptance length {sum(reply.commits) / steps:.2f} over "
+            f"{steps} verify steps, {sum(reply.commits) / decoder.step_seconds:.1f} tokens/s",
             file=sys.stderr,
         )
 

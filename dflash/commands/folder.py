@@ -1,4 +1,4 @@
-"""dflash-workflow init: a working folder, from the installed package."""
+"""dflash-workflow init, ls and clean: a working folder, its experiments, and their caches."""
 
 import re
 import shutil
@@ -11,7 +11,7 @@ from typing import Any
 from tabulate import tabulate
 
 from dflash.errors import UserError
-from dflash.planning.experiment import RESULTS, RUN_LOCK, SAVED, STAGE_LOCK
+from dflash.planning.paths import RESULTS, RUN_LOCK, SAVED, STAGE_LOCK
 from dflash.system.files import folder_bytes, read_json, size_text, try_lock
 
 STARTER = Path(__file__).parent.parent / "starter"  # in a clone, links to its own folders
@@ -22,6 +22,9 @@ from importlib.resources import files
 
 workflow.include(str(files("dflash") / "starter/workflow/Snakefile"), overwrite_default_target=True)
 """
+
+
+CACHE_NAME = re.compile(r"[a-z]+-[0-9a-f]{12}")
 
 
 def init(folder: Path) -> None:
@@ -45,18 +48,16 @@ def init(folder: Path) -> None:
     )
 
 
-CACHE_NAME = re.compile(r"[a-z]+-[0-9a-f]{12}")
-
-
 def show() -> None:
-    rows = []
+    table = []
     for home in experiments():
         summary = _read(home / "summary.json")
         figures = [summary.get(key) for key in ("target", "acceptance_length", "speedup")]
-        rows.append([home.name, _state(home, summary), *figures, size_text(folder_bytes(home))])
+        table.append([home.name, _state(home, summary), *figures, size_text(folder_bytes(home))])
     headers = ["experiment", "state", "target", "acceptance", "speed-up", "size"]
     print(
-        tabulate(rows, headers, floatfmt=".2f", disable_numparse=[0] if rows else True), end="\n\n"
+        tabulate(table, headers, floatfmt=".2f", disable_numparse=[0] if table else True),
+        end="\n\n",
     )
     _print_caches(_users())
 
@@ -69,8 +70,8 @@ def clean(yes: bool) -> None:
                 f"again, or remove {home}."
             )
     with ExitStack() as locks:
-        for name in (RUN_LOCK, STAGE_LOCK) if (RESULTS / "cache").is_dir() else ():
-            if not (lock := try_lock(RESULTS / name)):
+        for path in (RUN_LOCK, STAGE_LOCK) if (RESULTS / "cache").is_dir() else ():
+            if not (lock := try_lock(path)):
                 raise UserError("A run is alive in this folder. Wait for it to end, or stop it.")
             locks.enter_context(lock)
         if (RESULTS / "index.html").exists():
@@ -85,9 +86,8 @@ def clean(yes: bool) -> None:
             print("Nothing was removed. To remove these, run `dflash-workflow clean --yes`.")
             return
         for cache in unused:
-            for record in cache.glob(
-                "*.json"
-            ):  # first, so that half a cache is never taken as done
+            # Records first, so that half a cache is never taken as done.
+            for record in cache.glob("*.json"):
                 record.unlink()
             shutil.rmtree(cache)
         print(f"Removed {len(unused)}.")
@@ -122,11 +122,11 @@ def _state(home: Path, summary: dict[str, Any]) -> str:
 
 def _print_caches(users: dict[Path, list[str]]) -> None:
     sizes = {cache: folder_bytes(cache) for cache in users}
-    rows = [[c.name, size_text(sizes[c]), ", ".join(users[c]) or "none"] for c in users]
-    rows.append(["total", size_text(sum(sizes.values())), ""])
+    table = [[c.name, size_text(sizes[c]), ", ".join(users[c]) or "none"] for c in users]
+    table.append(["total", size_text(sum(sizes.values())), ""])
     print(
         tabulate(
-            rows, ["cache", "size", "used by"], disable_numparse=True, colalign=["left", "right"]
+            table, ["cache", "size", "used by"], disable_numparse=True, colalign=["left", "right"]
         )
     )
 

@@ -1,1 +1,1 @@
-"""Conversations as tokens: the chat template, and shards."""
+"""From users' files to tokens: examples, conversations, documents, shards and packed rows."""

@@ -1,4 +1,4 @@
-"""A conversation, in the form that chat templates expect."""
+"""From an example, in any of the usual layouts, to the conversation that chat templates expect."""
 
 import json
 from collections.abc import Mapping
@@ -9,26 +9,6 @@ from typing import Any
 from dflash.data.values import MAX_TURNS, Unusable, plain_name, to_text, unpacked, with_numbers
 
 Message = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Conversation:
-    messages: list[Message]  # at least one is the user's
-    tools: list[Any] = field(default_factory=list)
-    plain: bool = False  # running text, held as one message of the user's
-
-    def before(self, turn: int) -> "Conversation":
-        return replace(self, messages=self.messages[:turn])
-
-    def reply_places(self) -> list[int]:
-        """Where the assistant speaks, or is about to."""
-        turns = [(i, m["role"]) for i, m in enumerate(self.messages) if m["role"] != "system"]
-        pairs = pairwise([*turns, (len(self.messages), "assistant")])
-        return [i for (_, before), (i, role) in pairs if role == "assistant" != before]
-
-
-def says_something(message: Message) -> bool:
-    return bool(message["content"].strip() or message.keys() & {"tool_calls", "reasoning_content"})
 
 
 COLUMNS = {  # what a column holds, and the names that it goes by
@@ -54,7 +34,27 @@ MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 MAP_ADVICE = "name yours in data.columns, as in `columns: {prompt: NAME, response: NAME}`"
 
 
-class Shapes:
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Message]  # at least one is the user's
+    tools: list[Any] = field(default_factory=list)
+    plain: bool = False  # running text, held as one message of the user's
+
+    def before(self, turn: int) -> "Conversation":
+        return replace(self, messages=self.messages[:turn])
+
+    def reply_turns(self) -> list[int]:
+        """The indices of the messages where the assistant speaks, or is about to."""
+        turns = [(i, m["role"]) for i, m in enumerate(self.messages) if m["role"] != "system"]
+        pairs = pairwise([*turns, (len(self.messages), "assistant")])
+        return [i for (_, before), (i, role) in pairs if role == "assistant" != before]
+
+
+def says_something(message: Message) -> bool:
+    return bool(message["content"].strip() or message.keys() & {"tool_calls", "reasoning_content"})
+
+
+class ConversationParser:
     """Knows the usual names of columns and roles, and the user's own."""
 
     def __init__(self, columns: Mapping[Any, str], roles: Mapping[str, str]) -> None:
@@ -65,16 +65,18 @@ class Shapes:
         free = {kind: [name for name in COLUMNS[kind] if name not in taken] for kind in COLUMNS}
         self.usual = free | {kind: list(names) for kind, names in TURN_KEYS.items()}
 
-    def conversation(self, row: Any) -> Conversation:
-        if isinstance(row, str):  # a prompt alone, or a row that was encoded twice
-            row = unpacked(row) if row.lstrip().startswith('{"') else {"prompt": row}
-        row = {"messages": row} if isinstance(row, list) else row
-        if not isinstance(row, dict):
+    def conversation(self, example: Any) -> Conversation:
+        if isinstance(example, str):  # a prompt alone, or an example that was encoded twice
+            example = (
+                unpacked(example) if example.lstrip().startswith('{"') else {"prompt": example}
+            )
+        example = {"messages": example} if isinstance(example, list) else example
+        if not isinstance(example, dict):
             raise Unusable("not a JSON object")
-        row = _by_plain_names(row)
-        if any(_filled(row.get(name)) and row[name] != "[]" for name in MEDIA):
+        example = _by_plain_names(example)
+        if any(_filled(example.get(name)) and example[name] != "[]" for name in MEDIA):
             raise Unusable("image or other media")
-        turns, plain = self._turns(row)
+        turns, plain = self._turns(example)
         if len(turns) > MAX_TURNS:
             raise Unusable("too many turns", f"over {MAX_TURNS:,}")
         messages = [self._message(turn) for turn in turns]
@@ -83,43 +85,47 @@ class Shapes:
             raise Unusable("empty")
         # A greeting before the user has spoken is not a reply, and many templates refuse it.
         opening = [m for m in messages[:first] if m["role"] == "system" and says_something(m)]
-        if not opening and (system := to_text(self._cell(row, "system"))).strip():
+        if not opening and (system := to_text(self._cell(example, "system"))).strip():
             opening = [{"role": "system", "content": system}]
         messages = with_call_ids(opening + messages[first:])
-        return Conversation(messages, to_tools(self._cell(row, "tools")), plain)
+        return Conversation(messages, to_tools(self._cell(example, "tools")), plain)
 
-    def _cell(self, row: dict[str, Any], kind: str) -> Any:
-        if self.own.get(kind) in row:
-            return row[self.own[kind]]
-        names = [name for name in self.usual[kind] if _filled(row.get(name))]
-        if len(names) > 1 and any(row[name] != row[names[0]] for name in names):
+    def _cell(self, example: dict[str, Any], kind: str) -> Any:
+        if self.own.get(kind) in example:
+            return example[self.own[kind]]
+        names = [name for name in self.usual[kind] if _filled(example.get(name))]
+        if len(names) > 1 and any(example[name] != example[names[0]] for name in names):
             choice = f"choose one with `columns: {{{kind}: {names[0]}}}` under data"
             raise Unusable("ambiguous columns", f"{' and '.join(names)} differ; {choice}")
-        return row[names[0]] if names else None
+        return example[names[0]] if names else None
 
-    def _turns(self, row: dict[str, Any]) -> tuple[list[Any], bool]:
-        """The row's turns, and whether it is plain text. Columns that the user named come first."""
-        chosen = [kind for kind in ("messages", "prompt", "text") if self.own.get(kind) in row]
+    def _turns(self, example: dict[str, Any]) -> tuple[list[Any], bool]:
+        """The turns, and whether they are plain text. Columns that the user named come first."""
+        chosen = [kind for kind in ("messages", "prompt", "text") if self.own.get(kind) in example]
         for kind in chosen or ("messages", "turns", "prompt", "input", "text"):
-            if not _filled(cell := self._cell(row, kind)):
+            if not _filled(cell := self._cell(example, kind)):
                 continue
             if kind == "text":
                 return [{"role": "user", "content": cell}], True
             if kind in ("messages", "turns"):
                 return _listed(unpacked(cell), questions=kind == "turns"), False
-            extra = None if kind == "input" else self._cell(row, "input")
-            return _earlier(self._cell(row, "history")) + self._exchange(row, cell, extra), False
+            extra = None if kind == "input" else self._cell(example, "input")
+            return _earlier(self._cell(example, "history")) + self._exchange(
+                example, cell, extra
+            ), False
         kinds = ("messages", "turns", "prompt", "text")
-        if chosen or row.keys() & {name for kind in kinds for name in self.usual[kind]}:
+        if chosen or example.keys() & {name for kind in kinds for name in self.usual[kind]}:
             raise Unusable("empty")
-        raise Unusable("no known column", f"found {', '.join(row)[:300] or 'none'}; {MAP_ADVICE}")
+        raise Unusable(
+            "no known column", f"found {', '.join(example)[:300] or 'none'}; {MAP_ADVICE}"
+        )
 
-    def _exchange(self, row: dict[str, Any], prompt: Any, extra: Any) -> list[Any]:
+    def _exchange(self, example: dict[str, Any], prompt: Any, extra: Any) -> list[Any]:
         """A prompt and a response, each of which may itself be a list of messages."""
         if _filled(extra):  # Alpaca's
             prompt = f"{to_text(prompt)}\n\n{to_text(extra)}"
         turns = _as_messages(prompt) or [{"role": "user", "content": prompt}]
-        response, reasoning = self._cell(row, "response"), self._cell(row, "reasoning")
+        response, reasoning = self._cell(example, "response"), self._cell(example, "reasoning")
         if _filled(response):
             reply = {"role": "assistant", "content": response, "reasoning": reasoning}
             turns += _as_messages(response) or [reply]
@@ -159,9 +165,9 @@ class Shapes:
         return sorted(turn.keys() - {*TURN_KEYS["role"], self.own.get("role")})
 
 
-def _by_plain_names(row: dict[Any, Any]) -> dict[str, Any]:
+def _by_plain_names(example: dict[Any, Any]) -> dict[str, Any]:
     named: dict[str, Any] = {}
-    for key, value in row.items():
+    for key, value in example.items():
         if _filled(named.get(name := plain_name(key))):
             if name and _filled(value) and value != named[name]:
                 raise Unusable("ambiguous columns", f"two are named {name}; rename one")

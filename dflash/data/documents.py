@@ -43,11 +43,11 @@ class Dialogue:
         self.finished: list[Document] = []
         self.document = replace(opening, conversation="")
         self.open = True  # whether `document` ends with a prompt
-        self.places: list[int] = []
+        self.turns: list[int] = []
         if opening.conversation:
             self.conversation = Conversation(**json.loads(opening.conversation))
-            self.places = self.conversation.reply_places()
-            self.text = template.render(self.conversation.before(self.places[0]))
+            self.turns = self.conversation.reply_turns()
+            self.text = template.render(self.conversation.before(self.turns[0]))
 
     @property
     def documents(self) -> list[Document]:
@@ -55,16 +55,16 @@ class Dialogue:
 
     def answer(self, reply: list[int]) -> None:
         self.document, self.open = _extended(self.document, reply, True), False
-        if len(self.places) < 2 or self.template.ends_in_thought(reply):
+        if len(self.turns) < 2 or self.template.ends_in_thought(reply):
             return
-        messages, place = self.conversation.messages, self.places.pop(0)
-        if "tool_calls" not in messages[place]:  # recorded results belong to the recorded call
-            messages[place] = {"role": "assistant", "content": self.template.spoken(reply)}
+        messages, turn = self.conversation.messages, self.turns.pop(0)
+        if "tool_calls" not in messages[turn]:  # recorded results belong to the recorded call
+            messages[turn] = {"role": "assistant", "content": self.template.visible_reply(reply)}
         try:
-            text = self.template.render(self.conversation.before(self.places[0]))
+            text = self.template.render(self.conversation.before(self.turns[0]))
         except Unusable:
             return
-        so_far, self.text = self.text + self.template.spell(reply), text
+        so_far, self.text = self.text + self.template.decode_raw(reply), text
         joins = text.startswith(so_far)
         start = self.document if joins else _extended(self.document, [], False, keep=0)
         following = _extended(start, self.template.encode(text[len(so_far) * joins :]), False)
@@ -84,24 +84,24 @@ def _extended(
 
 
 def _opening(template: Template, data: DataConfig, conversation: Conversation) -> Document:
-    places = conversation.reply_places()
-    tokens = template.prompt(conversation.before(places[0]))
+    turns = conversation.reply_turns()
+    tokens = template.prompt(conversation.before(turns[0]))
     if conversation.plain:  # any start of it will do
         tokens = tokens[: data.max_length // 2]
     _check_room(len(tokens), data)
     rest = ""
-    if len(places) > 1:
-        template.render(conversation.before(places[-1]))  # what it refuses is counted now
+    if len(turns) > 1:
+        template.render(conversation.before(turns[-1]))  # what it refuses is counted now
         rest = json.dumps({"messages": _asked(conversation), "tools": conversation.tools})
     return Document(np.array(tokens, np.int32), np.zeros(len(tokens), bool), conversation=rest)
 
 
 def _asked(conversation: Conversation) -> list[dict]:
     """The messages, without the replies that will be written anew."""
-    places = conversation.reply_places()
+    turns = conversation.reply_turns()
     return [
-        {"role": "assistant", "content": ""} if i in places and "tool_calls" not in m else m
-        for i, m in enumerate(conversation.messages[: places[-1]])
+        {"role": "assistant", "content": ""} if i in turns and "tool_calls" not in m else m
+        for i, m in enumerate(conversation.messages[: turns[-1]])
     ]
 
 

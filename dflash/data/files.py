@@ -1,10 +1,14 @@
-"""The rows of a data file. Its form is judged by its content, and it is read a piece at a time."""
+"""The examples in a data file. Its format is judged by its content, and it is streamed.
 
-import codecs
+Every value stays the text that it is: "NA" and "007" too. JSON arrays are parsed here because ijson
+refuses NaN, and CSV headers are found here because csv.Sniffer fails on prose.
+"""
+
 import csv
 import gzip
 import io
 import itertools
+import json
 import re
 import shutil
 import tempfile
@@ -20,7 +24,7 @@ import pyarrow.parquet as pq
 
 from dflash.data.values import (
     DECODER,
-    MAX_ROW_CHARACTERS,
+    MAX_EXAMPLE_CHARACTERS,
     Unusable,
     parse,
     plain_name,
@@ -31,12 +35,6 @@ from dflash.errors import UserError
 
 FORMS = "JSONL, JSON, Parquet, Arrow, CSV, TSV or text, gzipped or not"
 HEAD_BYTES = 2**20
-ENCODINGS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 FOREIGN = {
     b"PK\x03\x04": "a zip archive or a spreadsheet: unpack it, or save the sheet as CSV UTF-8",
     b"\xd0\xcf\x11\xe0": "a spreadsheet: save the sheet as CSV UTF-8",
@@ -49,8 +47,16 @@ FOREIGN = {
 }
 
 
-def read_rows(path: Path, columns: Collection[str]) -> Iterator[tuple[str, Any]]:
-    """Each row with its place in the file, or an `Unusable` in its stead.
+OPENING = re.compile(r"""\s*(\{\s*["'}]|\[\s*[\[\]{"])""")
+BETWEEN = re.compile(r"[\s,`\ufeff]*")
+NO_SEPARATOR = "\x1f"  # in a table of one column, a comma is text
+SEPARATORS = ",;\t|"
+HEADER_WITHIN = 50  # lines
+NAME = re.compile(r"[\w.-]{1,40}")
+
+
+def read_examples(path: Path, columns: Collection[str]) -> Iterator[tuple[str, Any]]:
+    """Each example with its location in the file, or an `Unusable` in its stead.
 
     `columns` are the names by which a table's header is known.
     """
@@ -59,7 +65,7 @@ def read_rows(path: Path, columns: Collection[str]) -> Iterator[tuple[str, Any]]
             file: Any = stack.enter_context(path.open("rb"))
             if _head(file).startswith(b"\x1f\x8b"):
                 file = stack.enter_context(gzip.open(file))
-            yield from _rows(file, path.name.lower().removesuffix(".gz"), columns)
+            yield from _examples(file, path.name.lower().removesuffix(".gz"), columns)
     except (pa.ArrowException, gzip.BadGzipFile, zlib.error, EOFError, OSError) as error:
         if getattr(error, "errno", None):
             raise
@@ -70,7 +76,7 @@ def read_rows(path: Path, columns: Collection[str]) -> Iterator[tuple[str, Any]]
         raise UserError(f"Cannot read {path}: {problem}.") from None
 
 
-def _rows(file: IO[bytes], name: str, columns: Collection[str]) -> Iterator[tuple[str, Any]]:
+def _examples(file: IO[bytes], name: str, columns: Collection[str]) -> Iterator[tuple[str, Any]]:
     head = _head(file)
     if head.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
         yield from _columnar(file, head)
@@ -78,12 +84,12 @@ def _rows(file: IO[bytes], name: str, columns: Collection[str]) -> Iterator[tupl
     for magic, advice in FOREIGN.items():
         if head.startswith(magic):
             raise Unusable(f"it is {advice}")
-    encoding = _encoding(head)
+    encoding = json.detect_encoding(head)
     sample = head.decode(encoding, "ignore").replace("\r\n", "\n").replace("\r", "\n")
     if sample[:1000].count("\0") > 9:
         raise Unusable(f"it is not {FORMS}")
-    errors = "surrogateescape" if encoding == "utf-8-sig" else "strict"
-    text, lines = io.TextIOWrapper(file, encoding, errors), sample.split("\n")
+    # A byte that is not UTF-8 then costs only its own example: see values.to_text.
+    text, lines = io.TextIOWrapper(file, encoding, "surrogateescape"), sample.split("\n")
     start = _json_start(lines)
     header = _find_header(lines[:start], columns, name)
     if _is_jsonl(lines):
@@ -103,24 +109,6 @@ def _head(file: IO[bytes]) -> bytes:
     return head
 
 
-def _encoding(head: bytes) -> str:
-    for mark, encoding in ENCODINGS.items():
-        if head.startswith(mark):
-            return encoding
-    even, odd = head[0:200:2].count(0), head[1:200:2].count(0)
-    if abs(even - odd) > len(head[:200]) / 8:  # UTF-16 without its mark
-        return "utf-16-be" if even > odd else "utf-16-le"
-    try:
-        codecs.getincrementaldecoder("utf-8")().decode(head)
-    except UnicodeDecodeError as error:
-        # One damaged row among good ones is only dropped. This looks like a legacy code page.
-        text = head.decode("utf-8", "ignore")
-        if sum(not character.isascii() for character in text) < len(head) - len(text.encode()):
-            line = head.count(b"\n", 0, error.start) + 1
-            raise Unusable(f"line {line} is not UTF-8. Save the file as UTF-8") from None
-    return "utf-8-sig"
-
-
 def _columnar(file: IO[bytes], head: bytes) -> Iterator[tuple[str, Any]]:
     with ExitStack() as stack:
         if isinstance(file, gzip.GzipFile):  # these forms are read from the end
@@ -135,9 +123,11 @@ def _columnar(file: IO[bytes], head: bytes) -> Iterator[tuple[str, Any]]:
         else:
             batches = pa.ipc.open_stream(file)
         parts = (batch.slice(i, 256) for batch in batches for i in range(0, len(batch), 256))
-        rows = (row for part in parts for row in part.to_pylist(maps_as_pydicts="lossy"))
-        for number, row in enumerate(rows, 1):
-            yield f"row {number}", _without_nulls(row)
+        examples = (
+            example for part in parts for example in part.to_pylist(maps_as_pydicts="lossy")
+        )
+        for number, example in enumerate(examples, 1):
+            yield f"example {number}", _without_nulls(example)
 
 
 def _without_nulls(value: Any) -> Any:
@@ -147,8 +137,7 @@ def _without_nulls(value: Any) -> Any:
     return [_without_nulls(inner) for inner in value] if isinstance(value, list) else value
 
 
-OPENING = re.compile(r"""\s*(\{\s*["'}]|\[\s*[\[\]{"])""")
-BETWEEN = re.compile(r"[\s,`\ufeff]*")
+# JSON: an example on each line, or arrays and objects laid out in any way.
 
 
 def _json_start(first_lines: list[str]) -> int | None:
@@ -161,22 +150,22 @@ def _json_start(first_lines: list[str]) -> int | None:
 
 
 def _is_jsonl(first_lines: list[str]) -> bool:
-    """Whether whole rows stand on their own lines, even if the first ones are broken."""
+    """Whether whole examples stand on their own lines, even if the first ones are broken."""
     sample = list(itertools.islice(filter(None, map(str.strip, first_lines)), 20))
     if sample and sample[0].startswith("["):  # one array, or a list of messages on each line
         return len(sample) > 1 and isinstance(_parsed(sample[0]), list)
-    rows = sum(isinstance(_parsed(line), dict) for line in sample)
-    return rows > 0 and {"[", "{"}.isdisjoint(sample[:2]) and 2 * rows >= len(sample)
+    examples = sum(isinstance(_parsed(line), dict) for line in sample)
+    return examples > 0 and {"[", "{"}.isdisjoint(sample[:2]) and 2 * examples >= len(sample)
 
 
 def _numbered_lines(text: IO[str]) -> Iterator[tuple[int, str | Unusable]]:
     """The lines that are not blank, with their numbers. None too large is ever held whole."""
     for number in itertools.count(1):
-        if not (line := text.readline(MAX_ROW_CHARACTERS + 1)):
+        if not (line := text.readline(MAX_EXAMPLE_CHARACTERS + 1)):
             return
-        if len(line) > MAX_ROW_CHARACTERS:
+        if len(line) > MAX_EXAMPLE_CHARACTERS:
             while line and not line.endswith("\n"):
-                line = text.readline(MAX_ROW_CHARACTERS)
+                line = text.readline(MAX_EXAMPLE_CHARACTERS)
             yield number, too_large()
         elif line.strip():
             yield number, line
@@ -191,9 +180,11 @@ def _read_json(text: IO[str], skipped: int) -> Iterator[tuple[str, Any]]:
     """The elements of arrays, and objects that follow each other. A fault ends the reading."""
     for _ in range(skipped):
         text.readline()
-    buffer, at, lines_before, in_array, rows = "", 0, skipped, False, itertools.count(1)
+    buffer, at, lines_before, in_array, examples = "", 0, skipped, False, itertools.count(1)
     while True:
-        if len(buffer) - at <= MAX_ROW_CHARACTERS and (more := text.read(2 * MAX_ROW_CHARACTERS)):
+        if len(buffer) - at <= MAX_EXAMPLE_CHARACTERS and (
+            more := text.read(2 * MAX_EXAMPLE_CHARACTERS)
+        ):
             lines_before += buffer.count("\n", 0, at)
             buffer, at = buffer[at:] + more, 0
         if (gap := BETWEEN.match(buffer, at)) and gap.end() > at:
@@ -206,21 +197,21 @@ def _read_json(text: IO[str], skipped: int) -> Iterator[tuple[str, Any]]:
             at, in_array = at + 1, not in_array
         else:
             value, at = _next_value(buffer, at, lines_before)
-            yield f"row {next(rows)}", value
+            yield f"example {next(examples)}", value
 
 
 def _next_value(buffer: str, at: int, lines_before: int) -> tuple[Any, int]:
     try:
         return DECODER.raw_decode(buffer, at)
     except RecursionError:
-        problem, place = too_deep(), at
+        problem, location = too_deep(), at
     except ValueError as error:
-        message, place = getattr(error, "msg", ""), getattr(error, "pos", at)
-        reached = len(buffer) if message.startswith("Unterminated") else place
+        message, location = getattr(error, "msg", ""), getattr(error, "pos", at)
+        reached = len(buffer) if message.startswith("Unterminated") else location
         problem = Unusable("broken JSON", f"{message}. Mend it, or copy the file again")
-        if reached - at > MAX_ROW_CHARACTERS - 8:
-            problem, place = too_large(), at
-    line = lines_before + buffer.count("\n", 0, place) + 1
+        if reached - at > MAX_EXAMPLE_CHARACTERS - 8:
+            problem, location = too_large(), at
+    line = lines_before + buffer.count("\n", 0, location) + 1
     raise Unusable(f"line {line}: {problem}")
 
 
@@ -231,10 +222,7 @@ def _parsed(line: str) -> Any:
         return problem
 
 
-NO_SEPARATOR = "\x1f"  # in a table of one column, a comma is text
-SEPARATORS = ",;\t|"
-HEADER_WITHIN = 50  # lines
-NAME = re.compile(r"[\w.-]{1,40}")
+# CSV and TSV.
 
 
 @dataclass(frozen=True)
@@ -272,7 +260,7 @@ def _find_header(lines: list[str], columns: Collection[str], file_name: str) -> 
 
 
 def _read_csv(text: IO[str], header: Header) -> Iterator[tuple[str, Any]]:
-    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    csv.field_size_limit(MAX_EXAMPLE_CHARACTERS)
     for _ in range(header.line):
         text.readline()
     reader = csv.reader(
@@ -296,8 +284,8 @@ def _read_csv(text: IO[str], header: Header) -> Iterator[tuple[str, Any]]:
 
 
 def _csv_lines(text: IO[str]) -> Iterator[str]:
-    while line := text.readline(MAX_ROW_CHARACTERS + 1):
-        if len(line) > MAX_ROW_CHARACTERS:
+    while line := text.readline(MAX_EXAMPLE_CHARACTERS + 1):
+        if len(line) > MAX_EXAMPLE_CHARACTERS:
             raise csv.Error("field limit")
         yield line
 

@@ -1,4 +1,4 @@
-"""Right-padded batches of token ids. Under causal attention the padding needs no mask."""
+"""Documents laid end to end in rows of a fixed length, and sequences padded into batches."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -8,12 +8,12 @@ import torch
 
 from dflash.data.shards import Document
 
-TILE = 128
+TILE = 128  # of the attention kernels; a row's length is a multiple of it
 OPEN_ROWS = 16  # more pack tighter, and disturb the shuffle more
 
 
 @dataclass(frozen=True)
-class Text:
+class PackedRow:
     """Documents laid end to end and padded. Each array is [row tokens]."""
 
     tokens: np.ndarray
@@ -22,7 +22,7 @@ class Text:
     length: int  # before padding
 
     @classmethod
-    def of(cls, documents: Sequence[Document], size: int) -> "Text":
+    def of(cls, documents: Sequence[Document], size: int) -> "PackedRow":
         tokens, positions = np.zeros((2, size), np.int64)
         supervised, end = np.zeros(size, bool), 0
         for document in documents:
@@ -48,7 +48,7 @@ class Text:
 
 
 def pack(documents: Iterable[int], lengths: np.ndarray, size: int) -> Iterator[tuple[int, ...]]:
-    """Put each document into the first of a few open rows that has room for it."""
+    """First fit: put each document into the first of a few open rows that has room for it."""
     rows: list[list[int]] = []
     room: list[int] = []
     for document in documents:
@@ -72,7 +72,8 @@ def token_budget(device: torch.device) -> int:
 
 
 def pad(sequences: Sequence[Sequence[int] | np.ndarray], length: int) -> np.ndarray:
+    """On the right, where causal attention needs no mask for it."""
     padded = np.zeros((len(sequences), length), np.int64)
-    for row, sequence in zip(padded, sequences, strict=True):
-        row[: len(sequence)] = sequence
+    for line, sequence in zip(padded, sequences, strict=True):
+        line[: len(sequence)] = sequence
     return padded

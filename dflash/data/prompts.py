@@ -1,15 +1,14 @@
 """From an evaluation source to prompts that were not trained on."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
-import numpy as np
-
-from dflash.data.conversations import Conversation, Shapes, says_something
+from dflash.config import Config
+from dflash.data.conversations import Conversation, ConversationParser, says_something
 from dflash.data.reader import Tally, read_conversations
 from dflash.data.shards import prompt_hash
 from dflash.data.template import Template
 from dflash.data.values import Unusable
-from dflash.planning.experiment import Experiment
 from dflash.sources import Source
 
 
@@ -20,12 +19,16 @@ class Prompt:
 
 
 def read_prompts(
-    experiment: Experiment, template: Template, source: Source, tally: Tally
+    config: Config,
+    template: Template,
+    source: Source,
+    tally: Tally,
+    trained: Collection[int],  # the `prompt_hash` of every prompt in the training data
+    max_positions: int,
 ) -> list[Prompt]:
     """If there are more than evaluate.max_prompts, an even spread of them."""
-    settings, data = experiment.config.evaluate, experiment.config.data
-    trained = set(np.fromfile(experiment.folder("train") / "prompts.u64", "<u8").tolist())
-    room = experiment.target_shape.max_positions - settings.max_new_tokens
+    settings, data = config.evaluate, config.data
+    room = max_positions - settings.max_new_tokens
 
     def convert(conversation: Conversation) -> Prompt:
         opening, asked = _questions(conversation)
@@ -35,20 +38,20 @@ def read_prompts(
             first, tokens = first[: data.max_length // 2], tokens[: min(room, -(-len(tokens) // 2))]
             text = template.decode(tokens)
         # Training may have rewritten all that follows the first prompt.
-        if not trained.isdisjoint(map(prompt_hash, (first, tokens))):
+        if prompt_hash(first) in trained or prompt_hash(tokens) in trained:
             raise Unusable("in the training data")
         if len(tokens) > room:
             raise Unusable("too long", "the target has no room for evaluate.max_new_tokens more")
         return Prompt(tokens, text)
 
-    shapes = Shapes(data.columns, data.roles)
-    found = [p for path in source.files() for p in read_conversations(path, convert, tally, shapes)]
+    parser = ConversationParser(data.columns, data.roles)
+    found = [p for path in source.files() for p in read_conversations(path, convert, tally, parser)]
     count = min(len(found), settings.max_prompts)
     return [found[index * len(found) // count] for index in range(count)]
 
 
 def _questions(conversation: Conversation) -> tuple[Conversation, Conversation]:
     """Up to the first reply, and up to the last one whose history is given."""
-    messages, places = conversation.messages, conversation.reply_places()
-    last = next((place for place in places[:-1] if not says_something(messages[place])), places[-1])
-    return conversation.before(places[0]), conversation.before(last)
+    messages, turns = conversation.messages, conversation.reply_turns()
+    last = next((turn for turn in turns[:-1] if not says_something(messages[turn])), turns[-1])
+    return conversation.before(turns[0]), conversation.before(last)

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from dflash.data.conversations import Conversation, Shapes
-from dflash.data.files import read_rows
+from dflash.data.conversations import Conversation, ConversationParser
+from dflash.data.files import read_examples
 from dflash.data.values import Unusable, check_limits, plain_name
 from dflash.errors import UserError
 
@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 LOGGED_PER_REASON = 20
-GIVE_UP_AFTER = 10_000  # rows of which not one is a conversation
+GIVE_UP_AFTER = 10_000  # examples of which not one is a conversation
 
 
 @dataclass
@@ -30,11 +30,11 @@ class Tally:
     def kept(self) -> int:
         return self.read - self.dropped.total()
 
-    def drop(self, place: str, problem: Unusable) -> None:
+    def drop(self, location: str, problem: Unusable) -> None:
         self.dropped[problem.reason] += 1
-        self.examples.setdefault(problem.reason, f"{place}: {problem}")
+        self.examples.setdefault(problem.reason, f"{location}: {problem}")
         if not self.quiet and self.dropped[problem.reason] <= LOGGED_PER_REASON:
-            log.info("Dropped %s: %s", place, problem)
+            log.info("Dropped %s: %s", location, problem)
 
     def explain(self) -> str:
         return "".join(
@@ -44,37 +44,44 @@ class Tally:
 
 
 def read_conversations(
-    path: Path, convert: Callable[[Conversation], T], tally: Tally, shapes: Shapes | None = None
+    path: Path,
+    convert: Callable[[Conversation], T],
+    tally: Tally,
+    parser: ConversationParser | None = None,
 ) -> Generator[T, None, None]:
-    """Convert each row of a file. Rows that are `Unusable`, here or in `convert`, are counted."""
-    shapes, understood, own = shapes or Shapes({}, {}), False, Tally(quiet=True)
-    for place, row in _unwrapped(read_rows(path, shapes.names), shapes):
+    """Convert each example of a file. Those found `Unusable`, here or in `convert`, are counted."""
+    parser, understood, own = parser or ConversationParser({}, {}), False, Tally(quiet=True)
+    for location, example in _unwrapped(read_examples(path, parser.names), parser):
         tally.read += 1
         try:
-            if isinstance(row, Unusable):
-                raise row
-            check_limits(row)
-            conversation, understood = shapes.conversation(row), True
+            if isinstance(example, Unusable):
+                raise example
+            check_limits(example)
+            conversation, understood = parser.conversation(example), True
             yield convert(conversation)
         except Unusable as problem:
             for counter in (tally, own):
-                counter.drop(f"{path}:{place}", problem)
+                counter.drop(f"{path}:{location}", problem)
             if not understood and own.dropped.total() >= GIVE_UP_AFTER:
                 break
     if not understood:
         raise UserError(f"{path} holds no conversation:{own.explain() or ' it is empty.'}")
 
 
-def _unwrapped(rows: Iterator[tuple[str, Any]], shapes: Shapes) -> Iterator[tuple[str, Any]]:
-    """Rows, or those inside an envelope such as {"data": [...]}."""
+def _unwrapped(
+    examples: Iterator[tuple[str, Any]], parser: ConversationParser
+) -> Iterator[tuple[str, Any]]:
+    """Examples, or those inside an envelope such as {"data": [...]}."""
 
-    def is_row(value: Any) -> bool:
-        return isinstance(value, dict) and not shapes.names.isdisjoint(map(plain_name, value))
+    def is_example(value: Any) -> bool:
+        return isinstance(value, dict) and not parser.names.isdisjoint(map(plain_name, value))
 
-    for place, row in rows:
-        lists = [] if is_row(row) or not isinstance(row, dict) else list(row.values())
-        inner = [x for x in lists if isinstance(x, list) and x and is_row(x[0])]
+    for location, example in examples:
+        lists = (
+            [] if is_example(example) or not isinstance(example, dict) else list(example.values())
+        )
+        inner = [x for x in lists if isinstance(x, list) and x and is_example(x[0])]
         if len(inner) == 1 and not {"role", "from"} & set(map(plain_name, inner[0][0])):
-            yield from ((f"{place}, item {i}", item) for i, item in enumerate(inner[0], 1))
+            yield from ((f"{location}, item {i}", item) for i, item in enumerate(inner[0], 1))
         else:
-            yield place, row
+            yield location, example

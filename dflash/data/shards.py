@@ -1,7 +1,7 @@
-"""Shards: conversations in Arrow IPC files, with or without the target's hidden states.
+"""Shards: documents in Arrow IPC files, with or without the target's hidden states.
 
-Files are memory-mapped, and each conversation has its own checksum, so that reading one costs only
-its own bytes. docs/formats.md gives the layout.
+Files are memory-mapped, and each document has its own checksum, so that reading one costs only its
+own bytes. docs/formats.md gives the layout.
 """
 
 import bisect
@@ -20,6 +20,8 @@ from dflash.errors import Damaged, check_version
 from dflash.system.files import atomic
 
 VERSION = 1
+SHARD_DOCUMENTS = 256
+
 SCHEMA = pa.schema(
     [
         ("tokens", pa.large_list(pa.int32())),
@@ -34,6 +36,8 @@ SCHEMA = pa.schema(
 
 @dataclass(frozen=True)
 class Document:
+    """A conversation as tokens, or one of its parts if the template rewrites its history."""
+
     tokens: np.ndarray  # int32 [length]
     supervised: np.ndarray  # bool [length]: the target wrote this token, or would have
     validation: bool = False
@@ -141,10 +145,9 @@ def shard_path(folder: Path, number: int) -> Path:
     return folder / f"shard-{number:06d}.arrow"
 
 
-SHARD_DOCUMENTS = 256
-
-
 class Corpus(Shards):
+    """The shards of text that generate wrote."""
+
     def __init__(self, folder: Path, shards: int) -> None:
         paths = [shard_path(folder, number) for number in range(shards)]
         lengths, validation = [], []

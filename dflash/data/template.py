@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from dflash.config import TargetConfig
 from dflash.data.conversations import Conversation, Message
 from dflash.data.values import Unusable
 from dflash.errors import UserError
-from dflash.planning.experiment import Experiment
 from dflash.system.files import read_json
 
 # For a target without a template: the turns are lines of one text, and a reply ends it.
@@ -49,13 +49,12 @@ class Template:
             config = read_json(path) if path.exists() else {}
             listed = (config | (config.get("text_config") or {})).get("eos_token_id")
             self.stop_tokens |= set(listed if isinstance(listed, list) else [listed]) - {None}
-        self.stop_texts = {self.spell([token]) for token in self.stop_tokens} - {""}
+        self.stop_texts = {self.decode_raw([token]) for token in self.stop_tokens} - {""}
         self.special = {i for i, t in self.tokenizer.added_tokens_decoder.items() if t.special}
 
     @classmethod
-    def of(cls, experiment: Experiment) -> "Template":
-        target = experiment.config.target
-        return cls(experiment.target_folder, target.thinking, target.trust_remote_code)
+    def load(cls, folder: Path, settings: TargetConfig) -> "Template":
+        return cls(folder, settings.thinking, settings.trust_remote_code)
 
     def render(self, conversation: Conversation, open_reply: bool = True) -> str:
         if conversation.plain and self.chats:
@@ -106,21 +105,21 @@ class Template:
         closing = self.encode(self._around("assistant")[1])
         return [token for token in closing if token in self.stop_tokens][:1]
 
-    def spoken(self, reply: list[int]) -> str:
+    def visible_reply(self, reply: list[int]) -> str:
         """A reply as later turns show it: without its reasoning and its markers."""
         body = reply[:-1] if reply and reply[-1] in self.stop_tokens else reply
         start = max((i + 1 for i, token in enumerate(body) if token in self.special), default=0)
-        return _without_thoughts(self.spell(body[start:]))
+        return _without_thoughts(self.decode_raw(body[start:]))
 
     def ends_in_thought(self, reply: list[int]) -> bool:
         """Whether a reply was cut off, and perhaps before its answer began."""
-        text = self.spell(reply)
+        text = self.decode_raw(reply)
         if (reply and reply[-1] in self.stop_tokens) or "</think>" in text:
             return False
         return self.thinking or "<think>" in text or not self.special.isdisjoint(reply)
 
     def spare_token(self, used: np.ndarray) -> int | None:
-        """A token for the mask: one with a row of its own, no duty, and no use in the data."""
+        """A token for the mask: one in the tokenizer that has no duty, and no use in the data."""
         tokenizer = self.tokenizer
         duties = {tokenizer.bos_token_id, tokenizer.pad_token_id, tokenizer.unk_token_id}
         unused = set(np.flatnonzero(~used[: len(tokenizer)]).tolist()) - duties - self.stop_tokens
@@ -137,8 +136,8 @@ class Template:
         """The text so far, without a character whose last bytes are still to come."""
         return self.decode(tokens).rstrip("\ufffd")
 
-    def spell(self, tokens: list[int]) -> str:
-        """Exactly, special tokens too."""
+    def decode_raw(self, tokens: list[int]) -> str:
+        """With special tokens, and without any clean-up."""
         return self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
 
     @cached_property

@@ -1,4 +1,4 @@
-"""A row's values: parsed within limits, and without retyping their text."""
+"""An example's values: parsed within limits, and without retyping their text."""
 
 import ast
 import json
@@ -6,14 +6,14 @@ from typing import Any
 
 from dflash.errors import UserError
 
-MAX_ROW_CHARACTERS = 2**22  # about a million tokens
+MAX_EXAMPLE_CHARACTERS = 2**22  # about a million tokens
 MAX_DEPTH = 64
 MAX_TURNS = 2000
 TEXT_PARTS = ("text", "input_text", "output_text")
 
 
 class Unusable(UserError):
-    """A row that cannot be used. Such rows are counted by `reason`."""
+    """An example that cannot be used. These are counted by `reason`."""
 
     def __init__(self, reason: str, detail: str = "") -> None:
         super().__init__(f"{reason}: {detail}" if detail else reason)
@@ -30,7 +30,7 @@ DECODER = json.JSONDecoder(
 
 
 def too_large() -> Unusable:
-    return Unusable("too large", f"over {MAX_ROW_CHARACTERS:,} characters; split it")
+    return Unusable("too large", f"over {MAX_EXAMPLE_CHARACTERS:,} characters; split it")
 
 
 def too_deep() -> Unusable:
@@ -61,8 +61,8 @@ def unpacked(cell: Any) -> Any:
     return value
 
 
-def check_limits(row: Any) -> None:
-    level, characters = [row], 0
+def check_limits(example: Any) -> None:
+    level, characters = [example], 0
     for _ in range(MAX_DEPTH + 1):
         below: list[Any] = []
         for value in level:
@@ -70,7 +70,7 @@ def check_limits(row: Any) -> None:
                 characters += len(value)
             elif isinstance(value, dict | list):
                 below += value.values() if isinstance(value, dict) else value
-        if characters + len(below) > MAX_ROW_CHARACTERS:
+        if characters + len(below) > MAX_EXAMPLE_CHARACTERS:
             raise too_large()
         if not (level := below):
             return
@@ -104,7 +104,7 @@ def to_text(content: Any) -> str:
             return content.decode()
         return "" if content is None or content != content else str(content).encode().decode()
     except UnicodeError:
-        raise Unusable("not UTF-8") from None
+        raise Unusable("not UTF-8", "save the file as UTF-8") from None
 
 
 def _part(part: dict[Any, Any]) -> str:

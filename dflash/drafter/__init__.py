@@ -1,1 +1,1 @@
-"""The drafter: its shape, its layers, its loss and its serving format."""
+"""The method: the drafter's shape, its mask, its network, its loss and its recipes."""

@@ -1,7 +1,7 @@
 """What DFlash 2 adds: convolutions inside the block, and a selector among each slot's top tokens.
 
-DFlash predicts every slot by itself, so its drafts can be pieces of different replies. Both parts
-tell a slot about the one before it. Both start by changing nothing.
+DFlash predicts every slot independently, so its drafts can be pieces of different replies. Both
+parts tell a slot about the one before it. Both are initialised to change nothing.
 """
 
 import math
@@ -12,11 +12,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dflash.drafter.mask import Blocks
 from dflash.drafter.spec import DrafterSpec
+from dflash.target.head import soft_cap
 
 
 class Convolution(nn.Module):
-    """Depthwise and backward-looking, on the input and on the output of an attention or an MLP."""
+    """Depthwise and causal, on the input and on the output of an attention or an MLP."""
 
     def __init__(self, spec: DrafterSpec) -> None:
         super().__init__()
@@ -26,21 +28,25 @@ class Convolution(nn.Module):
         nn.init.ones_(self.base_kernel[:, 0])
         nn.init.zeros_(self.kernel_projection.weight)
 
-    def forward(self, x: Tensor, places: Tensor, inner: Callable[[Tensor], Tensor]) -> Tensor:
-        """x: [rows, slots, hidden]. `places` [slots] number the slots within their blocks."""
+    def forward(
+        self, x: Tensor, block_offsets: Tensor, inner: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        """x: [batch, slots, hidden]. `block_offsets` [slots] number them within their blocks."""
         base = self.base_kernel.to(x.dtype)
-        taps = F.linear(x, self.kernel_projection.weight.to(x.dtype))
-        before, after = taps.unflatten(-1, (*base.shape[:2], -1)).unbind(2)
-        return _convolve(inner(_convolve(x, base[0], before, places)), base[1], after, places)
+        dynamic = F.linear(x, self.kernel_projection.weight.to(x.dtype))
+        before, after = dynamic.unflatten(-1, (*base.shape[:2], -1)).unbind(2)
+        return _convolve(
+            inner(_convolve(x, base[0], before, block_offsets)), base[1], after, block_offsets
+        )
 
 
-def _convolve(x: Tensor, base: Tensor, taps: Tensor, places: Tensor) -> Tensor:
-    """base: [size, hidden], one for each channel; taps: [rows, slots, size, groups]."""
-    x, base = (t.unflatten(-1, (taps.shape[-1], -1)) for t in (x, base))
-    y = x * (base[0] + taps[:, :, 0, :, None])
+def _convolve(x: Tensor, base: Tensor, dynamic: Tensor, block_offsets: Tensor) -> Tensor:
+    """The kernel is base [size, hidden] plus dynamic [batch, slots, size, groups], made from x."""
+    x, base = (t.unflatten(-1, (dynamic.shape[-1], -1)) for t in (x, base))
+    y = x * (base[0] + dynamic[:, :, 0, :, None])
     for back in range(1, len(base)):
-        earlier = x.roll(back, 1) * (places >= back)[:, None, None]
-        y = y + earlier * (base[back] + taps[:, :, back, :, None])
+        earlier = x.roll(back, 1) * (block_offsets >= back)[:, None, None]
+        y = y + earlier * (base[back] + dynamic[:, :, back, :, None])
     return y.flatten(-2)
 
 
@@ -50,37 +56,50 @@ class Candidates(NamedTuple):
 
 
 class Selector(nn.Module):
+    """A draft head that rescores each slot's top k tokens, given the token drafted before it."""
+
     def __init__(self, spec: DrafterSpec) -> None:
         super().__init__()
-        self.top_k, shape = spec.selector_top_k, (spec.vocab_size, spec.selector_rank)
+        self.spec, shape = spec, (spec.vocab_size, spec.selector_rank)
         self.hidden_projection = nn.Linear(spec.hidden_size, spec.selector_rank, bias=False)
         self.predecessor_codebook = nn.Parameter(torch.randn(shape) * 0.1)
         self.successor_codebook = nn.Parameter(torch.zeros(shape))
 
-    def candidates(self, logits: Tensor) -> Candidates:
-        """The top k lie in the k runs of tokens with the highest peaks, which are quick to find."""
-        run = math.gcd(logits.shape[-1], 64 if logits.shape[-1] >= 64 * self.top_k else 1)
-        peaks = logits.unflatten(-1, (-1, run)).amax(-1).topk(self.top_k).indices
-        tokens = (peaks[..., None] * run + torch.arange(run, device=logits.device)).flatten(-2)
-        best = logits.gather(-1, tokens).topk(self.top_k)
-        return Candidates(best.values, tokens.gather(-1, best.indices))
-
-    def walk(self, hidden: Tensor, candidates: Candidates, anchors: Tensor) -> Tensor:
-        """Choose each slot's token given the one before. hidden: [blocks, slots, width]."""
+    def choose(self, hidden: Tensor, logits: Tensor, anchors: Tensor) -> Tensor:
+        """Walk each block from its anchor, taking the best successor at every slot."""
+        top, tokens = self.candidates(logits)
+        top = soft_cap(top * self.spec.output_multiplier, self.spec.final_logit_softcapping)
         path = [anchors]
-        slots = (t.unbind(1) for t in (self._project(hidden), *candidates))
-        for projected, logits, tokens in zip(*slots, strict=True):
-            scores = self._scores(projected, Candidates(logits, tokens), path[-1])
-            path.append(tokens.gather(1, scores.argmax(1, keepdim=True))[:, 0])
+        slots = (t.unbind(1) for t in (self._project(hidden), top, tokens))
+        for projected, slot_logits, slot_tokens in zip(*slots, strict=True):
+            scores = self._scores(projected, Candidates(slot_logits, slot_tokens), path[-1])
+            path.append(slot_tokens.gather(1, scores.argmax(1, keepdim=True))[:, 0])
         return torch.stack(path[1:], 1)
 
-    def losses(
-        self, hidden: Tensor, candidates: Candidates, anchors: Tensor, labels: Tensor
-    ) -> Tensor:
-        """Cross-entropy among the candidates, given the true token before; 0 if none is right."""
-        previous = torch.cat([anchors[:, None], labels[:, :-1]], 1)
-        scores = self._scores(self._project(hidden), candidates, previous)
-        return -(scores.log_softmax(-1) * (candidates.tokens == labels[..., None])).sum(-1)
+    def loss(
+        self, hidden: Tensor, blocks: Blocks, cross_entropy: Callable[..., Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """Adds a cross-entropy among the candidates, given the true token before each slot.
+
+        It is 0 where no candidate is right.
+        """
+        labels, chunks = blocks.labels, []
+        token_loss = cross_entropy(hidden, on_logits=lambda x: chunks.append(self.candidates(x)))
+        top, tokens = (torch.cat(c).unflatten(0, labels.shape) for c in zip(*chunks, strict=True))
+        if len(blocks.shortlist):
+            tokens = blocks.shortlist[tokens]
+        previous = torch.cat([blocks.anchors[:, None], labels[:, :-1]], 1)
+        scores = self._scores(self._project(hidden), Candidates(top, tokens), previous)
+        return token_loss, -(scores.log_softmax(-1) * (tokens == labels[..., None])).sum(-1)
+
+    def candidates(self, logits: Tensor) -> Candidates:
+        """The top k lie in the k runs of tokens with the highest peaks, which are quick to find."""
+        top_k = self.spec.selector_top_k
+        run = math.gcd(logits.shape[-1], 64 if logits.shape[-1] >= 64 * top_k else 1)
+        peaks = logits.unflatten(-1, (-1, run)).amax(-1).topk(top_k).indices
+        tokens = (peaks[..., None] * run + torch.arange(run, device=logits.device)).flatten(-2)
+        best = logits.gather(-1, tokens).topk(top_k)
+        return Candidates(best.values, tokens.gather(-1, best.indices))
 
     def _project(self, hidden: Tensor) -> Tensor:
         return F.linear(hidden, self.hidden_projection.weight.to(hidden.dtype))

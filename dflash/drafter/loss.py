@@ -1,52 +1,139 @@
-"""Cross-entropy over a head's tokens, without ever holding all logits, and the slots' weights.
+"""The whole training loss. For each draft slot of each block:
 
-The head is frozen, so a slot's gradient is known as soon as its logits are: the head's rows
-averaged under the softmax, less the label's row. It is kept in place of the logits, and scaled by
-the slot's weight in the backward pass. Nothing is computed twice.
+    weight * (cross-entropy of its label + the draft head's own loss + the probe's loss)
+
+A slot counts only if all slots before it are accepted, so earlier slots weigh more. The weights are
+constants to the gradient. training/step.py divides by their sum over the whole step.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from dflash.drafter.mask import Blocks
+from dflash.drafter.model import Drafter
 from dflash.target.head import soft_cap
 
 DPACE_ALPHA = 0.5
+PROBE_WEIGHT = 6.0  # of its mean squared error, beside the cross-entropy
 
-Observer = Callable[[Tensor], None] | None  # shown each chunk's logits, before they are gone
+OnLogits = Callable[[Tensor], None] | None  # shown each chunk's logits, before they are gone
+# From hidden [slots, width] and labels [slots] to losses [slots]. With a shortlist of tokens, the
+# labels are indices into it. training/backends.py chooses one for the device.
+CrossEntropy = Callable[[Tensor, Tensor, Tensor | None, OnLogits], Tensor]
 
 
-class CrossEntropy(torch.autograd.Function):
-    """From hidden [slots, width] to each slot's loss, `chunk` slots at a time."""
+class RowLoss(NamedTuple):
+    """Sums over a row's slots."""
+
+    objective: Tensor  # what is differentiated
+    logged: Tensor  # the same without the probe's loss
+    weight: Tensor
+
+
+def row_loss(
+    drafter: Drafter,
+    hidden: Tensor,  # [blocks, drafts, width] the drafter's output
+    states: Tensor,  # [row tokens, taps * width] the target's
+    blocks: Blocks,
+    weighting: str,
+    cross_entropy: CrossEntropy,
+) -> RowLoss:
+    token_loss, head_loss = slot_losses(drafter, hidden, blocks, cross_entropy)
+    if weighting == "dpace":
+        weights = dpace_weights(token_loss, blocks.valid)
+    else:
+        weights = exponential_weights(blocks.valid)
+    losses = token_loss + head_loss
+    logged = (losses.detach() * weights).sum()
+    if drafter.probe:
+        losses = losses + PROBE_WEIGHT * probe_loss(drafter, hidden, states, blocks)
+    return RowLoss((losses * weights).sum(), logged, weights.sum())
+
+
+def slot_losses(
+    drafter: Drafter, hidden: Tensor, blocks: Blocks, cross_entropy: CrossEntropy
+) -> tuple[Tensor, Tensor | float]:
+    """The cross-entropy through the target's LM head, and the draft head's own loss."""
+    shortlist, multiplier = blocks.shortlist, drafter.spec.output_multiplier
+    listed = shortlist if len(shortlist) else None
+    labels = blocks.labels if listed is None else torch.searchsorted(listed, blocks.labels)
+
+    def of_labels(hidden: Tensor, on_logits: OnLogits = None) -> Tensor:
+        scaled = hidden if multiplier == 1 else hidden * multiplier
+        losses = cross_entropy(scaled.flatten(0, 1), labels.flatten(), listed, on_logits)
+        return losses.view_as(labels)
+
+    return drafter.draft_head.loss(hidden, blocks, of_labels)
+
+
+def exponential_weights(valid: Tensor) -> Tensor:
+    """The paper's exp(-(k - 1) / gamma) for slot k. `valid` is [blocks, drafts]."""
+    drafts = valid.shape[1]
+    gamma = float(np.interp(drafts + 1, [8, 10, 16], [4, 5, 7]))  # by the block size
+    return valid * torch.exp(-torch.arange(drafts, device=valid.device) / gamma)
+
+
+def dpace_weights(token_loss: Tensor, valid: Tensor) -> Tensor:
+    """D-PACE (arXiv 2605.18810): a slot weighs as much as the accepted length that rests on it."""
+    acceptance = (1 - DPACE_ALPHA) * torch.exp(-token_loss.detach()) + DPACE_ALPHA  # smoothed
+    reached = acceptance.cumprod(1) * valid
+    return reached.flip(1).cumsum(1).flip(1)
+
+
+def probe_loss(drafter: Drafter, hidden: Tensor, states: Tensor, blocks: Blocks) -> Tensor:
+    """Feature distillation: from each slot, predict the target's state as it chose the label.
+
+    A label says little, and a state has a number for every channel. The states are in the row
+    anyway, as the context of later blocks.
+    """
+    assert drafter.probe
+    width = drafter.spec.hidden_size
+    tap = max(0, len(drafter.spec.target_layer_ids) - 2)  # the last tap adds less to a label
+    channels = slice(tap * width, (tap + 1) * width)
+    scaled = states[:, channels] * drafter.context_scale[channels]
+    wanted = F.rms_norm(scaled, [width]).to(hidden.dtype)[blocks.label_sources]
+    predicted = F.linear(hidden, drafter.probe.weight.to(hidden.dtype))
+    return (predicted - wanted).square().mean(-1, dtype=torch.float32)
+
+
+class ChunkedCrossEntropy(torch.autograd.Function):
+    """F.cross_entropy(hidden @ lm_head.T, labels), without ever holding all logits.
+
+    The LM head is frozen, so a slot's gradient is known as soon as its logits are: the head's
+    vectors averaged under the softmax, less the label's. That is kept in place of the logits, and
+    nothing is computed twice. kernels/cross_entropy.py does the same on a GPU.
+    """
 
     @staticmethod
     def forward(
         ctx: Any,
         hidden: Tensor,
-        head: Tensor,
+        lm_head: Tensor,
         labels: Tensor,
         chunk: int,
-        observe: Observer = None,
+        on_logits: OnLogits = None,
         cap: float | None = None,
     ) -> Tensor:
-        gradient, right = head[labels], []
-        parts = (tensor.split(chunk) for tensor in (hidden.detach(), labels[:, None], gradient))
-        for rows, wanted, part in zip(*parts, strict=True):
-            logits = soft_cap(rows @ head.T, cap)
-            if observe:
-                observe(logits)
+        gradient, label_probabilities = lm_head[labels], []
+        chunks = (tensor.split(chunk) for tensor in (hidden.detach(), labels[:, None], gradient))
+        for x, label, x_gradient in zip(*chunks, strict=True):
+            logits = soft_cap(x @ lm_head.T, cap)
+            if on_logits:
+                on_logits(logits)
             probabilities = logits.softmax(-1)
-            right.append(probabilities.gather(1, wanted)[:, 0])
+            label_probabilities.append(probabilities.gather(1, label)[:, 0])
             if cap:
                 slope = 1 - (logits / cap).square()
                 probabilities *= slope
-                part *= slope.gather(1, wanted)
-            part.addmm_(probabilities, head, beta=-1)
+                x_gradient *= slope.gather(1, label)
+            x_gradient.addmm_(probabilities, lm_head, beta=-1)
         ctx.save_for_backward(gradient)
-        return -torch.cat(right).float().clamp(min=1e-37).log()
+        return -torch.cat(label_probabilities).float().clamp(min=1e-37).log()
 
     @staticmethod
     def backward(ctx: Any, weights: Tensor) -> tuple[Tensor | None, ...]:
@@ -54,19 +141,8 @@ class CrossEntropy(torch.autograd.Function):
         return gradient * weights[:, None].to(gradient.dtype), *[None] * 5
 
 
-def chunk_size(head: Tensor) -> int:
+def chunk_size(lm_head: Tensor) -> int:
     """Slots whose logits are held at once: a GiB or two on a GPU, and far less on a CPU."""
-    return max(2, 2**30 // (head.itemsize * len(head)) // 2048) * 2048 if head.is_cuda else 512
-
-
-def decaying_weights(losses: Tensor, valid: Tensor) -> Tensor:
-    """The paper's exp(-(k - 1) / gamma) for slot k. Both inputs are [blocks, block size - 1]."""
-    gamma = float(np.interp(valid.shape[1] + 1, [8, 10, 16], [4, 5, 7]))
-    return valid * torch.exp(-torch.arange(valid.shape[1], device=valid.device) / gamma)
-
-
-def dpace_weights(losses: Tensor, valid: Tensor) -> Tensor:
-    """D-PACE (arXiv 2605.18810): a slot weighs as much as the accepted length that rests on it."""
-    smoothed = (1 - DPACE_ALPHA) * torch.exp(-losses.detach()) + DPACE_ALPHA
-    reached = smoothed.cumprod(1) * valid
-    return reached.flip(1).cumsum(1).flip(1)
+    if not lm_head.is_cuda:
+        return 512
+    return max(2, 2**30 // (lm_head.itemsize * len(lm_head)) // 2048) * 2048

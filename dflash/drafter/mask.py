@@ -1,6 +1,23 @@
-"""Training blocks: where they are anchored in a packed row, and what each slot must predict.
+"""The training mask: where a packed row's blocks are anchored, and which keys each slot attends to.
 
-A row has a fixed number of slots whatever the block size, so one compiled layer serves every size.
+Training runs many blocks at once. The queries are their slots. The keys are the row's context (the
+target's states) followed by all slots. A slot attends to its own document *before* its anchor, and
+to its own block, in both directions. For two documents, and blocks of 3 anchored at a2 and b1:
+
+                         context                     slots
+                  a0 a1 a2 a3 a4  b0 b1 b2 b3    a2  m  m   b1  m  m      label
+    block 0  a2    x  x  .  .  .   .  .  .  .     x  x  x    .  .  .
+              m    x  x  .  .  .   .  .  .  .     x  x  x    .  .  .       a3
+              m    x  x  .  .  .   .  .  .  .     x  x  x    .  .  .       a4
+    block 1  b1    .  .  .  .  .   x  .  .  .     .  .  .    x  x  x
+              m    .  .  .  .  .   x  .  .  .     .  .  .    x  x  x       b2
+              m    .  .  .  .  .   x  .  .  .     .  .  .    x  x  x       b3
+
+`m` is the mask token. The anchor's own context is hidden because, in decoding, the target has only
+just sampled that token and has not read it yet.
+
+So each line of the mask is two ranges, and it is kept as `kv_ranges` [4, slots]: context start,
+context end, block start, block end. Ends are exclusive. The whole matrix would take gigabytes.
 """
 
 from collections.abc import Sequence
@@ -12,117 +29,123 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from dflash.data.packing import TILE, Text
-from dflash.drafter.spec import Reach
+from dflash.data.packing import TILE, PackedRow
+from dflash.drafter.spec import FIRST_DRAFT_SLOT, MaskSpec
 from dflash.system.device import to_device
 
 
 @dataclass(frozen=True)
 class Blocks:
+    """A row's blocks. The number of slots is fixed, so one compiled layer serves every size."""
+
     tokens: Tensor  # [1 + blocks] the mask token, then each block's anchor
-    positions: Tensor  # [row tokens + slots]
-    sight: Tensor  # [4, slots] the two ranges of keys that a slot sees: see attention.py
-    labels: Tensor  # [blocks, block size - 1] for slots 1 and up
-    chosen_at: Tensor  # [blocks, block size - 1] the place in the row before each label's
-    valid: Tensor  # [blocks, block size - 1] false past a reply's end, and in padding blocks
-    shortlist: Tensor  # the tokens that the loss chooses among; empty for all
+    positions: Tensor  # [row tokens + slots] for RoPE
+    kv_ranges: Tensor  # [4, slots] the mask
+    labels: Tensor  # [blocks, drafts] the tokens that follow each anchor
+    label_sources: Tensor  # [blocks, drafts] the index in the row from which the target chose each
+    valid: Tensor  # [blocks, drafts] false past a reply's end, and in padding blocks
+    shortlist: Tensor  # the tokens that the loss chooses among; empty for the whole vocabulary
 
     @classmethod
     def at(
         cls,
         anchors: np.ndarray,
-        text: Text,
+        row: PackedRow,
         block_size: int,
         slots: int,
         mask_token_id: int,
         device: torch.device,
         shortlist: Sequence[int] | np.ndarray = (),
     ) -> "Blocks":
-        size = len(text.tokens)
-        block, offset = np.divmod(np.arange(slots), block_size)
-        # Padding blocks are anchored at 0: they have no context, and see only themselves.
+        """`anchors` are indices into the row. Slots that they leave over are padding blocks."""
+        row_tokens = len(row.tokens)
+        block, block_offset = np.divmod(np.arange(slots), block_size)  # each is [slots]
+        # Padding blocks are anchored at 0: they have no context, and attend only to themselves.
         anchor = np.append(anchors, 0)[block.clip(max=len(anchors))]
-        own = size + block * block_size
-        sight = [
-            anchor - text.positions[anchor],
-            anchor,
-            own,
-            (own + block_size).clip(max=size + slots),
-        ]
 
-        real = np.arange(slots // block_size)[:, None] < len(anchors)
-        ahead = anchor[::block_size, None][: len(real)] + np.arange(1, block_size)
-        inside = ahead.clip(max=size - 1)
-        valid = real & (ahead < size) & text.supervised[inside] & (text.positions[inside] > 0)
-        arrays = (
-            np.append(mask_token_id, text.tokens[anchor[::block_size]]),
-            np.concatenate([text.positions, text.positions[anchor] + offset]),
-            np.stack(sight).astype(np.int32),
-            text.tokens[inside],
-            inside - 1,
-            np.logical_and.accumulate(valid, 1),
-            np.asarray(shortlist, np.int64),
-        )
-        return cls(*(to_device(array, device) for array in arrays))
+        document_start = anchor - row.positions[anchor]
+        block_start = row_tokens + block * block_size
+        block_end = (block_start + block_size).clip(max=row_tokens + slots)
+        kv_ranges = np.stack([document_start, anchor, block_start, block_end]).astype(np.int32)
+
+        block_anchor, whole_blocks = anchor[::block_size], slots // block_size
+        ahead = block_anchor[:whole_blocks, None] + np.arange(1, block_size - FIRST_DRAFT_SLOT + 1)
+        label_index = ahead.clip(max=row_tokens - 1)
+        is_real = np.arange(whole_blocks)[:, None] < len(anchors)
+        in_reply = row.supervised[label_index] & (row.positions[label_index] > 0)
+        arrays = {
+            "tokens": np.append(mask_token_id, row.tokens[block_anchor]),
+            "positions": np.concatenate([row.positions, row.positions[anchor] + block_offset]),
+            "kv_ranges": kv_ranges,
+            "labels": row.tokens[label_index],
+            "label_sources": label_index - 1,
+            "valid": np.logical_and.accumulate(is_real & (ahead < row_tokens) & in_reply, 1),
+            "shortlist": np.asarray(shortlist, np.int64),
+        }
+        return cls(**{name: to_device(array, device) for name, array in arrays.items()})
 
     @property
     def size(self) -> int:
-        return self.labels.shape[1] + 1
+        return FIRST_DRAFT_SLOT + self.labels.shape[1]
 
     @property
     def anchors(self) -> Tensor:
+        """[blocks] their tokens."""
         return self.tokens[1 : 1 + len(self.labels)]
 
 
-def narrow(sight: Tensor, keys: int, reach: Reach) -> Tensor:
-    """The sight of a layer with a window, or with causal blocks."""
-    if reach == Reach():
-        return sight
-    start, anchor, own, own_end = sight
-    slot = torch.arange(keys - len(own), keys, dtype=sight.dtype, device=sight.device)
-    if reach.window:
-        start = start.maximum(anchor + (slot - own) - reach.window + 1).minimum(anchor)
-        own, own_end = own.maximum(slot - reach.window + 1), own_end.minimum(slot + reach.window)
-    return torch.stack([start, anchor, own, slot + 1 if reach.causal else own_end])
+def visible(kv_ranges: Tensor, slot: Tensor, key: Tensor) -> Tensor:
+    """The mask itself: whether a slot attends to a key."""
+    in_context = (key >= kv_ranges[0][slot]) & (key < kv_ranges[1][slot])
+    in_block = (key >= kv_ranges[2][slot]) & (key < kv_ranges[3][slot])
+    return in_context | in_block
 
 
-def visible(sight: Tensor, slot: Tensor, key: Tensor) -> Tensor:
-    in_context = (key >= sight[0][slot]) & (key < sight[1][slot])
-    return in_context | ((key >= sight[2][slot]) & (key < sight[3][slot]))
+def apply_window(kv_ranges: Tensor, keys: int, spec: MaskSpec) -> Tensor:
+    """The ranges of a layer with a sliding window, or with causal blocks."""
+    if spec == MaskSpec():
+        return kv_ranges
+    start, anchor, block_start, block_end = kv_ranges
+    slot = torch.arange(keys - len(start), keys, dtype=start.dtype, device=start.device)  # as a key
+    if spec.window:
+        start = start.maximum(anchor + (slot - block_start) - spec.window + 1).minimum(anchor)
+        block_start = block_start.maximum(slot - spec.window + 1)
+        block_end = block_end.minimum(slot + spec.window)
+    return torch.stack([start, anchor, block_start, slot + 1 if spec.causal else block_end])
 
 
 class DenseAttention:
-    """For the CPU, where flex attention has no backward pass."""
+    """Attention under the whole mask. For the CPU, where flex attention has no backward pass."""
 
-    def __init__(self, sight: Tensor, keys: int) -> None:
-        slot, key = (torch.arange(n, device=sight.device) for n in (sight.shape[1], keys))
-        self.mask = visible(sight, slot[:, None], key)
+    def __init__(self, kv_ranges: Tensor, keys: int) -> None:
+        slot, key = (torch.arange(n, device=kv_ranges.device) for n in (kv_ranges.shape[1], keys))
+        self.mask = visible(kv_ranges, slot[:, None], key)
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return F.scaled_dot_product_attention(q, k, v, self.mask, enable_gqa=True)
 
 
 class SparseAttention:
-    """Skips the tiles that no slot sees. Call it from compiled code, or it holds every score."""
+    """Flex attention, which skips masked tiles. Call it compiled, or it holds every score."""
 
-    def __init__(self, sight: Tensor, keys: int) -> None:
+    def __init__(self, kv_ranges: Tensor, keys: int) -> None:
         # Tiles are classed from the ranges alone: the mask itself would take gigabytes.
-        low = torch.arange(0, keys, TILE, device=sight.device)
-        starts, ends = (sight[i::2].view(2, -1, TILE, 1) for i in (0, 1))
+        low = torch.arange(0, keys, TILE, device=kv_ranges.device)
+        starts, ends = (kv_ranges[i::2].view(2, -1, TILE, 1) for i in (0, 1))
         touched = (starts.clamp(min=low) < ends.clamp(max=low + TILE)).any(2).any(0)
         full = ((starts <= low) & (ends >= low + TILE)).all(2).any(0)
         self.mask = BlockMask.from_kv_blocks(
-            *_listed(touched & ~full),
-            *_listed(full),
+            *_tile_lists(touched & ~full),
+            *_tile_lists(full),
             BLOCK_SIZE=TILE,
-            mask_mod=lambda row, head, slot, key: visible(sight, slot, key),
+            mask_mod=lambda batch, head, slot, key: visible(kv_ranges, slot, key),
         )
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return flex_attention(q, k, v, block_mask=self.mask, enable_gqa=True)
 
 
-def _listed(tiles: Tensor) -> tuple[Tensor, Tensor]:
+def _tile_lists(tiles: Tensor) -> tuple[Tensor, Tensor]:
     """For each tile of slots, how many tiles of keys are marked, and which."""
     marked = tiles.int()[None, None]
     return marked.sum(-1).int(), marked.argsort(dim=-1, descending=True, stable=True).int()

@@ -1,95 +1,116 @@
-"""The training recipes, and their schedules. Steps count from 1."""
+"""The three training recipes, and the schedule of a run. docs/recipes.md compares them."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
 
 from dflash.config import Config
 
-WARM_UP = 0.04
-# Up to each share of the steps, the block size. Later slots cannot be learned before earlier ones.
-GROWTH = ((0.7, 4), (0.92, 8))
+LR_WARMUP = 0.04  # of the steps
+FINE_TUNING_LR = 0.2  # of the recipe's
 
+Coefficients = Sequence[tuple[float, float, float]]  # a, b and c of ax + bx^3 + cx^5, for each step
 
-Polynomials = Sequence[tuple[float, float, float]]  # a, b and c of ax + bx^3 + cx^5
+NEWTON_SCHULZ: Coefficients = [(3.4445, -4.7750, 2.0315)] * 5  # Muon's original iteration
+# Polar Express (arXiv 2505.16932): each step is the best for the range that the one before leaves.
+# Four take all singular values from 0.003 to 1 to within a quarter of 1, closer than those five.
+POLAR_EXPRESS: Coefficients = [
+    (8.0605, -22.0619, 15.5482),
+    (3.9332, -2.7576, 0.4978),
+    (3.4907, -2.5177, 0.4823),
+    (2.5261, -1.8080, 0.4088),
+]
 
 
 @dataclass(frozen=True)
 class MuonSettings:
     momentum: float
-    polynomials: Polynomials  # applied in turn to the singular values
-    rates: dict[str, float] = field(default_factory=dict)  # factors, by the name of a linear map
+    coefficients: Coefficients
+    lr_factors: dict[str, float] = field(default_factory=dict)  # by the name of a linear layer
 
 
-USUAL_MUON = MuonSettings(0.95, [(3.4445, -4.7750, 2.0315)] * 5)
+@dataclass(frozen=True)
+class Recipe:
+    lr: float  # at the peak
+    decay: Literal["cosine", "linear"]  # linear: flat, and then down over the last half
+    slot_weights: Literal["exponential", "dpace"]  # see loss.py
+    muon: MuonSettings | None = None  # for the weight matrices; without it, AdamW for everything
+    scale_context: bool = False  # divide each channel of the target's states by its RMS
+    init_from_head: bool = False  # see model.init_from_head
+    probe: bool = False  # add loss.probe_loss
+    # Up to each share of the steps, a shorter block, and a shortlist in place of the vocabulary.
+    # Later slots cannot be learned before earlier ones.
+    curriculum: tuple[tuple[float, int], ...] = ()
+
+    def for_fine_tuning(self) -> "Recipe":
+        """Without what only a new drafter needs."""
+        lr = self.lr * FINE_TUNING_LR
+        return replace(self, lr=lr, init_from_head=False, probe=False, curriculum=())
 
 
-QUICK_MUON = MuonSettings(
-    0.8,
-    # Each is the best for the range that the one before leaves (arXiv 2505.16932). So four take
-    # all from 0.003 to 1 to within a quarter of 1, which is closer than the usual five come.
-    [
-        (8.0605, -22.0619, 15.5482),
-        (3.9332, -2.7576, 0.4978),
-        (3.4907, -2.5177, 0.4823),
-        (2.5261, -1.8080, 0.4088),
-    ],
-    {"q_proj": 2.0, "k_proj": 2.0, "gate_proj": 0.5, "up_proj": 0.5, "kernel_projection": 0.2},
+PAPER = Recipe(lr=6e-4, decay="cosine", slot_weights="exponential")
+MUON = Recipe(lr=3e-3, decay="cosine", slot_weights="dpace", muon=MuonSettings(0.95, NEWTON_SCHULZ))
+FAST = Recipe(
+    lr=5e-3,
+    decay="linear",
+    slot_weights="dpace",
+    muon=MuonSettings(
+        0.8,
+        POLAR_EXPRESS,
+        {"q_proj": 2.0, "k_proj": 2.0, "gate_proj": 0.5, "up_proj": 0.5, "kernel_projection": 0.2},
+    ),
+    scale_context=True,
+    init_from_head=True,
+    probe=True,
+    curriculum=((0.7, 4), (0.92, 8)),
 )
+RECIPES = {"paper": PAPER, "muon": MUON, "fast": FAST}
 
 
-class Shape(NamedTuple):
-    """Of the rows of a step."""
+class Phase(NamedTuple):
+    """What the rows of a step are like. Each phase has compiled graphs of its own."""
 
     block_size: int
     shortlist: bool = False  # whether the loss is over a part of the vocabulary
 
 
 @dataclass(frozen=True)
-class Recipe:
-    name: str
+class Schedule:
+    """A recipe laid over a run's steps, which count from 1."""
+
+    recipe: Recipe
     steps: int
-    peak_lr: float
-    block_size: int
-    warm: bool = False  # whether it starts from a trained drafter
-
-    @classmethod
-    def of(cls, config: Config) -> "Recipe":
-        train, drafter = config.train, config.drafter
-        return cls(
-            train.recipe, train.steps, config.peak_lr, drafter.block_size, bool(drafter.init)
-        )
+    block_size: int  # of the finished drafter
 
     @property
-    def muon(self) -> MuonSettings | None:
-        return {"fast": QUICK_MUON, "muon": USUAL_MUON}.get(self.name)
+    def phases(self) -> list[Phase]:
+        return list(dict.fromkeys(phase for _, phase in self._phase_ends()))
 
-    @property
-    def scales_context(self) -> bool:
-        return self.name == "fast"
-
-    @property
-    def aided(self) -> bool:
-        """With the aids for a new drafter: short blocks, a shortlist, a head start and a probe."""
-        return self.name == "fast" and not self.warm
-
-    @property
-    def shapes(self) -> list[Shape]:
-        return list(dict.fromkeys(shape for _, shape in self._phases()))
-
-    def shape_at(self, step: int) -> Shape:
-        return next(shape for share, shape in self._phases() if step <= share * self.steps)
+    def phase_at(self, step: int) -> Phase:
+        return next(phase for share, phase in self._phase_ends() if step <= share * self.steps)
 
     def lr_at(self, step: int) -> float:
-        warm = math.ceil(WARM_UP * self.steps)
-        if step <= warm:
-            return self.peak_lr * step / warm
-        if self.name == "fast":
-            return self.peak_lr * min(1.0, 2 * (self.steps + 1 - step) / self.steps)
-        progress = (step - warm) / (self.steps + 1 - warm)
-        return self.peak_lr * (1 + math.cos(math.pi * progress)) / 2
+        peak, warmup = self.recipe.lr, math.ceil(LR_WARMUP * self.steps)
+        if step <= warmup:
+            return peak * step / warmup
+        if self.recipe.decay == "linear":
+            return peak * min(1.0, 2 * (self.steps + 1 - step) / self.steps)
+        progress = (step - warmup) / (self.steps + 1 - warmup)
+        return peak * (1 + math.cos(math.pi * progress)) / 2
 
-    def _phases(self) -> list[tuple[float, Shape]]:
-        early = [(share, Shape(min(size, self.block_size), True)) for share, size in GROWTH]
-        return [*(early if self.aided else []), (1.0, Shape(self.block_size))]
+    def _phase_ends(self) -> list[tuple[float, Phase]]:
+        early = [
+            (share, Phase(min(size, self.block_size), shortlist=True))
+            for share, size in self.recipe.curriculum
+        ]
+        return [*early, (1.0, Phase(self.block_size))]
+
+
+def choose_schedule(config: Config) -> Schedule:
+    recipe = RECIPES[config.train.recipe]
+    if config.drafter.init:
+        recipe = recipe.for_fine_tuning()
+    if config.train.lr != "auto":
+        recipe = replace(recipe, lr=config.train.lr)
+    return Schedule(recipe, config.train.steps, config.drafter.block_size)

@@ -1,21 +1,22 @@
-"""The drafter's shape, worked out from the config and the target's."""
+"""The drafter's shape, from the config and the target's, and the FLOPs of training it."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from dflash.config import DrafterConfig
 from dflash.errors import UserError
 from dflash.target.spec import TargetShape
 
+FIRST_DRAFT_SLOT = 1  # slot 0 of a block holds its anchor, and predicts nothing
 
-class Reach(NamedTuple):
-    """How far a layer's slots see."""
 
-    window: int | None = None  # they see keys that are fewer than this many positions away
-    causal: bool = False  # and none of their block's later slots
+class MaskSpec(NamedTuple):
+    """How a layer narrows the attention mask: see mask.py."""
+
+    window: int | None = None  # slots attend only to keys fewer than this many positions away
+    causal: bool = False  # and to none of their block's later slots
 
 
 @dataclass(frozen=True)
@@ -54,9 +55,9 @@ class DrafterSpec:
         return self.selector_rank > 0
 
     @property
-    def reaches(self) -> list[Reach]:
-        full = Reach(None, bool(self.is_causal))
-        sliding = Reach(self.sliding_window, self.is_causal is not False)
+    def mask_specs(self) -> list[MaskSpec]:
+        full = MaskSpec(None, bool(self.is_causal))
+        sliding = MaskSpec(self.sliding_window, self.is_causal is not False)
         return [sliding if i in self.sliding_layers else full for i in range(self.layers)]
 
     @property
@@ -64,7 +65,8 @@ class DrafterSpec:
         return len(self.target_layer_ids) * self.hidden_size
 
 
-def usual_taps(target_layers: int) -> list[int]:
+def default_taps(target_layers: int) -> list[int]:
+    """Five layers, evenly spread from the second to the third from last, as in the paper."""
     first = min(1, target_layers - 2)
     top = max(target_layers - 3, first)
     return sorted({round(first + i * (top - first) / 4) for i in range(5)})
@@ -76,7 +78,7 @@ def choose_taps(config: DrafterConfig, target_layers: int) -> list[int]:
     if last < 0:
         raise UserError("The target has one layer. Set target.model to one with at least two.")
     if config.target_layers == "auto":
-        return usual_taps(target_layers)
+        return default_taps(target_layers)
     if config.target_layers[-1] > last:
         raise UserError(
             f"drafter.target_layers names layer {config.target_layers[-1]}, but servers can tap "
@@ -85,7 +87,9 @@ def choose_taps(config: DrafterConfig, target_layers: int) -> list[int]:
     return config.target_layers
 
 
-def design(config: DrafterConfig, target: TargetShape, spare_token: int | None) -> DrafterSpec:
+def design_drafter(
+    config: DrafterConfig, target: TargetShape, spare_token: int | None
+) -> DrafterSpec:
     """`spare_token` is one that the data never uses, if there is one."""
     mask = spare_token if config.mask_token_id == "auto" else config.mask_token_id
     if mask is None or mask >= target.vocab_size:
@@ -122,7 +126,7 @@ def design(config: DrafterConfig, target: TargetShape, spare_token: int | None) 
     )
 
 
-def misfits(spec: DrafterSpec, target: TargetShape) -> list[str]:
+def mismatches(spec: DrafterSpec, target: TargetShape) -> list[str]:
     """How a drafter that was made elsewhere differs from one for this target."""
     sizes = {
         "hidden size": (spec.hidden_size, target.hidden_size),
@@ -142,15 +146,18 @@ def state_bytes(taps: int, hidden_size: int, itemsize: int, fp8: bool) -> int:
 
 
 def row_flops(
-    spec: DrafterSpec, tokens: int, contexts: np.ndarray, block_size: int, vocabulary: int
+    spec: DrafterSpec, tokens: int, contexts: Sequence[int], block_size: int, vocabulary: int
 ) -> float:
-    """Forward and backward, for a row's `tokens` and blocks with these lengths of context."""
-    hidden = spec.hidden_size
+    """Forward and backward, for a row's `tokens` and blocks with these lengths of context.
+
+    It is for model FLOP utilisation, so padding and recomputation do not count.
+    """
+    hidden, blocks = spec.hidden_size, len(contexts)
     queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-    slots = len(contexts) * block_size
+    slots, drafts = blocks * block_size, blocks * (block_size - FIRST_DRAFT_SLOT)
     weights = slots * hidden * (2 * queries + 3 * spec.intermediate_size)
     weights += (tokens + slots) * hidden * 2 * keys
-    attention = 2 * queries * block_size * int((contexts + block_size).sum())
+    attention = 2 * queries * block_size * (sum(contexts) + slots)
     # fc needs no gradient for its input, and the head none for its weight.
-    ends = hidden * (tokens * spec.context_width + (slots - len(contexts)) * vocabulary)
+    ends = hidden * (tokens * spec.context_width + drafts * vocabulary)
     return 6.0 * spec.layers * (weights + attention) + 4.0 * ends

@@ -1,60 +1,89 @@
-"""A generate rank: writes its share of the shards with our own engine."""
+"""What the ranks of our own engine run. Each writes its share of the missing shards."""
 
 import time
 from collections.abc import Collection, Sequence
 from functools import cache
-from typing import Any
+
+import torch
 
 from dflash.data.shards import SHARD_DOCUMENTS, shard_path
 from dflash.data.template import Template
-from dflash.engines import store
-from dflash.engines.decoder import Engine
+from dflash.drafter.spec import choose_taps
+from dflash.engines.decoder import SpeculativeDecoder
 from dflash.engines.interface import Request
 from dflash.engines.replies import Writer
+from dflash.engines.store import open_corpus, open_states
+from dflash.planning.experiment import Experiment
+from dflash.runtime.job import RankResult, ShardTask
 from dflash.runtime.rank import Rank
-from dflash.system.device import compile_counts, open_device
+from dflash.system.device import compile_counts, open_device, use_compile_cache_copy
 from dflash.target.capture import Capturer
 from dflash.target.model import Target
 
 
-def generate(rank: Rank) -> dict[str, Any]:
-    experiment = rank.job.experiment
-    target = Target.of(experiment, open_device(rank.job.layout.gpus > 0, rank.threads))
+def generate(rank: Rank) -> RankResult:
+    experiment, data = rank.job.experiment, rank.job.experiment.config.data
+    target = load_target(experiment, open_device(rank.job.layout.gpus > 0, rank.threads))
 
     def count(tokens: int) -> None:
         rank.report(rank.status.done + tokens)
 
     @cache
-    def engine(stops: frozenset[int], temperature: float) -> Engine:
-        return Engine(target, stops, temperature, on_step=count)
+    def decoder(stops: frozenset[int], temperature: float) -> SpeculativeDecoder:
+        return SpeculativeDecoder(target, stops, temperature, on_step=count)
 
-    def complete(asked: Sequence[Request], stops: Collection[int], heat: float) -> list[list[int]]:
-        return [reply.tokens for reply in engine(frozenset(stops), heat).decode(asked)]
+    def complete(
+        asked: Sequence[Request], stops: Collection[int], temperature: float
+    ) -> list[list[int]]:
+        return [reply.tokens for reply in decoder(frozenset(stops), temperature).decode(asked)]
 
-    template, data = Template.of(experiment), experiment.config.data
-    writer, numbers = Writer(experiment, template, complete), rank.job.details["shards"]
+    template = Template.load(experiment.target_folder, experiment.config.target)
+    writer = Writer(experiment.paths, data, template, complete)
     # As many shards at a time as fill the device. An interruption loses one such wave.
-    replying = engine(frozenset(template.stop_tokens), data.temperature)
-    size = max(1, replying.rows_that_fit(128 + data.max_new_tokens) // SHARD_DOCUMENTS)
-    own, start = numbers[rank.index :: rank.peers], time.perf_counter()
+    replying = decoder(frozenset(template.stop_tokens), data.temperature)
+    size = max(1, replying.max_batch_size(128 + data.max_new_tokens) // SHARD_DOCUMENTS)
+    own, start = _share(rank), time.perf_counter()
     for first in range(0, len(own), size):
         writer.write(own[first : first + size])
-    return {"tokens": rank.status.done, "seconds": time.perf_counter() - start}
+    return RankResult(tokens=rank.status.done, seconds=time.perf_counter() - start)
 
 
-def capture(rank: Rank) -> dict[str, Any]:
-    """Write this rank's share of the missing shards."""
-    experiment = rank.job.experiment
-    capturer, corpus = Capturer.of_rank(rank), store.open_corpus(experiment)
-    bounds = [*store.open_states(experiment).starts, len(corpus.lengths)]
+def capture(rank: Rank) -> RankResult:
+    paths = rank.job.experiment.paths
+    capturer, corpus = open_capturer(rank), open_corpus(paths)
+    bounds = [*open_states(paths).starts, len(corpus.lengths)]
     shards = (
         (
-            shard_path(experiment.folder("capture"), number),
+            shard_path(paths.folder("capture"), number),
             [corpus[index] for index in range(*bounds[number : number + 2])],
         )
-        for number in rank.job.details["shards"][rank.index :: rank.peers]
+        for number in _share(rank)
     )
     start, tokens = time.perf_counter(), 0
     for count in capturer.write(shards):
         rank.report(tokens := tokens + count)
-    return {"tokens": tokens, "seconds": time.perf_counter() - start, "compile": compile_counts()}
+    return RankResult(tokens=tokens, seconds=time.perf_counter() - start, compile=compile_counts())
+
+
+def open_capturer(rank: Rank) -> Capturer:
+    experiment = rank.job.experiment
+    use_compile_cache_copy(experiment.paths.folder("warmup"), rank.private_folder)
+    capturer = load_capturer(experiment, open_device(rank.job.layout.gpus > 0, rank.threads))
+    capturer.on_batch, capturer.waiting = rank.tick, rank.waiting
+    return capturer
+
+
+def load_capturer(experiment: Experiment, device: torch.device) -> Capturer:
+    """Alike in warmup and in every target rank, so that their compiled graphs match."""
+    taps = choose_taps(experiment.config.drafter, experiment.target_shape.layers)
+    return Capturer(load_target(experiment, device, taps), experiment.config.capture.fp8)
+
+
+def load_target(experiment: Experiment, device: torch.device, taps: Sequence[int] = ()) -> Target:
+    dtype, trusted = getattr(torch, experiment.dtype), experiment.config.target.trust_remote_code
+    return Target.load(experiment.target_folder, device, dtype, taps, trusted)
+
+
+def _share(rank: Rank) -> list[int]:
+    assert isinstance(rank.job.task, ShardTask)
+    return rank.job.task.shards[rank.index :: rank.peers]

@@ -1,6 +1,10 @@
-"""What is asked of the target, and what it answers."""
+"""What is asked of the target, and what it answers.
 
-from collections.abc import Sequence
+An engine writes the corpus: it is a function from an experiment and the numbers of the missing
+shards to a `Throughput`, listed in generate.py. It gives replies.Writer a `Complete`.
+"""
+
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 
@@ -14,4 +18,8 @@ class Request:
 @dataclass(frozen=True)
 class Reply:
     tokens: list[int]  # with the stop token, if one came
-    commits: list[int]  # tokens committed by each check; the prefill's one is not among them
+    commits: list[int]  # tokens committed by each verify step; the prefill's one is not among them
+
+
+# From requests, stop tokens and a temperature to the tokens written.
+Complete = Callable[[Sequence[Request], Collection[int], float], list[list[int]]]

@@ -1,4 +1,4 @@
-"""The figures of an evaluation, from its replies."""
+"""The figures of an evaluation: acceptance, losslessness, and speed without the prefill."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from dflash.engines.decoder import Engine
+from dflash.engines.decoder import SpeculativeDecoder
 from dflash.engines.interface import Reply, Request
+from dflash.planning.records import Acceptance, DraftLength, Speed
 from dflash.target.kv_cache import Prefill
 from dflash.target.model import Target
 
@@ -32,52 +33,57 @@ T95 = {
 LOOP_TOKENS, LOOP_SHARE = 8, 0.4  # a reply loops if this share of its runs of tokens came before
 
 
-def acceptance(replies: Sequence[Reply], block_size: int) -> dict[str, Any]:
-    """`slot_acceptance` is, for slots 1 and up, the share of checks that accepted the slot."""
+DRAFT_LENGTHS = (1, 2, 3, 5, 7, 11, 15, 23, 31, 63)
+PROBE_TOKENS = {"cpu": 8, "cuda": 64}
+
+
+def acceptance(replies: Sequence[Reply], block_size: int) -> Acceptance:
     commits = np.array([count for reply in replies for count in reply.commits], int)
-    checks = len(commits)
+    steps = len(commits)
     counts = np.array([[sum(r.commits), len(r.commits)] for r in replies if r.commits])
     bounds = interval(counts, np.divide)
     others = [count for reply in replies if not is_looping(reply.tokens) for count in reply.commits]
-    return {
-        "acceptance_length": float(commits.mean()) if checks else None,
-        "acceptance_interval": bounds and np.clip(bounds, 1, block_size).tolist(),
-        "slot_acceptance": [float((commits > k).mean()) for k in range(1, block_size) if checks],
-        "checks": checks,
-        "looping": sum(is_looping(reply.tokens) for reply in replies),
-        "acceptance_without_loops": float(np.mean(others)) if others else None,
-    }
+    return Acceptance(
+        acceptance_length=float(commits.mean()) if steps else None,
+        acceptance_interval=bounds and np.clip(bounds, 1, block_size).tolist(),
+        slot_acceptance=[float((commits > k).mean()) for k in range(1, block_size) if steps],
+        checks=steps,
+        looping=sum(is_looping(reply.tokens) for reply in replies),
+        acceptance_without_loops=float(np.mean(others)) if others else None,
+    )
 
 
-def speed(timings: Sequence[Sequence[float]]) -> dict[str, Any]:
+def speed(timings: Sequence[Sequence[float]]) -> Speed:
     """From each timed prompt's tokens and seconds: plain, and then with the drafter."""
 
     def speedup(plain: Any, plain_seconds: Any, drafted: Any, drafted_seconds: Any) -> Any:
         return (drafted / drafted_seconds) / (plain / plain_seconds)
 
-    rows = np.array([timing for timing in timings if all(timing)])
-    if not len(rows):
-        return dict.fromkeys(["speedup", "speedup_interval", "plain_tokens_per_s", "tokens_per_s"])
-    totals = rows.sum(0).tolist()
-    return {
-        "speedup": speedup(*totals),
-        "speedup_interval": interval(rows, speedup),
-        "plain_tokens_per_s": totals[0] / totals[1],
-        "tokens_per_s": totals[2] / totals[3],
-    }
+    samples = np.array([timing for timing in timings if all(timing)])
+    if not len(samples):
+        return Speed(
+            speedup=None, speedup_interval=None, plain_tokens_per_s=None, tokens_per_s=None
+        )
+    totals = samples.sum(0).tolist()
+    return Speed(
+        speedup=speedup(*totals),
+        speedup_interval=interval(samples, speedup),
+        plain_tokens_per_s=totals[0] / totals[1],
+        tokens_per_s=totals[2] / totals[3],
+    )
 
 
-def interval(rows: np.ndarray, ratio: Callable[..., Any]) -> list[float] | None:
+def interval(samples: np.ndarray, ratio: Callable[..., Any]) -> list[float] | None:
     """95%, for a ratio of the columns' sums: a jackknife of its logarithm.
 
-    A row is a prompt. The checks of one reply are far from independent.
+    A sample is a prompt: the verify steps of one reply are far from independent.
     """
-    if len(rows) < 2:
+    if len(samples) < 2:
         return None
-    without_each = np.log(ratio(*(rows.sum(0) - rows).T))
-    t = np.interp(len(rows) - 1, list(T95), list(T95.values()))
-    factor = np.exp(t * without_each.std() * np.sqrt(len(rows) - 1))
-    return [float(ratio(*rows.sum(0)) * side) for side in (1 / factor, factor)]
+    without_each = np.log(ratio(*(samples.sum(0) - samples).T))
+    t = np.interp(len(samples) - 1, list(T95), list(T95.values()))
+    factor = np.exp(t * without_each.std() * np.sqrt(len(samples) - 1))
+    return [float(ratio(*samples.sum(0)) * side) for side in (1 / factor, factor)]
 
 
 def is_looping(tokens: Sequence[int]) -> bool:
@@ -86,10 +92,10 @@ def is_looping(tokens: Sequence[int]) -> bool:
 
 
 @torch.inference_mode()
-def parting_gap(
+def divergence_margin(
     target: Target, prompt: Sequence[int], one: list[int], other: list[int]
 ) -> float | None:
-    """How far from a tie two greedy replies first part, in TIE's terms; None if they do not."""
+    """How far from a tie two greedy replies first diverge, as TIE measures; None if they do not."""
     if one == other:
         return None
     shared = next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), None)
@@ -101,47 +107,47 @@ def parting_gap(
     return float((logits.max() - logits[[one[shared], other[shared]]].min()) / logits.abs().max())
 
 
-DRAFT_LENGTHS = (1, 2, 3, 5, 7, 11, 15, 23, 31, 63)
-PROBE_TOKENS = {"cpu": 8, "cuda": 64}
+def timed(decoder: SpeculativeDecoder, request: Request) -> tuple[Reply, float]:
+    decoder.step_seconds = 0.0
+    (reply,) = decoder.decode([request])
+    return reply, decoder.step_seconds
 
 
-def timed(engine: Engine, request: Request) -> tuple[Reply, float]:
-    engine.step_seconds = 0.0
-    (reply,) = engine.decode([request])
-    return reply, engine.step_seconds
-
-
-def compare(plain: Engine, speculative: Engine, requests: list[Request]) -> list[list[float]]:
+def compare(
+    plain: SpeculativeDecoder, speculative: SpeculativeDecoder, requests: list[Request]
+) -> list[list[float]]:
     """Each request's tokens and seconds in both. In turns, so that a busy machine slows both."""
     if not requests:
         return []
-    for engine in (plain, speculative):
-        timed(engine, replace(requests[0], max_new_tokens=4))  # first calls are slow
-    pairs = ([timed(engine, request) for engine in (plain, speculative)] for request in requests)
+    for decoder in (plain, speculative):
+        timed(decoder, replace(requests[0], max_new_tokens=4))  # first calls are slow
+    pairs = ([timed(decoder, request) for decoder in (plain, speculative)] for request in requests)
     return [[x for reply, seconds in pair for x in (sum(reply.commits), seconds)] for pair in pairs]
 
 
-def draft_lengths(engine: Engine, request: Request, slots: list[float]) -> list[dict[str, Any]]:
-    """What fewer drafts would give: the measured time of a check, and the slots' acceptance."""
-    if not (engine.proposer and slots):
+def draft_lengths(
+    decoder: SpeculativeDecoder, request: Request, slots: list[float]
+) -> list[DraftLength]:
+    """What fewer drafts would give: the measured time of a step, and the slots' acceptance."""
+    if not (decoder.proposer and slots):
         return []
     useful = max(1, sum(share > 0 for share in slots))
     lengths = sorted({*(k for k in DRAFT_LENGTHS if k < useful), useful})
-    proposers = {0: None} | {k: replace(engine.proposer, drafts=k) for k in lengths}
-    engines = {k: replace(engine, stop_tokens=[], proposer=p) for k, p in proposers.items()}
-    probe = replace(request, max_new_tokens=PROBE_TOKENS[engine.device.type])
-    best = dict.fromkeys(engines, math.inf)
-    for drafts, one in [*engines.items()] * 2:
+    proposers = {0: None} | {k: replace(decoder.proposer, drafts=k) for k in lengths}
+    decoders = {k: replace(decoder, stop_tokens=[], proposer=p) for k, p in proposers.items()}
+    probe = replace(request, max_new_tokens=PROBE_TOKENS[decoder.device.type])
+    best = dict.fromkeys(decoders, math.inf)
+    for drafts, one in [*decoders.items()] * 2:
         reply, seconds = timed(one, probe)
         best[drafts] = min(best[drafts], seconds / len(reply.commits))
     # Fewer drafts cannot take longer. Where they seem to, the machine was busy.
     best = {k: min(seconds for more, seconds in best.items() if more >= k) for k in best}
     return [
-        {
-            "drafts": k,
-            "acceptance_length": (length := 1 + sum(slots[:k])),
-            "check_ms": 1000 * best[k],
-            "speedup": length * best[0] / best[k],
-        }
+        DraftLength(
+            drafts=k,
+            acceptance_length=(length := 1 + sum(slots[:k])),
+            check_ms=1000 * best[k],
+            speedup=length * best[0] / best[k],
+        )
         for k in lengths
     ]

@@ -8,23 +8,53 @@ import logging
 import os
 import random
 import threading
+import time
 from collections.abc import Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor
+from contextlib import closing
 from typing import Any
 
 import numpy as np
 import requests
 
 from dflash.config import ServerConfig
+from dflash.data.shards import SHARD_DOCUMENTS
 from dflash.data.template import Template
 from dflash.engines.interface import Request
+from dflash.engines.replies import Writer
 from dflash.errors import STOPPED, UserError
+from dflash.planning.experiment import Experiment
+from dflash.planning.records import Throughput
+from dflash.system.progress import Bar
 
 log = logging.getLogger(__name__)
 
 KEY_VARIABLE = "DFLASH_API_KEY"
 FIRST_WAIT, LONGEST_WAIT = 0.5, 60.0  # seconds
 PASSING = (408, 409, 425, 429)  # and every status from 500
+
+
+def generate(experiment: Experiment, shards: list[int]) -> Throughput:
+    config = experiment.config
+    template = Template.load(experiment.target_folder, config.target)
+    server = Server(config.server, config.target.model, template)
+    writer = Writer(experiment.paths, config.data, template, server.complete)
+    # Enough shards at a time that the server stays full while one waits for its last replies.
+    writers = ThreadPoolExecutor(config.server.concurrency // SHARD_DOCUMENTS + 2)
+    with closing(server), Bar("generate", None, "token") as bar:
+        server.probe()
+        start, left = time.perf_counter(), {writers.submit(writer.write, [n]) for n in shards}
+        try:
+            while left:
+                done, left = futures.wait(left, 0.5, FIRST_EXCEPTION)
+                for future in done:
+                    future.result()
+                bar.show(server.tokens, f"{len(left)} shards to go")
+        finally:
+            writers.shutdown(wait=False, cancel_futures=True)
+    seconds = time.perf_counter() - start
+    return Throughput(tokens_per_s=server.tokens / seconds, topology="a server")
 
 
 class Refused(UserError):
@@ -60,7 +90,7 @@ class Server:
             answer = self._ask(request, self.template.stop_tokens, 0.0)[1]
         choice, counted = answer["choices"][0], (answer.get("usage") or {}).get("prompt_tokens")
         ids, text = choice.get("token_ids"), (choice.get("text") or "").strip()
-        other_text = ids and text not in self.template.spell(ids)
+        other_text = ids and text not in self.template.decode_raw(ids)
         if other_text or counted not in (None, len(request.prompt)):
             raise UserError(
                 f"{self.url} does not tokenize as the target does, so it runs another model. "
@@ -78,8 +108,10 @@ class Server:
         self._closed.set()
         self._pool.shutdown(wait=False, cancel_futures=True)
 
-    def _ask(self, request: Request, stops: Collection[int], heat: float) -> tuple[list[int], Any]:
-        body, wait = self._body(request, stops, heat), FIRST_WAIT
+    def _ask(
+        self, request: Request, stops: Collection[int], temperature: float
+    ) -> tuple[list[int], Any]:
+        body, wait = self._body(request, stops, temperature), FIRST_WAIT
         for tries in range(1, self.settings.retries + 2):
             try:
                 answer = self._post(body)
@@ -99,16 +131,16 @@ class Server:
             "lower server.concurrency, or raise server.timeout_seconds. Finished shards are kept."
         )
 
-    def _body(self, request: Request, stops: Collection[int], heat: float) -> dict[str, Any]:
+    def _body(self, request: Request, stops: Collection[int], temperature: float) -> dict[str, Any]:
         body = {
             "model": self.model,
             "max_tokens": request.max_new_tokens,
-            "temperature": heat,
+            "temperature": temperature,
             "top_p": 1.0,
             "seed": int(np.random.default_rng(request.seed).integers(2**31)),
         }
         if not self.takes_ids:  # the server adds the start token itself
-            text = self.template.spell(list(request.prompt))
+            text = self.template.decode_raw(list(request.prompt))
             return body | {"prompt": text.removeprefix(self.template.start)}
         return body | {
             "prompt": list(request.prompt),

@@ -1,1 +1,1 @@
-"""Triton kernels for the GPU. tests/test_kernels.py holds each against plain torch."""
+"""GPU kernels, most in Triton. tests/test_kernels.py holds each against plain torch."""

@@ -3,8 +3,12 @@
 Flex attention looks each tile up in a list. Here a tile of slots sees runs of tiles, so the loops
 are plain ones that the compiler can pipeline, and only a run's edges are masked.
 
-q is [slots, heads, head_dim]; k and v are [keys, key heads, head_dim]. `sight` is as in
-drafter/attention.py, and spans.py finds the runs. Scores are kept in powers of two.
+q is [slots, heads, head_dim]; k and v are [keys, key heads, head_dim]. `kv_ranges` is as in
+drafter/mask.py. Scores are kept in powers of two.
+
+The runs are worked out once for a row, as spans. A span is six tile numbers: (first, whole, after,
+last, own, own last). Tiles from `whole` to `after` need no mask. The edges, first to whole, after
+to last, and own to own last, need one.
 """
 
 import math
@@ -51,8 +55,8 @@ def _nth(i: tl.tensor, run: tl.tuple, EDGES: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _visible(sight: tl.tensor, slots: tl.tensor, slot: tl.tensor, key: tl.tensor) -> tl.tensor:
-    at = sight + slot
+def _visible(kv_ranges: tl.tensor, slots: tl.tensor, slot: tl.tensor, key: tl.tensor) -> tl.tensor:
+    at = kv_ranges + slot
     context = (key >= tl.load(at)) & (key < tl.load(at + slots))
     return context | ((key >= tl.load(at + 2 * slots)) & (key < tl.load(at + 3 * slots)))
 
@@ -61,7 +65,7 @@ def _visible(sight: tl.tensor, slots: tl.tensor, slot: tl.tensor, key: tl.tensor
 def _forward(
     Q: tl.tensor_descriptor, K: tl.tensor_descriptor, V: tl.tensor_descriptor,
     OUT: tl.tensor_descriptor, LSE: tl.tensor,
-    sight: tl.tensor, spans: tl.tensor, slots: tl.tensor, scale: tl.tensor,
+    kv_ranges: tl.tensor, spans: tl.tensor, slots: tl.tensor, scale: tl.tensor,
     GROUP: tl.constexpr, D: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
 ) -> None:  # fmt: skip
     tile = tl.program_id(0) // GROUP
@@ -76,7 +80,7 @@ def _forward(
             start = _nth(i, run, EDGES) * N
             scores = tl.dot(q, K.load([start, column]).T)
             if EDGES:
-                seen = _visible(sight, slots, slot[:, None], start + tl.arange(0, N)[None, :])
+                seen = _visible(kv_ranges, slots, slot[:, None], start + tl.arange(0, N)[None, :])
                 scores = tl.where(seen, scores, -float("inf"))
             higher = tl.maximum(peak, tl.max(scores, 1) * scale)
             p, fade = tl.exp2(scores * scale - higher[:, None]), tl.exp2(peak - higher)
@@ -91,7 +95,7 @@ def _query_gradient(
     Q: tl.tensor_descriptor, K: tl.tensor_descriptor, V: tl.tensor_descriptor,
     OUT: tl.tensor_descriptor, DOUT: tl.tensor_descriptor, DQ: tl.tensor_descriptor,
     LSE: tl.tensor, DELTA: tl.tensor,
-    sight: tl.tensor, spans: tl.tensor, slots: tl.tensor, scale: tl.tensor,
+    kv_ranges: tl.tensor, spans: tl.tensor, slots: tl.tensor, scale: tl.tensor,
     GROUP: tl.constexpr, D: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
 ) -> None:  # fmt: skip
     tile = tl.program_id(0) // GROUP
@@ -109,7 +113,7 @@ def _query_gradient(
             scores, dp = tl.dot(q, k.T), tl.dot(dout, V.load([start, column]).T)
             p = tl.exp2(scores * scale - lse[:, None])
             if EDGES:
-                seen = _visible(sight, slots, slot[:, None], start + tl.arange(0, N)[None, :])
+                seen = _visible(kv_ranges, slots, slot[:, None], start + tl.arange(0, N)[None, :])
                 p = tl.where(seen, p, 0.0)
             dq = tl.dot((p * (dp - delta[:, None])).to(q.dtype), k, dq)
     DQ.store([tile * M, head * D], (dq * (scale * 0.6931471805599453)).to(q.dtype))
@@ -120,7 +124,7 @@ def _key_gradient(
     Q: tl.tensor_descriptor, K: tl.tensor_descriptor, V: tl.tensor_descriptor,
     DOUT: tl.tensor_descriptor, DK: tl.tensor_descriptor, DV: tl.tensor_descriptor,
     LSE: tl.tensor, DELTA: tl.tensor,
-    sight: tl.tensor, spans: tl.tensor, slots: tl.tensor, scale: tl.tensor,
+    kv_ranges: tl.tensor, spans: tl.tensor, slots: tl.tensor, scale: tl.tensor,
     GROUP: tl.constexpr, D: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
 ) -> None:  # fmt: skip
     span = spans + 7 * tl.program_id(1)
@@ -139,7 +143,7 @@ def _key_gradient(
             scores, dp = tl.dot(k, q.T), tl.dot(v, dout.T)
             p = tl.exp2(scores * scale - lse[None, :])
             if EDGES:
-                p = tl.where(_visible(sight, slots, slot[None, :], key[:, None]), p, 0.0)
+                p = tl.where(_visible(kv_ranges, slots, slot[None, :], key[:, None]), p, 0.0)
             dv = tl.dot(p.to(k.dtype), dout, dv)
             dk = tl.dot((p * (dp - delta[None, :])).to(k.dtype), q, dk)
     DK.store([tile * N, column], (dk * (scale * 0.6931471805599453)).to(k.dtype))
@@ -169,11 +173,11 @@ def _slot_grid(q: Tensor, k: Tensor, tiling: Tiling) -> tuple[int, int]:
 
 @torch.library.custom_op("dflash::attention", mutates_args=())
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, sight: Tensor, spans: list[Tensor], scale: float
+    q: Tensor, k: Tensor, v: Tensor, kv_ranges: Tensor, spans: list[Tensor], scale: float
 ) -> tuple[Tensor, Tensor]:
     """The output, and each slot's log-sum-exp. `spans` has one tensor for each of the tilings."""
     out, lse = _attention_outputs(q)
-    arguments = q, k, v, out, lse, sight, spans[0]
+    arguments = q, k, v, out, lse, kv_ranges, spans[0]
     _launch(_forward, _slot_grid(q, k, FORWARD), FORWARD, "skks", *arguments, scale=scale)
     return out, lse
 
@@ -181,13 +185,13 @@ def attention(
 @torch.library.custom_op("dflash::attention_backward", mutates_args=())
 def _attention_backward(
     q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor,
-    sight: Tensor, spans: list[Tensor], scale: float,
+    kv_ranges: Tensor, spans: list[Tensor], scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     (dq, dk, dv), delta = _backward_outputs(q, k, v), torch.empty_like(lse)
-    arguments = q, k, v, out, dout, dq, lse, delta, sight, spans[1]
+    arguments = q, k, v, out, dout, dq, lse, delta, kv_ranges, spans[1]
     grid = _slot_grid(q, k, QUERY_GRADIENT)
     _launch(_query_gradient, grid, QUERY_GRADIENT, "skksss", *arguments, scale=scale)
-    arguments = q, k, v, dout, dk, dv, lse, delta, sight, spans[2]
+    arguments = q, k, v, dout, dk, dv, lse, delta, kv_ranges, spans[2]
     grid = k.shape[1], len(spans[2])
     _launch(_key_gradient, grid, KEY_GRADIENT, "skkskk", *arguments, scale=scale)
     return dq, dk, dv
@@ -202,13 +206,15 @@ def _backward_outputs(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor,
 
 
 def _remember(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
-    q, k, v, sight, spans, ctx.scale = inputs
-    ctx.save_for_backward(q, k, v, *output, sight, *spans)
+    q, k, v, kv_ranges, spans, ctx.scale = inputs
+    ctx.save_for_backward(q, k, v, *output, kv_ranges, *spans)
 
 
 def _backward(ctx: Any, dout: Tensor, _: Tensor) -> tuple:
-    q, k, v, out, lse, sight, *spans = ctx.saved_tensors
-    gradients = _attention_backward(q, k, v, out, lse, dout.contiguous(), sight, spans, ctx.scale)
+    q, k, v, out, lse, kv_ranges, *spans = ctx.saved_tensors
+    gradients = _attention_backward(
+        q, k, v, out, lse, dout.contiguous(), kv_ranges, spans, ctx.scale
+    )
     return *gradients, None, [None] * len(spans), None
 
 
@@ -218,24 +224,24 @@ attention.register_autograd(_backward, setup_context=_remember)
 
 
 class RangeAttention:
-    """Attention under `sight` [4, slots], as in drafter/attention.py, by our own"""
+    """Attention under `kv_ranges` [4, slots], by our own"""
 
-    def __init__(self, sight: Tensor, keys: int, backward: bool = True) -> None:
-        self.sight, self.spans = sight, [key_spans(sight, FORWARD)]
+    def __init__(self, kv_ranges: Tensor, keys: int, backward: bool = True) -> None:
+        self.kv_ranges, self.spans = kv_ranges, [key_spans(kv_ranges, FORWARD)]
         if backward:
-            self.spans.append(key_spans(sight, QUERY_GRADIENT))
-            self.spans.append(slot_spans(sight, keys, KEY_GRADIENT))
+            self.spans.append(key_spans(kv_ranges, QUERY_GRADIENT))
+            self.spans.append(slot_spans(kv_ranges, keys, KEY_GRADIENT))
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Tensor:
         scale = scale or q.shape[-1] ** -0.5
         q, k, v = (x[0].transpose(0, 1).contiguous() for x in (q, k, v))
-        out, _ = torch.ops.dflash.attention(q, k, v, self.sight, self.spans, scale)
+        out, _ = torch.ops.dflash.attention(q, k, v, self.kv_ranges, self.spans, scale)
         return out.transpose(0, 1)[None]
 
 
-def key_spans(sight: Tensor, tiling: Tiling) -> Tensor:
+def key_spans(kv_ranges: Tensor, tiling: Tiling) -> Tensor:
     """For each tile of slots, the span of the keys that it sees."""
-    start, end, own_start, own_end = sight.view(4, -1, tiling.slots)
+    start, end, own_start, own_end = kv_ranges.view(4, -1, tiling.slots)
     lows = torch.stack([start.where(end > start, 2**30), end, own_start]).amin(2)
     highs = torch.stack([end, start, own_end]).amax(2)
     first, after, own = lows // tiling.keys
@@ -243,13 +249,13 @@ def key_spans(sight: Tensor, tiling: Tiling) -> Tensor:
     return _span(first.minimum(last), whole, after, last, own, own_last)
 
 
-def slot_spans(sight: Tensor, keys: int, tiling: Tiling) -> Tensor:
+def slot_spans(kv_ranges: Tensor, keys: int, tiling: Tiling) -> Tensor:
     """For each tile of keys, the span of the slots that see it, and then the tile's number.
 
     The busiest come first, so that the GPU is not left waiting for one of them at the end.
     """
-    tile = torch.arange(keys // tiling.keys, device=sight.device)
-    bounds = key_spans(sight, tiling).T
+    tile = torch.arange(keys // tiling.keys, device=kv_ranges.device)
+    bounds = key_spans(kv_ranges, tiling).T
     outer, inner, own = (
         (bounds[low] <= tile[:, None]) & (tile[:, None] < bounds[high])
         for low, high in ((0, 3), (1, 2), (4, 5))
@@ -261,10 +267,10 @@ def slot_spans(sight: Tensor, keys: int, tiling: Tiling) -> Tensor:
 
 
 def _extent(marked: Tensor) -> tuple[Tensor, Tensor]:
-    """In each row, the first marked place and the one after the last."""
-    place = torch.arange(marked.shape[1], device=marked.device)
-    end = (marked * (place + 1)).amax(1)
-    return place.where(marked, end[:, None]).amin(1), end
+    """In each row, the first marked index and the one after the last."""
+    index = torch.arange(marked.shape[1], device=marked.device)
+    end = (marked * (index + 1)).amax(1)
+    return index.where(marked, end[:, None]).amin(1), end
 
 
 def _span(first: Tensor, whole: Tensor, after: Tensor, *rest: Tensor) -> Tensor:

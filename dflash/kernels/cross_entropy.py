@@ -1,20 +1,27 @@
-"""drafter/loss.py's cross-entropy for the GPU: one kernel between the head's two products.
+"""The LM head and its cross-entropy, fused: drafter/loss.py's ChunkedCrossEntropy for the GPU.
 
-The kernel turns a slot's logits into the odds of every wrong token against one token. The label's
-own term is added afterwards, as one row of the head. In bf16 the odds are against the label, which
-takes one pass, or on Hopper none: the first product gives them. FP8 has too little range for that,
-so a pass before finds the likeliest wrong token.
+There are two matmuls, hidden states to logits and probabilities back to a gradient. Between them a
+kernel turns a slot's logits into the odds, exp(logit - base), of every wrong token. The label's own
+term is added afterwards. In bf16 the base is the label's logit, which takes one pass, or on Hopper
+none: the first matmul gives the odds. FP8 has too little range for that, so its base is the
+likeliest wrong token's logit, which a pass before finds.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-from dflash.drafter.loss import Observer
-from dflash.kernels import fp8, products
+from dflash.kernels import fp8
+from dflash.kernels.gram import COLUMNS, DEPTH, LAUNCH, ROWS
+
+OnLogits = Callable[[Tensor], None] | None
+
+BAND = 16  # tiles of rows that pass over the head together, and share it in the cache
 
 
 @triton.jit
@@ -59,6 +66,46 @@ def _gradient(
     tl.store(OUT + slot * WIDTH + column, wrong + right * tl.load(RIGHT + slot), column < WIDTH)
 
 
+@triton.jit
+def _matmul_odds(
+    HIDDEN: tl.tensor_descriptor, HEAD: tl.tensor_descriptor, ODDS: tl.tensor_descriptor,
+    LABELS: tl.tensor, RIGHT: tl.tensor, SUMS: tl.tensor,
+    slots: tl.tensor, vocabulary: tl.tensor, width: tl.tensor,
+    M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, BAND: tl.constexpr,
+) -> None:  # fmt: skip
+    down, across = tl.cdiv(slots, M), tl.cdiv(vocabulary, N)
+    for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=True):
+        first, within = tile // (BAND * across) * BAND, tile % (BAND * across)
+        height = tl.minimum(down - first, BAND)
+        row, column = first + within % height, within // height
+        logits = tl.zeros([M, N], tl.float32)
+        for k in range(tl.cdiv(width, K)):
+            logits = tl.dot(HIDDEN.load([row * M, k * K]), HEAD.load([column * N, k * K]).T, logits)
+        slot, token = row * M + tl.arange(0, M), column * N + tl.arange(0, N)[None, :]
+        label = tl.load(LABELS + slot, slot < slots).to(tl.int32)[:, None]
+        x = logits - tl.load(RIGHT + slot, slot < slots)[:, None]
+        # The cap keeps sums finite. It bites only where a slot's loss is above it.
+        odds = tl.exp(tl.minimum(x, 64.0, tl.PropagateNan.ALL))
+        odds = tl.where((token == label) | (token >= vocabulary), 0.0, odds)
+        tl.store(SUMS + column * slots + slot, tl.sum(odds, 1), slot < slots)
+        ODDS.store([row * M, column * N], odds.to(ODDS.dtype))
+
+
+def matmul_odds(hidden: Tensor, head: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Each wrong token's odds against the label, and each slot's sum. No logit is stored."""
+    (slots, width), vocabulary = hidden.shape, len(head)
+    right = (hidden * head[labels]).sum(1, dtype=torch.float32)
+    out = hidden.new_empty(slots, vocabulary + -vocabulary % 8)[:, :vocabulary]  # aligned rows
+    sums = right.new_empty(triton.cdiv(vocabulary, COLUMNS), slots)
+    tiles = [ROWS, DEPTH], [COLUMNS, DEPTH], [ROWS, COLUMNS]
+    tiled = map(TensorDescriptor.from_tensor, (hidden, head, out), tiles)
+    programs = torch.cuda.get_device_properties().multi_processor_count if head.is_cuda else 2
+    _matmul_odds[(programs,)](
+        *tiled, labels, right, sums, slots, vocabulary, width, ROWS, COLUMNS, DEPTH, BAND, **LAUNCH
+    )
+    return out, sums.sum(0)
+
+
 class Head:
     """The frozen output head, as the loss uses it."""
 
@@ -67,18 +114,18 @@ class Head:
     def __init__(self, weight: Tensor) -> None:
         self.weight = weight
 
-    def odds(self, hidden: Tensor, labels: Tensor, observe: Observer) -> tuple[Tensor, Tensor]:
+    def odds(self, hidden: Tensor, labels: Tensor, on_logits: OnLogits) -> tuple[Tensor, Tensor]:
         """The wrong tokens' odds; and [2, slots], the loss and the probability at odds of 1."""
         logits, odds = self.logits_and_odds(hidden)
-        if observe:
-            observe(logits)
+        if on_logits:
+            on_logits(logits)
         figures = hidden.new_empty(2, len(hidden), dtype=torch.float32)
         constants = len(self.weight), self.top, 512 * self.warps
         _odds[(len(hidden),)](logits, odds, labels, *figures, *constants, num_warps=self.warps)
         return odds, figures
 
     def logits_and_odds(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        """The logits, and a place for their odds."""
+        """The logits, and a buffer for their odds."""
         logits = hidden @ self.weight.T
         return logits, logits
 
@@ -87,10 +134,12 @@ class Head:
 
 
 class HopperHead(Head):
-    def odds(self, hidden: Tensor, labels: Tensor, observe: Observer) -> tuple[Tensor, Tensor]:
-        if observe:
-            return super().odds(hidden, labels, observe)
-        odds, sums = products.odds(hidden, self.weight, labels)
+    """Spares a pass over the logits, which counts for a narrow drafter with a large vocabulary."""
+
+    def odds(self, hidden: Tensor, labels: Tensor, on_logits: OnLogits) -> tuple[Tensor, Tensor]:
+        if on_logits:
+            return super().odds(hidden, labels, on_logits)
+        odds, sums = matmul_odds(hidden, self.weight, labels)
         return odds, torch.stack([sums.log1p(), 1 / (1 + sums)])
 
 
@@ -101,29 +150,29 @@ class Fp8Head(Head):
     def __init__(self, weight: Tensor) -> None:
         # The softmax ignores what all rows share, so FP8's few digits are not spent on that.
         super().__init__(weight - weight.mean(0))
-        self.unit = self.weight.abs().amax().float() / self.top
-        self.rows = (self.weight / self.unit).clamp_(-self.top, self.top).to(fp8.VALUES)
+        self.scale = self.weight.abs().amax().float() / self.top
+        self.rows = (self.weight / self.scale).clamp_(-self.top, self.top).to(fp8.VALUES)
         self.columns = self.rows.T.contiguous()
-        self.odds_unit = torch.full_like(self.unit, 1 / self.top)
+        self.odds_scale = torch.full_like(self.scale, 1 / self.top)
 
     def logits_and_odds(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        unit = hidden.norm(torch.inf).float().clamp(min=1e-20) / (self.top / 2)
-        logits = fp8.product((hidden / unit).to(fp8.VALUES), unit, self.rows, self.unit)
+        scale = hidden.norm(torch.inf).float().clamp(min=1e-20) / (self.top / 2)
+        logits = fp8.scaled_matmul((hidden / scale).to(fp8.VALUES), scale, self.rows, self.scale)
         return logits, torch.empty_like(logits, dtype=fp8.VALUES)
 
     def mix(self, odds: Tensor, out: Tensor) -> None:
-        out.copy_(fp8.product(odds, self.odds_unit, self.columns, self.unit, long_sum=True))
+        out.copy_(fp8.scaled_matmul(odds, self.odds_scale, self.columns, self.scale, long_sum=True))
 
 
 class FusedCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, head: Head, labels: Tensor, chunk: int, observe: Observer = None
+        ctx: Any, hidden: Tensor, head: Head, labels: Tensor, chunk: int, on_logits: OnLogits = None
     ) -> Tensor:
         mixed, found = torch.empty_like(hidden), []
         parts = (tensor.split(chunk) for tensor in (hidden.detach(), labels, mixed))
         for rows, wanted, out in zip(*parts, strict=True):
-            odds, figures = head.odds(rows, wanted, observe)
+            odds, figures = head.odds(rows, wanted, on_logits)
             head.mix(odds, out)
             found.append(figures)
             del odds  # before the next are made

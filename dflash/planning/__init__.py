@@ -1,1 +1,1 @@
-"""From a config to an experiment: what it names, what `auto` means here, and its cache keys."""
+"""From a config to an experiment. The Snakefile loads this, so it imports no torch."""

@@ -1,8 +1,10 @@
-"""The identity of files and of things on the hub, remembered so that planning is quick."""
+"""The identity of files, of things on the hub, and of our own code."""
 
 import hashlib
 import json
+import re
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +14,17 @@ from dflash.config import HubData
 from dflash.sources import MODEL_FILES, Source, config_file, is_local, list_split
 from dflash.system.files import read_json, write_json
 
+PACKAGE = Path(__file__).parent.parent
+# An import of ours, or the entry point of a rank: module:function, in quotes.
+REFERENCE = re.compile(r'from (dflash[\w.]*) import (\([^)]*|.*)|"(dflash[\w.]*):\w+"')
+
 
 def short_hash(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:12]
 
 
-class Memory:
-    """A file's hash is kept for as long as its size and times stay the same."""
+class HashCache:
+    """So that planning is quick. A file's hash is kept while its size and times stay the same."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -62,3 +68,38 @@ class Memory:
         if self.known != self.loaded:
             with suppress(OSError):  # it only saves time
                 write_json(self.path, self.known, durable=False)
+
+
+def code_hash(module: str) -> str:
+    return short_hash(*(path.read_text(encoding="utf-8") for path in code_files(module)))
+
+
+def code_files(module: str) -> list[Path]:
+    """A module, all of ours that it may import or start as a rank, and the templates beside them.
+
+    They are found in the source, since planning must not import torch.
+    """
+    found, queue = set(), [_source(module)]
+    while queue:
+        if (path := queue.pop()) not in found:
+            found.add(path)
+            queue += _referenced(path)
+    for folder in {path.parent for path in found}:
+        found |= {folder / "__init__.py", *folder.glob("*.jinja")}
+    return sorted(found)
+
+
+@cache
+def _referenced(path: Path) -> list[Path]:
+    modules = []
+    for imported, names, entry_point in REFERENCE.findall(path.read_text(encoding="utf-8")):
+        if PACKAGE.parent.joinpath(*imported.split(".")).is_dir() and not entry_point:
+            modules += [f"{imported}.{name}" for name in re.findall(r"(\w+)(?: as \w+)?", names)]
+        else:
+            modules.append(imported or entry_point)
+    return [_source(module) for module in modules]
+
+
+def _source(module: str) -> Path:
+    """Strict, so that a module that has moved cannot drop out of a hash unnoticed."""
+    return PACKAGE.parent.joinpath(*module.split(".")).with_suffix(".py").resolve(strict=True)

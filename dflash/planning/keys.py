@@ -12,75 +12,63 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from dflash.drafter.recipe import choose_schedule
 from dflash.planning.experiment import Experiment
-from dflash.planning.hashes import Memory, short_hash
+from dflash.planning.hashes import HashCache, code_hash, short_hash
 from dflash.system import machine
 
-PACKAGE = Path(__file__).parent.parent
-TRAINING_CODE = (
-    "drafter/[!s]*.py",
-    "kernels/*.py",
-    *(f"training/{name}.py" for name in ("batches", "plan", "replay", "setup", "step", "tuning")),
-)
 SHARD_FORMAT = 1  # raised only if shards that exist can no longer serve
 
 PREPARE_SETTINGS = {"columns", "roles", "replies", "max_length", "validation_fraction", "seed"}
 ROW_SETTINGS = {"recipe", "row_tokens", "row_slots", "fp8"}
 
 
-def cache_keys(experiment: Experiment, memory: Memory) -> dict[str, str]:
+def cache_keys(experiment: Experiment, hashes: HashCache) -> dict[str, str]:
     config = experiment.config
     # What the hub did not give stands in the keys by name, and only in those that it affects.
     missing = {section: _set(config, {section}) for section in experiment.unresolved}
     target = experiment.revision, missing.get("target", "")
-    sources = missing.get("data") or [memory.identity(one) for one in experiment.sources]
-    prompts = {one.name: memory.identity(one) for one in experiment.evaluation_sources}
-    keys = _lasting_keys(experiment, target, sources)
+    sources = missing.get("data") or [hashes.identity(one) for one in experiment.sources]
+    prompts = {one.name: hashes.identity(one) for one in experiment.evaluation_sources}
+    keys = _costly_keys(experiment, target, sources)
 
     # The other stages are cheap, so a change to their code or their tools also runs them again.
+    def cheap(stage: str, *parts: Any) -> str:
+        return short_hash(code_hash(f"dflash.{stage}"), *parts)
+
     device = machine.device_name(experiment.gpus) if experiment.gpus else "CPU"
     tools = _versions("torch", "triton", "transformers"), device
     shapes = _drafter(experiment), _set(config.train, ROW_SETTINGS | {"recompute"})
-    compiled = code_hash(*TRAINING_CODE, "warmup.py", "target/*.py")
-    warmup = short_hash(tools, target, experiment.dtype, shapes, experiment.compiles, compiled)
+    warmup = cheap("warmup", tools, target, experiment.dtype, shapes, experiment.compiles)
     checked = _set(config, {"target", "server", "topology"}), experiment.gpus, missing
-    checks = code_hash("validate.py", "checks/*.py"), _installed()
-    card = code_hash("export.py", "drafter/serving.py", "specs/export.py", "reporting/card*")
-    export = short_hash(keys["train"], _set(config.target), card)
+    export = cheap("export", keys["train"], _set(config.target))
     scored = missing.get("evaluate", prompts), _set(config.evaluate, exclude={"sources"})
-    decoding = code_hash(
-        "evaluate.py",
-        "data/prompts.py",
-        "decoding/*.py",
-        "system/graphs.py",
-        "target/*.py",
-        "drafter/*.py",
-    )
-    evaluate = short_hash(keys["train"], tools, scored, decoding)
+    evaluate = cheap("evaluate", keys["train"], tools, scored)
     return {
-        "validate": short_hash(warmup, keys["capture"], checked, checks),
+        "validate": cheap("validate", warmup, keys["capture"], checked, _installed()),
         "warmup": warmup,
         **keys,
         "export": export,
         "evaluate": evaluate,
-        "report": short_hash(evaluate, export, code_hash("report.py", "reporting/*.*")),
+        "report": cheap("report", evaluate, export),
     }
 
 
-def code_hash(*patterns: str) -> str:
-    paths = sorted(path for pattern in patterns for path in PACKAGE.glob(pattern))
-    return short_hash(*(path.read_text(encoding="utf-8") for path in paths))
+def training_code() -> str:
+    """In no key, since new code never retrains by itself. A change gives a warning."""
+    return code_hash("dflash.train")
 
 
-def _lasting_keys(experiment: Experiment, target: Any, sources: Any) -> dict[str, str]:
-    """Those of the costly stages. They must be the same in every release."""
+def _costly_keys(experiment: Experiment, target: Any, sources: Any) -> dict[str, str]:
+    """These hold no code, and must be the same in every release."""
     config, data, served = experiment.config, experiment.config.data, experiment.config.server.url
     prepare = short_hash(target, config.target.thinking, sources, _set(data, PREPARE_SETTINGS))
     writer = ["server", config.server.model] if served else experiment.dtype
     generate = short_hash(prepare, writer, _set(data, exclude={"sources", "max_dropped_fraction"}))
     storing = _set(config.capture) | ({"dtype": experiment.dtype} if served else {})
     capture = short_hash(generate, config.drafter.target_layers, storing, SHARD_FORMAT)
-    schedule = _set(config.train, ROW_SETTINGS | {"steps", "rows_per_step"}), config.peak_lr
+    lr = choose_schedule(config).recipe.lr
+    schedule = _set(config.train, ROW_SETTINGS | {"steps", "rows_per_step"}), lr
     return {
         "prepare": short_hash(prepare, data.max_dropped_fraction),  # it can only stop a run
         "generate": generate,

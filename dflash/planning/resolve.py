@@ -1,80 +1,84 @@
 """Finding all that a config names, and what `auto` means on this machine."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
 from dflash.config import Config, DrafterConfig
-from dflash.drafter.spec import usual_taps
+from dflash.drafter.spec import DrafterSpec, default_taps
 from dflash.errors import HubFailure, UserError
 from dflash.formats.config import read_spec
 from dflash.planning.experiment import Experiment, Start
-from dflash.planning.hashes import Memory
+from dflash.planning.hashes import HashCache
 from dflash.planning.keys import cache_keys
+from dflash.planning.paths import RESULTS
 from dflash.sources import check_names, config_file, find_sources, is_local
 from dflash.system import machine
 from dflash.system.files import user_path
 
 
 def plan_experiment(config: Config) -> Experiment:
-    gpus = len(machine.cards()) if config.topology.gpus == "auto" else config.topology.gpus
-    fastest = machine.fastest_dtype(gpus > 0)
-    experiment = Experiment.model_validate(
-        {
-            "config": config,
-            "gpus": gpus,
-            "dtype": fastest if config.dtype == "auto" else config.dtype,
-            "revision": config.target.revision,
-        }
-    )
-    memory = Memory(experiment.results / "cache" / "memory.json")
-    finders = {
-        "target": _find_target,
-        "drafter": _find_start,
-        "data": _find_sources,
-        "evaluate": _find_evaluation_sources,
-    }
-    for section, find in finders.items():
+    gpus = len(machine.visible_gpus()) if config.topology.gpus == "auto" else config.topology.gpus
+    dtype = machine.fastest_dtype(gpus > 0) if config.dtype == "auto" else config.dtype
+    hashes, unresolved = HashCache(RESULTS / "cache" / "memory.json"), dict[str, str]()
+
+    @contextmanager
+    def on_the_hub(section: str) -> Iterator[None]:
         try:
-            find(experiment, memory)
+            yield
         except HubFailure as error:  # a dry run needs no network
-            experiment.unresolved[section] = str(error)
-    experiment.keys = cache_keys(experiment, memory)
-    memory.save()
-    return experiment
+            unresolved[section] = str(error)
 
+    revision, start, sources, evaluation_sources = config.target.revision, None, [], []
+    with on_the_hub("target"):
+        revision = hashes.revision(config.target.model, revision)
+    with on_the_hub("drafter"):
+        if config.drafter.init:
+            start = _find_start(config.drafter.init, RESULTS / config.name / "drafter", hashes)
+            config = config.model_copy(
+                update={"drafter": _as_settings(config.drafter.init, start.spec)}
+            )
+    with on_the_hub("data"):
+        sources = find_sources("data.sources", config.data.sources, hashes.listing)
+    with on_the_hub("evaluate"):
+        evaluation_sources = find_sources(
+            "evaluate.sources", config.evaluate.sources, hashes.listing
+        )
+        check_names(evaluation_sources)
 
-def _find_target(experiment: Experiment, memory: Memory) -> None:
-    target = experiment.config.target
-    experiment.revision = memory.revision(target.model, target.revision)
-
-
-def _find_sources(experiment: Experiment, memory: Memory) -> None:
-    experiment.sources = find_sources(
-        "data.sources", experiment.config.data.sources, memory.listing
+    experiment = Experiment(
+        config=config,
+        gpus=gpus,
+        dtype=dtype,
+        revision=revision,
+        start=start,
+        sources=sources,
+        evaluation_sources=evaluation_sources,
+        unresolved=unresolved,
     )
+    keys = cache_keys(experiment, hashes)
+    hashes.save()
+    return experiment.model_copy(update={"keys": keys})
 
 
-def _find_evaluation_sources(experiment: Experiment, memory: Memory) -> None:
-    listed = experiment.config.evaluate.sources
-    experiment.evaluation_sources = find_sources("evaluate.sources", listed, memory.listing)
-    check_names(experiment.evaluation_sources)
-
-
-def _find_start(experiment: Experiment, memory: Memory) -> None:
-    """Find the drafter of drafter.init, whose shape then replaces the config's."""
-    if not (init := experiment.config.drafter.init):
-        return
-    if user_path(init).resolve() == experiment.drafter.resolve():
+def _find_start(init: str, own_drafter: Path, hashes: HashCache) -> Start:
+    if user_path(init).resolve() == own_drafter.resolve():
         raise UserError(f"This run would overwrite {init}, its drafter.init. Give it another name.")
     model, _, revision = (init, "", "") if is_local(init) else init.partition("@")
-    revision = memory.revision(model, revision or "main", "drafter.init")
+    revision = hashes.revision(model, revision or "main", "drafter.init")
     spec, _ = read_spec(config_file(model, revision, "drafter.init").parent)
-    experiment.start = Start(model=model, revision=revision, spec=spec)
-    usual = spec.target_layer_ids == usual_taps(spec.num_target_layers)  # so that shards are shared
-    drafter = DrafterConfig().model_copy(
-        update={
-            "init": init,
-            "architecture": "dflash2" if spec.dflash2 else "dflash",
-            "layers": spec.layers,
-            "block_size": spec.block_size,
-            "target_layers": "auto" if usual else spec.target_layer_ids,
-        }
+    return Start(model=model, revision=revision, spec=spec)
+
+
+def _as_settings(init: str, spec: DrafterSpec) -> DrafterConfig:
+    """The shape of drafter.init replaces the config's."""
+    usual = spec.target_layer_ids == default_taps(
+        spec.num_target_layers
+    )  # so that shards are shared
+    return DrafterConfig.model_construct(
+        init=init,
+        architecture="dflash2" if spec.dflash2 else "dflash",
+        layers=spec.layers,
+        block_size=spec.block_size,
+        target_layers="auto" if usual else spec.target_layer_ids,
     )
-    experiment.config = experiment.config.model_copy(update={"drafter": drafter})

@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass
 from functools import partial
 
-from dflash.planning.experiment import Experiment
+from dflash.config import TopologyConfig
 
 WORTH_DEPARTING = 1.1  # from the usual split, which is five of every eight GPUs to the target
 
@@ -65,38 +65,36 @@ class Rates:
         )
 
 
-def target_layout(experiment: Experiment, shards: int) -> Layout:
+def target_layout(topology: TopologyConfig, gpus: int, streams: bool, shards: int) -> Layout:
     """For generate and capture: a rank on every device, but no more than there is work for."""
-    topology, gpus = experiment.config.topology, experiment.gpus
-    ranks = max(gpus, 1)
-    if topology.targets != "auto" and not experiment.streams:
-        ranks = topology.targets
-    return _layout(experiment, min(ranks, math.ceil(shards / topology.nodes)), 0)
+    ranks = max(gpus, 1) if topology.targets == "auto" or streams else topology.targets
+    return _layout(topology, gpus, min(ranks, math.ceil(shards / topology.nodes)), 0)
 
 
-def training_layout(experiment: Experiment, streaming: bool, rates: Rates) -> Layout:
-    topology, gpus = experiment.config.topology, experiment.gpus
-    targets, drafters, nodes = topology.targets, topology.drafters, topology.nodes
-    rows = experiment.config.train.rows_per_step
-    layout = partial(_layout, experiment)
+def training_layout(
+    topology: TopologyConfig, gpus: int, streaming: bool, rows_per_step: int, rates: Rates
+) -> Layout:
+    targets, drafters, layout = (
+        topology.targets,
+        topology.drafters,
+        partial(_layout, topology, gpus),
+    )
     if not streaming:
-        useful = max(1, min(gpus, math.ceil(rows / nodes)))
+        useful = max(1, min(gpus, math.ceil(rows_per_step / topology.nodes)))
         return layout(0, useful if drafters == "auto" else drafters)
     if targets != "auto":
-        drafters = max(1, gpus - targets) if drafters == "auto" else drafters
-        return layout(targets, drafters)
+        return layout(targets, max(1, gpus - targets) if drafters == "auto" else drafters)
     if drafters != "auto":
         return layout(max(1, gpus - drafters), drafters)
     splits = [layout(count, gpus - count) for count in range(1, gpus)]
     if not splits:
         return layout(1, 1)
+    seconds = partial(rates.step_seconds, rows_per_step=rows_per_step)
     usual = min(splits, key=lambda split: abs(split.targets - gpus * 5 / 8))
-    best = min(splits, key=lambda split: rates.step_seconds(split, rows))
-    gain = rates.step_seconds(usual, rows) / rates.step_seconds(best, rows)
-    return best if gain >= WORTH_DEPARTING else usual
+    best = min(splits, key=seconds)
+    return best if seconds(usual) / seconds(best) >= WORTH_DEPARTING else usual
 
 
-def _layout(experiment: Experiment, targets: int, drafters: int) -> Layout:
-    topology = experiment.config.topology
+def _layout(topology: TopologyConfig, gpus: int, targets: int, drafters: int) -> Layout:
     spread = topology.nodes > 1 and bool(topology.node_command or "SLURM_JOB_ID" in os.environ)
-    return Layout(targets, drafters, experiment.gpus, topology.nodes, one_machine=not spread)
+    return Layout(targets, drafters, gpus, topology.nodes, one_machine=not spread)

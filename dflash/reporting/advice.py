@@ -3,40 +3,42 @@
 from collections.abc import Iterator
 from typing import Any
 
+from dflash.planning.records import Records, Scores, TrainRecord
+
 RISE, FALL = 1.02, 0.97  # of the validation acceptance length; less is noise
 STARVED = 0.1  # of a drafter's time
 FIRST_ROWS = 5.0  # seconds that any run may wait
 INFLATED = 1.05
 
 
-def warnings(records: dict[str, Any], metrics: list[dict[str, Any]]) -> dict[str, str]:
+def warnings(records: Records, metrics: list[dict[str, Any]]) -> dict[str, str]:
     """By their headings."""
-    found = [*_of_evaluation(records["evaluate"]), *_of_curve(metrics)]
-    if records["train"]["steps"]:
-        found += _of_training(records["train"])
-    if not records["validate"].get("served", True):
+    found = [*_of_evaluation(records.evaluate), *_of_curve(metrics)]
+    if records.train.steps:
+        found += _of_training(records.train)
+    if not records.validate.served:
         found.append(("May not be servable", "No server is known to tap this family of targets."))
     return dict(found)
 
 
-def _of_evaluation(scores: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    if not scores["lossless"]:
+def _of_evaluation(scores: Scores) -> Iterator[tuple[str, str]]:
+    if not scores.lossless:
         yield (
             "Not lossless",
-            "Some replies part from plain decoding by more than rounding explains.",
+            "Some replies diverge from plain decoding by more than rounding explains.",
         )
-    if (scores["speedup"] or 1) < 1:
+    if (scores.speedup or 1) < 1:
         yield (
             "Slower than plain decoding",
             "Here the drafts cost more than they save. Train longer, on more data, or draft fewer "
             "tokens.",
         )
-    honest = scores["acceptance_without_loops"]
-    if scores["looping"] and (scores["acceptance_length"] or 0) > INFLATED * (honest or 0):
+    honest = scores.acceptance_without_loops
+    if scores.looping and (scores.acceptance_length or 0) > INFLATED * (honest or 0):
         rest = f"Without them the acceptance length is {honest:.2f}." if honest else "All do."
         yield (
             "Inflated by looping replies",
-            f"{scores['looping']} of {scores['prompts']} replies repeat themselves, which is easy "
+            f"{scores.looping} of {scores.prompts} replies repeat themselves, which is easy "
             f"to draft. {rest}",
         )
 
@@ -60,19 +62,19 @@ def _of_curve(metrics: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:
         )
 
 
-def _of_training(train: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    busy, waiting = (train["sides"]["drafter"][key] for key in ("busy_seconds", "waiting_seconds"))
+def _of_training(train: TrainRecord) -> Iterator[tuple[str, str]]:
+    busy, waiting = train.sides["drafter"].busy_seconds, train.sides["drafter"].waiting_seconds
     if waiting > max(FIRST_ROWS, STARVED * (busy + waiting)):
-        remedy = "Raise topology.targets." if train["mode"] == "streaming" else "Use a faster disk."
+        remedy = "Raise topology.targets." if train.mode == "streaming" else "Use a faster disk."
         share = waiting / (busy + waiting)
         yield "Starved drafters", f"They waited for rows {share:.0%} of the time. {remedy}"
-    if train["skipped_steps"]:
-        yield "Steps left out", f"{train['skipped_steps']} were not finite. Lower train.lr."
-    if train["slow"]:
+    if train.skipped_steps:
+        yield "Steps left out", f"{train.skipped_steps} were not finite. Lower train.lr."
+    if train.slow:
         yield (
             "Slow training",
             "For a minute or more it ran well below the rate that warmup measured. Look for other "
             "programs on the devices.",
         )
-    if train["compile"]["cache_misses"] or train["compile"]["recompiles"]:
+    if train.compile and (train.compile.cache_misses or train.compile.recompiles):
         yield "Compiled after warmup", "That costs time at every start. Add `-R warmup` once."

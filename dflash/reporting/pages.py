@@ -1,4 +1,4 @@
-"""An experiment's report."""
+"""The two HTML pages: an experiment's report, and results/index.html with all of them."""
 
 import base64
 import io
@@ -15,21 +15,46 @@ import yaml
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from dflash.planning.experiment import Experiment
-from dflash.reporting.tables import Tables
+from dflash.config import Config
+from dflash.planning.paths import Paths
+from dflash.planning.records import Records
+from dflash.reporting.tables import Tables, stage_figures
 from dflash.reporting.templates import render, serve_commands
 from dflash.system.files import folder_bytes, read_json, write_text
 
+log = logging.getLogger(__name__)
+
+
+LABELS = {
+    "val_acceptance_length": "tokens a verify step",
+    "tokens_per_s": "tokens/s",
+    "accepted": "share of verify steps",
+    "speedup": "estimated speed-up",
+    "drafts": "draft length",
+    "seconds": "seconds of training",
+    "block_size": "block size",
+    "dataset": "data set",
+}
+
+
+FROM_ZERO = ("tokens_per_s", "accepted")
+
 
 def render_page(
-    experiment: Experiment, records: dict[str, Any], tables: Tables, warnings: dict[str, str]
+    config: Config,
+    dtype: str,
+    paths: Paths,
+    records: Records,
+    tables: Tables,
+    warnings: dict[str, str],
 ) -> str:
-    steps, config = tables["steps"], experiment.config
+    steps = tables["steps"]
     return render(
         "page.html.jinja",
         config=config,
-        dtype=experiment.dtype,
+        dtype=dtype,
         records=records,
+        stages=stage_figures(records),
         warnings=warnings,
         plots={
             "slots": line_plot(tables["slots"], "slot", "accepted", "dataset"),
@@ -39,15 +64,11 @@ def render_page(
             "throughput": line_plot(steps, "step", "tokens_per_s"),
         },
         caches={
-            stage: (name, folder_bytes(experiment.folder(stage)))
-            for stage, name in experiment.caches.items()
+            stage: (name, folder_bytes(paths.folder(stage))) for stage, name in paths.caches.items()
         },
         settings=yaml.safe_dump(config.model_dump(), sort_keys=False, allow_unicode=True),
-        commands=serve_commands(experiment),
+        commands=serve_commands(config, paths.drafter),
     )
-
-
-log = logging.getLogger(__name__)
 
 
 def write_index(results: Path) -> None:
@@ -96,21 +117,8 @@ def _differing(settings: list[dict[str, str]]) -> dict[str, list[str]]:
     return {key: found for key, found in values.items() if len(set(found)) > 1}
 
 
-LABELS = {
-    "val_acceptance_length": "tokens a check",
-    "tokens_per_s": "tokens/s",
-    "accepted": "share of checks",
-    "speedup": "estimated speed-up",
-    "drafts": "drafts a check",
-    "seconds": "seconds of training",
-    "block_size": "block size",
-    "dataset": "data set",
-}
-FROM_ZERO = ("tokens_per_s", "accepted")
-
-
 def line_plot(data: pd.DataFrame, x: str, y: str, hue: str | None = None) -> str | None:
-    """None if there is nothing to show."""
+    """An SVG image inside a data URL. None if there is nothing to show."""
     if (data := data.dropna(subset=[x, y])).empty:
         return None
     sns.set_theme(style="whitegrid", palette="colorblind", rc={"text.parse_math": False})

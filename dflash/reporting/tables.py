@@ -7,6 +7,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from dflash.planning.records import DraftLength, Records
 from dflash.system.files import atomic
 
 VERSION = 1
@@ -22,36 +23,54 @@ STEPS = [
 ]
 DATASETS = ["dataset", "prompts", "acceptance_length", "low", "high", "speedup", "looping"]
 
+STAGE_FIGURES = {
+    "seconds",
+    "tokens_per_s",
+    "flop_utilisation",
+    "mode",
+    "topology",
+    "sides",
+    "compile",
+    "restarts",
+}
+
 Tables = dict[str, pd.DataFrame]
 
 
-def build_tables(records: dict[str, Any], metrics: list[dict[str, Any]]) -> Tables:
-    evaluation = records["evaluate"]
-    scores = evaluation["datasets"].items()
+def build_tables(records: Records, metrics: list[dict[str, Any]]) -> Tables:
+    evaluation = records.evaluate
     datasets = [
-        one | {"dataset": name, "low": low, "high": high}
-        for name, one in scores
-        for low, high in [one["acceptance_interval"] or (None, None)]
+        dict(scores) | {"dataset": name, "low": low, "high": high}
+        for name, scores in evaluation.datasets.items()
+        for low, high in [scores.acceptance_interval or (None, None)]
     ]
     slots = [
         (name, slot, share)
-        for name, one in scores
-        for slot, share in enumerate(one["slot_acceptance"], 1)
+        for name, scores in evaluation.datasets.items()
+        for slot, share in enumerate(scores.slot_acceptance, 1)
     ]
     blocks = [
-        (number, sample["dataset"], sample["prompt"], block["text"], block["tokens"])
-        for number, sample in enumerate(evaluation["samples"])
-        for block in sample["blocks"]
+        (number, sample.dataset, sample.prompt, block.text, block.tokens)
+        for number, sample in enumerate(evaluation.samples)
+        for block in sample.blocks
     ]
-    stages = [(name, one["seconds"], one.get("tokens_per_s")) for name, one in records.items()]
-    lengths = ["drafts", "acceptance_length", "check_ms", "speedup"]
+    stages = [{"stage": stage} | figures for stage, figures in stage_figures(records).items()]
+    lengths = [dict(length) for length in evaluation.draft_lengths]
     return {
         "steps": pd.DataFrame(metrics, columns=STEPS),
         "datasets": pd.DataFrame(datasets, columns=DATASETS),
         "slots": pd.DataFrame(slots, columns=["dataset", "slot", "accepted"]),
-        "draft_lengths": pd.DataFrame(evaluation["draft_lengths"], columns=lengths),
+        "draft_lengths": pd.DataFrame(lengths, columns=list(DraftLength.model_fields)),
         "samples": pd.DataFrame(blocks, columns=["sample", "dataset", "prompt", "text", "tokens"]),
         "stages": pd.DataFrame(stages, columns=["stage", "seconds", "tokens_per_s"]),
+    }
+
+
+def stage_figures(records: Records) -> dict[str, dict[str, Any]]:
+    """For each stage, those that it has."""
+    return {
+        stage: record.model_dump(include=STAGE_FIGURES, exclude_unset=True)
+        for stage, record in records.by_stage().items()
     }
 
 

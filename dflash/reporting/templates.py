@@ -1,13 +1,14 @@
-"""The Jinja templates beside this file. In HTML, every value is escaped."""
+"""The Jinja templates beside this file, and the model card. In HTML, every value is escaped."""
 
 import json
+from pathlib import Path
 from shlex import quote
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
 
+from dflash.config import Config
 from dflash.drafter.spec import DrafterSpec
-from dflash.planning.experiment import Experiment
 from dflash.sources import is_local
 from dflash.system.files import size_text
 
@@ -39,15 +40,14 @@ def render(name: str, **values: Any) -> str:
     return environment.get_template(name).render(values)
 
 
-def model_card(experiment: Experiment, spec: DrafterSpec) -> str:
-    config = experiment.config
-    revision = None if is_local(config.target.model) else experiment.revision
-    commands = serve_commands(experiment)
-    return render("card.md.jinja", config=config, spec=spec, revision=revision, commands=commands)
+def model_card(config: Config, spec: DrafterSpec, revision: str, drafter: Path) -> str:
+    commit = None if is_local(config.target.model) else revision
+    commands = serve_commands(config, drafter)
+    return render("card.md.jinja", config=config, spec=spec, revision=commit, commands=commands)
 
 
-def serve_commands(experiment: Experiment) -> dict[str, list[str]]:
-    config, drafter = experiment.config, str(experiment.drafter)
+def serve_commands(config: Config, folder: Path) -> dict[str, list[str]]:
+    drafter = str(folder)
     target, drafts = quote(config.target.model), config.drafter.block_size - 1
     trust = " --trust-remote-code" * config.target.trust_remote_code
     vllm = json.dumps({"method": "dflash", "model": drafter, "num_speculative_tokens": drafts})

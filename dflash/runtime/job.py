@@ -4,24 +4,50 @@ They talk through files and locks alone, which works across nodes and needs no o
 """
 
 import hashlib
+import logging
 import os
+import statistics
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
+from dflash.drafter.spec import DrafterSpec
 from dflash.planning.experiment import Experiment
+from dflash.planning.paths import RESULTS
+from dflash.planning.records import CompileTotals, Progress, Side, Throughput
 from dflash.planning.topology import Layout
 from dflash.runtime.spool import spool_home
 
+log = logging.getLogger(__name__)
+
 STATUS_BYTES = 16384
+
+
+class ShardTask(BaseModel):
+    """For generate and capture."""
+
+    shards: list[int]  # the numbers of those to write
+
+
+class TrainTask(BaseModel):
+    spec: DrafterSpec
+    spool_slots: int | None  # None if the states are cached
+    step_seconds: float  # as warmup predicts
+
+
+class RankResult(BaseModel):
+    tokens: int = 0
+    seconds: float = 0.0
+    compile: dict[str, int] = {}  # see device.compile_counts
+    progress: Progress | None = None  # of a drafter rank
 
 
 class Job(BaseModel):
     experiment: Experiment
     layout: Layout
-    modules: dict[str, str]  # for each role, the module whose `work(rank)` is run
-    details: dict[str, Any]
+    entry_points: dict[str, str]  # for each role, a function from Rank to RankResult
+    task: ShardTask | TrainTask
     folder: Path
     cores: int
 
@@ -43,16 +69,13 @@ class Job(BaseModel):
         return self.folder / f"rank-{number}.messages"
 
     def spool(self, node: int) -> Path:
-        return (
-            spool_home(self.experiment.config)
-            / f"{spool_prefix(self.experiment)}{node}-{self.folder.name}"
-        )
+        return spool_home(self.experiment.config) / f"{spool_prefix()}{node}-{self.folder.name}"
 
 
-def spool_prefix(experiment: Experiment) -> str:
+def spool_prefix() -> str:
     """The same for all runs of a working folder, so that each can clear what a killed one left."""
-    place = hashlib.sha256(os.fsencode(experiment.results.resolve())).hexdigest()[:12]
-    return f"dflash-spool-{place}-"
+    digest = hashlib.sha256(os.fsencode(RESULTS.resolve())).hexdigest()[:12]
+    return f"dflash-spool-{digest}-"
 
 
 class Status(BaseModel):
@@ -69,7 +92,7 @@ class Status(BaseModel):
     error: str = ""
     mendable: bool = False  # by the user, and not by a restart
     damaged: Path | None = None
-    result: dict[str, Any] = {}
+    result: RankResult = RankResult()
 
     def write(self, descriptor: int) -> None:
         """In place and at a fixed size, so that a full disk can still be reported."""
@@ -81,3 +104,33 @@ class Status(BaseModel):
             return cls.model_validate_json(path.read_bytes())
         except (OSError, ValidationError):  # not there yet, or being written
             return None
+
+
+def throughput(layout: Layout, ranks: list[Status]) -> Throughput:
+    tokens, seconds = sum(r.result.tokens for r in ranks), max(r.result.seconds for r in ranks)
+    return Throughput(tokens_per_s=tokens / seconds, topology=str(layout))
+
+
+def sides(ranks: list[Status]) -> dict[str, Side]:
+    times = {}
+    for role in dict.fromkeys(rank.role for rank in ranks):
+        side = [rank for rank in ranks if rank.role == role]
+        times[role] = Side(
+            ranks=len(side),
+            busy_seconds=statistics.mean(rank.busy_seconds for rank in side),
+            waiting_seconds=statistics.mean(rank.waiting_seconds for rank in side),
+        )
+    return times
+
+
+def compiled_after_warmup(ranks: list[Status], warm_graphs: dict[str, int]) -> CompileTotals:
+    """`warm_graphs` is how many graphs warmup traced for each role."""
+    counts = [(rank.role, rank.result.compile) for rank in ranks if rank.result.compile]
+    totals = CompileTotals(
+        cache_hits=sum(own["cache_hits"] for _, own in counts),
+        cache_misses=sum(own["cache_misses"] for _, own in counts),
+        recompiles=sum(max(0, own["graphs"] - warm_graphs[role]) for role, own in counts),
+    )
+    if totals.cache_misses or totals.recompiles:
+        log.warning("Ranks compiled after warmup (%s). `-R warmup` fills the cache anew.", totals)
+    return totals

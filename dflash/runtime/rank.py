@@ -30,18 +30,19 @@ BEAT_SECONDS = 0.25
 class Rank:
     def __init__(self, job: Job, number: int) -> None:
         self.job, self.number, layout = job, number, job.layout
-        self.node, self.place = divmod(number, layout.ranks)
-        is_target = self.place < layout.targets
+        self.node, self.local_rank = divmod(number, layout.ranks)
+        is_target = self.local_rank < layout.targets
         self.role = "target" if is_target else "drafter"
         per_node = layout.targets if is_target else layout.drafters
-        self.local_index = self.place if is_target else self.place - layout.targets
-        self.index = self.node * per_node + self.local_index  # among the ranks of its role
+        # Among the ranks of its role: on this node, and on all.
+        self.role_index = self.local_rank if is_target else self.local_rank - layout.targets
+        self.index = self.node * per_node + self.role_index
         self.leads = self.index == 0
         self.peers = layout.nodes * per_node
         self.threads = max(1, job.cores // layout.ranks)
         self.spool = job.spool(self.node)
         self.private_folder = job.folder / f"rank-{number}"
-        self.meeting = (job.folder / "drafters.store").resolve().as_uri()
+        self.rendezvous = (job.folder / "drafters.store").resolve().as_uri()
         where = f"process {os.getpid()} on {socket.gethostname()}"
         self.status = Status(role=self.role, name=f"{self.role} rank {self.index} ({where})")
         self._idle, self._since = False, time.monotonic()
@@ -98,7 +99,7 @@ def main() -> NoReturn:
     threading.Thread(target=_beat, args=(rank, descriptor, writing), daemon=True).start()
     try:
         _set_up(rank)
-        status.result = pkgutil.resolve_name(job.modules[rank.role])(rank) or {}
+        status.result = pkgutil.resolve_name(job.entry_points[rank.role])(rank)
         status.state = "finished"
     except Exception as error:
         traceback.print_exc()
@@ -123,13 +124,13 @@ def _set_up(rank: Rank) -> None:
     logger.setLevel(logging.INFO)
     logger.addHandler(logging.FileHandler(rank.job.messages_file(rank.number), encoding="utf-8"))
     if rank.job.layout.gpus and (
-        gpus := [card.id for card in machine.cards()[: rank.job.layout.gpus]]
+        gpus := [gpu.id for gpu in machine.visible_gpus()[: rank.job.layout.gpus]]
     ):
         # Compiled graphs name their device. So each rank's GPU is its cuda:0, as in warmup.
-        own = rank.place % len(gpus)
+        own = rank.local_rank % len(gpus)
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[own:] + gpus[:own])
     if rank.job.layout.targets and rank.job.layout.drafters:
-        for stale in rank.spool.parent.glob(f"{spool_prefix(rank.job.experiment)}*"):
+        for stale in rank.spool.parent.glob(f"{spool_prefix()}*"):
             if not stale.name.endswith(rank.job.folder.name):
                 shutil.rmtree(stale, ignore_errors=True)
         rank.spool.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -1,6 +1,6 @@
 """The spool: a bounded ring of shards between one node's target ranks and its drafter ranks.
 
-Rows are numbered in the order of the plan. Row n takes the place of row n - slots, and may be
+Rows are numbered in the sampler's order. Row n replaces row n - slots, and may be
 written only once that one has been read. So the limit holds without a lock, and the oldest unread
 row is never kept out by later ones.
 """
@@ -75,7 +75,7 @@ class Spool:
 
     @contextmanager
     def take(self, number: int) -> Iterator[Path]:
-        """Wait for this row's shard, lend it, and then pass its place on."""
+        """Wait for this row's shard, lend it, and then make room for a later one."""
         path = _wait_for(self._path(number))
         yield path
         path.unlink()

@@ -1,4 +1,4 @@
-"""The supervisor: starts a stage's ranks under torchrun, watches them, and tidies up."""
+"""The supervisor: starts a stage's ranks under torchrun, watches their status, and tidies up."""
 
 import logging
 import shlex
@@ -16,10 +16,13 @@ from typing import Any
 
 import psutil
 
+from dflash.config import Config
 from dflash.errors import STOPPED, Damaged, UserError
 from dflash.planning.experiment import Experiment
+from dflash.planning.paths import RESULTS
 from dflash.planning.topology import Layout
-from dflash.runtime.job import Job, Status, spool_prefix
+from dflash.runtime import rank
+from dflash.runtime.job import Job, ShardTask, Status, TrainTask, spool_prefix
 from dflash.runtime.spool import spool_home
 from dflash.system import machine
 from dflash.system.files import is_locked, try_lock
@@ -31,26 +34,33 @@ POLL_SECONDS = 0.1
 GRACE_SECONDS = 5.0
 
 
+START_UP_SECONDS = 1800.0  # loading a large model from a slow disk shows no progress
+
+
 class Stopped(UserError):
     """The job was asked to stop, by SIGTERM or Ctrl-C."""
+
+
+class RankFailure(UserError):
+    """A rank has died, stalled or crashed. Starting again may get past it."""
 
 
 def launch(
     experiment: Experiment,
     layout: Layout,
-    modules: dict[str, str],
-    details: dict[str, Any],
+    entry_points: dict[str, str],
+    task: ShardTask | TrainTask,
     bar: tuple[str, int | None, str],
 ) -> list[Status]:
-    """Run `work(rank)` of each role's module to its end. `bar` is a title, a total and a unit."""
-    home = experiment.results / "cache" / "ranks"
+    """Run each role's entry point to its end. `bar` is a title, a total and a unit."""
+    home = RESULTS / "cache" / "ranks"
     shutil.rmtree(home, ignore_errors=True)
     home.mkdir(parents=True)
     job = Job(
         experiment=experiment,
         layout=layout,
-        modules=modules,
-        details=details,
+        entry_points=entry_points,
+        task=task,
         folder=Path(tempfile.mkdtemp(prefix="", dir=home)),
         cores=max(1, machine.cores() // (layout.nodes if layout.one_machine else 1)),
     )
@@ -65,8 +75,8 @@ def launch(
             raise
 
 
-def clear_spools(experiment: Experiment) -> None:
-    for spool in spool_home(experiment.config).glob(f"{spool_prefix(experiment)}*"):
+def clear_spools(config: Config) -> None:
+    for spool in spool_home(config).glob(f"{spool_prefix()}*"):
         shutil.rmtree(spool, ignore_errors=True)
 
 
@@ -106,98 +116,11 @@ def _relay(path: Path, offset: int) -> int:
     return offset
 
 
-def node_commands(job: Job) -> list[list[str]]:
-    """What starts torchrun on every node. They meet through a file, not through a port."""
-    layout, topology = job.layout, job.experiment.config.topology
-    settings = ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT=600"]
-    settings.append(f"OMP_NUM_THREADS={max(1, job.cores // layout.ranks)}")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nnodes={layout.nodes}"]
-    torchrun += [f"--nproc-per-node={layout.ranks}", "--rdzv-backend=c10d", "--rdzv-id=dflash"]
-    torchrun += [f"--rdzv-endpoint={job.folder.resolve() / 'nodes.store'}"]
-    torchrun += ["--rdzv-conf=store_type=file", f"--log-dir={job.folder.resolve() / 'torchrun'}"]
-    torchrun += ["-m", "dflash.runtime.rank", str(job.folder)]
-    if job.layout.one_machine:
-        loopback = "lo0" if sys.platform == "darwin" else "lo"
-        settings += [f"GLOO_SOCKET_IFNAME={loopback}", f"NCCL_SOCKET_IFNAME={loopback}"]
-        return [["env", *settings, *torchrun]] * layout.nodes
-    command = ["env", *settings, *torchrun]
-    if topology.node_command:
-        remote = f"cd {shlex.quote(str(Path.cwd()))} && exec {shlex.join(command)}"
-        prefixes = (topology.node_command.replace("{node}", str(n)) for n in range(layout.nodes))
-        return [[*shlex.split(prefix), remote] for prefix in prefixes]
-    spread = [f"--nodes={layout.nodes}", f"--ntasks={layout.nodes}", "--ntasks-per-node=1"]
-    return [["srun", *spread, "--overlap", "--whole", "--cpu-bind=none", *command]]
-
-
-@contextmanager
-def _launchers(job: Job) -> Iterator[list[subprocess.Popen]]:
-    lock, launchers = try_lock(job.supervisor_lock), []
-    assert lock, "the job's folder is new"
-    try:
-        with log_file().open("ab") as output:
-            for command in node_commands(job):
-                # In a session of its own, so that a signal to ours cannot cut a save short.
-                launchers.append(_start(command, output))
-        yield launchers
-    finally:
-        family = []
-        for launcher in launchers:
-            with suppress(psutil.NoSuchProcess):
-                if launcher.poll() is None:
-                    process = psutil.Process(launcher.pid)
-                    family += [*process.children(recursive=True), process]
-        lock.close()
-        if not job.layout.one_machine:  # those ranks see the free lock, and tidy up
-            psutil.wait_procs(family, GRACE_SECONDS)
-            for launcher in launchers:
-                launcher.terminate()
-            psutil.wait_procs(family, GRACE_SECONDS)
-        for process in family:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-        psutil.wait_procs(family, GRACE_SECONDS)
-        clear_spools(job.experiment)
-        shutil.rmtree(job.folder.parent, ignore_errors=True)
-
-
-def _start(command: list[str], output: Any) -> subprocess.Popen:
-    try:
-        return subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
-        )
-    except FileNotFoundError:
-        raise UserError(
-            f"Cannot start the nodes: there is no program {command[0]}. Check "
-            "topology.node_command, or Slurm's installation."
-        ) from None
-
-
-@contextmanager
-def _signals_ask_to_stop(job: Job) -> Iterator[Event]:
-    asked = Event()
-
-    def ask(*_: object) -> None:
-        asked.set()
-        with suppress(OSError):
-            job.stop_file.touch()
-
-    before = {number: signal.signal(number, ask) for number in (signal.SIGTERM, signal.SIGINT)}
-    try:
-        yield asked
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-
-
-START_UP_SECONDS = 1800.0  # loading a large model from a slow disk shows no progress
-
-
-class RankFailure(UserError):
-    """A rank has died, stalled or crashed. Starting again may get past it."""
-
-
 class Watch:
-    """Changes are timed by the supervisor's own clock, so the nodes' need not agree."""
+    """Tells from their status files which rank has failed, died or stalled.
+
+    Changes are timed by the supervisor's own clock, so the nodes' need not agree.
+    """
 
     def __init__(self, job: Job, clock: Callable[[], float] = time.monotonic) -> None:
         self.job, self.clock = job, clock
@@ -260,33 +183,84 @@ class Watch:
         return [status.name for status in hung or (quiet if len(quiet) == len(running) else [])]
 
 
-def throughput(layout: Layout, ranks: list[Status]) -> dict[str, Any]:
-    """From ranks that each give their `tokens` and `seconds`."""
-    tokens, seconds = ([rank.result[key] for rank in ranks] for key in ("tokens", "seconds"))
-    return {"tokens_per_s": sum(tokens) / max(seconds), "topology": str(layout)}
+def node_commands(job: Job) -> list[list[str]]:
+    """What starts torchrun on every node. They meet through a file, not through a port."""
+    layout, topology = job.layout, job.experiment.config.topology
+    settings = ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT=600"]
+    settings.append(f"OMP_NUM_THREADS={max(1, job.cores // layout.ranks)}")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nnodes={layout.nodes}"]
+    torchrun += [f"--nproc-per-node={layout.ranks}", "--rdzv-backend=c10d", "--rdzv-id=dflash"]
+    torchrun += [f"--rdzv-endpoint={job.folder.resolve() / 'nodes.store'}"]
+    torchrun += ["--rdzv-conf=store_type=file", f"--log-dir={job.folder.resolve() / 'torchrun'}"]
+    torchrun += ["-m", rank.__name__, str(job.folder)]
+    if job.layout.one_machine:
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        settings += [f"GLOO_SOCKET_IFNAME={loopback}", f"NCCL_SOCKET_IFNAME={loopback}"]
+        return [["env", *settings, *torchrun]] * layout.nodes
+    command = ["env", *settings, *torchrun]
+    if topology.node_command:
+        remote = f"cd {shlex.quote(str(Path.cwd()))} && exec {shlex.join(command)}"
+        prefixes = (topology.node_command.replace("{node}", str(n)) for n in range(layout.nodes))
+        return [[*shlex.split(prefix), remote] for prefix in prefixes]
+    expand_to_slots = [f"--nodes={layout.nodes}", f"--ntasks={layout.nodes}", "--ntasks-per-node=1"]
+    return [["srun", *expand_to_slots, "--overlap", "--whole", "--cpu-bind=none", *command]]
 
 
-def sides(ranks: list[Status]) -> dict[str, dict[str, float]]:
-    """The mean busy and waiting time of a rank on each side, since the last start."""
-    times = {}
-    for role in dict.fromkeys(rank.role for rank in ranks):
-        side = [rank for rank in ranks if rank.role == role]
-        times[role] = {
-            "ranks": len(side),
-            "busy_seconds": sum(rank.busy_seconds for rank in side) / len(side),
-            "waiting_seconds": sum(rank.waiting_seconds for rank in side) / len(side),
-        }
-    return times
+@contextmanager
+def _launchers(job: Job) -> Iterator[list[subprocess.Popen]]:
+    lock, launchers = try_lock(job.supervisor_lock), []
+    assert lock, "the job's folder is new"
+    try:
+        with log_file().open("ab") as output:
+            for command in node_commands(job):
+                # In a session of its own, so that a signal to ours cannot cut a save short.
+                launchers.append(_start(command, output))
+        yield launchers
+    finally:
+        family = []
+        for launcher in launchers:
+            with suppress(psutil.NoSuchProcess):
+                if launcher.poll() is None:
+                    process = psutil.Process(launcher.pid)
+                    family += [*process.children(recursive=True), process]
+        lock.close()
+        if not job.layout.one_machine:  # those ranks see the free lock, and tidy up
+            psutil.wait_procs(family, GRACE_SECONDS)
+            for launcher in launchers:
+                launcher.terminate()
+            psutil.wait_procs(family, GRACE_SECONDS)
+        for process in family:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(family, GRACE_SECONDS)
+        clear_spools(job.experiment.config)
+        shutil.rmtree(job.folder.parent, ignore_errors=True)
 
 
-def compiled_after_warmup(ranks: list[Status], warm_graphs: dict[str, int]) -> dict[str, int]:
-    """`warm_graphs` is how many graphs warmup traced for each role."""
-    totals = {"cache_hits": 0, "cache_misses": 0, "recompiles": 0}
-    for rank in ranks:
-        if counts := rank.result.get("compile"):
-            totals["cache_hits"] += counts["cache_hits"]
-            totals["cache_misses"] += counts["cache_misses"]
-            totals["recompiles"] += max(0, counts["graphs"] - warm_graphs[rank.role])
-    if totals["cache_misses"] or totals["recompiles"]:
-        log.warning("Ranks compiled after warmup (%s). `-R warmup` fills the cache anew.", totals)
-    return totals
+def _start(command: list[str], output: Any) -> subprocess.Popen:
+    try:
+        return subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
+        )
+    except FileNotFoundError:
+        raise UserError(
+            f"Cannot start the nodes: there is no program {command[0]}. Check "
+            "topology.node_command, or Slurm's installation."
+        ) from None
+
+
+@contextmanager
+def _signals_ask_to_stop(job: Job) -> Iterator[Event]:
+    asked = Event()
+
+    def ask(*_: object) -> None:
+        asked.set()
+        with suppress(OSError):
+            job.stop_file.touch()
+
+    before = {number: signal.signal(number, ask) for number in (signal.SIGTERM, signal.SIGINT)}
+    try:
+        yield asked
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

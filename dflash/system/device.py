@@ -1,4 +1,4 @@
-"""Setting up this process's one device."""
+"""This process's one device: setting it up, CUDA graphs, and the compile cache."""
 
 import ctypes
 import logging
@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 import psutil
 import torch
-import torch._inductor.config
-from torch._dynamo.utils import counters
+
+log = logging.getLogger(__name__)
 
 
 def open_device(gpu: bool, threads: int) -> torch.device:
@@ -59,9 +59,6 @@ def _keep_freed_memory() -> None:
         mallopt(mmap_threshold, 2**28)
 
 
-log = logging.getLogger(__name__)
-
-
 def can_capture_cuda_graph(probe: Callable[[], object]) -> bool:
     """Run `probe`, and say whether it never waits for the GPU, as a router of experts may."""
     stream = _stream()
@@ -82,7 +79,9 @@ def can_capture_cuda_graph(probe: Callable[[], object]) -> bool:
 
 
 def capture_cuda_graph(step: Callable[[], None], pool: Any = None) -> Callable[[], None]:
-    """A function that repeats the kernels of `step`, which has not been run by recording it.
+    """A function that replays the kernels of `step`. Capturing them does not run them.
+
+    A small model's step is a thousand small kernels, slower to launch than to run.
 
     Steps that leave their results only in tensors that exist may share a `pool` of memory.
     """
@@ -99,6 +98,8 @@ def _stream() -> torch.cuda.Stream:
 
 def use_compile_cache(folder: Path) -> None:
     """Compile into `folder`, in this process alone."""
+    import torch._inductor.config  # takes a second, which stages that compile nothing are spared
+
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder.resolve() / "compiled" / "inductor")
     os.environ["TRITON_CACHE_DIR"] = str(folder.resolve() / "compiled" / "triton")
     torch._inductor.config.compile_threads = 1
@@ -113,6 +114,7 @@ def use_compile_cache(folder: Path) -> None:
 
 
 def use_compile_cache_copy(warm: Path, private: Path) -> None:
+    """Warmup is the cache's one writer. Each rank reads a private copy."""
     if (warm / "compiled").exists():
         shutil.copytree(warm / "compiled", private / "compiled")
     use_compile_cache(private)
@@ -120,6 +122,8 @@ def use_compile_cache_copy(warm: Path, private: Path) -> None:
 
 def compile_counts() -> dict[str, int]:
     """The graphs that this process traced, and how many graphs and kernels it had to compile."""
+    from torch._dynamo.utils import counters
+
     inductor = counters["inductor"]
     missed = inductor["fxgraph_cache_miss"] + inductor["fxgraph_cache_bypass"]
     return {
@@ -130,4 +134,4 @@ def compile_counts() -> dict[str, int]:
 
 
 def _count_kernel(*, cache_hit: bool, **_: object) -> None:
-    counters["dflash"]["kernels_compiled"] += not cache_hit
+    torch._dynamo.utils.counters["dflash"]["kernels_compiled"] += not cache_hit

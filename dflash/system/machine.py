@@ -5,10 +5,11 @@ import subprocess
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from typing import Literal
 
 
 @dataclass(frozen=True)
-class Card:
+class Gpu:
     id: str  # as CUDA_VISIBLE_DEVICES names it
     name: str
     driver: str = "0"
@@ -17,7 +18,7 @@ class Card:
 
 
 @cache
-def cards() -> list[Card]:
+def visible_gpus() -> list[Gpu]:
     """The NVIDIA GPUs that this process may use."""
     fields = "index,uuid,driver_version,memory.total,memory.used,name"
     query = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader,nounits"]
@@ -29,25 +30,23 @@ def cards() -> list[Card]:
     for line in listing.stdout.splitlines():
         if len(values := line.split(", ", 5)) == 6:
             index, uuid, driver, *mib, name = values
-            by_uuid[uuid] = Card(
+            by_uuid[uuid] = Gpu(
                 index, name, driver, *(int(x) << 20 if x.isdigit() else 0 for x in mib)
             )
     if (wanted := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return list(by_uuid.values())
     visible = []
     for entry in filter(None, wanted.replace(" ", "").split(",")):
-        named = [
-            card for uuid, card in by_uuid.items() if entry == card.id or uuid.startswith(entry)
-        ]
+        named = [gpu for uuid, gpu in by_uuid.items() if entry == gpu.id or uuid.startswith(entry)]
         if not named and not entry.startswith("MIG-"):
             break  # as CUDA does, at the first entry that it does not know
-        visible.append(replace(named[0], id=entry) if named else Card(entry, "MIG instance"))
+        visible.append(replace(named[0], id=entry) if named else Gpu(entry, "MIG instance"))
     return visible
 
 
 def device_name(gpus: int) -> str:
     return (
-        next((card.name for card in cards()), "a GPU")
+        next((gpu.name for gpu in visible_gpus()), "a GPU")
         if gpus
         else f"{cores()} CPU core{'s' * (cores() > 1)}"
     )
@@ -60,7 +59,7 @@ def cores() -> int:
     return min(int(share), usable or 1) if share.isdigit() and int(share) else usable or 1
 
 
-def fastest_dtype(gpu: bool) -> str:
+def fastest_dtype(gpu: bool) -> Literal["bfloat16", "float32"]:
     """With these instructions a CPU is several times faster in bf16; without, it is slower."""
     info = Path("/proc/cpuinfo")
     flags = set(info.read_text().split()) if info.exists() else set()

@@ -1,1 +1,1 @@
-"""The target's forward pass, and the capture of its hidden states."""
+"""The target: its shape, its forward pass over a KV cache, and the capture of its hidden states."""

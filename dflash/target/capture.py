@@ -1,5 +1,11 @@
-"""Capture: the target's tapped hidden states for whole conversations, into shards."""
+"""Capture: the target's tapped hidden states for whole documents, into shards.
 
+Where our attention kernel suits the target, documents are packed end to end and its layers are
+compiled. Only the number of tokens then varies, so one graph with that one dynamic size serves
+every layer and call. Any other target gets padded batches.
+"""
+
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,25 +18,20 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from dflash.data.packing import TILE, Text, pad, token_budget
+from dflash.data.packing import TILE, PackedRow, pad, token_budget
 from dflash.data.shards import Document, write_shard
-from dflash.data.states import encode
-from dflash.drafter.spec import choose_taps
+from dflash.data.states import encode_states
 from dflash.errors import UserError
-from dflash.planning.experiment import Experiment
-from dflash.runtime.rank import Rank
 from dflash.system.device import (
     is_hopper,
-    open_device,
     synchronize,
     to_device,
-    use_compile_cache_copy,
 )
-from dflash.target.kv_cache import Prefill, Rule
+from dflash.target.kv_cache import AttentionOptions, Prefill
 from dflash.target.linear_attention import is_recurrent
 from dflash.target.model import Target, unsupported
 
-Place = Path | Callable[[], Path]  # where a shard goes, or a function that waits for room
+Destination = Path | Callable[[], Path]  # where a shard goes, or a function that waits for room
 
 WRITERS = 4  # one thread cannot write as fast as a GPU captures
 
@@ -43,30 +44,17 @@ class Capturer:
         if self.packs:
             compile_layers(target)
 
-    @classmethod
-    def of(cls, experiment: Experiment, device: torch.device) -> "Capturer":
-        taps = choose_taps(experiment.config.drafter, experiment.target_shape.layers)
-        return cls(Target.of(experiment, device, taps), experiment.config.capture.fp8)
-
-    @classmethod
-    def of_rank(cls, rank: Rank) -> "Capturer":
-        experiment = rank.job.experiment
-        use_compile_cache_copy(experiment.folder("warmup"), rank.private_folder)
-        capturer = cls.of(experiment, open_device(rank.job.layout.gpus > 0, rank.threads))
-        capturer.on_batch, capturer.waiting = rank.tick, rank.waiting
-        return capturer
-
     @torch.no_grad()
     def states(self, documents: Sequence[Document]) -> Tensor:
         """The documents' states end to end: [tokens, taps * hidden], on the device."""
         return torch.cat(list(self._packed(documents) if self.packs else self._padded(documents)))
 
-    def write(self, shards: Iterable[tuple[Place, Sequence[Document]]]) -> Iterator[int]:
+    def write(self, shards: Iterable[tuple[Destination, Sequence[Document]]]) -> Iterator[int]:
         """Capture each shard while earlier ones are written. Yields each one's tokens."""
         writing: deque[Future] = deque()
         writers = ThreadPoolExecutor(WRITERS)  # not joined on an error: some may wait for ever
-        for place, documents in shards:
-            writing.append(writers.submit(self._start(documents), place))
+        for destination, documents in shards:
+            writing.append(writers.submit(self._start(documents), destination))
             while writing and (len(writing) > WRITERS or writing[0].done()):
                 yield self._finished(writing.popleft())
         yield from map(self._finished, writing)
@@ -77,16 +65,16 @@ class Capturer:
         with self.waiting():
             return future.result()
 
-    def _start(self, documents: Sequence[Document]) -> Callable[[Place], int]:
+    def _start(self, documents: Sequence[Document]) -> Callable[[Destination], int]:
         """Set the device to work on a shard. The function that is given stores it."""
         states, taps = self.states(documents), self.target.taps
         peaks = states.unflatten(1, (len(taps), -1)).norm(torch.inf, 2)
         # One zero state can be real: a padding token's embedding may be zero, and stay so.
         sound = peaks.isfinite().all(0) & ((peaks > 0).float().mean(0) > 0.5)
-        fetch = _fetch_later(sound, encode(states, len(taps), self.fp8))
+        fetch = _fetch_later(sound, encode_states(states, len(taps), self.fp8))
         dtype = "float8_e4m3fn" if self.fp8 else str(states.dtype).removeprefix("torch.")
 
-        def finish(place: Place) -> int:
+        def finish(destination: Destination) -> int:
             sound, stored = fetch()
             if not sound.all():  # a drafter would train on these without complaint
                 raise UserError(
@@ -95,7 +83,10 @@ class Capturer:
                     "or set `dtype: float32`."
                 )
             write_shard(
-                place if isinstance(place, Path) else place(), documents, stored.numpy(), dtype
+                destination if isinstance(destination, Path) else destination(),
+                documents,
+                stored.numpy(),
+                dtype,
             )
             return len(stored)
 
@@ -123,8 +114,11 @@ class Capturer:
             batch, order = order[:size], order[size:]
             tokens = torch.from_numpy(pad([documents[index].tokens for index in batch], width))
             positions = torch.arange(width, device=device)[None]
-            rows = self.target.states(tokens.to(device), positions, Prefill())
-            found |= {index: row[: lengths[index]] for index, row in zip(batch, rows, strict=True)}
+            batch_states = self.target.states(tokens.to(device), positions, Prefill())
+            found |= {
+                index: states[: lengths[index]]
+                for index, states in zip(batch, batch_states, strict=True)
+            }
             self.on_batch()
         return (found[index] for index in range(len(documents)))
 
@@ -161,7 +155,7 @@ def _head_dims(target: Target) -> set[int]:
     return {buffer.shape[-1] for buffer in target.sample.tensors()}
 
 
-class Packed:
+class PackedAttention:
     """Causal attention within each document, for each window that the target's layers have."""
 
     def __init__(self, positions: np.ndarray, target: Target) -> None:
@@ -171,17 +165,19 @@ class Packed:
         end = np.arange(len(positions)) + 1
         for window in {None, getattr(target.config, "sliding_window", None)}:
             start = end - np.minimum(positions + 1, window or len(positions))
-            sight = to_device(
+            kv_ranges = to_device(
                 np.stack([start, end, 0 * end, 0 * end]).astype(np.int32), target.device
             )
             attention = self.by_window[window] = RangeAttention(
-                sight, len(positions), backward=False
+                kv_ranges, len(positions), backward=False
             )
-            torch._dynamo.maybe_mark_dynamic(sight, 1)
+            torch._dynamo.maybe_mark_dynamic(kv_ranges, 1)
             torch._dynamo.maybe_mark_dynamic(attention.spans[0], 0)
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
-        return self.by_window[rule.window](q, k, v, rule.scale)
+    def attend(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions
+    ) -> Tensor:
+        return self.by_window[options.window](q, k, v, options.scale)
 
     def recur(self, layer: int, module: Any, x: Tensor) -> Tensor:
         raise unsupported()  # can_pack keeps such targets away
@@ -190,9 +186,10 @@ class Packed:
 def packed_states(target: Target, documents: Sequence[Document]) -> Tensor:
     """[tokens, taps * hidden]. Each padding token is a document of its own."""
     length = sum(len(document.tokens) for document in documents)
-    text = Text.of(documents, max(2, -(-length // TILE)) * TILE)  # a size of 1 would be a new graph
-    tokens, positions = (to_device(x, target.device)[None] for x in (text.tokens, text.positions))
-    return target.states(tokens, positions, Packed(text.positions, target))[0, :length]
+    tiles = max(2, math.ceil(length / TILE))  # a size of 1 would be a new graph
+    row = PackedRow.of(documents, tiles * TILE)
+    tokens, positions = (to_device(x, target.device)[None] for x in (row.tokens, row.positions))
+    return target.states(tokens, positions, PackedAttention(row.positions, target))[0, :length]
 
 
 def compile_layers(target: Target) -> None:

@@ -1,4 +1,4 @@
-"""The target's embedding and output head, read without the rest of it."""
+"""The target's embedding and LM head, which the drafter shares, loaded without the rest of it."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,12 +11,14 @@ from dflash.errors import UserError
 
 
 @dataclass(frozen=True)
-class Tables:
+class EmbeddingAndHead:
     embedding: Tensor  # [vocabulary, hidden]
     head: Tensor  # [vocabulary, hidden]
 
 
-def load_tables(folder: Path, tied: bool, device: torch.device, dtype: torch.dtype) -> Tables:
+def load_embedding_and_head(
+    folder: Path, tied: bool, device: torch.device, dtype: torch.dtype
+) -> EmbeddingAndHead:
     homes: dict[str, Path] = {}
     for path in sorted(folder.glob("*.safetensors")):
         with safe_open(path, "pt") as file:
@@ -39,7 +41,7 @@ def load_tables(folder: Path, tied: bool, device: torch.device, dtype: torch.dty
             f"The safetensors files in {folder} lack an embed_tokens or an lm_head weight. "
             "Set target.model to a causal language model saved with its output head."
         )
-    return Tables(embedding, head)
+    return EmbeddingAndHead(embedding, head)
 
 
 def soft_cap(logits: Tensor, cap: float | None) -> Tensor:

@@ -1,7 +1,8 @@
-"""Preallocated keys and values, where every row has its own length.
+"""The KV cache, and attention over it: for a prefill, and for a decode or verify step.
 
-A token's keys are stored at its position, and a query sees positions up to its own. So a rejected
-draft needs no cropping: its keys are out of sight until they are overwritten.
+Buffers are preallocated, and every sequence has its own length. A token's keys are stored at its
+position, and a query attends to positions up to its own. So a rejected draft needs no rollback: its
+keys are masked until they are overwritten. Linear attention's state is kept here too.
 """
 
 from collections.abc import Iterator
@@ -15,10 +16,10 @@ from torch import Tensor
 from dflash.target import linear_attention
 
 GROWTH = 16  # tokens
-SHORT = 512  # up to this many tokens, plain products beat the fused kernel on a CPU
+SHORT = 512  # up to this many tokens, plain matmuls beat the fused kernel on a CPU
 
 
-class Rule(NamedTuple):
+class AttentionOptions(NamedTuple):
     """How a layer attends."""
 
     scale: float | None = None
@@ -27,11 +28,11 @@ class Rule(NamedTuple):
     causal: bool = True
 
 
-class Cache:
-    """Allocated on first use. A layer's keys are [rows, key heads, length, head_dim]."""
+class KVCache:
+    """Allocated on first use. A layer's keys are [batch, key heads, length, head_dim]."""
 
-    def __init__(self, rows: int, length: int, capacity: int = 0) -> None:
-        self.rows, self.length, self.capacity = rows, length, max(length, capacity)
+    def __init__(self, batch_size: int, length: int, capacity: int = 0) -> None:
+        self.batch_size, self.length, self.capacity = batch_size, length, max(length, capacity)
         self.layers: dict[int, tuple[Tensor, Tensor]] = {}
 
     def buffers(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -40,16 +41,16 @@ class Cache:
         return self.layers[layer]
 
     def state(self, layer: int, module: Any, x: Tensor, first: int = 0) -> linear_attention.State:
-        """Of a recurrent layer, for the rows of `x`."""
+        """Of a linear-attention layer, for the sequences of `x`."""
         if layer not in self.layers:
-            self.layers[layer] = linear_attention.blank(module, self.rows, x)
+            self.layers[layer] = linear_attention.blank(module, self.batch_size, x)
         return linear_attention.State(
             *(buffer[first : first + len(x)] for buffer in self.layers[layer])
         )
 
-    def repeated(self, layer: int, rows: int) -> list[Tensor]:
-        """What a cache of one row holds for a layer, seen as so many rows."""
-        return [buffer.expand(rows, *buffer.shape[1:]) for buffer in self.layers[layer]]
+    def repeated(self, layer: int, batch_size: int) -> list[Tensor]:
+        """What a cache of one sequence holds for a layer, expanded to a batch."""
+        return [buffer.expand(batch_size, *buffer.shape[1:]) for buffer in self.layers[layer]]
 
     def reserve(self, length: int) -> None:
         """Grow to at least this length, in place. A CPU reads all of a cache at every step."""
@@ -58,13 +59,13 @@ class Cache:
             self.length += more
             for pair in self.layers.values():
                 for buffer in () if isinstance(pair, linear_attention.State) else pair:
-                    grown = F.pad(buffer[: self.rows], (0, 0, 0, more))
+                    grown = F.pad(buffer[: self.batch_size], (0, 0, 0, more))
                     buffer.resize_(grown.shape).copy_(grown)
 
     def _zeros(self, like: Tensor) -> Tensor:
         _, heads, _, width = like.shape
-        room = like.new_empty(self.rows, heads, self.capacity, width)
-        return room.resize_(self.rows, heads, self.length, width).zero_()
+        room = like.new_empty(self.batch_size, heads, self.capacity, width)
+        return room.resize_(self.batch_size, heads, self.length, width).zero_()
 
     def tensors(self) -> list[Tensor]:
         return [buffer for pair in self.layers.values() for buffer in pair]
@@ -72,12 +73,12 @@ class Cache:
 
 @dataclass
 class Prefill:
-    """Causal attention over right-padded sequences, stored from row `first` of a cache, if any."""
+    """Causal attention over right-padded prompts. A cache, if any, gets them from index `first`."""
 
-    cache: Cache | None = None
+    cache: KVCache | None = None
     first: int = 0
     lengths: Tensor | None = None  # without the padding, which must not reach a recurrent state
-    prefix: Cache | None = None  # one full row, which all the sequences go on from
+    prefix: KVCache | None = None  # a shared prefix, which all the sequences go on from
 
     def __post_init__(self) -> None:
         self._masks = _Masks()
@@ -92,32 +93,36 @@ class Prefill:
                 buffer[self.first : self.first + len(new), :, : new.shape[2]] = new
         return k, v
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
+    def attend(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions
+    ) -> Tensor:
         k, v = self.store(layer, k, v)
         mask, count, length = None, q.shape[2], k.shape[2]
-        if rule.sinks is not None or (q.is_cpu and length <= SHORT):
+        if options.sinks is not None or (q.is_cpu and length <= SHORT):
             return _joined(
-                [self._piece(q, k, v, rule, first) for first in range(0, count, SHORT)], 2
+                [self._piece(q, k, v, options, first) for first in range(0, count, SHORT)], 2
             )
         if self.prefix:  # the causal kernel wants a query for every key
             q = F.pad(q, (0, 0, length - count, 0))
-        if rule.window and rule.window < length:
-            mask = q.new_ones(length, length, dtype=torch.bool).tril().triu(1 - rule.window)
+        if options.window and options.window < length:
+            mask = q.new_ones(length, length, dtype=torch.bool).tril().triu(1 - options.window)
         if q.is_cuda and (mask is not None or q.shape[3] > 256):
             # Flash attention takes neither, and the other kernel that saves memory takes no groups.
             k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
         grouped = q.shape[1] != k.shape[1]
         return F.scaled_dot_product_attention(
-            q, k, v, mask, is_causal=mask is None, scale=rule.scale, enable_gqa=grouped
+            q, k, v, mask, is_causal=mask is None, scale=options.scale, enable_gqa=grouped
         )[:, :, -count:]
 
-    def _piece(self, q: Tensor, k: Tensor, v: Tensor, rule: Rule, first: int) -> Tensor:
+    def _piece(
+        self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, first: int
+    ) -> Tensor:
         """A few queries at a time, since all their scores are held."""
         start = k.shape[2] - q.shape[2] + first
         end = min(start + SHORT, k.shape[2])
         q, k, v = q[:, :, first : first + SHORT], k[:, :, :end], v[:, :, :end]
         positions = torch.arange(start, end, device=q.device)[None]
-        return _plain_attention(q, k, v, self._masks.get(q, k, positions, rule), rule)
+        return _plain_attention(q, k, v, self._masks.get(q, k, positions, options), options)
 
     def recur(self, layer: int, module: Any, x: Tensor) -> Tensor:
         if self.prefix:
@@ -131,57 +136,63 @@ class Prefill:
 
 
 @dataclass
-class Extend:
-    """Attention of a few new tokens in each row over the cache and each other."""
+class DecodeStep:
+    """Attention of a few new tokens of each sequence, over the cache and each other."""
 
-    cache: Cache
-    positions: Tensor  # [rows, new tokens]
+    cache: KVCache
+    positions: Tensor  # [batch, new tokens]
 
     def __post_init__(self) -> None:
-        self._rows = torch.arange(len(self.positions), device=self.positions.device)[:, None]
+        self._batch_index = torch.arange(len(self.positions), device=self.positions.device)[:, None]
         self._masks = _Masks()
-        self._unsettled: list[tuple[linear_attention.State, linear_attention.Advance]] = []
+        self._uncommitted: list[tuple[linear_attention.State, linear_attention.Advance]] = []
 
     def store(self, layer: int, k: Tensor, v: Tensor) -> None:
         for buffer, new in zip(self.cache.buffers(layer, k, v), (k, v), strict=True):
-            buffer[self._rows, :, self.positions] = new.transpose(1, 2)
+            buffer[self._batch_index, :, self.positions] = new.transpose(1, 2)
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
+    def attend(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions
+    ) -> Tensor:
         self.store(layer, k, v)
         keys, values = (buffer[: len(q)] for buffer in self.cache.layers[layer])
-        mask = self._masks.get(q, keys, self.positions, rule)
-        if q.is_cpu or rule.sinks is not None:
-            return _plain_attention(q, keys, values, mask, rule)
-        mixed = F.scaled_dot_product_attention(_folded(q, k), keys, values, mask, scale=rule.scale)
+        mask = self._masks.get(q, keys, self.positions, options)
+        if q.is_cpu or options.sinks is not None:
+            return _plain_attention(q, keys, values, mask, options)
+        mixed = F.scaled_dot_product_attention(
+            _folded(q, k), keys, values, mask, scale=options.scale
+        )
         return mixed.reshape(*q.shape[:3], -1)
 
     def recur(self, layer: int, module: Any, x: Tensor) -> Tensor:
         state = self.cache.state(layer, module, x)
         output, advance = linear_attention.read(module, x, state)
-        self._unsettled.append((state, advance))
+        self._uncommitted.append((state, advance))
         return output
 
     def commit(self, counts: Tensor) -> None:
-        """Move the recurrent states on by the tokens that stand in each row."""
-        for state, advance in self._unsettled:
+        """Move the recurrent states on by each sequence's number of accepted tokens."""
+        for state, advance in self._uncommitted:
             _overwrite(state, advance(counts))
 
 
-class Groups:
-    """Extends several caches at once, each holding the next few rows of the batch."""
+class GroupedDecodeStep:
+    """A DecodeStep over several caches, each of which holds the next few sequences of the batch."""
 
-    def __init__(self, caches: list[Cache], positions: Tensor) -> None:
-        self.positions, self.sizes = positions, [cache.rows for cache in caches]
+    def __init__(self, caches: list[KVCache], positions: Tensor) -> None:
+        self.positions, self.sizes = positions, [cache.batch_size for cache in caches]
         self.parts = [
-            Extend(*pair) for pair in zip(caches, positions.split(self.sizes), strict=True)
+            DecodeStep(*pair) for pair in zip(caches, positions.split(self.sizes), strict=True)
         ]
 
     def store(self, layer: int, k: Tensor, v: Tensor) -> None:
         for part, *own in self._split(k, v):
             part.store(layer, *own)
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
-        return _joined([part.attend(layer, *own, rule) for part, *own in self._split(q, k, v)])
+    def attend(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions
+    ) -> Tensor:
+        return _joined([part.attend(layer, *own, options) for part, *own in self._split(q, k, v)])
 
     def recur(self, layer: int, module: Any, x: Tensor) -> Tensor:
         return _joined([part.recur(layer, module, own) for part, own in self._split(x)])
@@ -200,14 +211,14 @@ class _Masks:
     def __init__(self) -> None:
         self.known: dict[tuple[int, int, int | None, bool], Tensor] = {}
 
-    def get(self, q: Tensor, keys: Tensor, positions: Tensor, rule: Rule) -> Tensor:
+    def get(self, q: Tensor, keys: Tensor, positions: Tensor, options: AttentionOptions) -> Tensor:
         group = q.shape[1] // keys.shape[1]
-        if (kind := (group, keys.shape[2], rule.window, rule.causal)) not in self.known:
+        if (kind := (group, keys.shape[2], options.window, options.causal)) not in self.known:
             query = positions.repeat(1, group)[:, None, :, None]
             key = torch.arange(keys.shape[2], device=query.device)
-            hidden = key > (query if rule.causal else query[:, :, -1:].expand_as(query))
-            if rule.window:
-                hidden |= (key <= query - rule.window) | (key >= query + rule.window)
+            hidden = key > (query if options.causal else query[:, :, -1:].expand_as(query))
+            if options.window:
+                hidden |= (key <= query - options.window) | (key >= query + options.window)
             self.known[kind] = q.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
         return self.known[kind]
 
@@ -217,10 +228,12 @@ def _folded(q: Tensor, k: Tensor) -> Tensor:
     return q.reshape(len(q), k.shape[1], -1, q.shape[3])
 
 
-def _plain_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, rule: Rule) -> Tensor:
-    scores = torch.add(mask, _folded(q, k) @ k.mT, alpha=rule.scale or q.shape[3] ** -0.5)
-    if rule.sinks is not None:
-        sinks = rule.sinks[:, None].expand(q.shape[:3]).reshape(*scores.shape[:3], 1)
+def _plain_attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor, options: AttentionOptions
+) -> Tensor:
+    scores = torch.add(mask, _folded(q, k) @ k.mT, alpha=options.scale or q.shape[3] ** -0.5)
+    if options.sinks is not None:
+        sinks = options.sinks[:, None].expand(q.shape[:3]).reshape(*scores.shape[:3], 1)
         scores = torch.cat([scores, sinks.to(scores.dtype)], -1)
     return (scores.softmax(-1)[..., : k.shape[2]] @ v).reshape(*q.shape[:3], -1)
 

@@ -1,7 +1,7 @@
 """Linear attention as in Qwen3.5 and 3.6: a short convolution, and then the gated delta rule.
 
 Its state cannot be cropped as keys can. So a run of tokens is read first, and the state moves on
-only when it is known how many of them stand. Padding is handled alike, and never reaches the state.
+only when it is known how many are accepted. Padding is handled alike, and never reaches the state.
 """
 
 from collections.abc import Callable
@@ -15,17 +15,17 @@ CHUNK = 64  # tokens of a prompt that are read at a time
 
 
 class State(NamedTuple):
-    memory: Tensor  # [rows, heads, key width, value width], fp32
-    inputs: Tensor  # [rows, taps - 1, channels], the last that the convolution saw
+    memory: Tensor  # [batch, heads, key width, value width], fp32
+    inputs: Tensor  # [batch, taps - 1, channels], the last that the convolution saw
 
 
 class _Chunk(NamedTuple):
-    keys: Tensor  # [rows, heads, tokens, key width]
+    keys: Tensor  # [batch, heads, tokens, key width]
     updates: Tensor  # what each token adds to the memory under its key
-    faded: Tensor  # [rows, heads, tokens] the logarithm of the decay since the chunk's start
+    faded: Tensor  # [batch, heads, tokens] the logarithm of the decay since the chunk's start
 
     def write(self, memory: Tensor, counts: Tensor) -> Tensor:
-        """The memory after each row's first `counts` tokens."""
+        """The memory after each sequence's first `counts` tokens."""
         counts = counts.clamp(0, self.keys.shape[2])[:, None, None]
         total = F.pad(self.faded, (1, 0)).take_along_dim(counts, 2)
         later = torch.arange(self.keys.shape[2], device=counts.device) >= counts
@@ -33,22 +33,22 @@ class _Chunk(NamedTuple):
         return memory * total.exp()[..., None] + (self.keys * weights[..., None]).mT @ self.updates
 
 
-Advance = Callable[[Tensor], State]  # the state after each row's first few tokens
+Advance = Callable[[Tensor], State]  # the state after each sequence's first few tokens
 
 
 def is_recurrent(module: Any) -> bool:
     return hasattr(module, "in_proj_qkv") and hasattr(module, "A_log")
 
 
-def blank(module: Any, rows: int, like: Tensor) -> State:
-    shape = rows, module.num_v_heads, module.head_k_dim, module.head_v_dim
-    inputs = like.new_zeros(rows, module.conv_kernel_size - 1, module.conv_dim)
+def blank(module: Any, batch_size: int, like: Tensor) -> State:
+    shape = batch_size, module.num_v_heads, module.head_k_dim, module.head_v_dim
+    inputs = like.new_zeros(batch_size, module.conv_kernel_size - 1, module.conv_dim)
     return State(like.new_zeros(shape, dtype=torch.float32), inputs)
 
 
 def read(module: Any, x: Tensor, state: State) -> tuple[Tensor, Advance]:
-    """The layer's output for x [rows, tokens, hidden], which follows `state`."""
-    (rows, length, _), history = x.shape, state.inputs.shape[1]
+    """The layer's output for x [batch, tokens, hidden], which follows `state`."""
+    (batch_size, length, _), history = x.shape, state.inputs.shape[1]
     inputs = torch.cat([state.inputs, module.in_proj_qkv(x)], 1)
     mixed = F.silu(F.conv1d(inputs.mT, module.conv1d.weight, groups=module.conv_dim)).mT
     q, k, v = mixed.split([module.key_dim, module.key_dim, module.value_dim], -1)
@@ -62,7 +62,7 @@ def read(module: Any, x: Tensor, state: State) -> tuple[Tensor, Advance]:
     chunks: list[_Chunk] = []
     for chunk_q, chunk_k, chunk_v, beta, gates in zip(*parts, strict=True):
         if chunks:
-            memory = chunks[-1].write(memory, x.new_full([rows], CHUNK, dtype=torch.long))
+            memory = chunks[-1].write(memory, x.new_full([batch_size], CHUNK, dtype=torch.long))
         faded = gates.cumsum(-1)
         output, updates = _delta_rule(memory, chunk_q, chunk_k, chunk_v, beta, faded)
         outputs.append(output)
@@ -77,7 +77,7 @@ def read(module: Any, x: Tensor, state: State) -> tuple[Tensor, Advance]:
 
     y = torch.cat(outputs, 2).transpose(1, 2).reshape(-1, module.head_v_dim).to(x.dtype)
     y = module.norm(y, module.in_proj_z(x).reshape(y.shape))
-    return module.out_proj(y.view(rows, length, -1)), advance
+    return module.out_proj(y.view(batch_size, length, -1)), advance
 
 
 def _unit_heads(module: Any, x: Tensor) -> Tensor:

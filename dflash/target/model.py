@@ -1,4 +1,8 @@
-"""The target's forward pass: transformers' own layers, with our attention and cache."""
+"""The target's forward pass: transformers' own layers, with our attention and KV cache.
+
+Attention is plugged in through transformers' attention interface, so nothing here depends on its
+cache classes, which change between releases.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -14,19 +18,20 @@ from transformers.utils import logging as transformers_logging
 from transformers.utils.quantization_config import Mxfp4Config
 
 from dflash.errors import UserError
-from dflash.planning.experiment import Experiment
-from dflash.target.head import Tables, soft_cap
-from dflash.target.kv_cache import Cache, Prefill, Rule
+from dflash.target.head import EmbeddingAndHead, soft_cap
+from dflash.target.kv_cache import AttentionOptions, KVCache, Prefill
 from dflash.target.linear_attention import State, is_recurrent
 from dflash.target.spec import model_class, quantization, read_config
 
 NAME = "preallocated"  # transformers takes any name with "flash" in it for FlashAttention
 
 
-class Mixer(Protocol):
-    """Whatever mixes the tokens of a forward pass: see cache.py and packing.py."""
+class AttentionBackend(Protocol):
+    """Serves every layer of one forward pass: Prefill, DecodeStep or PackedAttention."""
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor: ...
+    def attend(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions
+    ) -> Tensor: ...
 
     def recur(self, layer: int, module: Any, x: Tensor) -> Tensor: ...
 
@@ -40,12 +45,12 @@ class Target:
         plug_in(model)
         self.config = model.config.get_text_config()
         self.decoder = model.eval().requires_grad_(False).get_decoder()
-        self.tables = Tables(
+        self.shared = EmbeddingAndHead(
             model.get_input_embeddings().weight, model.get_output_embeddings().weight
         )
         self.device, self.dtype = model.device, model.dtype
         repack(self.decoder)
-        self.head = frozen_linear(self.tables.head)
+        self.head = frozen_linear(self.shared.head)
         self.taps = list(taps)
         # Some kinds of RoPE, such as Phi-3's, turn a token by the length of all that is read.
         ropes = str(getattr(self.config, "rope_parameters", None))
@@ -56,7 +61,7 @@ class Target:
             if isinstance(module, nn.ModuleList) and len(module) == self.config.num_hidden_layers
         )
         # What each layer stores of one token. One that went round our cache would decode nonsense.
-        self.sample = Cache(rows=1, length=1)
+        self.sample = KVCache(batch_size=1, length=1)
         token = torch.zeros(1, 1, dtype=torch.long, device=self.device)
         self.forward(token, token, Prefill(self.sample, 0, token[0] + 1))
         if len(self.sample.layers) != len(self.layers):
@@ -92,33 +97,25 @@ class Target:
             )
         return cls(model.to(device), taps)
 
-    @classmethod
-    def of(cls, experiment: Experiment, device: torch.device, taps: Sequence[int] = ()) -> "Target":
-        dtype, trusted = (
-            getattr(torch, experiment.dtype),
-            experiment.config.target.trust_remote_code,
-        )
-        return cls.load(experiment.target_folder, device, dtype, taps, trusted)
-
     def forward(
-        self, tokens: Tensor, positions: Tensor, mixer: Mixer
+        self, tokens: Tensor, positions: Tensor, backend: AttentionBackend
     ) -> tuple[Tensor, list[Tensor]]:
-        """The final hidden state and the tapped ones, each [rows, tokens, hidden]."""
+        """The final hidden state and the tapped ones, each [batch, tokens, hidden]."""
         tapped: list[Tensor] = []
-        return self._run(tokens, positions, mixer, tapped, stop=False), tapped
+        return self._run(tokens, positions, backend, tapped, stop=False), tapped
 
-    def states(self, tokens: Tensor, positions: Tensor, mixer: Mixer) -> Tensor:
+    def states(self, tokens: Tensor, positions: Tensor, backend: AttentionBackend) -> Tensor:
         """The tapped states side by side. Layers after the last tap are not run."""
         tapped: list[Tensor] = []
         with suppress(_LastTap):
-            self._run(tokens, positions, mixer, tapped, stop=True)
+            self._run(tokens, positions, backend, tapped, stop=True)
         return torch.cat(tapped, -1)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return soft_cap(self.head(hidden), getattr(self.config, "final_logit_softcapping", None))
 
     def cache_bytes(self, length: int) -> int:
-        """Of one row."""
+        """Of one sequence's KV cache."""
         return sum(
             buffer.nbytes * (1 if isinstance(pair, State) else length)
             for pair in self.sample.layers.values()
@@ -129,7 +126,7 @@ class Target:
         self,
         tokens: Tensor,
         positions: Tensor,
-        mixer: Mixer,
+        backend: AttentionBackend,
         tapped: list[Tensor],
         stop: bool,
     ) -> Tensor:
@@ -140,9 +137,9 @@ class Target:
 
         hooks = [self.layers[layer].register_forward_hook(tap) for layer in self.taps]
         try:
-            # Idle rows may run past a learned table of positions; their output is never used.
+            # Finished sequences may run past a learned table of positions. Their output is unused.
             positions = positions.clamp(max=self.config.max_position_embeddings - 1)
-            output = self.decoder(tokens, position_ids=positions, use_cache=False, dflash=mixer)
+            output = self.decoder(tokens, position_ids=positions, use_cache=False, dflash=backend)
         finally:
             for hook in hooks:
                 hook.remove()
@@ -154,7 +151,7 @@ class _LastTap(Exception):
 
 
 def plug_in(model: Any) -> None:
-    """From now on, the model's forward pass takes a `Mixer` under the keyword `dflash`."""
+    """From now on, the model's forward pass takes an `AttentionBackend`, as `dflash=`."""
     AttentionInterface.register(NAME, _attention)
     model.set_attn_implementation(NAME)
     for module in filter(is_recurrent, model.modules()):
@@ -166,10 +163,12 @@ def _attention(
 ) -> tuple[Tensor, None]:
     if options.get("softcap") is not None or "dflash" not in options:
         raise unsupported()
-    rule = Rule(options.get("scaling"), options.get("sliding_window"), options.get("s_aux"))
+    attention_options = AttentionOptions(
+        options.get("scaling"), options.get("sliding_window"), options.get("s_aux")
+    )
     # Compiled layers use no cache, and share one graph as long as none reads its own number.
     layer = 0 if torch.compiler.is_compiling() else module.layer_idx
-    return options["dflash"].attend(layer, q, k, v, rule).transpose(1, 2), None
+    return options["dflash"].attend(layer, q, k, v, attention_options).transpose(1, 2), None
 
 
 def _recurrence(module: Any, hidden_states: Tensor, **options: Any) -> Tensor:
@@ -192,6 +191,10 @@ def can_repack(weight: Tensor) -> bool:
 
 
 def frozen_linear(weight: Tensor, bias: Tensor | None = None) -> Callable[[Tensor], Tensor]:
+    """On a CPU, with the weight in oneDNN's own layout.
+
+    Otherwise every matmul rearranges its weight first, which in bf16 is half the time of a step.
+    """
     if not can_repack(weight):
         return lambda x: F.linear(x, weight, bias)
     packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), 256)
@@ -199,7 +202,7 @@ def frozen_linear(weight: Tensor, bias: Tensor | None = None) -> Callable[[Tenso
 
 
 def repack(model: nn.Module) -> None:
-    """Do so for all of a model's linear layers, and free their plain weights."""
+    """Make all of a model's linear layers `frozen_linear`, and free their plain weights."""
     for layer in model.modules():
         if type(layer) is nn.Linear and can_repack(layer.weight):
             layer.forward = frozen_linear(layer.weight, layer.bias)  # type: ignore[method-assign, assignment]

@@ -1,1 +1,1 @@
-"""The training loop, and what feeds and records it."""
+"""The training step and loop, and what feeds and records them."""

@@ -1,4 +1,4 @@
-"""What the trainer runs on each kind of device. All choices compute the same, within rounding."""
+"""The kernels that training runs on each kind of device. All compute the same, within rounding."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dflash.drafter.loss import CrossEntropy, Observer, chunk_size
+from dflash.drafter.loss import ChunkedCrossEntropy, CrossEntropy, OnLogits, chunk_size
 from dflash.drafter.mask import DenseAttention, SparseAttention
 from dflash.drafter.model import Attend, Drafter, Linear
+from dflash.drafter.spec import DrafterSpec
 from dflash.system.device import is_hopper
 from dflash.training.optimizer import Adam, Gram, gram
 
@@ -17,44 +18,51 @@ LARGE_MATRIX = 2048  # rows and columns, from which our kernel for `gram` is the
 
 
 @dataclass(frozen=True)
-class Kernels:
-    attention: Callable[[Tensor, int], Attend]  # for a row's `sight`, and its number of keys
-    # Of hidden states and labels. With a shortlist, the labels are places in it.
-    cross_entropy: Callable[[Tensor, Tensor, Tensor | None, Observer], Tensor]
-    adam: Callable[[list[Tensor]], torch.optim.Optimizer]
+class Backends:
+    attention: Callable[[Tensor, int], Attend]  # for a row's `kv_ranges`, and its number of keys
+    cross_entropy: CrossEntropy
+    adam: Callable[[list[Tensor]], torch.optim.Optimizer] = Adam
     gram: Gram = gram
 
 
-def choose_kernels(drafter: Drafter, head: Tensor, fp8: bool) -> Kernels:
-    cap = drafter.spec.final_logit_softcapping
+def choose_backends(spec: DrafterSpec, lm_head: Tensor, fp8: bool) -> Backends:
+    cap = spec.final_logit_softcapping
 
-    def plain(x: Tensor, y: Tensor, listed: Tensor | None, observe: Observer) -> Tensor:
-        rows = head if listed is None else head[listed]
-        return CrossEntropy.apply(x, rows, y, chunk_size(rows), observe, cap)
+    def chunked(x: Tensor, y: Tensor, shortlist: Tensor | None, on_logits: OnLogits) -> Tensor:
+        head = lm_head if shortlist is None else lm_head[shortlist]
+        return ChunkedCrossEntropy.apply(x, head, y, chunk_size(head), on_logits, cap)
 
-    def fused(x: Tensor, y: Tensor, listed: Tensor | None, observe: Observer) -> Tensor:
-        rows = whole_head if listed is None else bf16_head(head[listed])  # too small to gain by FP8
-        return FusedCrossEntropy.apply(x, rows, y, chunk_size(rows.weight), observe)
+    if not lm_head.is_cuda:
+        return Backends(DenseAttention, chunked)
 
-    def halved_gram(x: Tensor, **factors: float) -> Tensor:
-        fits = all(size >= LARGE_MATRIX and size % 8 == 0 for size in x.shape[1:])
-        return (products.gram if hopper and fits else gram)(x, **factors)
-
-    if not head.is_cuda:
-        return Kernels(DenseAttention, plain, Adam)
-    from dflash.kernels import adam, products
+    from dflash.kernels import adam
     from dflash.kernels.attention import RangeAttention
     from dflash.kernels.cross_entropy import Fp8Head, FusedCrossEntropy, Head, HopperHead
+    from dflash.kernels.gram import symmetric_gram
 
-    for layer in drafter.layers:  # fc stays in bf16: its input has the target's outliers
+    hopper = is_hopper() and lm_head.dtype == torch.bfloat16  # what our tiles are chosen for
+    bf16_head = HopperHead if hopper and spec.hidden_size % 8 == 0 else Head
+    whole_head = Fp8Head(lm_head) if fp8 else bf16_head(lm_head)
+
+    def fused(x: Tensor, y: Tensor, shortlist: Tensor | None, on_logits: OnLogits) -> Tensor:
+        # A shortlist is too small to gain by FP8.
+        head = whole_head if shortlist is None else bf16_head(lm_head[shortlist])
+        return FusedCrossEntropy.apply(x, head, y, chunk_size(head.weight), on_logits)
+
+    def fastest_gram(x: Tensor, **factors: float) -> Tensor:
+        large = all(size >= LARGE_MATRIX and size % 8 == 0 for size in x.shape[1:])
+        return (symmetric_gram if hopper and large else gram)(x, **factors)
+
+    attention = RangeAttention if hopper and spec.head_dim in (64, 128) else SparseAttention
+    return Backends(attention, chunked if cap else fused, adam.Adam, fastest_gram)
+
+
+def use_fp8(drafter: Drafter) -> None:
+    """For the layers' matmuls. fc stays in bf16: its input has the target's outliers."""
+    for layer in drafter.layers:
         for module in layer.modules():
             if isinstance(module, Linear):
-                module.fp8 = fp8
-    hopper = is_hopper() and head.dtype == torch.bfloat16  # what our kernels' tiles are chosen for
-    bf16_head = HopperHead if hopper and drafter.spec.hidden_size % 8 == 0 else Head
-    whole_head = Fp8Head(head) if fp8 else bf16_head(head)
-    attention = RangeAttention if hopper and drafter.spec.head_dim in (64, 128) else SparseAttention
-    return Kernels(attention, plain if cap else fused, adam.Adam, halved_gram)
+                module.fp8 = True
 
 
 def compile_drafter(drafter: Drafter) -> None:
@@ -62,5 +70,5 @@ def compile_drafter(drafter: Drafter) -> None:
     options: dict[str, Any] = {"fullgraph": True, "dynamic": False}
     for layer in drafter.layers:
         layer.compile(**options)
-    for name in ("context", "finish"):
+    for name in ("context", "draft_states"):
         setattr(drafter, name, torch.compile(getattr(drafter, name), **options))

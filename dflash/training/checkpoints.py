@@ -1,4 +1,9 @@
-"""Checkpoints: one safetensors file each, with a version and a checksum of everything in it."""
+"""Saving and resuming. A checkpoint is one safetensors file, with a version and a checksum.
+
+It holds the weights, the optimizer's moments and the step. That is all that a resume needs: the
+rows, their anchors and the learning rate follow from the step. A file appears only once it is
+whole, and a damaged one is passed over for the one before it.
+"""
 
 import json
 import logging
@@ -12,8 +17,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from dflash.drafter.model import Drafter
 from dflash.errors import Damaged, check_version
+from dflash.planning.records import Progress
 from dflash.system.files import atomic
+from dflash.training.optimizer import Optimizer
 
 log = logging.getLogger(__name__)
 
@@ -22,9 +30,25 @@ VERSION = 1
 
 @dataclass(frozen=True)
 class Checkpoint:
-    progress: dict[str, Any]  # with at least `step`
+    progress: dict[str, Any]  # the fields of Progress
     weights: dict[str, Tensor]
     moments: dict[str, Tensor]
+
+
+def resume(folder: Path, drafter: Drafter, optimizer: Optimizer) -> Progress | None:
+    """Load the newest whole checkpoint into both, and give how far it had come. None if none is."""
+    if not (checkpoint := latest(folder)):
+        return None
+    weights = checkpoint.weights
+    if drafter.probe and "probe.weight" not in weights:
+        weights = weights | {"probe.weight": drafter.probe.weight}
+        log.warning(
+            "This run began under another version of its recipe, and goes on under this one. To "
+            "start it afresh, add `-R train`."
+        )
+    drafter.load_state_dict(weights)
+    optimizer.load(checkpoint.moments)
+    return Progress(**checkpoint.progress)
 
 
 def save(folder: Path, checkpoint: Checkpoint, keep: int) -> None:
@@ -34,7 +58,11 @@ def save(folder: Path, checkpoint: Checkpoint, keep: int) -> None:
         for name, tensor in getattr(checkpoint, kind).items()
     }
     progress = json.dumps(checkpoint.progress)
-    header = {"version": str(VERSION), "progress": progress, "checksum": _sum(progress, tensors)}
+    header = {
+        "version": str(VERSION),
+        "progress": progress,
+        "checksum": _checksum(progress, tensors),
+    }
     path = folder / f"step-{checkpoint.progress['step']:09d}.safetensors"
     with atomic(path) as partial:
         save_file(tensors, partial, header)
@@ -60,7 +88,7 @@ def load(path: Path) -> Checkpoint:
             header = file.metadata()
             check_version(path, int(header["version"]), VERSION)
             tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
-        if _sum(header["progress"], tensors) != header["checksum"]:
+        if _checksum(header["progress"], tensors) != header["checksum"]:
             raise Damaged(path, "it does not match its checksum")
     except (SafetensorError, KeyError, TypeError, ValueError) as error:
         raise Damaged(path, str(error)) from None
@@ -75,7 +103,7 @@ def _newest_first(folder: Path) -> list[Path]:
     return sorted(folder.glob("step-*.safetensors"), reverse=True)
 
 
-def _sum(progress: str, tensors: dict[str, Tensor]) -> str:
+def _checksum(progress: str, tensors: dict[str, Tensor]) -> str:
     digest = xxhash.xxh3_128(progress.encode())
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())

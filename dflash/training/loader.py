@@ -1,40 +1,49 @@
-"""A packed row on its device, ready for the drafter."""
+"""From planned rows to batches on the device, prefetched by threads.
+
+Only the source of the states differs between the modes: finished shards, or the spool. The threads
+here never call compiled code.
+"""
 
 import itertools
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dflash.data.packing import Text
+from dflash.data.packing import PackedRow
 from dflash.data.shards import Document, Shard, Shards
-from dflash.data.states import decode
+from dflash.data.states import decode_states
 from dflash.drafter.mask import Blocks
-from dflash.drafter.recipe import Shape
+from dflash.drafter.recipe import Phase
 from dflash.drafter.spec import DrafterSpec, row_flops, state_bytes
 from dflash.errors import Damaged
-from dflash.runtime.rank import Rank
 from dflash.runtime.spool import Spool
-from dflash.training.sampler import Row, node_rows
+from dflash.training.sampler import Row
 
 SHORTLIST_SHARE = 1 / 8  # of the vocabulary, if that has room for a row of distinct tokens
 
 
+THREADS, PREFETCH = 4, 4  # two threads read barely as fast as an H100 trains
+
+
 @dataclass(frozen=True)
 class Batch:
-    text: Text
+    """One packed row, ready for the drafter."""
+
+    row: PackedRow
     states: Tensor  # [1, row tokens, taps * hidden]
     blocks: Blocks
     flops: float
 
 
 @dataclass(frozen=True)
-class Batcher:
-    """Makes batches of one fixed shape."""
+class Collator:
+    """Packs documents, draws their anchors, and makes batches of one fixed shape."""
 
     spec: DrafterSpec
     row_tokens: int
@@ -43,87 +52,81 @@ class Batcher:
     dtype: torch.dtype
     fp8_shards: bool = False
 
-    def batch(self, documents: Sequence[Document], shape: Shape, seed: Sequence[int]) -> Batch:
-        text = Text.of(documents, self.row_tokens)
+    def batch(self, documents: Sequence[Document], phase: Phase, seed: Sequence[int]) -> Batch:
+        row = PackedRow.of(documents, self.row_tokens)
         taps = len(self.spec.target_layer_ids)
         width = state_bytes(taps, self.spec.hidden_size, self.dtype.itemsize, self.fp8_shards)
         pinned = self.device.type == "cuda"
         staged = torch.empty(self.row_tokens, width, dtype=torch.uint8, pin_memory=pinned)
         if documents:
             parts = [document.states for document in documents if document.states is not None]
-            np.concatenate(parts, out=staged.numpy()[: text.length])
-        staged.numpy()[text.length :] = 0
+            np.concatenate(parts, out=staged.numpy()[: row.length])
+        staged.numpy()[row.length :] = 0
         stored = staged.to(self.device, non_blocking=True)
-        states = decode(stored, taps, self.fp8_shards, self.dtype)
-        anchors = text.draw_anchors(self.row_slots // shape.block_size, seed)
-        return self.anchored(text, states, anchors, shape)
+        states = decode_states(stored, taps, self.fp8_shards, self.dtype)
+        anchors = row.draw_anchors(self.row_slots // phase.block_size, seed)
+        return self.anchored(row, states, anchors, phase)
 
-    def blocks(self, text: Text, anchors: np.ndarray, shape: Shape) -> Blocks:
+    def blocks(self, row: PackedRow, anchors: np.ndarray, phase: Phase) -> Blocks:
         mask, vocabulary = self.spec.mask_token_id, self.spec.vocab_size
         size = max(self.row_tokens, int(vocabulary * SHORTLIST_SHARE) // 128 * 128)
-        listed = text.shortlist(size, vocabulary) if shape.shortlist and size < vocabulary else ()
-        return Blocks.at(anchors, text, shape.block_size, self.row_slots, mask, self.device, listed)
+        listed = row.shortlist(size, vocabulary) if phase.shortlist and size < vocabulary else ()
+        return Blocks.at(anchors, row, phase.block_size, self.row_slots, mask, self.device, listed)
 
-    def random(self, shape: Shape, length: int, prompt: int) -> Batch:
+    def random(self, phase: Phase, length: int, prompt: int) -> Batch:
         """A row of random documents of `length` tokens, for warming up and for benchmarks."""
         tokens = np.random.default_rng(0).integers(self.spec.vocab_size, size=self.row_tokens)
         parts = [tokens[start : start + length] for start in range(0, self.row_tokens, length)]
         documents = [Document(part, np.arange(len(part)) >= prompt) for part in parts]
-        text, width = Text.of(documents, self.row_tokens), self.spec.context_width
+        row, width = PackedRow.of(documents, self.row_tokens), self.spec.context_width
         states = torch.randn(self.row_tokens, width, device=self.device, dtype=self.dtype)
-        anchors = text.draw_anchors(self.row_slots // shape.block_size, (0,))
-        return self.anchored(text, states, anchors, shape)
+        anchors = row.draw_anchors(self.row_slots // phase.block_size, (0,))
+        return self.anchored(row, states, anchors, phase)
 
-    def anchored(self, text: Text, states: Tensor, anchors: np.ndarray, shape: Shape) -> Batch:
-        blocks = self.blocks(text, anchors, shape)
+    def anchored(self, row: PackedRow, states: Tensor, anchors: np.ndarray, phase: Phase) -> Batch:
+        blocks = self.blocks(row, anchors, phase)
         vocabulary = len(blocks.shortlist) or self.spec.vocab_size
-        flops = row_flops(self.spec, text.length, text.positions[anchors], blocks.size, vocabulary)
-        return Batch(text, states[None], blocks, flops)
-
-
-THREADS, AHEAD = 4, 4  # two threads read barely as fast as an H100 trains
-
-
-class Feed:
-    def __init__(
-        self, rank: Rank, groups: Iterable[list[Row]], source: Shards | Spool, batcher: Batcher
-    ) -> None:
-        self.rank, self.source, self.batcher = rank, source, batcher
-        self.stream = torch.cuda.Stream() if batcher.device.type == "cuda" else None
-        pool = ThreadPoolExecutor(THREADS)
-        self.upcoming = (
-            pool.submit(self._load, number, row)
-            for number, owner, row in node_rows(groups, rank.node, rank.job.layout)
-            if owner == rank.index
+        flops = row_flops(
+            self.spec, row.length, row.positions[anchors].tolist(), blocks.size, vocabulary
         )
-        self.queue = deque(itertools.islice(self.upcoming, AHEAD))
+        return Batch(row, states[None], blocks, flops)
 
-    def share(self, group_size: int) -> int:
-        """How many rows of a group are this rank's."""
-        return len(range(self.rank.index, group_size, self.rank.peers))
 
-    def take(self, group_size: int) -> Iterator[Batch]:
-        """This rank's rows of the plan's next group."""
-        for _ in range(self.share(group_size)):
+class Loader:
+    def __init__(
+        self,
+        rows: Iterator[tuple[int, Row]],  # this rank's, each with its number in the spool
+        source: Shards | Spool,
+        collator: Collator,
+        waiting: Callable[[], AbstractContextManager],  # entered while a batch is awaited
+    ) -> None:
+        self.source, self.collator, self.waiting = source, collator, waiting
+        self.stream = torch.cuda.Stream() if collator.device.type == "cuda" else None
+        pool = ThreadPoolExecutor(THREADS)
+        self.upcoming = (pool.submit(self._load, number, row) for number, row in rows)
+        self.queue = deque(itertools.islice(self.upcoming, PREFETCH))
+
+    def take(self, count: int) -> Iterator[Batch]:
+        for _ in range(count):
             self.queue.extend(itertools.islice(self.upcoming, 1))
-            with self.rank.waiting():
+            with self.waiting():
                 batch = self.queue.popleft().result()
             yield batch
 
     def _load(self, number: int, row: Row) -> Batch:
         if isinstance(self.source, Shards):
-            return self._batch([self.source[index] for index in row.documents], row)
+            return self._collate([self.source[index] for index in row.documents], row)
         with self.source.take(number) as path:
             documents = list(Shard(path))
             if len(documents) != len(row.documents):
                 raise Damaged(path, "it is not the planned row")
-            return self._batch(documents, row)
+            return self._collate(documents, row)
 
-    def _batch(self, documents: list[Document], row: Row) -> Batch:
+    def _collate(self, documents: list[Document], row: Row) -> Batch:
         if self.stream is None:
-            return self.batcher.batch(documents, row.shape, row.seed)
+            return self.collator.batch(documents, row.phase, row.seed)
         with torch.cuda.stream(self.stream):
-            batch = self.batcher.batch(documents, row.shape, row.seed)
+            batch = self.collator.batch(documents, row.phase, row.seed)
         self.stream.synchronize()
         for tensor in (batch.states, *vars(batch.blocks).values()):
             tensor.record_stream(torch.cuda.default_stream())

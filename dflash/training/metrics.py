@@ -1,4 +1,4 @@
-"""metrics.jsonl, and the watch on training's pace."""
+"""A run's counters and its metrics.jsonl, and the watch on its pace."""
 
 import json
 import logging
@@ -9,11 +9,87 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from dflash.drafter.recipe import Schedule
 from dflash.errors import UserError
-from dflash.runtime.rank import Rank
+from dflash.planning.records import Progress
 from dflash.system.files import write_text
 from dflash.training import tensorboard
-from dflash.training.sampler import Plan
+
+log = logging.getLogger(__name__)
+
+
+MOST_SKIPPED_IN_A_ROW = 10
+
+
+@dataclass(frozen=True)
+class StepResult:
+    loss: float
+    gradient_norm: float
+    tokens: int
+    flops: float
+    stop: bool  # some rank was asked to stop
+
+    @property
+    def applied(self) -> bool:
+        return math.isfinite(self.loss) and math.isfinite(self.gradient_norm)
+
+
+class MetricsLogger:
+    """Every drafter rank counts steps into its `progress`. The first one also writes them down."""
+
+    def __init__(
+        self, progress: Progress, path: Path, events: Path, expected_seconds: float, devices: int
+    ) -> None:
+        self.progress, self.path, self.events, self.devices = progress, path, events, devices
+        self.pace = Pace(expected_seconds)
+        self.logged = progress.tokens, progress.seconds
+
+    def rewind(self) -> None:
+        """Drop the lines after the checkpoint that training goes on from."""
+        tensorboard.restart(self.events, cut_metrics(self.path, self.progress.step))
+
+    def count(self, result: StepResult, seconds: float) -> None:
+        progress = self.progress
+        progress.step += 1
+        progress.tokens += result.tokens
+        progress.seconds += seconds
+        progress.flops += result.flops
+        progress.device_seconds += seconds * self.devices
+        progress.skipped_steps += not result.applied
+        progress.skipped_in_a_row = 0 if result.applied else progress.skipped_in_a_row + 1
+        self.pace.add(seconds)
+        if progress.skipped_in_a_row >= MOST_SKIPPED_IN_A_ROW:
+            raise UserError(
+                f"Training diverged: {progress.skipped_in_a_row} steps in a row, up to step "
+                f"{progress.step}, were not finite. Lower train.lr."
+            )
+
+    def write(self, result: StepResult, schedule: Schedule, validated: bool) -> None:
+        progress = self.progress
+        tokens, seconds = progress.tokens - self.logged[0], progress.seconds - self.logged[1]
+        self.logged = progress.tokens, progress.seconds
+        line: dict[str, Any] = {
+            "step": progress.step,
+            "loss": result.loss,
+            "gradient_norm": result.gradient_norm,
+            "lr": schedule.lr_at(progress.step),
+            "block_size": schedule.phase_at(progress.step).block_size,
+            "seconds": progress.seconds,
+            "tokens_per_s": tokens / seconds,
+            "slow": self.pace.is_slow(),
+        }
+        if validated:
+            line["val_acceptance_length"] = progress.val_acceptance_length
+        append_metrics(self.path, line)
+        tensorboard.append(self.events, line)
+        if line["slow"] and not progress.slow:
+            progress.slow = True
+            log.warning(
+                "For a minute, steps have taken over %g times the %.3g s that warmup predicts. "
+                "Look for other programs on the devices, and for a slow disk or network.",
+                Pace.SLOWER,
+                self.pace.expected_seconds,
+            )
 
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:
@@ -61,99 +137,3 @@ class Pace:
     def is_slow(self) -> bool:
         enough = self.total >= self.SECONDS and len(self.recent) >= self.STEPS
         return enough and statistics.median(self.recent) > self.SLOWER * self.expected_seconds
-
-
-log = logging.getLogger(__name__)
-
-MOST_SKIPPED_IN_A_ROW = 10
-
-
-@dataclass(frozen=True)
-class Outcome:
-    loss: float
-    gradient_norm: float
-    tokens: int
-    flops: float
-    stop: bool  # some rank was asked to stop
-
-    @property
-    def applied(self) -> bool:
-        return math.isfinite(self.loss) and math.isfinite(self.gradient_norm)
-
-
-@dataclass
-class Progress:
-    """What a checkpoint holds beside tensors. Rows and the schedule follow from `step`."""
-
-    spec: dict[str, Any]
-    step: int = 0
-    tokens: int = 0
-    seconds: float = 0.0  # in steps alone
-    flops: float = 0.0
-    device_seconds: float = 0.0  # the same, times the drafters' devices
-    skipped_steps: int = 0
-    skipped_in_a_row: int = 0
-    slow: bool = False
-    val_acceptance_length: float | None = None
-
-
-class Ledger:
-    def __init__(self, rank: Rank, plan: Plan, progress: Progress) -> None:
-        experiment = rank.job.experiment
-        self.rank, self.plan, self.progress = rank, plan, progress
-        self.metrics, self.board = experiment.folder("train") / "metrics.jsonl", experiment.board
-        self.pace = Pace(rank.job.details["step_seconds"])
-        self.logged = progress.tokens, progress.seconds
-        if rank.leads:
-            tensorboard.restart(self.board, cut_metrics(self.metrics, progress.step))
-            if progress.step:
-                log.info("Resuming after step %d.", progress.step)
-
-    def count(self, outcome: Outcome, seconds: float) -> None:
-        progress = self.progress
-        progress.step += 1
-        progress.tokens += outcome.tokens
-        progress.seconds += seconds
-        progress.flops += outcome.flops
-        progress.device_seconds += seconds * self.rank.job.layout.drafter_devices
-        progress.skipped_steps += not outcome.applied
-        progress.skipped_in_a_row = 0 if outcome.applied else progress.skipped_in_a_row + 1
-        self.pace.add(seconds)
-        if self.rank.leads:
-            score = progress.val_acceptance_length
-            note = f"loss {outcome.loss:.3f}" + (f", acceptance {score:.2f}" if score else "")
-            self.rank.report(progress.step, note)
-            if not outcome.applied:
-                log.warning("Step %d was not finite, and is left out.", progress.step)
-        if progress.skipped_in_a_row >= MOST_SKIPPED_IN_A_ROW:
-            raise UserError(
-                f"Training diverged: {progress.skipped_in_a_row} steps in a row, up to step "
-                f"{progress.step}, were not finite. Lower train.lr."
-            )
-
-    def write(self, outcome: Outcome) -> None:
-        progress, recipe = self.progress, self.plan.recipe
-        tokens, seconds = progress.tokens - self.logged[0], progress.seconds - self.logged[1]
-        self.logged = progress.tokens, progress.seconds
-        line: dict[str, Any] = {
-            "step": progress.step,
-            "loss": outcome.loss,
-            "gradient_norm": outcome.gradient_norm,
-            "lr": recipe.lr_at(progress.step),
-            "block_size": recipe.shape_at(progress.step).block_size,
-            "seconds": progress.seconds,
-            "tokens_per_s": tokens / seconds,
-            "slow": self.pace.is_slow(),
-        }
-        if self.plan.validates(progress.step):
-            line["val_acceptance_length"] = progress.val_acceptance_length
-        append_metrics(self.metrics, line)
-        tensorboard.append(self.board, line)
-        if line["slow"] and not progress.slow:
-            progress.slow = True
-            log.warning(
-                "For a minute, steps have taken over %g times the %.3g s that warmup predicts. "
-                "Look for other programs on the devices, and for a slow disk or network.",
-                Pace.SLOWER,
-                self.pace.expected_seconds,
-            )

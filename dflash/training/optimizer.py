@@ -1,10 +1,11 @@
-"""The recipes' optimizers: AdamW alone, or Muon on linear maps and AdamW on the rest.
+"""The recipes' optimizers: AdamW alone, or Muon on the weight matrices and AdamW on the rest.
 
+Muon is SGD with momentum, whose update is orthogonalized by a Newton-Schulz iteration.
 torch.optim.Muon always works in bf16, one matrix at a time. This one follows the run's dtype, so
 that fp32 runs are reproducible, and batches matrices of one shape.
 
-The rate and the gradients' scale are tensors on the device, so that an update can be recorded.
-`Optimizer` puts them in every group, as `lr` and `scale`.
+The learning rate and the gradients' scale are tensors on the device, so that a CUDA graph can
+capture an update. `Optimizer` puts them in every parameter group, as `lr` and `scale`.
 """
 
 from collections import defaultdict
@@ -14,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dflash.drafter.recipe import MuonSettings, Polynomials
+from dflash.drafter.recipe import Coefficients, MuonSettings
 
 Gram = Callable[..., Tensor]  # `gram`, or a kernel that computes the same
 
@@ -24,11 +25,11 @@ def gram(x: Tensor, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
     return torch.baddbmm(x, x, x, beta=beta, alpha=alpha) if beta else x @ x.mT
 
 
-def orthogonalize(x: Tensor, polynomials: Polynomials, gram: Gram = gram) -> Tensor:
-    """Bring the singular values of matrices [count, rows, columns] near 1."""
+def newton_schulz(x: Tensor, coefficients: Coefficients, gram: Gram = gram) -> Tensor:
+    """Orthogonalize matrices [count, rows, columns]: bring their singular values near 1."""
     tall = x.shape[1] > x.shape[2]
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    for a, b, c in polynomials:
+    for a, b, c in coefficients:
         factor = gram(gram(x.mT if tall else x), alpha=c, beta=b)
         x = torch.baddbmm(x, x, factor, beta=a) if tall else torch.baddbmm(x, factor, x, beta=a)
     return x
@@ -62,11 +63,13 @@ class Muon(torch.optim.Optimizer):
             torch._foreach_lerp_(momenta, gradients, 1 - self.settings.momentum)
             torch._foreach_lerp_(gradients, momenta, self.settings.momentum)  # Nesterov
             torch._foreach_copy_(updates.unbind(), gradients)
-            updates = orthogonalize(updates, self.settings.polynomials, self.gram)
+            updates = newton_schulz(updates, self.settings.coefficients, self.gram)
             # This scale gives the update the size of AdamW's, so that both share a learning rate.
             scale = 0.2 * max(weights[0].shape) ** 0.5
             for name, weight, update in zip(group["param_names"], weights, updates, strict=True):
-                factor = self.settings.rates.get(name.removesuffix(".weight").split(".")[-1], 1.0)
+                factor = self.settings.lr_factors.get(
+                    name.removesuffix(".weight").split(".")[-1], 1.0
+                )
                 weight.addcmul_(update, group["lr"], value=-scale * factor)
 
 
@@ -130,4 +133,4 @@ class Optimizer:
             held = owners[weight].state[weight]
             if moment not in held:
                 held[moment] = torch.empty_like(value, device=weight.device)
-            held[moment].copy_(value)  # in place, where a recorded update reads it
+            held[moment].copy_(value)  # in place, where a CUDA graph reads it

@@ -1,7 +1,8 @@
-"""Which conversations make up which row of which step.
+"""Which documents make up which row of which step.
 
 All of it follows from the seed and the step number, and none from the ranks. So every rank, a
-streaming target and a resumed run work out the same plan without talking to each other.
+streaming target and a resumed run work out the same rows without talking to each other, and a
+checkpoint needs no random state.
 """
 
 import itertools
@@ -12,7 +13,7 @@ import numpy as np
 
 from dflash.config import Config
 from dflash.data.packing import pack
-from dflash.drafter.recipe import Recipe, Shape
+from dflash.drafter.recipe import Phase, choose_schedule
 from dflash.planning.topology import Layout
 
 CALIBRATION_TOKENS = 16384
@@ -20,15 +21,17 @@ CALIBRATION_TOKENS = 16384
 
 @dataclass(frozen=True)
 class Row:
-    documents: tuple[int, ...]
-    shape: Shape
+    """The plan of one packed row."""
+
+    documents: tuple[int, ...]  # indices into the corpus
+    phase: Phase
     seed: tuple[int, ...]  # of its anchors
 
 
-class Plan:
+class RowSampler:
     def __init__(self, config: Config, lengths: np.ndarray, validation: np.ndarray) -> None:
         self.config, self.lengths = config, lengths
-        self.recipe = Recipe.of(config)
+        self.schedule = choose_schedule(config)
         if validation.all() or not validation.any():  # too little data for the drawn split
             validation = np.arange(len(lengths)) == (len(lengths) - 1 or -1)
         self.training = np.flatnonzero(~validation)
@@ -41,14 +44,17 @@ class Plan:
         return due and bool(self.validation)
 
     def groups(self, done: int) -> Iterator[list[Row]]:
-        """All rows that training asks for after step `done`, in order. Ranks share each group."""
-        if done == 0 and self.recipe.scales_context:
+        """All rows that training asks for after step `done`, in order.
+
+        A group is the rows of a step, of a validation, or of the context scale. Ranks share each.
+        """
+        if done == 0 and self.schedule.recipe.scale_context:
             yield self.calibration
         size = self.config.train.rows_per_step
         stream = itertools.islice(self._epochs(), done * size, None)
         for step in range(done + 1, self.config.train.steps + 1):
-            shape = self.recipe.shape_at(step)
-            yield [Row(next(stream), shape, (self.config.seed, step, i)) for i in range(size)]
+            phase = self.schedule.phase_at(step)
+            yield [Row(next(stream), phase, (self.config.seed, step, i)) for i in range(size)]
             if self.validates(step):
                 yield self.validation
 
@@ -59,8 +65,8 @@ class Plan:
 
     def _fixed(self, documents: np.ndarray, rows: int) -> list[Row]:
         packed = pack(documents.tolist(), self.lengths, self.config.train.row_tokens)
-        shape = Shape(self.recipe.block_size)
-        return [Row(row, shape, (0,)) for row in itertools.islice(packed, rows)]
+        phase = Phase(self.schedule.block_size)
+        return [Row(row, phase, (0,)) for row in itertools.islice(packed, rows)]
 
 
 def node_rows(
@@ -69,7 +75,7 @@ def node_rows(
     """One node's rows: each with its number on that node, and the drafter rank that takes it."""
     numbers = itertools.count()
     for group in groups:
-        for place, row in enumerate(group):
-            owner = place % (layout.nodes * layout.drafters)
+        for index, row in enumerate(group):
+            owner = index % (layout.nodes * layout.drafters)
             if owner // layout.drafters == node:
                 yield next(numbers), owner, row

@@ -1,4 +1,4 @@
-"""A target rank in streaming mode: it captures the plan's rows into the spool, in turn with others.
+"""A target rank in streaming mode: it captures its share of the sampler's rows into the spool.
 
 Target ranks belong to no process group. The spool tells them after which step to start.
 """
@@ -7,28 +7,30 @@ from collections.abc import Iterator
 from functools import partial
 
 from dflash.data.shards import Document
-from dflash.engines import store
+from dflash.engines.builtin_ranks import open_capturer
+from dflash.engines.store import open_corpus
+from dflash.runtime.job import RankResult, TrainTask
 from dflash.runtime.rank import Rank
 from dflash.runtime.spool import Spool
 from dflash.system.device import compile_counts
-from dflash.target.capture import Capturer, Place
-from dflash.training.sampler import Plan, node_rows
+from dflash.target.capture import Destination
+from dflash.training.sampler import RowSampler, node_rows
 
 
-def work(rank: Rank) -> dict[str, dict[str, int]]:
-    for _ in Capturer.of_rank(rank).write(_rows(rank)):
+def capture(rank: Rank) -> RankResult:
+    for _ in open_capturer(rank).write(_rows(rank)):
         # Kept up to date, since the job ends with its drafters and may not wait for this rank.
-        rank.status.result = {"compile": compile_counts()}
+        rank.status.result = RankResult(compile=compile_counts())
     return rank.status.result
 
 
-def _rows(rank: Rank) -> Iterator[tuple[Place, list[Document]]]:
-    experiment, layout = rank.job.experiment, rank.job.layout
-    corpus = store.open_corpus(experiment)
-    plan = Plan(experiment.config, corpus.lengths, corpus.validation)
-    spool = Spool(rank.spool, rank.job.details["spool_slots"])
+def _rows(rank: Rank) -> Iterator[tuple[Destination, list[Document]]]:
+    experiment, task, layout = rank.job.experiment, rank.job.task, rank.job.layout
+    assert isinstance(task, TrainTask) and task.spool_slots
+    corpus, spool = open_corpus(experiment.paths), Spool(rank.spool, task.spool_slots)
+    sampler = RowSampler(experiment.config, corpus.lengths, corpus.validation)
     with rank.with_peers():
         done = spool.wait_for_start()
-    for number, _, row in node_rows(plan.groups(done), rank.node, layout):
-        if number % layout.targets == rank.local_index:
+    for number, _, row in node_rows(sampler.groups(done), rank.node, layout):
+        if number % layout.targets == rank.role_index:
             yield partial(spool.reserve, number), [corpus[index] for index in row.documents]

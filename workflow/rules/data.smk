@@ -3,11 +3,11 @@ rule prepare:
     input:
         upstream=stages.needs("prepare", "validate"),
     output:
-        record=stages.output("prepare"),
-        stamp=stages.stamp("prepare"),
+        marker=paths.marker("prepare"),
+        home_marker=paths.home_marker("prepare"),
         data=home / "data.json",
     log:
-        stages.log("prepare"),
+        paths.log("prepare"),
     threads: stages.cores
     shell:
         stages.command("prepare")
@@ -16,11 +16,11 @@ rule prepare:
 rule generate:
     """The target writes the replies, and prompts where asked."""
     input:
-        upstream=stages.needs("generate", *stages.experiment.before_generation),
+        upstream=stages.needs("generate", *stages.before_generation),
     output:
-        record=stages.output("generate"),
+        marker=paths.marker("generate"),
     log:
-        stages.log("generate"),
+        paths.log("generate"),
     threads: stages.cores
     resources:
         **stages.devices(every_node=True, wanted=not stages.experiment.config.server.url),
@@ -33,9 +33,9 @@ rule capture:
     input:
         upstream=stages.needs("capture", "validate", "warmup", "generate"),
     output:
-        record=stages.output("capture"),
+        marker=paths.marker("capture"),
     log:
-        stages.log("capture"),
+        paths.log("capture"),
     threads: stages.cores
     resources:
         **stages.devices(every_node=True),

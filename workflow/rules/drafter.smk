@@ -1,11 +1,11 @@
 rule train:
     """Train the drafter, from the last checkpoint if there is one."""
     input:
-        upstream=stages.needs("train", *stages.experiment.before_training),
+        upstream=stages.needs("train", *stages.before_training),
     output:
-        record=stages.output("train"),
+        marker=paths.marker("train"),
     log:
-        stages.log("train"),
+        paths.log("train"),
     threads: stages.cores
     resources:
         **stages.devices(every_node=True),
@@ -16,14 +16,14 @@ rule train:
 rule export:
     """Write the drafter for vLLM, SGLang and llama.cpp."""
     input:
-        train=stages.output("train"),
+        train=paths.marker("train"),
     output:
-        record=stages.output("export"),
+        marker=paths.marker("export"),
         config=home / "drafter/config.json",
         weights=home / "drafter/model.safetensors",
         card=home / "drafter/README.md",
     log:
-        stages.log("export"),
+        paths.log("export"),
     threads: stages.cores
     params:
         key=stages.key("export"),

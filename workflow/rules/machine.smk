@@ -1,9 +1,9 @@
 rule validate:
     """Check packages, devices, memory and disk against the config."""
     output:
-        record=stages.output("validate"),
+        marker=paths.marker("validate"),
     log:
-        stages.log("validate"),
+        paths.log("validate"),
     threads: stages.cores
     resources:
         **stages.devices(),
@@ -16,9 +16,9 @@ rule warmup:
     input:
         upstream=stages.needs("warmup", "validate"),
     output:
-        record=stages.output("warmup"),
+        marker=paths.marker("warmup"),
     log:
-        stages.log("warmup"),
+        paths.log("warmup"),
     threads: stages.cores
     resources:
         **stages.devices(),

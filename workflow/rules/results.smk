@@ -2,11 +2,11 @@ rule evaluate:
     """Measure acceptance and decoding speed, from the exported files."""
     input:
         upstream=stages.needs("evaluate", "validate", "export"),
-        train=stages.output("train"),
+        train=paths.marker("train"),
     output:
-        record=stages.output("evaluate"),
+        marker=paths.marker("evaluate"),
     log:
-        stages.log("evaluate"),
+        paths.log("evaluate"),
     threads: stages.cores
     resources:
         **stages.devices(),
@@ -17,15 +17,15 @@ rule evaluate:
 rule report:
     """Write the page and the summary."""
     input:
-        prepare=stages.stamp("prepare"),
-        export=stages.output("export"),
-        evaluate=stages.output("evaluate"),
+        prepare=paths.home_marker("prepare"),
+        export=paths.marker("export"),
+        evaluate=paths.marker("evaluate"),
     output:
-        record=stages.output("report"),
+        marker=paths.marker("report"),
         page=report(home / "report.html", category="Results"),
         summary=home / "summary.json",
     log:
-        stages.log("report"),
+        paths.log("report"),
     threads: stages.cores
     params:
         key=stages.key("report"),

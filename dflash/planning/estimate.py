@@ -1,0 +1,43 @@
+"""The disk space that hidden states will need."""
+
+import shutil
+
+from dflash.config import Config
+from dflash.drafter.spec import choose_taps, state_bytes
+from dflash.planning.paths import RESULTS, Paths
+from dflash.planning.records import PrepareRecord
+from dflash.target.spec import TargetShape
+
+USABLE_DISK = 0.9  # checkpoints and exports need the rest
+
+
+def bytes_per_token(config: Config, dtype: str, target: TargetShape) -> int:
+    taps = choose_taps(config.drafter, target.layers)
+    itemsize = 2 if dtype == "bfloat16" else 4
+    return state_bytes(len(taps), target.hidden_size, itemsize, config.capture.fp8)
+
+
+def lack_of_space(needed: int) -> str | None:
+    """What to tell the user if so many bytes of states would not fit the disk."""
+    free = shutil.disk_usage(RESULTS).free
+    if needed <= USABLE_DISK * free:
+        return None
+    return (
+        f"The hidden states need {needed / 2**30:,.1f} GiB, and the disk has {free / 2**30:,.1f} "
+        "GiB free. Free some space, or set `topology: {mode: streaming}`, which stores none."
+    )
+
+
+def foreseen_lack_of_space(
+    config: Config, paths: Paths, token_bytes: int, prepared: PrepareRecord | None = None
+) -> str | None:
+    """The same before the replies are written, from a low estimate, if there is no way round."""
+    data = config.data
+    if config.topology.mode != "cached" or paths.folder("capture").exists():
+        return None
+    tokens, replies = 0, data.self_prompts
+    if prepared:
+        tokens = prepared.tokens
+        replies += prepared.documents if data.replies == "generate" else 0
+    tokens += replies * min(data.max_new_tokens, data.max_length) // 4
+    return lack_of_space(tokens * token_bytes)

@@ -1,0 +1,84 @@
+"""Where an experiment's files go, and how a stage is known to be done.
+
+A stage ends by writing its *record* (records.py) into a *marker*: the one small file that Snakemake
+knows of it. Snakemake deletes the markers of jobs that it takes for incomplete, so a costly stage
+also keeps its record in record.json, and is not done again while that is there.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+RESULTS = Path("results")
+SAVED = "stages/experiment.json"  # under results/<name>/
+RUN_LOCK, STAGE_LOCK = RESULTS / "cache/run.lock", RESULTS / "cache/stage.lock"
+UNCACHED = ("export", "report")  # these write under the experiment's name, and share nothing
+
+
+@dataclass(frozen=True)
+class Paths:
+    name: str
+    keys: Mapping[str, str]  # each stage's cache key
+    streams: bool  # whether capture only plans its shards
+
+    @property
+    def home(self) -> Path:
+        return RESULTS / self.name
+
+    @property
+    def drafter(self) -> Path:
+        return self.home / "drafter"
+
+    @property
+    def tensorboard(self) -> Path:
+        return self.home / "tensorboard"
+
+    @property
+    def metrics(self) -> Path:
+        return self.folder("train") / "metrics.jsonl"
+
+    @property
+    def caches(self) -> dict[str, str]:
+        """The name of each stage's folder in results/cache/."""
+        return {stage: self.folder(stage).name for stage in self.keys if stage not in UNCACHED}
+
+    def log(self, stage: str) -> Path:
+        return self.home / "logs" / f"{stage}.log"
+
+    def folder(self, stage: str) -> Path:
+        if stage in UNCACHED:
+            return self.home / "stages"
+        return RESULTS / "cache" / f"{stage}-{self.keys[stage]}"
+
+    def is_costly(self, stage: str) -> bool:
+        return stage in ("prepare", "generate", "train") or (
+            stage == "capture" and not self.streams
+        )
+
+    def record(self, stage: str) -> Path:
+        return self.folder(stage) / "record.json" if self.is_costly(stage) else self.marker(stage)
+
+    def marker(self, stage: str) -> Path:
+        if stage in UNCACHED:
+            return self.home_marker(stage)
+        planned = stage == "capture" and self.streams
+        return self.folder(stage) / ("planned.json" if planned else "done.json")
+
+    def home_marker(self, stage: str) -> Path:
+        """For a stage that writes under results/<name>/: tells which key's files are there."""
+        return self.home / "stages" / f"{stage}-{self.keys[stage]}.json"
+
+    def clear_home_markers(self, stage: str) -> None:
+        """Before a stage overwrites what an earlier config left under this name."""
+        for path in (self.home / "stages").glob(f"{stage}-*.json"):
+            path.unlink()
+
+    def reopen(self, stage: str) -> None:
+        """Mark a stage as unfinished. It goes on from whatever it has stored."""
+        for path in (self.record(stage), self.marker(stage)):
+            path.unlink(missing_ok=True)
+
+    def link_metrics(self) -> None:
+        link = self.home / "metrics.jsonl"
+        link.unlink(missing_ok=True)
+        link.symlink_to(".." / self.metrics.relative_to(RESULTS))

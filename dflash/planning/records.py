@@ -1,0 +1,230 @@
+"""What each stage reports to those after it. Records are stored as JSON, so their names stay.
+
+A later release may add fields, with defaults. Unknown fields are ignored, and unset ones left out.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel
+
+from dflash.config import TargetConfig
+from dflash.errors import UserError, check_version
+from dflash.planning.paths import Paths
+from dflash.planning.topology import Rates
+from dflash.system.files import read_json, write_json
+from dflash.target.spec import TargetShape
+
+VERSION = 1
+
+
+class Record(BaseModel):
+    stage: ClassVar[str]
+    version: int = VERSION
+    seconds: float = 0.0
+
+    @classmethod
+    def read(cls, paths: Paths) -> Self:
+        path = paths.record(cls.stage)
+        try:
+            stored = read_json(path)
+            check_version(path, stored["version"], VERSION)
+            return cls.model_validate(stored)
+        except (OSError, ValueError, LookupError, TypeError):
+            raise UserError(
+                f"{path} is missing or unreadable. Run the stage {cls.stage} first: with "
+                f"snakemake, add `-R {cls.stage}`."
+            ) from None
+
+    def write(self, path: Path) -> None:
+        write_json(path, {"version": self.version} | self.model_dump(exclude_unset=True))
+
+
+class CompileTotals(BaseModel):
+    """Of all ranks, after warmup."""
+
+    cache_hits: int = 0
+    cache_misses: int = 0
+    recompiles: int = 0
+
+
+class Throughput(BaseModel):
+    """Of a stage that ran the target or the drafter. Unset if it found nothing left to do."""
+
+    tokens_per_s: float | None = None
+    topology: str | None = None
+    compile: CompileTotals | None = None
+
+
+class ValidateRecord(Record):
+    stage = "validate"
+    target: TargetShape
+    target_folder: str
+    served: bool = True  # whether some server is known to tap this family
+    environment: dict[str, str | int]
+
+
+class PeakFlops(BaseModel):
+    rate: float
+    basis: str
+
+
+class WarmupRecord(Record):
+    stage = "warmup"
+    rates: Rates
+    graphs: dict[str, int]  # how many were compiled, by role
+    peak_gib: float | None
+    peak_flops: PeakFlops
+
+
+class PrepareRecord(Record):
+    stage = "prepare"
+    rows_read: int  # examples in the data files
+    rows_kept: int
+    dropped: dict[str, int]  # by reason
+    digest: str
+    shards: int
+    documents: int
+    tokens: int
+
+
+class GenerateRecord(Record, Throughput):
+    stage = "generate"
+    shards: int
+    conversations: int
+    tokens: int
+    digest: str
+    spare_token: int | None  # one that the corpus never uses, for the mask
+
+
+class CaptureRecord(Record, Throughput):
+    stage = "capture"
+    mode: Literal["cached", "streaming"]
+
+
+@dataclass(kw_only=True)
+class Upstream:
+    """The records before train's. A drafter that is only evaluated needs just two stages."""
+
+    validate: ValidateRecord
+    warmup: WarmupRecord | None = None
+    prepare: PrepareRecord
+    generate: GenerateRecord | None = None
+    capture: CaptureRecord | None = None
+
+
+@dataclass
+class Progress:
+    """How far training has come: what a checkpoint holds beside tensors."""
+
+    spec: dict[str, Any]  # the fields of DrafterSpec
+    step: int = 0
+    tokens: int = 0
+    seconds: float = 0.0  # in steps alone
+    flops: float = 0.0
+    device_seconds: float = 0.0  # the same, times the drafters' devices
+    skipped_steps: int = 0
+    skipped_in_a_row: int = 0
+    slow: bool = False
+    val_acceptance_length: float | None = None
+
+
+class Side(BaseModel):
+    """The target ranks or the drafter ranks: a rank's mean times, since the last start."""
+
+    ranks: int
+    busy_seconds: float
+    waiting_seconds: float
+
+
+class TrainRecord(Record, Throughput):
+    stage = "train"
+    steps: int
+    upstream: Upstream  # kept here, so that the report outlives deleted caches
+    mode: Literal["cached", "streaming"] | None = None
+    flop_utilisation: float | None = None
+    skipped_steps: int = 0
+    slow: bool = False
+    val_acceptance_length: float | None = None
+    restarts: int = 0
+    sides: dict[str, Side] = {}
+    code: str | None = None  # a hash of the code that trained
+
+
+class ExportRecord(Record):
+    stage = "export"
+    parameters: int
+    target: TargetConfig  # for `dflash-workflow generate`, whatever becomes of the config
+
+
+class Acceptance(BaseModel):
+    acceptance_length: float | None
+    acceptance_interval: list[float] | None
+    slot_acceptance: list[float]  # for slots 1 and up, the share of verify steps that accepted it
+    checks: int  # verify steps
+    looping: int  # replies
+    acceptance_without_loops: float | None
+
+
+class Speed(BaseModel):
+    speedup: float | None
+    speedup_interval: list[float] | None
+    plain_tokens_per_s: float | None
+    tokens_per_s: float | None
+
+
+class Scores(Acceptance, Speed):
+    prompts: int
+    timed_prompts: int
+    lossless: bool
+    identical: int  # replies that equal plain decoding's
+    widest_parting: float | None  # the largest scoring.divergence_margin
+
+
+class DatasetScores(Scores):
+    dropped: dict[str, int]
+
+
+class DraftLength(BaseModel):
+    drafts: int
+    acceptance_length: float
+    check_ms: float  # of a verify step
+    speedup: float
+
+
+class Commit(BaseModel):
+    """What one verify step added to a reply."""
+
+    text: str
+    tokens: int
+
+
+class Sample(BaseModel):
+    dataset: str
+    prompt: str
+    blocks: list[Commit]
+
+
+class EvaluateRecord(Record, Scores):
+    stage = "evaluate"
+    datasets: dict[str, DatasetScores]
+    draft_lengths: list[DraftLength]
+    samples: list[Sample]
+    device: str
+
+
+class ReportRecord(Record):
+    stage = "report"
+
+
+@dataclass(kw_only=True)
+class Records(Upstream):
+    """All that a report is made from."""
+
+    train: TrainRecord
+    export: ExportRecord
+    evaluate: EvaluateRecord
+
+    def by_stage(self) -> dict[str, Record]:
+        return {stage: record for stage, record in vars(self).items() if record}

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install run test lint
+.PHONY: install run test test-full lint
 
 install: .venv/installed
 
@@ -18,6 +18,9 @@ run: install
 	$(BIN)/pip install --no-deps --target $@ dflash==0.1.0
 
 test: install .venv/authors
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not full'
+
+test-full: install .venv/authors
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: install

@@ -18,11 +18,11 @@ MARKUP = "=1+1</p><img src=x.png><script>document.title='ran'</script>&amp;"
 
 
 class Folder:
-    def __init__(self, path):
+    def __init__(self, path, code=ROOT):
         self.path, self.home = path, path / "results" / "tiny"
         (path / "tmp").mkdir(parents=True, exist_ok=True)
         self.env = os.environ | {
-            "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests" / "hooks")]),
+            "PYTHONPATH": os.pathsep.join([str(code), str(ROOT / "tests" / "hooks")]),
             "TMPDIR": str(path / "tmp"),
         }
 
@@ -32,9 +32,12 @@ class Folder:
         folder = cls(path)
         shutil.copytree(ROOT / "workflow", path / "workflow")
         shutil.copytree(ROOT / "config", path / "config")
-        folder.write_prompts("train.jsonl", [f"Count to {n}." for n in range(300)])
-        folder.write_prompts("held.jsonl", ["Count to 7.", MARKUP, "Count to 555.", "Hi!"])
-        folder.configure(
+        return folder.make_tiny(target)
+
+    def make_tiny(self, target):
+        self.write_prompts("train.jsonl", [f"Count to {n}." for n in range(300)])
+        self.write_prompts("held.jsonl", ["Count to 7.", MARKUP, "Count to 555.", "Hi!"])
+        self.configure(
             name="tiny",
             dtype="float32",
             target={"model": str(target)},
@@ -58,11 +61,11 @@ class Folder:
             topology={"gpus": 0},
             evaluate={"sources": ["held.jsonl"], "max_new_tokens": 24},
         )
-        return folder
+        return self
 
-    def copy(self, path):
+    def copy(self, path, code=ROOT):
         shutil.copytree(self.path, path, symlinks=True)
-        return Folder(path)
+        return Folder(path, code)
 
     def write_prompts(self, name, prompts):
         (self.path / name).write_text("".join(json.dumps({"prompt": p}) + "\n" for p in prompts))

@@ -12,6 +12,8 @@ from plans import config, experiment
 from dflash.config import TopologyConfig
 from dflash.drafter.recipe import choose_schedule
 from dflash.errors import UserError
+from dflash.planning import hashes
+from dflash.planning.keys import training_code
 from dflash.planning.overlays import known_keys, read_config
 from dflash.planning.topology import Layout, Rates, target_layout, training_layout
 
@@ -126,6 +128,43 @@ def test_keys_follow_a_files_content_and_not_its_time(name):
     path.write_text("x" * status.st_size)
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns + 1))
     assert experiment().keys["prepare"] != before["prepare"]
+
+
+@pytest.fixture
+def source(monkeypatch):
+    """A copy of the package, in the place of the one that is hashed."""
+    copy = shutil.copytree(ROOT / "dflash", Path("copy/dflash").resolve(), symlinks=True)
+    monkeypatch.setattr(hashes, "PACKAGE", copy)
+    return copy
+
+
+@pytest.mark.parametrize(
+    ("name", "reruns", "warns"),
+    [
+        ("training/loop.py", set(), True),
+        ("training/validation.py", set(), True),
+        ("drafter/loss.py", {"validate", "warmup", "export", "report"}, True),
+        ("data/template.py", {"validate", "warmup", "evaluate", "report"}, True),
+        ("engines/scoring.py", {"evaluate", "report"}, False),
+        ("reporting/pages.py", {"report"}, False),
+        ("reporting/card.md.jinja", {"export", "report"}, False),
+    ],
+)
+def test_new_code_reruns_the_cheap_stages_that_use_it_and_no_costly_one(
+    name, reruns, warns, source
+):
+    before, trained = experiment().keys, training_code()
+    with (source / name).open("a") as file:
+        file.write("# changed\n")
+    after = experiment().keys
+    assert {stage for stage in before if before[stage] != after[stage]} == reruns
+    assert (training_code() != trained) == warns
+
+
+def test_a_module_that_has_moved_cannot_drop_out_of_a_hash(source):
+    (source / "training/loop.py").rename(source / "training/other.py")
+    with pytest.raises(FileNotFoundError, match="loop"):
+        training_code()
 
 
 def test_released_keys_never_change():

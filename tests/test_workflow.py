@@ -5,9 +5,12 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from folders import ROOT
+
+from dflash.planning.hashes import code_files
 
 STAGES = [
     "validate",
@@ -47,6 +50,14 @@ def test_results(unbroken):
     assert all((unbroken.home / "logs" / f"{stage}.log").read_text() for stage in STAGES)
     assert len(list(unbroken.cache("train").glob("step-*"))) == 2
     unbroken.assert_tidy()
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_stages_code_hash_covers_all_that_it_and_its_ranks_executed(stage, unbroken):
+    noted = (unbroken.path / f"tmp/executed-dflash.{stage}").read_text().splitlines()
+    executed = {Path(name) for name in noted if Path(name).is_relative_to(ROOT / "dflash")}
+    assert ROOT / f"dflash/{stage}.py" in executed
+    assert executed <= set(code_files(f"dflash.{stage}"))
 
 
 def test_a_second_run_does_nothing(finished):

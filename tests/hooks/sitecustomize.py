@@ -1,5 +1,9 @@
-"""Loaded by every process of a test's run. It pauses one at a chosen moment: see Folder.trap."""
+"""Loaded by every process of a test's run.
 
+It pauses one at a chosen moment (see Folder.trap), and notes which files each stage executes.
+"""
+
+import os
 import re
 import sys
 import time
@@ -20,4 +24,14 @@ def pause_at_trap(event, arguments):
             time.sleep(0.02)
 
 
+def note_source(event, arguments):
+    if event == "exec" and "/dflash/" in (source := getattr(arguments[0], "co_filename", "")):
+        with Path(os.environ["TMPDIR"], f"executed-{os.environ['STAGE']}").open("a") as file:
+            print(source, file=file)
+
+
 sys.addaudithook(pause_at_trap)
+if "--experiment" in sys.orig_argv:  # a stage, whose ranks inherit the variable
+    os.environ["STAGE"] = sys.orig_argv[2]
+if "STAGE" in os.environ:
+    sys.addaudithook(note_source)

@@ -1,0 +1,88 @@
+"""Working folders that the latest release made and ran, under today's code.
+
+The release is taken from git's history, so these need a full clone.
+"""
+
+import io
+import subprocess
+import sys
+import tarfile
+
+import pytest
+from folders import ROOT, Folder
+
+RELEASE = "12a62e6"
+COSTLY = {"prepare", "generate", "capture", "train"}
+
+
+@pytest.fixture(scope="module")
+def release(once):
+    def unpack(folder):
+        archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)
+        if archive.returncode:
+            pytest.skip(f"this copy has no commit {RELEASE}")
+        with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+            files.extractall(folder, filter="data")
+
+    return once("release", unpack)
+
+
+def init(path, code):
+    folder = Folder(path, code)
+    command = [sys.executable, "-m", "dflash", "init", "."]
+    subprocess.run(command, cwd=path, env=folder.env, check=True, capture_output=True)
+    return folder
+
+
+def stored(folder):
+    """The costly stages' files, and when each was written."""
+    paths = (path for stage in COSTLY for path in folder.path.glob(f"results/cache/{stage}-*/*"))
+    return {path: path.stat().st_mtime_ns for path in paths}
+
+
+def losses(folder):
+    return [line["loss"] for line in folder.metrics()]
+
+
+def test_finished_work_is_reused_and_interrupted_training_resumes(release, target_folder, tmp_path):
+    old = init(tmp_path / "work", release).make_tiny(target_folder)
+    old.run()
+    before, unbroken = stored(old), losses(old)
+    interrupted = old.copy(tmp_path / "interrupted", release)
+
+    new = Folder(old.path)
+    assert not new.rules() & COSTLY
+    assert stored(new) == before and new.read("summary.json")["lossless"]
+
+    interrupted.forget("train")
+    interrupted.trap("logging step 7")
+    run = interrupted.start()
+    interrupted.wait_for_trap(run)
+    for process in interrupted.processes():
+        process.kill()
+    run.wait()
+    interrupted.release()
+    new = Folder(interrupted.path)
+    assert new.rules("train") & COSTLY == {"train"}
+    assert "Resuming after step 4" in new.screen.read_text()
+    assert losses(new) == unbroken
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("architecture", ["dflash", "dflash2"])
+def test_the_smoke_run_is_reused_and_trains_to_the_same_losses(architecture, release, tmp_path):
+    smoke = [
+        "--configfile",
+        "config/smoke.yaml",
+        "--config",
+        f"drafter={{architecture: {architecture}}}",
+    ]
+    old = init(tmp_path / "work", release)
+    new = Folder(old.path)
+    old.home = new.home = old.path / "results/smoke"
+    old.run(*smoke)
+    before, released = stored(old), losses(old)
+    assert not new.rules(*smoke) & COSTLY and stored(new) == before
+    new.forget(*COSTLY)
+    assert new.rules("train", *smoke) >= COSTLY
+    assert losses(new) == released

@@ -180,7 +180,7 @@ def test_the_muon_recipe_and_a_warm_start_keep_whole_blocks():
 
 
 @pytest.mark.parametrize(
-    "reach", [MaskSpec(3), MaskSpec(20), MaskSpec(3, True), MaskSpec(None, True)]
+    "mask_spec", [MaskSpec(3), MaskSpec(20), MaskSpec(3, True), MaskSpec(None, True)]
 )
 def test_windows_and_causal_blocks_follow_positions(mask_spec):
     blocks = tiny.collator().batch(tiny.documents([30, 45]), Phase(10), (0,)).blocks

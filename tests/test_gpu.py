@@ -17,7 +17,7 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 
 
 @pytest.mark.parametrize(
-    ("kind", "recomputes"),
+    ("kind", "recompute"),
     [({}, False), (tiny.DFLASH2 | {"sliding_layers": [0], "sliding_window": 200}, True)],
 )
 def test_compiled_flex_attention_equals_dense_in_outputs_and_gradients(kind, recompute):

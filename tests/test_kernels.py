@@ -33,7 +33,7 @@ def error(ours, theirs):
 
 
 @pytest.mark.parametrize(
-    ("lengths", "block_size", "reach"),
+    ("lengths", "block_size", "mask_spec"),
     [
         ([300, 40, 150], 4, MaskSpec()),
         ([30, 400], 10, MaskSpec()),

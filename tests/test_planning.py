@@ -143,7 +143,7 @@ def source(monkeypatch):
     [
         ("training/loop.py", set(), True),
         ("training/validation.py", set(), True),
-        ("drafter/loss.py", {"validate", "warmup", "export", "report"}, True),
+        ("drafter/loss.py", {"validate", "warmup"}, True),
         ("data/template.py", {"validate", "warmup", "evaluate", "report"}, True),
         ("engines/scoring.py", {"evaluate", "report"}, False),
         ("reporting/pages.py", {"report"}, False),

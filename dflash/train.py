@@ -25,7 +25,7 @@ from dflash.planning.records import (
 )
 from dflash.planning.topology import Layout, training_layout
 from dflash.runtime.job import Status, TrainTask, compiled_after_warmup, sides
-from dflash.runtime.spool import spool_problem, spool_slots
+from dflash.runtime.spool import spool_capacity, spool_problem
 from dflash.runtime.supervisor import RankFailure, Stopped, clear_spools, launch
 from dflash.stage import run_stage
 from dflash.system.files import remove_partials
@@ -47,8 +47,8 @@ def train(experiment: Experiment) -> TrainRecord:
     paths.clear_home_markers("export")  # so that going back to another config links its own again
     upstream = Upstream(validate=ValidateRecord.read(paths), prepare=PrepareRecord.read(paths))
     if not config.train.steps:
-        assert experiment.start_folder
-        _keep_the_start(experiment.start_folder, paths.folder("train"))
+        assert experiment.init_folder
+        _save_init_as_checkpoint(experiment.init_folder, paths.folder("train"))
         return TrainRecord(steps=0, upstream=upstream)
     upstream.warmup = warmup = WarmupRecord.read(paths)
     upstream.generate, upstream.capture = GenerateRecord.read(paths), CaptureRecord.read(paths)
@@ -63,7 +63,7 @@ def train(experiment: Experiment) -> TrainRecord:
     layout = training_layout(config.topology, experiment.gpus, streaming, rows, warmup.rates)
     task = TrainTask(
         spec=experiment.drafter_spec(experiment.target_shape, upstream.generate.spare_token),
-        spool_slots=spool_slots(config, experiment.token_bytes) if streaming else None,
+        spool_capacity=spool_capacity(config, experiment.token_bytes) if streaming else None,
         step_seconds=warmup.rates.step_seconds(layout, rows),
     )
     ranks, restarts = _train_through_failures(experiment, layout, task)
@@ -89,7 +89,7 @@ def train(experiment: Experiment) -> TrainRecord:
     )
 
 
-def _keep_the_start(start: Path, folder: Path) -> None:
+def _save_init_as_checkpoint(start: Path, folder: Path) -> None:
     """With no steps to take, the drafter of drafter.init is the final checkpoint."""
     import torch
 

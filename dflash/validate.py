@@ -59,7 +59,7 @@ def validate(experiment: Experiment) -> ValidateRecord:
     with _noting(problems):
         log.info("Fetching %s, unless it is here already.", settings.model)
         folder = model_folder(settings.model, experiment.revision)
-        for weights in filter(None, (folder, experiment.start_folder)):
+        for weights in filter(None, (folder, experiment.init_folder)):
             problems += target.weight_problems(weights)
         Template.load(folder, settings)
     _refuse(problems)

@@ -55,7 +55,7 @@ def warmup(experiment: Experiment) -> WarmupRecord:
     if experiment.gpus:
         torch.cuda.reset_peak_memory_stats()
     shared = load_embedding_and_head(experiment.target_folder, shape.tied_head, device, dtype)
-    spec, start = experiment.drafter_spec(shape), experiment.start_folder
+    spec, start = experiment.drafter_spec(shape), experiment.init_folder
     rates = Rates(
         capture_row,
         *_time_drafter(*build_trainer(config, spec, shared, start, experiment.compiles), config),

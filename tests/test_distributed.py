@@ -50,6 +50,7 @@ def test_five_plus_three_within_the_spools_limit(untrained, unbroken):
     assert all(side["busy_seconds"] > 0 and side["waiting_seconds"] > 0 for side in sides.values())
 
 
+@pytest.mark.full
 def test_cached_on_three_ranks(untrained, unbroken):
     untrained.configure(topology={"targets": 2, "drafters": 3})
     untrained.forget("generate", "capture")
@@ -59,6 +60,7 @@ def test_cached_on_three_ranks(untrained, unbroken):
     assert [text.split(" rank")[0] for text in ranks] == ["2 target", "2 target", "3 drafter"]
 
 
+@pytest.mark.full
 def test_two_nodes(untrained, unbroken):
     untrained.configure(topology=STREAMING | {"drafters": 1, "nodes": 2})
     assert "on each of 2 nodes" in untrained.run("train")
@@ -66,6 +68,7 @@ def test_two_nodes(untrained, unbroken):
     untrained.assert_tidy()
 
 
+@pytest.mark.full
 def test_sigkill_to_everything_in_each_stage(untrained, unbroken):
     folder, kept = untrained, {}
     folder.forget("generate", "capture")
@@ -92,6 +95,7 @@ def test_sigkill_to_everything_in_each_stage(untrained, unbroken):
     assert all(path.stat().st_mtime_ns == time for path, time in kept.items())
 
 
+@pytest.mark.full
 def test_killed_and_stopped_ranks(untrained, unbroken):
     folder = untrained
     folder.configure(topology=STREAMING | {"restarts": 2, "stall_seconds": 8, "spool_gib": 4e-4})
@@ -121,6 +125,7 @@ def test_killed_and_stopped_ranks(untrained, unbroken):
     folder.assert_tidy()
 
 
+@pytest.mark.full
 def test_sigterm_saves_and_a_resume_may_have_more_ranks_than_rows(untrained, unbroken):
     folder = untrained
     folder.trap("logging step 5")

@@ -67,7 +67,7 @@ def compared(once, export, target_folder):
         answer = subprocess.run(
             [sys.executable, Path(__file__).with_name("authors.py")],
             input=json.dumps(task),
-            env=os.environ | {"PYTHONPATH": str(AUTHORS)},
+            env=os.environ | {"PYTHONPATH": str(AUTHORS), "OMP_NUM_THREADS": "1"},
             stdout=subprocess.PIPE,
             text=True,
             check=True,

@@ -51,7 +51,7 @@ def test_replayed_steps_equal_launched_ones_across_a_resume(recipe, caplog):
         drafter.probe = Probe(64).to(device)
         trainer = kind(drafter, tables, recipe, compiled=True)
         if kind is CudaGraphTrainer:
-            trainer.capture(collator.batch([], shape, (0,)) for shape in shapes)
+            trainer.capture_cuda_graphs(collator.batch([], shape, (0,)) for shape in shapes)
         return trainer
 
     def train(trainer, steps):

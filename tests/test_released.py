@@ -12,7 +12,7 @@ from dflash.drafter.model import Drafter
 from dflash.drafter.recipe import FAST
 from dflash.drafter.spec import DrafterSpec
 from dflash.formats.weights import load_drafter
-from dflash.planning.records import Progress
+from dflash.planning.records import TrainState
 from dflash.training import checkpoints
 from dflash.training.optimizer import Optimizer
 
@@ -31,7 +31,7 @@ def test_shards(kind):
 
 def test_a_checkpoint_and_its_export():
     checkpoint = checkpoints.latest(V1)
-    drafter = Drafter(DrafterSpec(**Progress(**checkpoint.progress).spec))
+    drafter = Drafter(DrafterSpec(**TrainState(**checkpoint.progress).spec))
     drafter.load_state_dict(checkpoint.weights)
     optimizer = Optimizer(drafter, muon=FAST.muon, dtype=torch.float32)
     optimizer.load(checkpoint.moments)

@@ -15,7 +15,7 @@ from dflash.planning.experiment import Experiment
 from dflash.planning.overlays import parse_config
 from dflash.planning.topology import Layout
 from dflash.runtime.job import Job, ShardTask, Status
-from dflash.runtime.spool import Spool, row_bytes, spool_slots
+from dflash.runtime.spool import Spool, row_bytes, spool_capacity
 from dflash.runtime.supervisor import RankFailure, Watch
 from dflash.system import device
 from dflash.system.files import try_lock
@@ -59,7 +59,7 @@ def test_no_row_is_larger_than_its_place_in_the_spool(lengths, tmp_path):
     write_shard(tmp_path / "row", documents, np.concatenate([d.states for d in documents]))
     assert (tmp_path / "row").stat().st_size <= row_bytes(config(), 512)
     with pytest.raises(UserError, match="spool_gib"):
-        spool_slots(config(spool_gib=1e-6), 512)
+        spool_capacity(config(spool_gib=1e-6), 512)
 
 
 class Ranks:

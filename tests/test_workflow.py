@@ -105,6 +105,7 @@ def test_a_second_experiment_shares_the_shards(finished):
     ).read_text()
 
 
+@pytest.mark.full
 def test_a_warm_start_is_only_evaluated_or_fine_tuned(finished):
     first = finished.home
     drafter = {"init": "results/tiny/drafter", "layers": 9}

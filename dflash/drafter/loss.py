@@ -2,8 +2,9 @@
 
     weight * (cross-entropy of its label + the draft head's own loss + the probe's loss)
 
-A slot counts only if all slots before it are accepted, so earlier slots weigh more. The weights are
-constants to the gradient. training/step.py divides by their sum over the whole step.
+In decoding, a draft helps only if all before it are accepted, so earlier slots weigh more. The
+weights are constants to the gradient. training/step.py divides by their sum over the whole step.
+Only DFlash 2's draft head, its selector, has a loss of its own, and only `fast` has a probe.
 """
 
 from collections.abc import Callable
@@ -88,12 +89,12 @@ def dpace_weights(token_loss: Tensor, valid: Tensor) -> Tensor:
 def probe_loss(drafter: Drafter, hidden: Tensor, states: Tensor, blocks: Blocks) -> Tensor:
     """Feature distillation: from each slot, predict the target's state as it chose the label.
 
-    A label says little, and a state has a number for every channel. The states are in the row
-    anyway, as the context of later blocks.
+    A hidden state is a denser signal than a token, and it costs no capture: the states are in the
+    row anyway, as the context of later blocks.
     """
     assert drafter.probe
     width = drafter.spec.hidden_size
-    tap = max(0, len(drafter.spec.target_layer_ids) - 2)  # the last tap adds less to a label
+    tap = max(0, len(drafter.spec.target_layer_ids) - 2)  # the last mostly repeats the label
     channels = slice(tap * width, (tap + 1) * width)
     scaled = states[:, channels] * drafter.context_scale[channels]
     wanted = F.rms_norm(scaled, [width]).to(hidden.dtype)[blocks.label_sources]

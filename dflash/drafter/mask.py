@@ -1,5 +1,8 @@
 """The training mask: where a packed row's blocks are anchored, and which keys each slot attends to.
 
+A block is what the drafter fills in at once, and a slot is one position of it. Slot 0 holds a real
+token, the anchor, and the others hold the mask token.
+
 Training runs many blocks at once. The queries are their slots. The keys are the row's context (the
 target's states) followed by all slots. A slot attends to its own document *before* its anchor, and
 to its own block, in both directions. For two documents, and blocks of 3 anchored at a2 and b1:
@@ -18,6 +21,8 @@ just sampled that token and has not read it yet.
 
 So each line of the mask is two ranges, and it is kept as `kv_ranges` [4, slots]: context start,
 context end, block start, block end. Ends are exclusive. The whole matrix would take gigabytes.
+training/backends.py chooses what attends under it: DenseAttention on a CPU, our own kernel
+(kernels/attention.py) on Hopper, and SparseAttention on other GPUs.
 """
 
 from collections.abc import Sequence

@@ -3,9 +3,10 @@
     target's tapped states ─ fc ─ norm ─ context ─ keys and values of every layer
     anchor, mask, mask, …  ─ target's embedding ─ layers ─ norm ─ target's LM head ─ drafts
 
-Queries come only from the block. Who attends to what is left to an `attend` function: mask.py's in
-training, a KV cache's in decoding. Modules are named as in the export. Weights are cast to their
-input's dtype where they are used, so that fp32 weights compute in bf16.
+A tap is a target layer whose output the drafter reads, and a slot is one position of a block.
+Queries come only from the slots. Who attends to what is left to an `attend` function: under
+mask.py's mask in training, over a KV cache in decoding. Modules are named as in the export. Weights
+are cast to their input's dtype where they are used, so that fp32 weights compute in bf16.
 """
 
 from collections.abc import Callable, Sequence
@@ -210,7 +211,10 @@ class MLP(nn.Module):
 
 
 class DraftHead(Protocol):
-    """How the drafts' hidden states [blocks, drafts, hidden] become tokens, and a loss."""
+    """How the drafts' hidden states [blocks, drafts, hidden] become tokens, and a loss.
+
+    It works on top of the target's LM head, and does not replace it.
+    """
 
     def choose(self, hidden: Tensor, logits: Tensor, anchors: Tensor) -> Tensor:
         """The drafted tokens [blocks, drafts]. `logits` are the target's LM head's."""

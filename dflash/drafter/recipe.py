@@ -39,8 +39,8 @@ class Recipe:
     scale_context: bool = False  # divide each channel of the target's states by its RMS
     init_from_head: bool = False  # see model.init_from_head
     probe: bool = False  # add loss.probe_loss
-    # Up to each share of the steps, a shorter block, and a shortlist in place of the vocabulary.
-    # Later slots cannot be learned before earlier ones.
+    # Pairs of (share of the steps, block size). Until then, train with that block size, and over a
+    # shortlist of the vocabulary. Later slots cannot be learned before earlier ones.
     curriculum: tuple[tuple[float, int], ...] = ()
 
     def for_fine_tuning(self) -> "Recipe":

@@ -18,7 +18,7 @@ from dflash.target.spec import TargetShape
 STREAMING_GPUS = 8  # from which `topology.mode: auto` streams
 
 
-class Start(BaseModel):
+class InitDrafter(BaseModel):
     """The drafter that drafter.init names."""
 
     model: str
@@ -33,12 +33,14 @@ class Experiment(BaseModel):
     gpus: int  # on each node
     dtype: Literal["bfloat16", "float32"]
     revision: str  # the target's commit, or a hash of its folder
-    start: Start | None = None
+    start: InitDrafter | None = None
     sources: list[Source] = []
     evaluation_sources: list[Source] = []
     unresolved: dict[str, str] = {}  # by section, what the hub did not give: validate's to report
     keys: dict[str, str] = {}  # each stage's cache key
-    forced: list[str] = []  # stages that Snakemake was told to run afresh
+    forced: list[
+        str
+    ] = []  # stages that Snakemake was told to run again: afresh, if they had finished
 
     @property
     def paths(self) -> Paths:
@@ -46,7 +48,7 @@ class Experiment(BaseModel):
 
     @property
     def streams(self) -> bool:
-        """Whether streaming is settled. If not, `auto` still turns to it when the disk is small."""
+        """By the config or the GPU count. If not, `auto` may still stream for lack of disk."""
         mode = self.config.topology.mode
         return mode == "streaming" or (mode == "auto" and self.gpus >= STREAMING_GPUS)
 
@@ -64,7 +66,7 @@ class Experiment(BaseModel):
         return folder if folder.exists() else model_folder(self.config.target.model, self.revision)
 
     @property
-    def start_folder(self) -> Path | None:
+    def init_folder(self) -> Path | None:
         start = self.start
         return model_folder(start.model, start.revision, "drafter.init") if start else None
 

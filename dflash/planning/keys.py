@@ -1,7 +1,8 @@
 """Each stage's cache key.
 
 A key hashes the settings that change a stage's result, the content of its inputs, and the key of
-the stage before. Device counts, host names and logging intervals are in none that guards real work.
+the stage before. Device counts, hosts and logging intervals never rerun a costly stage: prepare,
+generate, capture or train.
 """
 
 import sys
@@ -26,7 +27,7 @@ ROW_SETTINGS = {"recipe", "row_tokens", "row_slots", "fp8"}
 def cache_keys(experiment: Experiment, hashes: HashCache) -> dict[str, str]:
     config = experiment.config
     # What the hub did not give stands in the keys by name, and only in those that it affects.
-    missing = {section: _set(config, {section}) for section in experiment.unresolved}
+    missing = {section: _non_defaults(config, {section}) for section in experiment.unresolved}
     target = experiment.revision, missing.get("target", "")
     sources = missing.get("data") or [hashes.identity(one) for one in experiment.sources]
     prompts = {one.name: hashes.identity(one) for one in experiment.evaluation_sources}
@@ -38,11 +39,11 @@ def cache_keys(experiment: Experiment, hashes: HashCache) -> dict[str, str]:
 
     device = machine.device_name(experiment.gpus) if experiment.gpus else "CPU"
     tools = _versions("torch", "triton", "transformers"), device
-    shapes = _drafter(experiment), _set(config.train, ROW_SETTINGS | {"recompute"})
+    shapes = _drafter(experiment), _non_defaults(config.train, ROW_SETTINGS | {"recompute"})
     warmup = cheap("warmup", tools, target, experiment.dtype, shapes, experiment.compiles)
-    checked = _set(config, {"target", "server", "topology"}), experiment.gpus, missing
-    export = cheap("export", keys["train"], _set(config.target))
-    scored = missing.get("evaluate", prompts), _set(config.evaluate, exclude={"sources"})
+    checked = _non_defaults(config, {"target", "server", "topology"}), experiment.gpus, missing
+    export = cheap("export", keys["train"], _non_defaults(config.target))
+    scored = missing.get("evaluate", prompts), _non_defaults(config.evaluate, exclude={"sources"})
     evaluate = cheap("evaluate", keys["train"], tools, scored)
     return {
         "validate": cheap("validate", warmup, keys["capture"], checked, _installed()),
@@ -55,20 +56,24 @@ def cache_keys(experiment: Experiment, hashes: HashCache) -> dict[str, str]:
 
 
 def training_code() -> str:
-    """In no key, since new code never retrains by itself. A change gives a warning."""
+    """A hash of the training code. It is in no key, so a change only gives a warning."""
     return code_hash("dflash.train")
 
 
 def _costly_keys(experiment: Experiment, target: Any, sources: Any) -> dict[str, str]:
     """These hold no code, and must be the same in every release."""
     config, data, served = experiment.config, experiment.config.data, experiment.config.server.url
-    prepare = short_hash(target, config.target.thinking, sources, _set(data, PREPARE_SETTINGS))
+    prepare = short_hash(
+        target, config.target.thinking, sources, _non_defaults(data, PREPARE_SETTINGS)
+    )
     writer = ["server", config.server.model] if served else experiment.dtype
-    generate = short_hash(prepare, writer, _set(data, exclude={"sources", "max_dropped_fraction"}))
-    storing = _set(config.capture) | ({"dtype": experiment.dtype} if served else {})
+    generate = short_hash(
+        prepare, writer, _non_defaults(data, exclude={"sources", "max_dropped_fraction"})
+    )
+    storing = _non_defaults(config.capture) | ({"dtype": experiment.dtype} if served else {})
     capture = short_hash(generate, config.drafter.target_layers, storing, SHARD_FORMAT)
     lr = choose_schedule(config).recipe.lr
-    schedule = _set(config.train, ROW_SETTINGS | {"steps", "rows_per_step"}), lr
+    schedule = _non_defaults(config.train, ROW_SETTINGS | {"steps", "rows_per_step"}), lr
     return {
         "prepare": short_hash(prepare, data.max_dropped_fraction),  # it can only stop a run
         "generate": generate,
@@ -79,7 +84,7 @@ def _costly_keys(experiment: Experiment, target: Any, sources: Any) -> dict[str,
 
 def _drafter(experiment: Experiment) -> dict[str, Any]:
     start = {"init": experiment.start.revision} if experiment.start else {}
-    return _set(experiment.config.drafter) | start
+    return _non_defaults(experiment.config.drafter) | start
 
 
 def _versions(*names: str) -> dict[str, str]:
@@ -95,5 +100,7 @@ def _installed() -> list[str]:
     return sorted(path.name for folder in sys.path for path in Path(folder).glob("*.dist-info"))
 
 
-def _set(section: BaseModel, include: set[str] | None = None, **options: Any) -> dict[str, Any]:
+def _non_defaults(
+    section: BaseModel, include: set[str] | None = None, **options: Any
+) -> dict[str, Any]:
     return section.model_dump(include=include, exclude_defaults=True, **options)

@@ -115,7 +115,7 @@ class Upstream:
 
 
 @dataclass
-class Progress:
+class TrainState:
     """How far training has come: what a checkpoint holds beside tensors."""
 
     spec: dict[str, Any]  # the fields of DrafterSpec
@@ -123,7 +123,7 @@ class Progress:
     tokens: int = 0
     seconds: float = 0.0  # in steps alone
     flops: float = 0.0
-    device_seconds: float = 0.0  # the same, times the drafters' devices
+    device_seconds: float = 0.0  # `seconds` times the drafters' devices
     skipped_steps: int = 0
     skipped_in_a_row: int = 0
     slow: bool = False

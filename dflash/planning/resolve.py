@@ -8,7 +8,7 @@ from dflash.config import Config, DrafterConfig
 from dflash.drafter.spec import DrafterSpec, default_taps
 from dflash.errors import HubFailure, UserError
 from dflash.formats.config import read_spec
-from dflash.planning.experiment import Experiment, Start
+from dflash.planning.experiment import Experiment, InitDrafter
 from dflash.planning.hashes import HashCache
 from dflash.planning.keys import cache_keys
 from dflash.planning.paths import RESULTS
@@ -34,7 +34,7 @@ def plan_experiment(config: Config) -> Experiment:
         revision = hashes.revision(config.target.model, revision)
     with on_the_hub("drafter"):
         if config.drafter.init:
-            start = _find_start(config.drafter.init, RESULTS / config.name / "drafter", hashes)
+            start = _find_init(config.drafter.init, RESULTS / config.name / "drafter", hashes)
             config = config.model_copy(
                 update={"drafter": _as_settings(config.drafter.init, start.spec)}
             )
@@ -61,13 +61,13 @@ def plan_experiment(config: Config) -> Experiment:
     return experiment.model_copy(update={"keys": keys})
 
 
-def _find_start(init: str, own_drafter: Path, hashes: HashCache) -> Start:
+def _find_init(init: str, own_drafter: Path, hashes: HashCache) -> InitDrafter:
     if user_path(init).resolve() == own_drafter.resolve():
         raise UserError(f"This run would overwrite {init}, its drafter.init. Give it another name.")
     model, _, revision = (init, "", "") if is_local(init) else init.partition("@")
     revision = hashes.revision(model, revision or "main", "drafter.init")
     spec, _ = read_spec(config_file(model, revision, "drafter.init").parent)
-    return Start(model=model, revision=revision, spec=spec)
+    return InitDrafter(model=model, revision=revision, spec=spec)
 
 
 def _as_settings(init: str, spec: DrafterSpec) -> DrafterConfig:

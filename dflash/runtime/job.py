@@ -15,7 +15,7 @@ from pydantic import BaseModel, ValidationError
 from dflash.drafter.spec import DrafterSpec
 from dflash.planning.experiment import Experiment
 from dflash.planning.paths import RESULTS
-from dflash.planning.records import CompileTotals, Progress, Side, Throughput
+from dflash.planning.records import CompileTotals, Side, Throughput, TrainState
 from dflash.planning.topology import Layout
 from dflash.runtime.spool import spool_home
 
@@ -32,7 +32,7 @@ class ShardTask(BaseModel):
 
 class TrainTask(BaseModel):
     spec: DrafterSpec
-    spool_slots: int | None  # None if the states are cached
+    spool_capacity: int | None  # None if the states are cached
     step_seconds: float  # as warmup predicts
 
 
@@ -40,7 +40,7 @@ class RankResult(BaseModel):
     tokens: int = 0
     seconds: float = 0.0
     compile: dict[str, int] = {}  # see device.compile_counts
-    progress: Progress | None = None  # of a drafter rank
+    progress: TrainState | None = None  # of a drafter rank
 
 
 class Job(BaseModel):

@@ -1,6 +1,6 @@
 """The spool: a bounded ring of shards between one node's target ranks and its drafter ranks.
 
-Rows are numbered in the sampler's order. Row n replaces row n - slots, and may be
+Rows are numbered in the sampler's order. Row n replaces row n - capacity, and may be
 written only once that one has been read. So the limit holds without a lock, and the oldest unread
 row is never kept out by later ones.
 """
@@ -19,7 +19,7 @@ from dflash.errors import UserError
 from dflash.system.files import user_path, write_text
 
 POLL_SECONDS = 0.005
-MOST_SLOTS = 256  # running further ahead gains nothing
+MAX_CAPACITY = 256  # running further ahead gains nothing
 
 
 def row_bytes(config: Config, token_bytes: int) -> int:
@@ -27,14 +27,14 @@ def row_bytes(config: Config, token_bytes: int) -> int:
     return config.train.row_tokens * (token_bytes + 24) + 8192
 
 
-def spool_slots(config: Config, token_bytes: int) -> int:
-    slots = int(config.topology.spool_gib * 2**30) // row_bytes(config, token_bytes)
-    if not slots:
+def spool_capacity(config: Config, token_bytes: int) -> int:
+    capacity = int(config.topology.spool_gib * 2**30) // row_bytes(config, token_bytes)
+    if not capacity:
         raise UserError(
             f"One row of hidden states takes {row_bytes(config, token_bytes) / 2**30:.3g} GiB. "
             "Raise topology.spool_gib to several times that."
         )
-    return min(slots, MOST_SLOTS)
+    return min(capacity, MAX_CAPACITY)
 
 
 def spool_home(config: Config) -> Path:
@@ -44,7 +44,7 @@ def spool_home(config: Config) -> Path:
 def spool_problem(config: Config, token_bytes: int) -> str | None:
     """Why this machine cannot hold the spool, if it cannot."""
     home = spool_home(config)
-    needed = spool_slots(config, token_bytes) * row_bytes(config, token_bytes)
+    needed = spool_capacity(config, token_bytes) * row_bytes(config, token_bytes)
     if not home.is_dir() or not os.access(home, os.W_OK):
         return f"The spool cannot be written. Run `mkdir -p {home}`, or set topology.spool_dir."
     if needed > (free := shutil.disk_usage(home).free):
@@ -58,7 +58,7 @@ def spool_problem(config: Config, token_bytes: int) -> str | None:
 @dataclass(frozen=True)
 class Spool:
     folder: Path
-    slots: int
+    capacity: int
 
     def start(self, done: int) -> None:
         """Tell the targets how many steps the drafters' checkpoint holds."""
@@ -69,7 +69,7 @@ class Spool:
 
     def reserve(self, number: int) -> Path:
         """Wait until there is room for this row, and give the path to write it to."""
-        if number >= self.slots:
+        if number >= self.capacity:
             _wait_for(self.folder / f"room-{number}").unlink()
         return self._path(number)
 
@@ -79,7 +79,7 @@ class Spool:
         path = _wait_for(self._path(number))
         yield path
         path.unlink()
-        (self.folder / f"room-{number + self.slots}").touch()
+        (self.folder / f"room-{number + self.capacity}").touch()
 
     def _path(self, number: int) -> Path:
         return self.folder / f"row-{number}.arrow"

@@ -1,8 +1,9 @@
 """The KV cache, and attention over it: for a prefill, and for a decode or verify step.
 
 Buffers are preallocated, and every sequence has its own length. A token's keys are stored at its
-position, and a query attends to positions up to its own. So a rejected draft needs no rollback: its
-keys are masked until they are overwritten. Linear attention's state is kept here too.
+position. The target's queries attend up to their own position, and the drafter's to the end of
+their block. So a rejected draft's keys need no rollback: they are masked until they are overwritten.
+Linear attention's state cannot be masked, so it advances only in `commit`.
 """
 
 from collections.abc import Iterator
@@ -73,10 +74,10 @@ class KVCache:
 
 @dataclass
 class Prefill:
-    """Causal attention over right-padded prompts. A cache, if any, gets them from index `first`."""
+    """Causal attention over right-padded prompts. Their keys go into `cache`, if there is one."""
 
     cache: KVCache | None = None
-    first: int = 0
+    first: int = 0  # an index into the cache's batch
     lengths: Tensor | None = None  # without the padding, which must not reach a recurrent state
     prefix: KVCache | None = None  # a shared prefix, which all the sequences go on from
 
@@ -171,7 +172,7 @@ class DecodeStep:
         return output
 
     def commit(self, counts: Tensor) -> None:
-        """Move the recurrent states on by each sequence's number of accepted tokens."""
+        """Move the recurrent states on by each sequence's number of committed tokens."""
         for state, advance in self._uncommitted:
             _overwrite(state, advance(counts))
 
@@ -216,10 +217,10 @@ class _Masks:
         if (kind := (group, keys.shape[2], options.window, options.causal)) not in self.known:
             query = positions.repeat(1, group)[:, None, :, None]
             key = torch.arange(keys.shape[2], device=query.device)
-            hidden = key > (query if options.causal else query[:, :, -1:].expand_as(query))
+            masked = key > (query if options.causal else query[:, :, -1:].expand_as(query))
             if options.window:
-                hidden |= (key <= query - options.window) | (key >= query + options.window)
-            self.known[kind] = q.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+                masked |= (key <= query - options.window) | (key >= query + options.window)
+            self.known[kind] = q.new_zeros(masked.shape).masked_fill_(masked, -torch.inf)
         return self.known[kind]
 
 

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from dflash.drafter.model import Drafter
 from dflash.errors import Damaged, check_version
-from dflash.planning.records import Progress
+from dflash.planning.records import TrainState
 from dflash.system.files import atomic
 from dflash.training.optimizer import Optimizer
 
@@ -30,12 +30,12 @@ VERSION = 1
 
 @dataclass(frozen=True)
 class Checkpoint:
-    progress: dict[str, Any]  # the fields of Progress
+    progress: dict[str, Any]  # the fields of TrainState
     weights: dict[str, Tensor]
     moments: dict[str, Tensor]
 
 
-def resume(folder: Path, drafter: Drafter, optimizer: Optimizer) -> Progress | None:
+def resume(folder: Path, drafter: Drafter, optimizer: Optimizer) -> TrainState | None:
     """Load the newest whole checkpoint into both, and give how far it had come. None if none is."""
     if not (checkpoint := latest(folder)):
         return None
@@ -44,11 +44,12 @@ def resume(folder: Path, drafter: Drafter, optimizer: Optimizer) -> Progress | N
         weights = weights | {"probe.weight": drafter.probe.weight}
         log.warning(
             "This run began under another version of its recipe, and goes on under this one. To "
-            "start it afresh, add `-R train`."
+            "start it afresh, delete %s.",
+            folder,
         )
     drafter.load_state_dict(weights)
     optimizer.load(checkpoint.moments)
-    return Progress(**checkpoint.progress)
+    return TrainState(**checkpoint.progress)
 
 
 def save(folder: Path, checkpoint: Checkpoint, keep: int) -> None:

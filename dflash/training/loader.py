@@ -23,7 +23,7 @@ from dflash.drafter.recipe import Phase
 from dflash.drafter.spec import DrafterSpec, row_flops, state_bytes
 from dflash.errors import Damaged
 from dflash.runtime.spool import Spool
-from dflash.training.sampler import Row
+from dflash.training.sampler import RowPlan
 
 SHORTLIST_SHARE = 1 / 8  # of the vocabulary, if that has room for a row of distinct tokens
 
@@ -33,7 +33,7 @@ THREADS, PREFETCH = 4, 4  # two threads read barely as fast as an H100 trains
 
 @dataclass(frozen=True)
 class Batch:
-    """One packed row, ready for the drafter."""
+    """A micro-batch: one packed row, on the device."""
 
     row: PackedRow
     states: Tensor  # [1, row tokens, taps * hidden]
@@ -95,7 +95,7 @@ class Collator:
 class Loader:
     def __init__(
         self,
-        rows: Iterator[tuple[int, Row]],  # this rank's, each with its number in the spool
+        rows: Iterator[tuple[int, RowPlan]],  # this rank's, each with its number in the spool
         source: Shards | Spool,
         collator: Collator,
         waiting: Callable[[], AbstractContextManager],  # entered while a batch is awaited
@@ -113,7 +113,7 @@ class Loader:
                 batch = self.queue.popleft().result()
             yield batch
 
-    def _load(self, number: int, row: Row) -> Batch:
+    def _load(self, number: int, row: RowPlan) -> Batch:
         if isinstance(self.source, Shards):
             return self._collate([self.source[index] for index in row.documents], row)
         with self.source.take(number) as path:
@@ -122,7 +122,7 @@ class Loader:
                 raise Damaged(path, "it is not the planned row")
             return self._collate(documents, row)
 
-    def _collate(self, documents: list[Document], row: Row) -> Batch:
+    def _collate(self, documents: list[Document], row: RowPlan) -> Batch:
         if self.stream is None:
             return self.collator.batch(documents, row.phase, row.seed)
         with torch.cuda.stream(self.stream):

@@ -9,7 +9,8 @@ import torch
 import torch.distributed as dist
 
 from dflash.engines.store import open_corpus, open_states
-from dflash.planning.records import Progress
+from dflash.errors import UserError
+from dflash.planning.records import TrainState
 from dflash.runtime.job import RankResult, TrainTask
 from dflash.runtime.rank import Rank
 from dflash.runtime.spool import Spool
@@ -24,6 +25,8 @@ from dflash.training.step import build_trainer
 from dflash.training.validation import acceptance_length, context_scale
 
 log = logging.getLogger(__name__)
+
+MOST_SKIPPED_IN_A_ROW = 10
 
 
 def train(rank: Rank) -> RankResult:
@@ -43,24 +46,26 @@ class Loop:
         _join_process_group(rank, config.topology.stall_seconds)
         if experiment.compiles:
             use_compile_cache_copy(paths.folder("warmup"), rank.private_folder)
-        target = load_embedding_and_head(
+        shared = load_embedding_and_head(
             experiment.target_folder,
             experiment.target_shape.tied_head,
             device,
             getattr(torch, experiment.dtype),
         )
         self.trainer, self.collator = build_trainer(
-            config, task.spec, target, experiment.start_folder, experiment.compiles, rank.peers == 1
+            config, task.spec, shared, experiment.init_folder, experiment.compiles, rank.peers == 1
         )
 
         # A resumed run differs from a new one only in this: all that follows starts from its step.
         resumed = checkpoints.resume(self.folder, self.trainer.drafter, self.trainer.optimizer)
-        self.progress = resumed or Progress(asdict(task.spec))
+        self.progress = resumed or TrainState(asdict(task.spec))
         done = self.progress.step
 
         corpus = open_corpus(paths)
         self.sampler = RowSampler(config, corpus.lengths, corpus.validation)
-        source = Spool(rank.spool, task.spool_slots) if task.spool_slots else open_states(paths)
+        source = (
+            Spool(rank.spool, task.spool_capacity) if task.spool_capacity else open_states(paths)
+        )
         if isinstance(source, Spool) and rank.role_index == 0:
             source.start(done)
         rows = node_rows(self.sampler.groups(done), rank.node, layout)
@@ -72,7 +77,6 @@ class Loop:
             paths.metrics,
             paths.tensorboard,
             task.step_seconds,
-            layout.drafter_devices,
         )
         if rank.leads:
             self.metrics.rewind()
@@ -110,8 +114,24 @@ class Loop:
                 self.trainer.accumulate(batch, last=count >= share)
         with self.rank.with_peers():
             result = self.trainer.update(schedule.lr_at(step), self.rank.asked_to_stop)
-        self.metrics.count(result, time.perf_counter() - start)
+        self._advance(result, time.perf_counter() - start)
         return result
+
+    def _advance(self, result: StepResult, seconds: float) -> None:
+        progress = self.progress
+        progress.step += 1
+        progress.tokens += result.tokens
+        progress.seconds += seconds
+        progress.flops += result.flops
+        progress.device_seconds += seconds * self.rank.job.layout.drafter_devices
+        progress.skipped_steps += not result.applied
+        progress.skipped_in_a_row = 0 if result.applied else progress.skipped_in_a_row + 1
+        self.metrics.pace.add(seconds)
+        if progress.skipped_in_a_row >= MOST_SKIPPED_IN_A_ROW:
+            raise UserError(
+                f"Training diverged: {progress.skipped_in_a_row} steps in a row, up to step "
+                f"{progress.step}, were not finite. Lower train.lr."
+            )
 
     def _share(self, rows: int) -> int:
         """How many of a group's rows are this rank's."""

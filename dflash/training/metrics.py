@@ -1,4 +1,4 @@
-"""A run's counters and its metrics.jsonl, and the watch on its pace."""
+"""A step's result, metrics.jsonl, and the watch on training's pace."""
 
 import json
 import logging
@@ -10,15 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from dflash.drafter.recipe import Schedule
-from dflash.errors import UserError
-from dflash.planning.records import Progress
+from dflash.planning.records import TrainState
 from dflash.system.files import write_text
 from dflash.training import tensorboard
 
 log = logging.getLogger(__name__)
-
-
-MOST_SKIPPED_IN_A_ROW = 10
 
 
 @dataclass(frozen=True)
@@ -35,34 +31,18 @@ class StepResult:
 
 
 class MetricsLogger:
-    """Every drafter rank counts steps into its `progress`. The first one also writes them down."""
+    """Only the first drafter rank writes."""
 
     def __init__(
-        self, progress: Progress, path: Path, events: Path, expected_seconds: float, devices: int
+        self, progress: TrainState, path: Path, events: Path, expected_seconds: float
     ) -> None:
-        self.progress, self.path, self.events, self.devices = progress, path, events, devices
+        self.progress, self.path, self.events = progress, path, events
         self.pace = Pace(expected_seconds)
         self.logged = progress.tokens, progress.seconds
 
     def rewind(self) -> None:
         """Drop the lines after the checkpoint that training goes on from."""
         tensorboard.restart(self.events, cut_metrics(self.path, self.progress.step))
-
-    def count(self, result: StepResult, seconds: float) -> None:
-        progress = self.progress
-        progress.step += 1
-        progress.tokens += result.tokens
-        progress.seconds += seconds
-        progress.flops += result.flops
-        progress.device_seconds += seconds * self.devices
-        progress.skipped_steps += not result.applied
-        progress.skipped_in_a_row = 0 if result.applied else progress.skipped_in_a_row + 1
-        self.pace.add(seconds)
-        if progress.skipped_in_a_row >= MOST_SKIPPED_IN_A_ROW:
-            raise UserError(
-                f"Training diverged: {progress.skipped_in_a_row} steps in a row, up to step "
-                f"{progress.step}, were not finite. Lower train.lr."
-            )
 
     def write(self, result: StepResult, schedule: Schedule, validated: bool) -> None:
         progress = self.progress

@@ -20,7 +20,7 @@ CALIBRATION_TOKENS = 16384
 
 
 @dataclass(frozen=True)
-class Row:
+class RowPlan:
     """The plan of one packed row."""
 
     documents: tuple[int, ...]  # indices into the corpus
@@ -43,7 +43,7 @@ class RowSampler:
         due = step % self.config.train.validate_every == 0 or step == self.config.train.steps
         return due and bool(self.validation)
 
-    def groups(self, done: int) -> Iterator[list[Row]]:
+    def groups(self, done: int) -> Iterator[list[RowPlan]]:
         """All rows that training asks for after step `done`, in order.
 
         A group is the rows of a step, of a validation, or of the context scale. Ranks share each.
@@ -54,7 +54,7 @@ class RowSampler:
         stream = itertools.islice(self._epochs(), done * size, None)
         for step in range(done + 1, self.config.train.steps + 1):
             phase = self.schedule.phase_at(step)
-            yield [Row(next(stream), phase, (self.config.seed, step, i)) for i in range(size)]
+            yield [RowPlan(next(stream), phase, (self.config.seed, step, i)) for i in range(size)]
             if self.validates(step):
                 yield self.validation
 
@@ -63,15 +63,15 @@ class RowSampler:
             order = np.random.default_rng((self.config.seed, epoch)).permutation(self.training)
             yield from pack(order.tolist(), self.lengths, self.config.train.row_tokens)
 
-    def _fixed(self, documents: np.ndarray, rows: int) -> list[Row]:
+    def _fixed(self, documents: np.ndarray, rows: int) -> list[RowPlan]:
         packed = pack(documents.tolist(), self.lengths, self.config.train.row_tokens)
         phase = Phase(self.schedule.block_size)
-        return [Row(row, phase, (0,)) for row in itertools.islice(packed, rows)]
+        return [RowPlan(row, phase, (0,)) for row in itertools.islice(packed, rows)]
 
 
 def node_rows(
-    groups: Iterable[list[Row]], node: int, layout: Layout
-) -> Iterator[tuple[int, int, Row]]:
+    groups: Iterable[list[RowPlan]], node: int, layout: Layout
+) -> Iterator[tuple[int, int, RowPlan]]:
     """One node's rows: each with its number on that node, and the drafter rank that takes it."""
     numbers = itertools.count()
     for group in groups:

@@ -37,14 +37,14 @@ class Trainer:
     def __init__(
         self,
         drafter: Drafter,
-        target: EmbeddingAndHead,
+        shared: EmbeddingAndHead,  # the target's, frozen
         recipe: Recipe,
         compiled: bool,
         fp8: bool = False,
     ) -> None:
-        self.drafter, self.target, self.recipe = drafter, target, recipe
-        self.backends = backends = choose_backends(drafter.spec, target.head, fp8)
-        dtype = target.head.dtype
+        self.drafter, self.shared, self.recipe = drafter, shared, recipe
+        self.backends = backends = choose_backends(drafter.spec, shared.head, fp8)
+        dtype = shared.head.dtype
         self.optimizer = Optimizer(drafter, recipe.muon, dtype, backends.adam, backends.gram)
         if fp8:
             use_fp8(drafter)
@@ -56,7 +56,7 @@ class Trainer:
             self.ddp = DistributedDataParallel(
                 drafter, broadcast_buffers=False, gradient_as_bucket_view=True, init_sync=False
             )
-        self._sums = target.head.new_zeros(2, dtype=torch.float32)  # weighted loss, weight
+        self._sums = shared.head.new_zeros(2, dtype=torch.float32)  # weighted loss, weight
         self._tokens, self._flops = 0, 0.0
 
     def accumulate(self, batch: Batch, last: bool = True) -> None:
@@ -80,7 +80,7 @@ class Trainer:
         def attention(mask: MaskSpec) -> Attend:
             return self.backends.attention(apply_window(blocks.kv_ranges, keys, mask), keys)
 
-        embeddings = self.target.embedding[blocks.tokens]
+        embeddings = self.shared.embedding[blocks.tokens]
         hidden = model(embeddings, blocks.size, states, blocks.positions[None], attention)
         return hidden.unflatten(0, blocks.labels.shape)
 
@@ -112,7 +112,7 @@ class Trainer:
 
         The forward pass keeps gradients on, to run the graphs that training compiled.
         """
-        hidden, lm_head = self.forward(self.drafter, states, blocks).detach(), self.target.head
+        hidden, lm_head = self.forward(self.drafter, states, blocks).detach(), self.shared.head
         chunk = max(1, chunk_size(lm_head) // blocks.size)
         chunks = zip(hidden.split(chunk), blocks.anchors.split(chunk), strict=True)
         choose = self.drafter.draft_head.choose
@@ -133,7 +133,7 @@ class CudaGraphTrainer(Trainer):
     addresses, so rows are copied into static buffers, and gradients stay allocated.
     """
 
-    def capture(self, empty: Iterable[Batch]) -> None:
+    def capture_cuda_graphs(self, empty: Iterable[Batch]) -> None:
         """Before the first step, and before loading a state. `empty` has a row of each phase."""
         self._graphs: dict[tuple, tuple[list[Tensor], Callable[[], None]]] = {}
         self._gradients = []
@@ -180,18 +180,18 @@ def new_drafter(spec: DrafterSpec, recipe: Recipe, lm_head: Tensor) -> Drafter:
 def build_trainer(
     config: Config,
     spec: DrafterSpec,
-    target: EmbeddingAndHead,
-    start: Path | None,  # the folder of drafter.init
+    shared: EmbeddingAndHead,
+    init_folder: Path | None,
     compiled: bool,
     cuda_graphs: bool = False,  # only for a lone rank: an all-reduce cannot be captured
 ) -> tuple[Trainer, Collator]:
     """Alike in warmup and in every drafter rank, so that their compiled graphs match."""
     train, schedule = config.train, choose_schedule(config)
-    device, dtype = target.head.device, target.head.dtype
+    device, dtype = shared.head.device, shared.head.dtype
     torch.manual_seed(config.seed)
-    drafter = new_drafter(spec, schedule.recipe, target.head)
-    if start:
-        drafter.load_state_dict(load_drafter(start, device, torch.float32).state_dict())
+    drafter = new_drafter(spec, schedule.recipe, shared.head)
+    if init_folder:
+        drafter.load_state_dict(load_drafter(init_folder, device, torch.float32).state_dict())
     for layer in drafter.layers:
         layer.recompute = train.recompute
     collator = Collator(spec, train.row_tokens, train.row_slots, device, dtype, config.capture.fp8)
@@ -200,7 +200,7 @@ def build_trainer(
     flops = row_flops(spec, train.row_tokens, contexts, spec.block_size, spec.vocab_size)
     launch_bound = device.type == "cuda" and flops < CUDA_GRAPH_FLOPS
     if not (cuda_graphs and launch_bound) or train.recompute:
-        return Trainer(drafter, target, schedule.recipe, compiled, train.fp8), collator
-    trainer = CudaGraphTrainer(drafter, target, schedule.recipe, compiled, train.fp8)
-    trainer.capture(collator.batch([], phase, (0,)) for phase in schedule.phases)
+        return Trainer(drafter, shared, schedule.recipe, compiled, train.fp8), collator
+    trainer = CudaGraphTrainer(drafter, shared, schedule.recipe, compiled, train.fp8)
+    trainer.capture_cuda_graphs(collator.batch([], phase, (0,)) for phase in schedule.phases)
     return trainer, collator

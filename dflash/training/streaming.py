@@ -26,8 +26,8 @@ def capture(rank: Rank) -> RankResult:
 
 def _rows(rank: Rank) -> Iterator[tuple[Destination, list[Document]]]:
     experiment, task, layout = rank.job.experiment, rank.job.task, rank.job.layout
-    assert isinstance(task, TrainTask) and task.spool_slots
-    corpus, spool = open_corpus(experiment.paths), Spool(rank.spool, task.spool_slots)
+    assert isinstance(task, TrainTask) and task.spool_capacity
+    corpus, spool = open_corpus(experiment.paths), Spool(rank.spool, task.spool_capacity)
     sampler = RowSampler(experiment.config, corpus.lengths, corpus.validation)
     with rank.with_peers():
         done = spool.wait_for_start()

@@ -2,7 +2,7 @@
 
 Buffers are preallocated, and every sequence has its own length. A token's keys are stored at its
 position. The target's queries attend up to their own position, and the drafter's to the end of
-their block. So a rejected draft's keys need no rollback: they are masked until they are overwritten.
+their block. So a rejected draft's keys need no rollback: they are masked until overwritten.
 Linear attention's state cannot be masked, so it advances only in `commit`.
 """
 

@@ -9,6 +9,7 @@ import shlex
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -27,8 +28,38 @@ Texts = Annotated[list[str], BeforeValidator(lambda one: [one] if isinstance(one
 Tiled = Annotated[int, Field(gt=0, multiple_of=128)]  # flex attention works in tiles of 128
 
 
+def _words(value: Any) -> Any:
+    """A list of words, or a line that splits into them as in a shell."""
+    return shlex.split(value) if isinstance(value, str) else value
+
+
+def _plain_url(url: str) -> str:
+    if url and not re.fullmatch(r"https?://[^\s@?#/]+(/[^\s@?#]*)?", url):
+        raise ValueError(
+            "should look like http://localhost:8000/v1, without a password or a query: "
+            "a key goes in the environment, as DFLASH_API_KEY"
+        )
+    return url
+
+
+def _ascending(numbers: list[int]) -> list[int]:
+    return sorted(set(numbers))
+
+
+Words = Annotated[list[str], BeforeValidator(_words)]
+Url = Annotated[str, AfterValidator(_plain_url)]
+Counts = Annotated[
+    list[PositiveInt],
+    Field(min_length=1),
+    BeforeValidator(lambda one: [one] if isinstance(one, int) else one),
+    AfterValidator(_ascending),
+]
+
+
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
+    model_config = ConfigDict(
+        extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False, serialize_by_alias=True
+    )
 
     @field_validator("*", mode="before")
     @classmethod
@@ -91,21 +122,11 @@ class DataConfig(Section):
 
 
 class ServerConfig(Section):
-    url: str = ""
+    url: Url = ""
     model: str = ""
     concurrency: int = Field(default=64, ge=1, le=4096)
     timeout_seconds: PositiveFloat = 600.0
     retries: NonNegativeInt = 8
-
-    @field_validator("url")
-    @classmethod
-    def _no_secrets(cls, url: str) -> str:
-        if url and not re.fullmatch(r"https?://[^\s@?#/]+(/[^\s@?#]*)?", url):
-            raise ValueError(
-                "should look like http://localhost:8000/v1, without a password or a query: "
-                "a key goes in the environment, as DFLASH_API_KEY"
-            )
-        return url
 
 
 class CaptureConfig(Section):
@@ -117,17 +138,14 @@ class DrafterConfig(Section):
     architecture: Literal["dflash", "dflash2"] = "dflash"
     layers: PositiveInt = 5
     block_size: int = Field(default=16, ge=2, le=128)
-    target_layers: Auto | Annotated[list[NonNegativeInt], Field(min_length=1)] = "auto"
+    target_layers: (
+        Auto | Annotated[list[NonNegativeInt], Field(min_length=1), AfterValidator(_ascending)]
+    ) = "auto"
     mask_token_id: Auto | NonNegativeInt = "auto"
     intermediate_size: Auto | PositiveInt = "auto"
     sliding_window: NonNegativeInt = 0
     full_layers: list[NonNegativeInt] = []
     causal: bool = False
-
-    @field_validator("target_layers")
-    @classmethod
-    def _ascending(cls, layers: Auto | list[int]) -> Auto | list[int]:
-        return layers if layers == "auto" else sorted(set(layers))
 
     @model_validator(mode="after")
     def _layers_exist(self) -> Self:
@@ -182,6 +200,55 @@ class EvaluateConfig(Section):
     temperature: NonNegativeFloat = 0.0
 
 
+class EngineConfig(Section):
+    command: Words = []
+    args: Words = []
+    model: str = ""
+
+
+class EnginesConfig(Section):
+    vllm: EngineConfig = EngineConfig()
+    llama_cpp: EngineConfig = Field(default=EngineConfig(), alias="llama.cpp")
+
+    def named(self, name: str) -> EngineConfig:
+        return getattr(self, name.replace(".", "_"))
+
+
+class BenchConfig(Section):
+    engine: Literal["none", "auto", "vllm", "llama.cpp", "sglang"] = "none"
+    concurrency: Auto | Counts = "auto"
+    draft_lengths: Auto | Counts = "auto"
+    prompts: Auto | PositiveInt = "auto"
+    url: Url = ""
+    plain_url: Url = ""
+
+    @property
+    def wanted(self) -> bool:
+        return self.engine != "none" or bool(self.url)
+
+    @property
+    def launcher(self) -> str:
+        """The engine that the workflow is to start, if any."""
+        if self.url or self.engine == "none":
+            return ""
+        return "vllm" if self.engine == "auto" else self.engine
+
+    @model_validator(mode="after")
+    def _servers_are_named(self) -> Self:
+        if self.plain_url and not self.url:
+            raise ValueError(
+                "plain_url is only the baseline: set url to the server with the drafter"
+            )
+        if self.url and self.url == self.plain_url:
+            raise ValueError("plain_url must be a second server, without the drafter")
+        if self.engine == "sglang" and not self.url:
+            raise ValueError(
+                "the workflow does not start SGLang: start it as the model card says, and set url "
+                "and plain_url"
+            )
+        return self
+
+
 class Config(Section):
     name: str
     seed: NonNegativeInt = 0
@@ -194,6 +261,8 @@ class Config(Section):
     train: TrainConfig = TrainConfig()
     topology: TopologyConfig = TopologyConfig()
     evaluate: EvaluateConfig = EvaluateConfig()
+    engines: EnginesConfig = EnginesConfig()
+    bench: BenchConfig = BenchConfig()
 
     @field_validator("name")
     @classmethod

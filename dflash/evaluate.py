@@ -1,10 +1,11 @@
 """Stage evaluate: acceptance, speed-up and losslessness, from the exported files.
 
 All prompts are decoded in batches, with and without the drafter. A few are then timed one at a
-time, which is where speculative decoding pays.
+time, which is where speculative decoding pays: with whole blocks, and at the best draft length.
 """
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 
@@ -22,10 +23,21 @@ from dflash.errors import UserError
 from dflash.formats.weights import load_drafter
 from dflash.planning.experiment import Experiment
 from dflash.planning.paths import Paths
-from dflash.planning.records import Commit, DatasetScores, EvaluateRecord, Sample, Scores
+from dflash.planning.records import (
+    Commit,
+    DatasetScores,
+    Decoded,
+    DraftLength,
+    EvaluateRecord,
+    Replies,
+    Sample,
+    Scores,
+    Speed,
+)
 from dflash.stage import run_stage
 from dflash.system import machine
 from dflash.system.device import open_device
+from dflash.system.files import write_text
 from dflash.system.progress import Bar
 
 log = logging.getLogger("dflash")
@@ -43,7 +55,7 @@ class Trial:
     request: Request
     reply: Reply = field(init=False)
     margin: float | None = None  # see scoring.divergence_margin
-    timing: list[float] | None = None  # see scoring.compare
+    timing: Sequence[float] = ()  # tokens and seconds: plain, and then with the drafter
 
 
 def evaluate(experiment: Experiment) -> EvaluateRecord:
@@ -75,20 +87,27 @@ def evaluate(experiment: Experiment) -> EvaluateRecord:
         plain = SpeculativeDecoder(target, stops, temperature, on_step=bar.advance)
         speculative = replace(plain, proposer=Proposer(drafter, target))
         _decode(trials, plain, speculative)
-        timings = scoring.compare(plain, speculative, [trial.request for trial in timed])
-        for trial, timing in zip(timed, timings, strict=True):
-            trial.timing = timing
-        overall = _score(trials, speculative)
-        slots = overall.slot_acceptance
+        slots = scoring.acceptance([t.reply for t in trials], speculative.block).slot_acceptance
         lengths = scoring.draft_lengths(speculative, timed[0].request, slots) if timed else []
+        best_length, best = _time(timed, plain, speculative, lengths)
 
+    decoded = {
+        name: [Decoded(list(trial.request.prompt), trial.reply.tokens) for trial in group]
+        for name, group in groups.items()
+        if group
+    }
+    replies = Replies(stop_tokens=sorted(template.stop_tokens), datasets=decoded)
+    write_text(paths.replies, replies.model_dump_json())
     return EvaluateRecord(
-        **dict(overall),
+        **dict(_score(trials, speculative)),
         datasets={
             name: DatasetScores(**dict(_score(group, speculative)), dropped=tallies[name].dropped)
             for name, group in groups.items()
         },
         draft_lengths=lengths,
+        best_draft_length=best_length if best.speedup else None,
+        best_speedup=best.speedup,
+        best_speedup_interval=best.speedup_interval,
         samples=[_sample(trial, template) for trial in _first(groups, SAMPLES)],
         device=machine.device_name(experiment.gpus),
     )
@@ -122,6 +141,33 @@ def _decode(
         trial.margin = scoring.divergence_margin(
             plain.target, trial.request.prompt, ours.tokens, theirs.tokens
         )
+
+
+def _time(
+    trials: list[Trial],
+    plain: SpeculativeDecoder,
+    speculative: SpeculativeDecoder,
+    estimates: list[DraftLength],
+) -> tuple[int, Speed]:
+    """Time whole blocks, and the draft length that promises most. Gives the faster of the two."""
+    assert speculative.proposer
+    whole = speculative.block - 1
+    promising = max(estimates, key=lambda length: length.speedup).drafts if estimates else whole
+    decoders = {whole: speculative}
+    if promising != whole:
+        decoders[promising] = replace(
+            speculative, proposer=replace(speculative.proposer, drafts=promising)
+        )
+    timings = scoring.time_in_turns(
+        [plain, *decoders.values()], [trial.request for trial in trials]
+    )
+    for trial, own in zip(trials, timings, strict=True):
+        trial.timing = *own[0], *own[1]
+    speeds = {
+        length: scoring.speed([(*own[0], *own[index]) for own in timings])
+        for index, length in enumerate(decoders, 1)
+    }
+    return max(speeds.items(), key=lambda pair: pair[1].speedup or 0)
 
 
 def _score(trials: list[Trial], decoder: SpeculativeDecoder) -> Scores:

@@ -2,14 +2,26 @@
 
 import logging
 import time
+from dataclasses import asdict, replace
 
+from dflash.formats.config import read_spec
 from dflash.planning.experiment import Experiment
 from dflash.planning.paths import RESULTS
-from dflash.planning.records import EvaluateRecord, ExportRecord, Records, ReportRecord, TrainRecord
+from dflash.planning.records import (
+    BenchRecord,
+    EvaluateRecord,
+    ExportRecord,
+    Records,
+    ReportRecord,
+    TrainRecord,
+)
 from dflash.reporting import advice
+from dflash.reporting.card import serve_commands, write_card
+from dflash.reporting.decision import decide
 from dflash.reporting.pages import render_page, write_index
 from dflash.reporting.tables import build_tables, stage_figures, write_tables
 from dflash.reporting.templates import number
+from dflash.serving.interface import Deployment
 from dflash.stage import run_stage
 from dflash.system.files import write_json, write_text
 from dflash.training import tensorboard
@@ -25,6 +37,9 @@ FIGURES = {
     "acceptance_interval",
     "speedup",
     "speedup_interval",
+    "best_speedup",
+    "best_speedup_interval",
+    "best_draft_length",
     "lossless",
     "slot_acceptance",
     "datasets",
@@ -34,20 +49,38 @@ FIGURES = {
 def report(experiment: Experiment) -> ReportRecord:
     """Gather the stages' records into results/<name>/, and bring results/index.html up to date."""
     start, config, paths = time.perf_counter(), experiment.config, experiment.paths
-    train, scores = TrainRecord.read(paths), EvaluateRecord.read(paths)
+    train, export, scores = (
+        TrainRecord.read(paths),
+        ExportRecord.read(paths),
+        EvaluateRecord.read(paths),
+    )
+    bench = BenchRecord.read(paths) if config.bench.wanted else None
     records = Records(
-        **vars(train.upstream), train=train, export=ExportRecord.read(paths), evaluate=scores
+        **vars(train.upstream), train=train, export=export, evaluate=scores, bench=bench
     )
     metrics, page = read_metrics(paths.metrics), paths.home / "report.html"
     tables, warnings = build_tables(records, metrics), advice.warnings(records, metrics)
+
+    spec, _ = read_spec(paths.drafter)
+    decision = decide(scores, records.served, spec, weight_bytes=2 * export.parameters)
+    deployment = Deployment.of(config, experiment.revision, spec, paths)
+    deployment = replace(deployment, draft_length=decision.draft_length)
+    write_card(config, spec, deployment, export.gguf_note, decision)
+    commands = serve_commands(deployment, has_gguf=not export.gguf_note)
+
     write_tables(paths.home / "tables", tables)
-    write_text(page, render_page(config, experiment.dtype, paths, records, tables, warnings))
+    write_text(
+        page,
+        render_page(config, experiment.dtype, paths, records, tables, warnings, decision, commands),
+    )
     tensorboard.restart(paths.tensorboard, metrics)  # training may have been reused from the cache
     summary = {
         "version": SUMMARY_VERSION,
         "name": config.name,
         "target": config.target.model,
+        "decision": asdict(decision),
         **scores.model_dump(include=FIGURES),
+        "served": records.served and records.served.model_dump(),
         "warnings": warnings,
         "stages": stage_figures(records) | {"report": {"seconds": time.perf_counter() - start}},
         "config": config.model_dump(),
@@ -57,8 +90,8 @@ def report(experiment: Experiment) -> ReportRecord:
     write_index(RESULTS)
     for heading, text in warnings.items():
         log.warning("%s: %s", heading, text)
-    length, speedup = number(scores.acceptance_length), number(scores.speedup)
-    log.info("Acceptance length %s, speed-up %s. Open %s.", length, speedup, page)
+    log.info("%s. %s", decision.headline, decision.reasons[0])
+    log.info("Acceptance length %s. Open %s.", number(scores.acceptance_length), page)
     return ReportRecord()
 
 

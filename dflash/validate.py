@@ -9,6 +9,7 @@ import socket
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import partial
+from pathlib import Path
 
 import psutil
 
@@ -18,16 +19,18 @@ from dflash.config import Config, DataConfig
 from dflash.data.conversations import ConversationParser
 from dflash.data.reader import Tally, read_conversations
 from dflash.data.template import Template
+from dflash.drafter.spec import DrafterSpec
 from dflash.errors import UserError
 from dflash.planning.estimate import bytes_per_token, foreseen_lack_of_space
 from dflash.planning.experiment import Experiment
 from dflash.planning.paths import Paths
 from dflash.planning.records import ValidateRecord
 from dflash.runtime.spool import spool_problem
+from dflash.serving.engines import find_engine
 from dflash.sources import Source, config_file, model_folder
 from dflash.stage import run_stage
 from dflash.system import machine
-from dflash.target.spec import read_config, shape_of
+from dflash.target.spec import TargetShape, read_config, shape_of
 
 log = logging.getLogger("dflash")
 
@@ -35,11 +38,11 @@ RECORDED = ("dflash-workflow", "torch", "triton", "transformers", "pyarrow", "sn
 
 
 def validate(experiment: Experiment) -> ValidateRecord:
-    """Check the machine, the data and the target against the config, and download the target."""
+    """Check the machine, the data and the target against the config, and fetch what is needed."""
     config, dtype, wanted = experiment.config, experiment.dtype, experiment.gpus
     installed, gpus, settings = packages.installed(), machine.visible_gpus(), config.target
     problems = [*packages.problems(installed), *experiment.unresolved.values()]
-    problems += devices.busy_problems(gpus, wanted, config.server.url)
+    problems += devices.busy_problems(gpus, wanted, config.server.url or config.bench.url)
     problems += devices.tool_problems(wanted, experiment.compiles)
     problems += _file_problems([*experiment.sources, *experiment.evaluation_sources], config.data)
     with _noting(problems):
@@ -50,7 +53,8 @@ def validate(experiment: Experiment) -> ValidateRecord:
         shape = shape_of(model_config)
         problems += target.family_problems(settings, model_config, shape)
         problems += target.length_problems(config, shape)
-        problems += target.drafter_problems(config, experiment.drafter_spec(shape), shape)
+        spec = experiment.drafter_spec(shape)
+        problems += target.drafter_problems(config, spec, shape)
         problems += _space_problems(config, experiment.paths, bytes_per_token(config, dtype, shape))
         sizes = [gpu.bytes for gpu in gpus[:wanted] if gpu.bytes]
         memory = min(sizes, default=psutil.virtual_memory().total)
@@ -63,6 +67,7 @@ def validate(experiment: Experiment) -> ValidateRecord:
             problems += target.weight_problems(weights)
         Template.load(folder, settings)
     _refuse(problems)
+    _check_engine(experiment, shape, spec, folder)
     environment: dict[str, str | int] = {
         "host": socket.gethostname(),
         "system": platform.platform(),
@@ -77,6 +82,24 @@ def validate(experiment: Experiment) -> ValidateRecord:
     return ValidateRecord(
         target=shape, target_folder=str(folder), served=served, environment=environment
     )
+
+
+def _check_engine(
+    experiment: Experiment, shape: TargetShape, spec: DrafterSpec, folder: Path
+) -> None:
+    """Last, since it may install bench's engine, which takes minutes."""
+    config, logs = experiment.config, experiment.paths.home / "logs"
+    if not config.bench.launcher:
+        return
+    problems: list[str] = []
+    with _noting(problems):
+        launcher, program = find_engine(config, experiment.gpus, shape, spec, logs)
+        launcher.prepare_target(folder, experiment.dtype, None)
+        log.info("bench will use %s %s.", launcher.name, program.version)
+    if config.bench.engine != "auto":
+        _refuse(problems)
+    elif problems:
+        log.warning("No server will be measured. %s", problems[0])
 
 
 def _file_problems(sources: list[Source], data: DataConfig) -> list[str]:

@@ -23,7 +23,7 @@ from dflash.planning.records import TrainRecord
 from dflash.planning.resolve import plan_experiment
 from dflash.system.files import is_locked, try_lock
 
-CHAIN = ("prepare", "generate", "capture", "train", "evaluate")  # each uses the one before
+CHAIN = ("prepare", "generate", "capture", "train", "evaluate", "bench")  # each uses the one before
 
 
 class Stages:
@@ -58,6 +58,14 @@ class Stages:
         if not self.experiment.config.train.steps:
             return ["validate", "prepare"]
         return ["validate", "warmup", "prepare", "generate", "capture"]
+
+    @property
+    def bench_inputs(self) -> list[Path]:
+        """The export's own files too, so that bench measures them again if they are changed."""
+        paths, launcher = self.paths, self.experiment.config.bench.launcher
+        files = [paths.drafter / "config.json", paths.drafter / "model.safetensors"]
+        gguf = [paths.drafter_gguf] * (launcher == "llama.cpp" and paths.drafter_gguf.exists())
+        return [paths.marker("export"), paths.marker("evaluate"), *files, *gguf]
 
     def needs(self, stage: str, *others: str) -> Callable[[Any], list[Path]]:
         """Others' markers are inputs only while the stage has work to do.

@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 @contextmanager
-def serving(answer):
+def serving(answer, port=0):
     """`answer(path, headers, body)` gives a status, a body and headers. Yields the address."""
 
     class Handler(BaseHTTPRequestHandler):
@@ -30,7 +30,7 @@ def serving(answer):
     class Server(ThreadingHTTPServer):
         request_queue_size = 128  # or requests that come together are refused
 
-    with Server(("127.0.0.1", 0), Handler) as server:
+    with Server(("127.0.0.1", port), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}"

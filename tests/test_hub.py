@@ -107,4 +107,4 @@ def test_what_the_hub_does_not_give_is_left_for_validate_to_list(changes, remedy
 def test_a_missing_evaluation_set_leaves_the_keys_of_training():
     before, after = plans.experiment(), plans.experiment(evaluate={"sources": {"hub": "us/gated"}})
     changed = {stage for stage in before.keys if before.keys[stage] != after.keys[stage]}
-    assert changed == {"validate", "evaluate", "report"}
+    assert changed == {"validate", "evaluate", "bench", "report"}

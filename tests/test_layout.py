@@ -19,6 +19,7 @@ LAYERS = [
     "planning",
     "runtime",
     "engines",
+    "serving",
     "training",
     "checks",
     "reporting",

@@ -28,7 +28,7 @@ SOUND = {
     },
     "evaluate": {
         "lossless": True,
-        "speedup": 1.5,
+        "best_speedup": 1.5,
         "acceptance_length": 3.0,
         "prompts": 9,
         "looping": 1,
@@ -52,7 +52,7 @@ SOUND = {
         ("train", {"skipped_steps": 2}, [], "Steps left out"),
         ("train", {"slow": True}, [], "Slow training"),
         ("train", {"compile": CompileTotals(recompiles=1)}, [], "Compiled after warmup"),
-        ("evaluate", {"speedup": 0.9}, [], "Slower than plain decoding"),
+        ("evaluate", {"best_speedup": 0.9}, [], "Slower than plain decoding"),
         ("evaluate", {"lossless": False}, [], "Not lossless"),
         ("evaluate", {"acceptance_without_loops": 2.0}, [], "Inflated by looping replies"),
         ("evaluate", {"acceptance_without_loops": None}, [], "Inflated by looping replies"),
@@ -63,6 +63,7 @@ def test_a_warning_shows_only_where_it_applies(stage, changes, curve, heading):
     metrics = [{"step": step, "val_acceptance_length": score} for step, score in enumerate(curve)]
     fields = SOUND | {stage: SOUND[stage] | changes}
     records = SimpleNamespace(**{name: SimpleNamespace(**own) for name, own in fields.items()})
+    records.bench = None
     found = advice.warnings(records, metrics)
     assert list(found) == ([heading] if heading else [])
 

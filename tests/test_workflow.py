@@ -33,6 +33,8 @@ def stamps(folder, pattern):
 def test_results(unbroken):
     summary, data = unbroken.read("summary.json"), unbroken.read("data.json")
     assert summary["lossless"] is True and summary["speedup"] > 0
+    assert summary["best_speedup"] >= summary["speedup"] and 1 <= summary["best_draft_length"] <= 7
+    assert summary["served"] is None and (unbroken.home / "drafter.gguf").exists()
     assert summary["acceptance_length"] == summary["datasets"]["held"]["acceptance_length"] >= 1
     assert summary["datasets"]["held"]["dropped"] == {"in the training data": 1}
     assert summary["datasets"]["held"]["prompts"] == summary["datasets"]["held"]["identical"] == 3
@@ -47,6 +49,7 @@ def test_results(unbroken):
     assert metrics[11]["loss"] < metrics[0]["loss"]
     card = (unbroken.home / "drafter/README.md").read_text()
     assert "--speculative-algorithm DFLASH" in card and "| thinking | off |" in card
+    assert f"--spec-draft-n-max {summary['best_draft_length']}" in card
     assert all((unbroken.home / "logs" / f"{stage}.log").read_text() for stage in STAGES)
     assert len(list(unbroken.cache("train").glob("step-*"))) == 2
     unbroken.assert_tidy()
@@ -160,6 +163,7 @@ def test_a_stage_runs_by_itself(finished):
     subprocess.run(command, cwd=finished.path, env=finished.env, check=True)
     config = json.loads((finished.home / "drafter/config.json").read_text())
     assert config["dflash_config"]["target_layer_ids"] == [1, 2, 3]
+    assert config["dtype"] == "bfloat16" and config["dflash_config"]["causal"] is False
     assert config["rope_theta"] == config["rope_parameters"]["rope_theta"] == 1e6
 
 
@@ -183,7 +187,8 @@ def test_bad_settings_fail_with_the_remedy_and_no_traceback(fresh):
 def test_every_overlay_passes_a_dry_run(overlay, fresh):
     shutil.copy(ROOT / "config/config.yaml", fresh.path / "config")
     fresh.env["HF_HUB_OFFLINE"] = "1"
-    assert fresh.rules("-n", "--configfile", f"config/{overlay}") == set(STAGES)
+    served = ["bench"] if overlay.startswith(("qwen", "smollm2-gpu")) else []
+    assert fresh.rules("-n", "--configfile", f"config/{overlay}") == {*STAGES, *served}
 
 
 def test_snakemakes_own_views(finished):

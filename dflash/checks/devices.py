@@ -82,7 +82,7 @@ def gpu_problems(
 def busy_problems(gpus: list[Gpu], wanted: int, server_url: str) -> Iterator[str]:
     busy = [gpu.id for gpu in gpus[:wanted] if gpu.used_bytes > gpu.bytes / 2]
     if busy and server_url:
-        log.warning("GPUs %s are busy. If that is the server, stop it after generate.", busy)
+        log.warning("GPUs %s are busy. If that is your server, stop it before training.", busy)
     elif busy:
         free = ",".join(gpu.id for gpu in gpus if gpu.id not in busy)
         others = f", or use the others: `export CUDA_VISIBLE_DEVICES={free}`" if free else ""

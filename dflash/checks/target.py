@@ -67,6 +67,8 @@ def drafter_problems(config: Config, spec: DrafterSpec, shape: TargetShape) -> I
             f"The drafter {config.drafter.init} reads layers {spec.target_layer_ids}, and only 0 "
             f"to {shape.layers - 2} can be tapped. Set `drafter: {{init: ...}}` to another."
         )
+    if config.bench.draft_lengths != "auto" and config.bench.draft_lengths[-1] >= spec.block_size:
+        yield f"A block has {spec.block_size - 1} drafts. Set no more in bench.draft_lengths."
     sizes = spec.hidden_size, spec.intermediate_size, spec.head_dim, spec.vocab_size
     if config.train.fp8 and any(size % 16 for size in sizes):
         yield f"FP8 needs sizes in multiples of 16, not {sizes}. Set `train: {{fp8: false}}`."

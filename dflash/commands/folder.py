@@ -52,7 +52,8 @@ def show() -> None:
     table = []
     for home in experiments():
         summary = _read(home / "summary.json")
-        figures = [summary.get(key) for key in ("target", "acceptance_length", "speedup")]
+        speedup = summary.get("best_speedup", summary.get("speedup"))
+        figures = [summary.get("target"), summary.get("acceptance_length"), speedup]
         table.append([home.name, _state(home, summary), *figures, size_text(folder_bytes(home))])
     headers = ["experiment", "state", "target", "acceptance", "speed-up", "size"]
     print(

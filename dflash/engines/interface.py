@@ -4,8 +4,15 @@ An engine writes the corpus: it is a function from an experiment and the numbers
 shards to a `Throughput`, listed in generate.py. It gives replies.Writer a `Complete`.
 """
 
+import os
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+
+import numpy as np
+
+from dflash.errors import UserError
+
+KEY_VARIABLE = "DFLASH_API_KEY"
 
 
 @dataclass(frozen=True)
@@ -13,6 +20,10 @@ class Request:
     prompt: Sequence[int]
     max_new_tokens: int
     seed: tuple[int, ...] = (0,)  # a sampled reply follows from this, whatever its batch
+
+    @property
+    def server_seed(self) -> int:
+        return int(np.random.default_rng(self.seed).integers(2**31))
 
 
 @dataclass(frozen=True)
@@ -23,3 +34,15 @@ class Reply:
 
 # From requests, stop tokens and a temperature to the tokens written.
 Complete = Callable[[Sequence[Request], Collection[int], float], list[list[int]]]
+
+
+def base_url(url: str) -> str:
+    return url.rstrip("/").removesuffix("/v1")
+
+
+def api_key() -> str:
+    """For servers that the user names."""
+    key = os.environ.get(KEY_VARIABLE, "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise UserError(f"{KEY_VARIABLE} holds characters that no key has. Set it again.")
+    return key

@@ -1,15 +1,15 @@
 """The figures of an evaluation: acceptance, losslessness, and speed without the prefill."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
 
 from dflash.engines.decoder import SpeculativeDecoder
 from dflash.engines.interface import Reply, Request
+from dflash.engines.intervals import interval, speedup
 from dflash.planning.records import Acceptance, DraftLength, Speed
 from dflash.target.kv_cache import Prefill
 from dflash.target.model import Target
@@ -17,24 +17,14 @@ from dflash.target.model import Target
 # Two logits tie if they differ by less than this share of the largest one's size. A single rounding
 # is 2**-7 of it in bf16, and those of all the layers add up to a few. fp32 is far finer.
 TIE = {torch.bfloat16: 2**-5, torch.float32: 2**-16}
-# Student's t for a 95% interval, by degrees of freedom.
-T95 = {
-    1: 12.71,
-    2: 4.30,
-    3: 3.18,
-    4: 2.78,
-    5: 2.57,
-    7: 2.36,
-    10: 2.23,
-    20: 2.09,
-    60: 2.0,
-    999: 1.96,
-}
 LOOP_TOKENS, LOOP_SHARE = 8, 0.4  # a reply loops if this share of its runs of tokens came before
 
 
 DRAFT_LENGTHS = (1, 2, 3, 5, 7, 11, 15, 23, 31, 63)
 PROBE_TOKENS = {"cpu": 8, "cuda": 64}
+
+
+Timing = tuple[int, float]  # tokens and seconds
 
 
 def acceptance(replies: Sequence[Reply], block_size: int) -> Acceptance:
@@ -56,9 +46,6 @@ def acceptance(replies: Sequence[Reply], block_size: int) -> Acceptance:
 def speed(timings: Sequence[Sequence[float]]) -> Speed:
     """From each timed prompt's tokens and seconds: plain, and then with the drafter."""
 
-    def speedup(plain: Any, plain_seconds: Any, drafted: Any, drafted_seconds: Any) -> Any:
-        return (drafted / drafted_seconds) / (plain / plain_seconds)
-
     samples = np.array([timing for timing in timings if all(timing)])
     if not len(samples):
         return Speed(
@@ -71,19 +58,6 @@ def speed(timings: Sequence[Sequence[float]]) -> Speed:
         plain_tokens_per_s=totals[0] / totals[1],
         tokens_per_s=totals[2] / totals[3],
     )
-
-
-def interval(samples: np.ndarray, ratio: Callable[..., Any]) -> list[float] | None:
-    """95%, for a ratio of the columns' sums: a jackknife of its logarithm.
-
-    A sample is a prompt: the verify steps of one reply are far from independent.
-    """
-    if len(samples) < 2:
-        return None
-    without_each = np.log(ratio(*(samples.sum(0) - samples).T))
-    t = np.interp(len(samples) - 1, list(T95), list(T95.values()))
-    factor = np.exp(t * without_each.std() * np.sqrt(len(samples) - 1))
-    return [float(ratio(*samples.sum(0)) * side) for side in (1 / factor, factor)]
 
 
 def is_looping(tokens: Sequence[int]) -> bool:
@@ -113,16 +87,14 @@ def timed(decoder: SpeculativeDecoder, request: Request) -> tuple[Reply, float]:
     return reply, decoder.step_seconds
 
 
-def compare(
-    plain: SpeculativeDecoder, speculative: SpeculativeDecoder, requests: list[Request]
-) -> list[list[float]]:
-    """Each request's tokens and seconds in both. In turns, so that a busy machine slows both."""
-    if not requests:
-        return []
-    for decoder in (plain, speculative):
+def time_in_turns(
+    decoders: Sequence[SpeculativeDecoder], requests: list[Request]
+) -> list[list[Timing]]:
+    """For each request, each decoder's timing. In turns, so that a busy machine slows all alike."""
+    for decoder in decoders if requests else ():
         timed(decoder, replace(requests[0], max_new_tokens=4))  # first calls are slow
-    pairs = ([timed(decoder, request) for decoder in (plain, speculative)] for request in requests)
-    return [[x for reply, seconds in pair for x in (sum(reply.commits), seconds)] for pair in pairs]
+    runs = ([timed(decoder, request) for decoder in decoders] for request in requests)
+    return [[(sum(reply.commits), seconds) for reply, seconds in own] for own in runs]
 
 
 def draft_lengths(

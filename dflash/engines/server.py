@@ -5,7 +5,6 @@ and SGLang take and return token ids. Any other server gets text, and its text i
 """
 
 import logging
-import os
 import random
 import threading
 import time
@@ -15,13 +14,12 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor
 from contextlib import closing
 from typing import Any
 
-import numpy as np
 import requests
 
 from dflash.config import ServerConfig
 from dflash.data.shards import SHARD_DOCUMENTS
 from dflash.data.template import Template
-from dflash.engines.interface import Request
+from dflash.engines.interface import KEY_VARIABLE, Request, api_key, base_url
 from dflash.engines.replies import Writer
 from dflash.errors import STOPPED, UserError
 from dflash.planning.experiment import Experiment
@@ -30,7 +28,6 @@ from dflash.system.progress import Bar
 
 log = logging.getLogger(__name__)
 
-KEY_VARIABLE = "DFLASH_API_KEY"
 FIRST_WAIT, LONGEST_WAIT = 0.5, 60.0  # seconds
 PASSING = (408, 409, 425, 429)  # and every status from 500
 
@@ -72,10 +69,7 @@ class _Passing(Exception):
 class Server:
     def __init__(self, settings: ServerConfig, model: str, template: Template) -> None:
         self.settings, self.template, self.model = settings, template, settings.model or model
-        self.url = f"{settings.url.rstrip('/').removesuffix('/v1')}/v1/completions"
-        self.key = os.environ.get(KEY_VARIABLE, "").strip()
-        if not (self.key.isascii() and self.key.isprintable()):
-            raise UserError(f"{KEY_VARIABLE} holds characters that no key has. Set it again.")
+        self.url, self.key = f"{base_url(settings.url)}/v1/completions", api_key()
         self.takes_ids, self.tokens = True, 0
         self._pool, self._sessions = ThreadPoolExecutor(settings.concurrency), threading.local()
         self._closed, self._counting = threading.Event(), threading.Lock()
@@ -137,7 +131,7 @@ class Server:
             "max_tokens": request.max_new_tokens,
             "temperature": temperature,
             "top_p": 1.0,
-            "seed": int(np.random.default_rng(request.seed).integers(2**31)),
+            "seed": request.server_seed,
         }
         if not self.takes_ids:  # the server adds the start token itself
             text = self.template.decode_raw(list(request.prompt))

@@ -43,16 +43,17 @@ DEFAULTS: dict[str, Any] = {  # what the authors' package takes for a key that i
 FIXED_ROPES = ("linear", "llama3", "yarn")  # the others change with the length of the text
 
 
-def serving_config(spec: DrafterSpec, dtype: str) -> dict[str, Any]:
+def serving_config(spec: DrafterSpec) -> dict[str, Any]:
     """Everything is explicit, because servers' defaults differ. Nothing is copied from the target's
     config: a server would obey a key that training ignored."""
     head = [key for key in HEAD_KEYS if getattr(spec, key) != getattr(DrafterSpec, key)]
     own = [*OWN_KEYS, *(DFLASH2_KEYS if spec.dflash2 else ()), *head]
-    config = {
+    config: dict[str, Any] = {
         "architectures": ["DFlash2DraftModel" if spec.dflash2 else "DFlashDraftModel"],
         "model_type": "qwen3",
         **{key: getattr(spec, field) for field, key in KEYS.items()},
-        "dtype": dtype,
+        # What to serve it in, whatever its tensors are. SGLang would run "float32" in float16.
+        "dtype": "bfloat16",
         "hidden_act": "silu",
         "tie_word_embeddings": False,
         "rope_parameters": {"rope_type": "default", "rope_theta": spec.rope_theta}
@@ -67,7 +68,22 @@ def serving_config(spec: DrafterSpec, dtype: str) -> dict[str, Any]:
     }
     if spec.is_causal is None:  # only its absence can say that the layers differ in this
         del config["is_causal"]
+    else:
+        config["dflash_config"]["causal"] = spec.is_causal  # all that vLLM 0.26 reads
     return config
+
+
+def gguf_obstacle(spec: DrafterSpec) -> str | None:
+    """Why llama.cpp would not compute what this drafter does, if it would not."""
+    if len({mask.causal for mask in spec.mask_specs}) > 1:
+        return "some of its layers are causal and others are not"
+    if spec.attention_bias:
+        return "its attention has biases"
+    if spec.rope_scaling:
+        return f"its RoPE is {spec.rope_scaling['rope_type']}"
+    if spec.hidden_size < (least := spec.selector_top_k * (spec.selector_top_k + 1)):
+        return f"its selector needs a hidden size of {least} there"
+    return None
 
 
 def read_spec(folder: Path) -> tuple[DrafterSpec, list[int]]:
@@ -127,5 +143,5 @@ def _masks(values: dict[str, Any]) -> dict[str, Any]:
     return {
         "sliding_layers": sliding,
         "sliding_window": window if sliding else None,
-        "is_causal": values.get("is_causal", alike),
+        "is_causal": values.get("is_causal", values.get("causal", alike)),
     }

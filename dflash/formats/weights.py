@@ -22,7 +22,7 @@ def save_drafter(folder: Path, spec: DrafterSpec, weights: Mapping[str, Tensor],
     folded = {name: weight for name, weight in weights.items() if not name.startswith("probe.")}
     folded["fc.weight"] = folded["fc.weight"] * folded.pop("context_scale")
     tensors = {name: weight.to(getattr(torch, dtype)) for name, weight in folded.items()}
-    write_json(folder / "config.json", serving_config(spec, dtype))
+    write_json(folder / "config.json", serving_config(spec))
     with atomic(folder / "model.safetensors") as partial:
         save_file(tensors, partial, {"format": "pt"})
         partial.chmod((folder / "config.json").stat().st_mode)  # a server may be another user

@@ -5,6 +5,7 @@ the stage before. Device counts, hosts and logging intervals never rerun a costl
 generate, capture or train.
 """
 
+import shutil
 import sys
 from contextlib import suppress
 from importlib import metadata
@@ -13,10 +14,12 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from dflash.config import Config, EngineConfig
 from dflash.drafter.recipe import choose_schedule
 from dflash.planning.experiment import Experiment
 from dflash.planning.hashes import HashCache, code_hash, short_hash
 from dflash.system import machine
+from dflash.system.files import user_path
 
 SHARD_FORMAT = 1  # raised only if shards that exist can no longer serve
 
@@ -45,13 +48,18 @@ def cache_keys(experiment: Experiment, hashes: HashCache) -> dict[str, str]:
     export = cheap("export", keys["train"], _non_defaults(config.target))
     scored = missing.get("evaluate", prompts), _non_defaults(config.evaluate, exclude={"sources"})
     evaluate = cheap("evaluate", keys["train"], tools, scored)
+    serving = _serving(config, hashes) if config.bench.wanted else None
+    if config.bench.launcher == "llama.cpp":
+        keys["gguf"] = short_hash(target, experiment.dtype)
+    bench = cheap("bench", evaluate, export, serving, experiment.gpus > 0)
     return {
-        "validate": cheap("validate", warmup, keys["capture"], checked, _installed()),
+        "validate": cheap("validate", warmup, keys["capture"], checked, serving, _installed()),
         "warmup": warmup,
         **keys,
         "export": export,
         "evaluate": evaluate,
-        "report": cheap("report", evaluate, export),
+        "bench": bench,
+        "report": cheap("report", evaluate, export, serving and bench),
     }
 
 
@@ -80,6 +88,16 @@ def _costly_keys(experiment: Experiment, target: Any, sources: Any) -> dict[str,
         "capture": capture,
         "train": short_hash(capture, config.seed, _drafter(experiment), schedule),
     }
+
+
+def _serving(config: Config, hashes: HashCache) -> list[Any]:
+    """bench's settings, and the files that they name: an upgraded program is measured again."""
+    engine = (
+        config.engines.named(config.bench.launcher) if config.bench.launcher else EngineConfig()
+    )
+    named = [engine.model, *(shutil.which(user_path(word)) or "" for word in engine.command[:1])]
+    files = [hashes.content(path) for path in map(user_path, named) if path.is_file()]
+    return [_non_defaults(config.bench), _non_defaults(engine), files]
 
 
 def _drafter(experiment: Experiment) -> dict[str, Any]:

@@ -60,25 +60,27 @@ def _overlaid(base: Any, overlay: Any) -> Any:
     return base | {key: _overlaid(base.get(key), value) for key, value in overlay.items()}
 
 
-def known_keys() -> list[str]:
+def known_keys(section: Any = Config) -> list[str]:
     keys = []
-    for name, field in Config.model_fields.items():
-        inner = getattr(field.annotation, "model_fields", None)
-        keys += [f"{name}.{key}" for key in inner] if inner else [name]
+    for own, field in section.model_fields.items():
+        name, nested = field.alias or own, hasattr(field.annotation, "model_fields")
+        keys += [f"{name}.{key}" for key in known_keys(field.annotation)] if nested else [name]
     return keys
 
 
 def _explain(problem: Mapping[str, Any]) -> tuple[str, str]:
     """The dotted key of a validation problem, and what to do about it."""
     parts = [str(part) for part in problem["loc"]]
-    key = ".".join(parts[:1] if parts[:1] and parts[0] in known_keys() else parts[:2])
+    prefixes = [".".join(parts[:count]) for count in range(1, len(parts) + 1)]
+    key = next((one for one in prefixes if one in known_keys()), ".".join(parts))
     if "HubData" in parts:
         return key, "a data set has the keys hub, and split, subset and revision if needed"
     if problem["type"] == "extra_forbidden":
         misplaced = [
             known for known in known_keys() if known.endswith(f".{parts[-1].strip().lower()}")
         ]
-        candidates = misplaced or [*known_keys(), *Config.model_fields]
+        sections = {known.rpartition(".")[0] for known in known_keys()}
+        candidates = misplaced or [*known_keys(), *sections]
         nearest = difflib.get_close_matches(key.lower(), candidates, n=1, cutoff=0)[0]
         return key, f"unknown key; the nearest known one is {nearest}"
     if problem["type"] == "value_error":

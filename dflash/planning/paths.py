@@ -12,6 +12,7 @@ from pathlib import Path
 RESULTS = Path("results")
 SAVED = "stages/experiment.json"  # under results/<name>/
 RUN_LOCK, STAGE_LOCK = RESULTS / "cache/run.lock", RESULTS / "cache/stage.lock"
+HASHES = RESULTS / "cache/memory.json"
 UNCACHED = ("export", "report")  # these write under the experiment's name, and share nothing
 
 
@@ -28,6 +29,19 @@ class Paths:
     @property
     def drafter(self) -> Path:
         return self.home / "drafter"
+
+    @property
+    def drafter_gguf(self) -> Path:
+        return self.home / "drafter.gguf"
+
+    @property
+    def target_gguf(self) -> Path:
+        """For llama.cpp. It is cached under a key of its own, like a stage's folder."""
+        return self.folder("gguf") / "target.gguf"
+
+    @property
+    def replies(self) -> Path:
+        return self.folder("evaluate") / "replies.json"
 
     @property
     def tensorboard(self) -> Path:

@@ -5,7 +5,7 @@ A later release may add fields, with defaults. Unknown fields are ignored, and u
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import BaseModel
 
@@ -156,6 +156,7 @@ class ExportRecord(Record):
     stage = "export"
     parameters: int
     target: TargetConfig  # for `dflash-workflow generate`, whatever becomes of the config
+    gguf_note: str = ""  # why there is no drafter.gguf
 
 
 class Acceptance(BaseModel):
@@ -209,9 +210,65 @@ class Sample(BaseModel):
 class EvaluateRecord(Record, Scores):
     stage = "evaluate"
     datasets: dict[str, DatasetScores]
-    draft_lengths: list[DraftLength]
+    draft_lengths: list[DraftLength]  # estimates
+    best_draft_length: int | None
+    best_speedup: float | None  # timed at that length
+    best_speedup_interval: list[float] | None
     samples: list[Sample]
     device: str
+
+
+class Decoded(NamedTuple):
+    prompt: list[int]
+    reply: list[int]
+
+
+class Replies(BaseModel):
+    """replies.json, beside evaluate's record: what bench is to ask, and our engine's answers."""
+
+    version: int = VERSION
+    stop_tokens: list[int]
+    datasets: dict[str, list[Decoded]]
+
+
+class ServedRun(BaseModel):
+    concurrency: int
+    draft_length: int
+    requests: int  # that were timed
+    tokens_per_s: float  # of output, over all requests in flight
+    tokens_per_s_interval: list[float] | None
+    ms_per_token: float  # of one request, prefill included
+    acceptance_length: float | None
+    plain_tokens_per_s: float | None  # these are null without a server to compare with
+    plain_ms_per_token: float | None
+    speedup: float | None
+    speedup_interval: list[float] | None
+    dataset_speedups: dict[str, float]
+
+
+class ServedAcceptance(BaseModel):
+    acceptance_length: float | None
+    prompts: int
+    identical: int  # replies that equal our own engine's
+
+
+class Served(ServedAcceptance):
+    engine: str
+    version: str
+    device: str
+    draft_length: int  # of its acceptance: the block's, unless the user's server drafts fewer
+    datasets: dict[str, ServedAcceptance]
+    runs: list[ServedRun]
+    best: list[ServedRun]  # for each concurrency
+    commands: dict[int, str]  # by draft length, 0 for the target alone
+    kv_cache_tokens: int | None
+    plain_kv_cache_tokens: int | None
+
+
+class BenchRecord(Record):
+    stage = "bench"
+    served: Served | None = None
+    skipped: str = ""  # why `bench.engine: auto` measured nothing
 
 
 class ReportRecord(Record):
@@ -225,6 +282,11 @@ class Records(Upstream):
     train: TrainRecord
     export: ExportRecord
     evaluate: EvaluateRecord
+    bench: BenchRecord | None = None
+
+    @property
+    def served(self) -> Served | None:
+        return self.bench.served if self.bench else None
 
     def by_stage(self) -> dict[str, Record]:
         return {stage: record for stage, record in vars(self).items() if record}

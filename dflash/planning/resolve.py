@@ -11,7 +11,7 @@ from dflash.formats.config import read_spec
 from dflash.planning.experiment import Experiment, InitDrafter
 from dflash.planning.hashes import HashCache
 from dflash.planning.keys import cache_keys
-from dflash.planning.paths import RESULTS
+from dflash.planning.paths import HASHES, RESULTS
 from dflash.sources import check_names, config_file, find_sources, is_local
 from dflash.system import machine
 from dflash.system.files import user_path
@@ -20,7 +20,7 @@ from dflash.system.files import user_path
 def plan_experiment(config: Config) -> Experiment:
     gpus = len(machine.visible_gpus()) if config.topology.gpus == "auto" else config.topology.gpus
     dtype = machine.fastest_dtype(gpus > 0) if config.dtype == "auto" else config.dtype
-    hashes, unresolved = HashCache(RESULTS / "cache" / "memory.json"), dict[str, str]()
+    hashes, unresolved = HashCache(HASHES), dict[str, str]()
 
     @contextmanager
     def on_the_hub(section: str) -> Iterator[None]:

@@ -3,17 +3,23 @@
 from collections.abc import Iterator
 from typing import Any
 
-from dflash.planning.records import Records, Scores, TrainRecord
+from dflash.planning.records import BenchRecord, EvaluateRecord, Records, TrainRecord
+from dflash.reporting.decision import disagreement
 
 RISE, FALL = 1.02, 0.97  # of the validation acceptance length; less is noise
 STARVED = 0.1  # of a drafter's time
 FIRST_ROWS = 5.0  # seconds that any run may wait
 INFLATED = 1.05
+ALARM = "The server's acceptance differs from ours"
 
 
 def warnings(records: Records, metrics: list[dict[str, Any]]) -> dict[str, str]:
     """By their headings."""
-    found = [*_of_evaluation(records.evaluate), *_of_curve(metrics)]
+    found = [
+        *_of_bench(records.bench, records.evaluate),
+        *_of_evaluation(records.evaluate),
+        *_of_curve(metrics),
+    ]
     if records.train.steps:
         found += _of_training(records.train)
     if not records.validate.served:
@@ -21,17 +27,40 @@ def warnings(records: Records, metrics: list[dict[str, Any]]) -> dict[str, str]:
     return dict(found)
 
 
-def _of_evaluation(scores: Scores) -> Iterator[tuple[str, str]]:
+def _of_bench(bench: BenchRecord | None, scores: EvaluateRecord) -> Iterator[tuple[str, str]]:
+    if bench and bench.skipped:
+        yield "Not measured on a server", bench.skipped
+    if not (bench and (served := bench.served)):
+        return
+    if gap := disagreement(scores, served):
+        yield (
+            ALARM,
+            f"{served.engine} has an acceptance length of {served.acceptance_length or 1:.2f}, "
+            f"{gap:+.1%} from our own engine's {scores.acceptance_length:.2f} on the same "
+            f"{served.prompts:,} prompts. This is how a wrong export shows. Add `-R export` if its "
+            "files were changed, and check that the server runs the same target. With few "
+            f"prompts it can also be chance: {served.prompts - served.identical:,} replies differ "
+            "from ours, by rounding or sampling.",
+        )
+    elif served.draft_length != len(scores.slot_acceptance):
+        yield (
+            "The export was not checked",
+            f"The server drafts {served.draft_length} tokens, so its acceptance cannot be compared "
+            f"with ours at {len(scores.slot_acceptance)}. Serve that many once.",
+        )
+
+
+def _of_evaluation(scores: EvaluateRecord) -> Iterator[tuple[str, str]]:
     if not scores.lossless:
         yield (
             "Not lossless",
             "Some replies diverge from plain decoding by more than rounding explains.",
         )
-    if (scores.speedup or 1) < 1:
+    if (scores.best_speedup or 1) < 1:
         yield (
             "Slower than plain decoding",
-            "Here the drafts cost more than they save. Train longer, on more data, or draft fewer "
-            "tokens.",
+            "In this workflow's own engine the drafts cost more than they save, even at the best "
+            "draft length. Train longer, on more data.",
         )
     honest = scores.acceptance_without_loops
     if scores.looping and (scores.acceptance_length or 0) > INFLATED * (honest or 0):

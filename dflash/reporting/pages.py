@@ -1,43 +1,25 @@
 """The two HTML pages: an experiment's report, and results/index.html with all of them."""
 
-import base64
-import io
 import json
 import logging
-import warnings
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 import pyarrow as pa
-import seaborn as sns
 import yaml
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 
 from dflash.config import Config
 from dflash.planning.paths import Paths
 from dflash.planning.records import Records
+from dflash.reporting.advice import ALARM
+from dflash.reporting.decision import Decision
+from dflash.reporting.plots import line_plot, speedup_by_load, throughput_by_latency
 from dflash.reporting.tables import Tables, stage_figures
-from dflash.reporting.templates import render, serve_commands
+from dflash.reporting.templates import render
 from dflash.system.files import folder_bytes, read_json, write_text
 
 log = logging.getLogger(__name__)
-
-
-LABELS = {
-    "val_acceptance_length": "tokens a verify step",
-    "tokens_per_s": "tokens/s",
-    "accepted": "share of verify steps",
-    "speedup": "estimated speed-up",
-    "drafts": "draft length",
-    "seconds": "seconds of training",
-    "block_size": "block size",
-    "dataset": "data set",
-}
-
-
-FROM_ZERO = ("tokens_per_s", "accepted")
 
 
 def render_page(
@@ -47,6 +29,8 @@ def render_page(
     records: Records,
     tables: Tables,
     warnings: dict[str, str],
+    decision: Decision,
+    commands: dict[str, list[str]],
 ) -> str:
     steps = tables["steps"]
     return render(
@@ -56,7 +40,11 @@ def render_page(
         records=records,
         stages=stage_figures(records),
         warnings=warnings,
+        alarm=ALARM,
+        decision=decision,
         plots={
+            "load": speedup_by_load(tables["served"]),
+            "latency": throughput_by_latency(tables["served"]),
             "slots": line_plot(tables["slots"], "slot", "accepted", "dataset"),
             "lengths": line_plot(tables["draft_lengths"], "drafts", "speedup"),
             "validation": line_plot(steps, "step", "val_acceptance_length"),
@@ -67,7 +55,7 @@ def render_page(
             stage: (name, folder_bytes(paths.folder(stage))) for stage, name in paths.caches.items()
         },
         settings=yaml.safe_dump(config.model_dump(), sort_keys=False, allow_unicode=True),
-        commands=serve_commands(config, paths.drafter),
+        commands=commands,
     )
 
 
@@ -115,23 +103,3 @@ def _differing(settings: list[dict[str, str]]) -> dict[str, list[str]]:
     keys = dict.fromkeys(key for one in settings for key in one if key != "name")
     values = {key: [one.get(key, "") for one in settings] for key in keys}
     return {key: found for key, found in values.items() if len(set(found)) > 1}
-
-
-def line_plot(data: pd.DataFrame, x: str, y: str, hue: str | None = None) -> str | None:
-    """An SVG image inside a data URL. None if there is nothing to show."""
-    if (data := data.dropna(subset=[x, y])).empty:
-        return None
-    sns.set_theme(style="whitegrid", palette="colorblind", rc={"text.parse_math": False})
-    figure = Figure(figsize=(5.6, 3.4), layout="constrained")
-    axes = figure.subplots()
-    marker = "o" if data[x].nunique() <= 60 else None
-    labels = data[hue].astype(str).str[:40].rename(LABELS.get(hue, hue)) if hue else None
-    sns.lineplot(data, x=x, y=y, hue=labels, marker=marker, errorbar=None, ax=axes)
-    axes.set(xlabel=LABELS.get(x, x), ylabel=LABELS.get(y, y))
-    axes.xaxis.set_major_locator(MaxNLocator(8, integer=True))
-    if y in FROM_ZERO:
-        axes.set_ylim(0, data[y].max() * 1.1 or 1)
-    image = io.BytesIO()
-    with warnings.catch_warnings(action="ignore"):  # of glyphs that the font lacks
-        figure.savefig(image, format="svg", metadata={"Date": None})
-    return f"data:image/svg+xml;base64,{base64.b64encode(image.getvalue()).decode()}"

@@ -23,6 +23,18 @@ STEPS = [
 ]
 DATASETS = ["dataset", "prompts", "acceptance_length", "low", "high", "speedup", "looping"]
 
+SERVED = [
+    "concurrency",
+    "draft_length",
+    "tokens_per_s",
+    "plain_tokens_per_s",
+    "speedup",
+    "low",
+    "high",
+    "ms_per_token",
+    "plain_ms_per_token",
+    "acceptance_length",
+]
 STAGE_FIGURES = {
     "seconds",
     "tokens_per_s",
@@ -55,12 +67,18 @@ def build_tables(records: Records, metrics: list[dict[str, Any]]) -> Tables:
         for block in sample.blocks
     ]
     stages = [{"stage": stage} | figures for stage, figures in stage_figures(records).items()]
+    served = [
+        dict(run) | {"low": low, "high": high}
+        for run in (records.served.runs if records.served else [])
+        for low, high in [run.speedup_interval or (None, None)]
+    ]
     lengths = [dict(length) for length in evaluation.draft_lengths]
     return {
         "steps": pd.DataFrame(metrics, columns=STEPS),
         "datasets": pd.DataFrame(datasets, columns=DATASETS),
         "slots": pd.DataFrame(slots, columns=["dataset", "slot", "accepted"]),
         "draft_lengths": pd.DataFrame(lengths, columns=list(DraftLength.model_fields)),
+        "served": pd.DataFrame(served, columns=SERVED),
         "samples": pd.DataFrame(blocks, columns=["sample", "dataset", "prompt", "text", "tokens"]),
         "stages": pd.DataFrame(stages, columns=["stage", "seconds", "tokens_per_s"]),
     }

@@ -1,6 +1,7 @@
 """What this machine has, found without importing torch."""
 
 import os
+import re
 import subprocess
 from dataclasses import dataclass, replace
 from functools import cache
@@ -59,8 +60,12 @@ def cores() -> int:
     return min(int(share), usable or 1) if share.isdigit() and int(share) else usable or 1
 
 
+def cpu_flags() -> set[str]:
+    info = Path("/proc/cpuinfo")
+    listed = re.search(r"(?m)^(flags|Features)\s*:(.*)", info.read_text() if info.exists() else "")
+    return set(listed[2].split()) if listed else set()
+
+
 def fastest_dtype(gpu: bool) -> Literal["bfloat16", "float32"]:
     """With these instructions a CPU is several times faster in bf16; without, it is slower."""
-    info = Path("/proc/cpuinfo")
-    flags = set(info.read_text().split()) if info.exists() else set()
-    return "bfloat16" if gpu or flags & {"avx512_bf16", "amx_bf16", "bf16"} else "float32"
+    return "bfloat16" if gpu or cpu_flags() & {"avx512_bf16", "amx_bf16", "bf16"} else "float32"

@@ -14,12 +14,29 @@ rule evaluate:
         stages.command("evaluate")
 
 
+rule bench:
+    """Serve the target with and without the drafter in a real server, and measure both."""
+    input:
+        upstream=stages.needs("bench", "validate"),
+        measured=stages.bench_inputs,
+    output:
+        marker=paths.marker("bench"),
+    log:
+        paths.log("bench"),
+    threads: stages.cores
+    resources:
+        **stages.devices(wanted=not stages.experiment.config.bench.url),
+    shell:
+        stages.command("bench")
+
+
 rule report:
     """Write the page and the summary."""
     input:
         prepare=paths.home_marker("prepare"),
         export=paths.marker("export"),
         evaluate=paths.marker("evaluate"),
+        bench=[paths.marker("bench")] if stages.experiment.config.bench.wanted else [],
     output:
         marker=paths.marker("report"),
         page=report(home / "report.html", category="Results"),

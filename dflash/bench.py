@@ -1,0 +1,171 @@
+"""Stage bench: serve the target with and without the drafter in a real server, and measure both.
+
+Servers run one after another, each with the devices to itself: the target alone, and then one for
+each draft length.
+"""
+
+import logging
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from dflash.config import BenchConfig, Config, TargetConfig
+from dflash.drafter.spec import DrafterSpec
+from dflash.errors import UserError
+from dflash.formats.config import read_spec
+from dflash.planning.experiment import Experiment
+from dflash.planning.hashes import HashCache, short_hash
+from dflash.planning.paths import HASHES, Paths
+from dflash.planning.records import BenchRecord, EvaluateRecord, Replies, Served
+from dflash.serving.client import RequestFailure, Sampling
+from dflash.serving.engines import connect, find_engine
+from dflash.serving.figures import summarise
+from dflash.serving.interface import Deployment, Launcher, Program
+from dflash.serving.load import Measurement, Workload, draft_length, measure
+from dflash.serving.process import serving
+from dflash.stage import run_stage
+from dflash.system import machine
+from dflash.system.files import write_text
+
+log = logging.getLogger("dflash")
+
+CONCURRENCY = {"gpu": [1, 8, 32, 128], "cpu": [1, 4]}
+PROMPTS = {"gpu": 8, "cpu": 4}  # of each data set, at least, for each timing
+
+
+def bench(experiment: Experiment) -> BenchRecord:
+    """Measure the exported drafter on bench.engine, or on the server at bench.url."""
+    config, paths, settings = experiment.config, experiment.paths, experiment.config.bench
+    if not settings.wanted:
+        raise UserError("There is no server to measure. Set bench.engine, or bench.url.")
+    EvaluateRecord.read(paths)  # it says what to do if that stage has not run
+    workload = _workload(
+        config, Replies.model_validate_json(paths.replies.read_bytes()), experiment.gpus
+    )
+    if settings.url:
+        return BenchRecord(served=_users_servers(settings, workload))
+    spec, _ = read_spec(paths.drafter)
+    try:
+        engine = find_engine(
+            config, experiment.gpus, experiment.target_shape, spec, paths.home / "logs"
+        )
+    except UserError as error:
+        if settings.engine != "auto":
+            raise
+        return BenchRecord(skipped=f"{error} Then add `-R bench`.")
+    return _own_servers(experiment, spec, *engine, workload)
+
+
+def _workload(config: Config, replies: Replies, gpus: int) -> Workload:
+    settings, device = config.bench, "gpu" if gpus else "cpu"
+    return Workload(
+        replies.datasets,
+        config.evaluate.max_new_tokens,
+        Sampling(config.evaluate.temperature, replies.stop_tokens),
+        CONCURRENCY[device] if settings.concurrency == "auto" else settings.concurrency,
+        PROMPTS[device] if settings.prompts == "auto" else settings.prompts,
+    )
+
+
+def _own_servers(
+    experiment: Experiment,
+    spec: DrafterSpec,
+    launcher: Launcher,
+    program: Program,
+    workload: Workload,
+) -> BenchRecord:
+    config, paths, whole = experiment.config, experiment.paths, spec.block_size - 1
+    lengths = config.bench.draft_lengths
+    if lengths == "auto":
+        lengths = sorted({max(1, spec.block_size // part - 1) for part in (4, 2, 1)})
+    files = [paths.drafter / "config.json", paths.drafter / "model.safetensors"]
+    if launcher.name == "llama.cpp":
+        _refresh_gguf(paths, files, experiment.target_folder, config.target)
+        launcher.prepare_target(experiment.target_folder, experiment.dtype, paths.target_gguf)
+        files.append(paths.drafter_gguf)
+    hashes = HashCache(HASHES)
+    export = short_hash(*map(hashes.content, files))
+
+    deployment = Deployment.of(config, experiment.revision, spec, paths)
+    longest = max(len(one.prompt) for own in workload.datasets.values() for one in own)
+    needed = min(spec.max_positions, longest + workload.max_new_tokens + spec.block_size)
+    # llama.cpp allocates the whole context for every request in flight.
+    context = needed if launcher.name == "llama.cpp" else max(needed, deployment.context)
+    deployment = replace(deployment, context=context, concurrency=workload.concurrency[-1])
+
+    measured, reused_seconds = {}, 0.0
+    for length in sorted({0, *lengths, whole}, key=lambda length: (length != whole, length)):
+        name = f"drafts-{length}" if length else "plain"
+        stored = paths.folder("bench") / f"{name}-{export if length else 'target'}.json"
+        if "bench" not in experiment.forced and (earlier := _stored(stored)):
+            measured[length], reused_seconds = earlier, reused_seconds + earlier.seconds
+            continue
+        log.info(
+            "Serving with %s drafts, in %s %s.", length or "no", launcher.name, program.version
+        )
+        own = launcher.arguments(replace(deployment, draft_length=length))
+        command, start = [*program.command, *own, *launcher.settings.args], time.perf_counter()
+        log_file = paths.log(f"{launcher.name}-{name}")
+        with serving(launcher.name, command, log_file, launcher.remedy, program.env) as (
+            url,
+            whole_command,
+        ):
+            timed = length in (0, *lengths)
+            measured[length] = measure(
+                launcher.client(url), workload, timed, scored=length == whole
+            )
+        measured[length].command, measured[length].seconds = (
+            whole_command,
+            time.perf_counter() - start,
+        )
+        write_text(stored, measured[length].model_dump_json())
+
+    plain, device = measured.pop(0), machine.device_name(experiment.gpus)
+    served = summarise(launcher.name, program.version, device, workload, plain, measured)
+    return BenchRecord(served=served, seconds=reused_seconds)
+
+
+def _users_servers(settings: BenchConfig, workload: Workload) -> Served:
+    try:
+        client = connect(settings.url, settings.engine)
+        baseline = connect(settings.plain_url, settings.engine) if settings.plain_url else None
+        if not (length := draft_length(client, workload)):
+            raise UserError(
+                f"{settings.url} counts no drafts. Start it with the drafter, as the model card "
+                "says, and with its metrics on."
+            )
+        if baseline and draft_length(baseline, workload):
+            raise UserError(f"{settings.plain_url} drafts too. Start it without a drafter.")
+        drafted = measure(client, workload, timed=True, scored=True)
+        plain = measure(baseline, workload, timed=True, scored=False) if baseline else None
+        return summarise(
+            client.engine, client.version(), client.url, workload, plain, {length: drafted}
+        )
+    except RequestFailure as error:
+        raise UserError(
+            f"{error} Check that the servers of bench.url and bench.plain_url are up, and that "
+            "llama-server has --metrics. To get the drafter for them, run `snakemake export`."
+        ) from None
+
+
+def _refresh_gguf(paths: Paths, sources: list[Path], target: Path, settings: TargetConfig) -> None:
+    """drafter.gguf follows the export's files, so that every engine measures the same drafter."""
+    gguf = paths.drafter_gguf
+    if not gguf.exists() or gguf.stat().st_mtime < max(path.stat().st_mtime for path in sources):
+        from dflash.formats.gguf import save_gguf  # it imports torch
+
+        if note := save_gguf(gguf, paths.drafter, target, settings):
+            raise UserError(f"{note} Set another bench.engine.")
+
+
+def _stored(path: Path) -> Measurement | None:
+    try:
+        return Measurement.model_validate_json(path.read_bytes())
+    except (OSError, ValidationError):
+        return None
+
+
+if __name__ == "__main__":
+    run_stage(BenchRecord, bench)

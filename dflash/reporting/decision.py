@@ -1,0 +1,121 @@
+"""Whether to deploy the drafter, with how many drafts, and up to which load."""
+
+import statistics
+from dataclasses import dataclass
+
+from dflash.drafter.spec import DrafterSpec
+from dflash.planning.records import EvaluateRecord, Served, ServedRun
+from dflash.system.files import size_text
+
+WORTHWHILE = 1.05  # a smaller speed-up does not repay a second model
+AGREEMENT = 0.03  # between a server's acceptance length and our own engine's
+
+
+@dataclass(frozen=True)
+class Decision:
+    deploy: bool | None  # None if nothing was timed
+    headline: str
+    reasons: list[str]
+    draft_length: int  # to serve with
+    command: str = ""  # that was measured
+
+
+def decide(
+    scores: EvaluateRecord, served: Served | None, spec: DrafterSpec, weight_bytes: int
+) -> Decision:
+    memory = _memory(spec, weight_bytes, served)
+    if served and served.best[0].speedup is not None:
+        return _on_the_server(scores, served, memory)
+    length = scores.best_draft_length or spec.block_size - 1
+    if served:
+        advice = "Set bench.plain_url to the same server without the drafter."
+        return Decision(None, "No baseline was measured", [advice, memory], length)
+    advice = "A server's gain differs, and shrinks under load. Set bench.engine to measure it."
+    if not scores.best_speedup:
+        return Decision(None, "No speed was measured", [advice, memory], length)
+    timed = (
+        f"{scores.best_speedup:.2f} times the speed of plain decoding with {_drafts(length)}, one "
+        f"request at a time, in this workflow's own engine on {scores.device}."
+    )
+    if scores.best_speedup < WORTHWHILE:
+        return Decision(
+            False, "Do not deploy it yet", [timed, "Train longer, on more data.", memory], length
+        )
+    return Decision(
+        True,
+        f"It gains with {_drafts(length)}: try it on your server",
+        [timed, advice, memory],
+        length,
+    )
+
+
+def disagreement(scores: EvaluateRecord, served: Served) -> float | None:
+    """The server's acceptance length over ours, less 1, if that is too far from 0."""
+    comparable = served.draft_length == len(scores.slot_acceptance)
+    if not (comparable and scores.acceptance_length):
+        return None
+    gap = (served.acceptance_length or 1.0) / scores.acceptance_length - 1
+    return gap if abs(gap) > AGREEMENT else None
+
+
+def gains(run: ServedRun) -> bool:
+    return (run.speedup or 0) >= WORTHWHILE and (run.speedup_interval or [WORTHWHILE])[0] > 1
+
+
+def _on_the_server(scores: EvaluateRecord, served: Served, memory: str) -> Decision:
+    gaining = [run for run in served.best if gains(run)]
+    length = _all_round_best(served.runs, gaining or served.best)
+    loads = "; ".join(
+        f"{run.speedup:.2f} times at {run.concurrency}, with {_drafts(run.draft_length)}"
+        for run in served.best
+    )
+    reasons = [
+        f"Speed-up on {served.engine} {served.version} ({served.device}), "
+        f"by requests in flight: {loads}."
+    ]
+    if not gaining:
+        headline = "Do not deploy it"
+        reasons.append("It brings no clear gain at any load that was measured.")
+    elif beyond := [run for run in served.best if run.concurrency > gaining[-1].concurrency]:
+        most = gaining[-1].concurrency
+        headline = f"Deploy it with {_drafts(length)}, up to a concurrency of {most}"
+        reasons.append(
+            f"The gain ends between {most} and {beyond[0].concurrency} requests in flight."
+        )
+    else:
+        headline = f"Deploy it with {_drafts(length)}"
+        reasons.append(f"The gain holds at {gaining[-1].concurrency}, the highest load measured.")
+    if (gap := disagreement(scores, served)) and gap < 0:
+        headline, gaining = "Do not deploy it yet: the server accepts less than it should", []
+    return Decision(
+        bool(gaining), headline, [*reasons, memory], length, served.commands.get(length, "")
+    )
+
+
+def _all_round_best(runs: list[ServedRun], best: list[ServedRun]) -> int:
+    """A server has one draft length: of those that win at some load, the best over all of them."""
+    loads = {run.concurrency for run in best}
+
+    def overall(length: int) -> float:
+        own = (run for run in runs if run.draft_length == length and run.concurrency in loads)
+        return statistics.geometric_mean(run.tokens_per_s for run in own)
+
+    return max(sorted({run.draft_length for run in best}), key=overall)
+
+
+def _memory(spec: DrafterSpec, weight_bytes: int, served: Served | None) -> str:
+    token_bytes = spec.layers * 2 * spec.kv_heads * spec.head_dim * 2  # keys and values, in 16 bits
+    text = (
+        f"It adds {size_text(weight_bytes)} of weights, and {size_text(token_bytes)} of KV cache "
+        "for each token."
+    )
+    if served and served.kv_cache_tokens and served.plain_kv_cache_tokens:
+        text += (
+            f" The server's KV cache held {served.kv_cache_tokens:,} tokens with it, and "
+            f"{served.plain_kv_cache_tokens:,} without."
+        )
+    return text
+
+
+def _drafts(count: int) -> str:
+    return f"{count} draft{'s' * (count > 1)}"

@@ -1,0 +1,120 @@
+"""What bench asks of any server, over HTTP. Each engine's module has its own subclass."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, TypeVar
+from urllib.parse import urlsplit
+
+import requests
+from prometheus_client.parser import text_string_to_metric_families
+
+from dflash.engines.interface import KEY_VARIABLE, Request, base_url
+from dflash.errors import UserError
+
+TIMEOUT_SECONDS = 1800.0  # for one reply, which may be long, under load, and on a CPU
+
+
+T = TypeVar("T")
+
+
+class RequestFailure(UserError):
+    """A server did not answer, or not as its kind does."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float
+    stop_tokens: list[int]
+
+
+class Counters(NamedTuple):
+    """A server's own count of its speculative decoding."""
+
+    verify_steps: float = 0.0
+    drafted: float = 0.0
+    accepted: float = 0.0
+
+    def since(self, earlier: "Counters") -> "Counters":
+        return Counters(*(now - then for now, then in zip(self, earlier, strict=True)))
+
+    @property
+    def acceptance_length(self) -> float | None:
+        return 1 + self.accepted / self.verify_steps if self.verify_steps else None
+
+
+class Client(ABC):
+    engine: ClassVar[str]
+
+    def __init__(self, url: str, key: str = "") -> None:
+        self.url, self.key, self._local = base_url(url), key, threading.local()
+
+    @abstractmethod
+    def complete(self, request: Request, sampling: Sampling) -> list[int]:
+        """Token ids in and out, with no sampling default of the server's, and no prefix cache."""
+
+    @abstractmethod
+    def version(self) -> str: ...
+
+    def counters(self) -> Counters:
+        """Since the server started, summed over its engines."""
+        totals = Counter[str]()
+        for sample in self.metrics():
+            totals[sample.name.partition(":spec_decode_num_")[2]] += sample.value
+        names = "drafts_total", "draft_tokens_total", "accepted_tokens_total"
+        return Counters(*(totals[name] for name in names))
+
+    def kv_cache_tokens(self) -> int | None:
+        """If the server gives the KV cache whatever memory the weights leave."""
+        return None
+
+    def metrics(self) -> list[Any]:
+        families = self.ask("/metrics", lambda r: list(text_string_to_metric_families(r.text)))
+        return [sample for family in families for sample in family.samples]
+
+    def ask(self, path: str, read: Callable[[requests.Response], T], body: Any = None) -> T:
+        if not hasattr(self._local, "session"):
+            self._local.session = open_session(self.url)
+        return ask(self._local.session, self.url + path, self.key, read, body)
+
+
+def ask(
+    session: requests.Session,
+    url: str,
+    key: str,
+    read: Callable[[requests.Response], T],
+    body: Any = None,
+) -> T:
+    """Never twice: a second try would be timed as the server's own slowness."""
+    try:
+        response = session.request(
+            "GET" if body is None else "POST",
+            url,
+            json=body,
+            headers={"Authorization": f"Bearer {key}"} if key else {},
+            timeout=(10, TIMEOUT_SECONDS),
+            allow_redirects=False,
+        )
+        if response.status_code in (401, 403):
+            raise RequestFailure(f"{url} wants a key. Type `export {KEY_VARIABLE}=...`.")
+        if response.status_code != 200:
+            said = response.text.replace(key, "<key>") if key else response.text
+            raise RequestFailure(f"{url} answered {response.status_code}: {said[:300].strip()}")
+        return read(response)
+    except (requests.RequestException, LookupError, TypeError, ValueError) as error:
+        raise RequestFailure(f"{url} gave no usable answer ({type(error).__name__}).") from None
+
+
+def open_session(url: str) -> requests.Session:
+    session = requests.Session()
+    session.trust_env = urlsplit(url).hostname not in ("127.0.0.1", "localhost")  # no proxy there
+    return session
+
+
+def is_healthy(url: str) -> bool:
+    with suppress(requests.RequestException), open_session(url) as session:
+        return session.get(f"{url}/health", timeout=5).ok
+    return False

@@ -1,0 +1,53 @@
+"""Which engine a config asks for, and whether it can be had."""
+
+import logging
+from pathlib import Path
+
+from dflash.config import Config
+from dflash.drafter.spec import DrafterSpec
+from dflash.engines.interface import api_key, base_url
+from dflash.errors import UserError
+from dflash.serving.client import Client, ask, open_session
+from dflash.serving.interface import Launcher, Program
+from dflash.serving.llamacpp import LlamaCpp, LlamaCppClient
+from dflash.serving.sglang import SglangClient
+from dflash.serving.vllm import Vllm, VllmClient
+from dflash.target.spec import TargetShape
+
+log = logging.getLogger(__name__)
+
+LAUNCHERS: dict[str, type[Launcher]] = {"vllm": Vllm, "llama.cpp": LlamaCpp}
+CLIENTS: dict[str, type[Client]] = {  # by the `owned_by` of their models
+    "vllm": VllmClient,
+    "llamacpp": LlamaCppClient,
+    "sglang": SglangClient,
+}
+
+
+def find_engine(
+    config: Config, gpus: int, target: TargetShape, spec: DrafterSpec, logs: Path
+) -> tuple[Launcher, Program]:
+    """Installs it if need be."""
+    name = config.bench.launcher
+    launcher = LAUNCHERS[name](config.engines.named(name), gpus, logs)
+    if not (target.model_type.startswith(launcher.families) or config.target.allow_unserved):
+        raise UserError(
+            f"{name} is not known to tap a {target.model_type} model for DFlash. Set another "
+            "bench.engine or, to try all the same, `target: {allow_unserved: true}`."
+        )
+    return launcher, launcher.find(spec)
+
+
+def connect(url: str, engine: str) -> Client:
+    """To a server that the user started. If `engine` names no kind, the server is asked."""
+    key, kind = api_key(), next((c for c in CLIENTS.values() if c.engine == engine), None)
+    if kind is None:
+        with open_session(url) as session:
+            models = f"{base_url(url)}/v1/models"
+            owner = ask(session, models, key, lambda r: str(r.json()["data"][0]["owned_by"]))
+        if not (kind := CLIENTS.get(owner)):
+            raise UserError(
+                f"{url} calls itself {owner[:40]}. Set bench.engine to its kind: vllm, "
+                "llama.cpp or sglang."
+            )
+    return kind(url, key)

@@ -1,0 +1,53 @@
+"""Runs a command, and ends it and its children with the stage or the run, even after a SIGKILL.
+
+    python -m dflash.serving.guard COMMAND...
+
+The stage holds this process's standard input open, and Snakemake holds the run's lock. The system
+lets go of both when their owners die, however that happens.
+"""
+
+import ctypes
+import os
+import select
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+
+from dflash.planning.paths import RUN_LOCK
+from dflash.system.files import is_locked
+
+GRACE_SECONDS = 10.0
+PR_SET_PDEATHSIG = 1
+
+
+def main() -> None:
+    under_snakemake = is_locked(RUN_LOCK)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        child = subprocess.Popen(
+            sys.argv[1:], stdin=subprocess.DEVNULL, process_group=0, preexec_fn=_die_with_the_guard
+        )
+    except OSError as error:
+        sys.exit(f"Cannot run {sys.argv[1]}: {error.strerror}.")
+    try:
+        while child.poll() is None and (not under_snakemake or is_locked(RUN_LOCK)):
+            if select.select([sys.stdin], [], [], 0.1)[0]:
+                break
+    finally:
+        with suppress(ProcessLookupError, subprocess.TimeoutExpired):
+            os.killpg(child.pid, signal.SIGTERM)
+            child.wait(GRACE_SECONDS)
+        with suppress(ProcessLookupError):
+            os.killpg(child.pid, signal.SIGKILL)
+    status = child.wait()
+    sys.exit(status if status >= 0 else 128 - status)  # as a shell reports a signal
+
+
+def _die_with_the_guard() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,117 @@
+"""An engine's programs as child processes: guarded, logged, and explained when they fail."""
+
+import logging
+import os
+import re
+import shlex
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+from dflash.errors import UserError
+from dflash.serving import guard
+from dflash.serving.client import RequestFailure, is_healthy
+from dflash.system.progress import Bar
+
+log = logging.getLogger(__name__)
+
+TAIL_LINES = 25
+START_SECONDS = 3600.0  # a large model may come from a slow disk, and then compile
+POLL_SECONDS = 0.25
+
+
+class Process:
+    def __init__(self, command: Sequence[str], log_file: Path, env: Mapping[str, str]) -> None:
+        self.log_file, self.started = log_file, time.monotonic()
+        log_file.parent.mkdir(parents=True, exist_ok=True)
+        with log_file.open("w", encoding="utf-8") as output:
+            print(f"$ {shlex.join(command)}", file=output, flush=True)
+            self.guard = subprocess.Popen(
+                [sys.executable, "-m", guard.__name__, *command],
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                env=env,
+                start_new_session=True,  # so that it outlives a signal to the stage's group
+            )
+
+    def close(self) -> None:
+        self.guard.communicate()  # closes its input
+
+    def wait_until(self, title: str, ready: Callable[[], bool]) -> bool:
+        """Show the log's last line meanwhile. False if the process ends first."""
+        with Bar(title, None, "second") as bar:
+            while not ready():
+                if self.guard.poll() is not None:
+                    return False
+                bar.show(int(self.seconds), self.tail(1)[-80:])
+                time.sleep(POLL_SECONDS)
+        return True
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self.started
+
+    def tail(self, lines: int) -> str:
+        return "\n".join(self.output().strip().splitlines()[-lines:])
+
+    def output(self) -> str:
+        return self.log_file.read_text("utf-8", "replace").partition("\n")[2]
+
+    def failure(self, what: str, remedy: str) -> UserError:
+        status = self.guard.poll()
+        ended = "" if status is None else f" (exit status {status})"
+        # vLLM's last lines are those of its front end. The cause is its engine's, further up.
+        errors = re.findall(r"\b\w+Error: .*", self.output())
+        first = f"\nIts first error: {errors[0][:600]}" if errors else ""
+        lines = "".join(f"\n  | {line[:300]}" for line in self.tail(TAIL_LINES).splitlines())
+        return UserError(f"{what}{ended}. {self.log_file} ends with:{lines}{first}\n{remedy}")
+
+
+def run(
+    title: str,
+    command: Sequence[str | Path],
+    log_file: Path,
+    remedy: str,
+    env: Mapping[str, str] = os.environ,
+) -> str:
+    """Run a command to its end, and give its output."""
+    with closing(Process([str(word) for word in command], log_file, env)) as process:
+        process.wait_until(title, lambda: False)
+        if process.guard.returncode:
+            raise process.failure(f"{title} failed", remedy)
+        return process.output()
+
+
+@contextmanager
+def serving(
+    name: str, command: Sequence[str], log_file: Path, remedy: str, env: Mapping[str, str]
+) -> Iterator[tuple[str, str]]:
+    """Start a server on a free loopback port. Yields its URL and its whole command."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    url, command = (
+        f"http://127.0.0.1:{port}",
+        [*command, "--host", "127.0.0.1", "--port", str(port)],
+    )
+    with closing(Process(command, log_file, env)) as process:
+
+        def ready() -> bool:
+            if process.seconds > START_SECONDS:
+                raise process.failure(f"{name} was not ready within {START_SECONDS:.0f} s", remedy)
+            return is_healthy(url)
+
+        if not process.wait_until(f"Starting {name}", ready):
+            raise process.failure(f"{name} ended as it started", remedy)
+        log.info("%s was ready after %.0f s.", name, process.seconds)
+        try:
+            yield url, shlex.join(command)
+        except RequestFailure as error:
+            with suppress(subprocess.TimeoutExpired):  # it may be on its way down
+                process.guard.wait(3)
+            fate = "died" if process.guard.returncode is not None else "failed a request"
+            raise process.failure(f"{error} {name} {fate}", remedy) from None

@@ -1,0 +1,62 @@
+"""SGLang: its command line and its API. The user starts it."""
+
+import uuid
+
+import requests
+
+from dflash.engines.interface import Request
+from dflash.serving.client import Client, Counters, Sampling
+from dflash.serving.interface import Deployment
+
+
+def arguments(deployment: Deployment) -> list[str]:
+    d = deployment
+    return [
+        *["--model-path", d.model, *d.hub_flags],
+        *["--dtype", "bfloat16", "--context-length", str(d.context)],
+        *[
+            "--speculative-algorithm",
+            "DFLASH",
+            "--speculative-draft-model-path",
+            str(d.home / "drafter"),
+        ],
+        *["--speculative-num-draft-tokens", str(d.draft_length + 1)],  # it counts the anchor
+    ]
+
+
+class SglangClient(Client):
+    """Its counters come with each reply."""
+
+    engine = "sglang"
+
+    def __init__(self, url: str, key: str = "") -> None:
+        super().__init__(url, key)
+        self._counted: list[Counters] = []
+
+    def complete(self, request: Request, sampling: Sampling) -> list[int]:
+        body = {
+            "input_ids": list(request.prompt),
+            "extra_key": uuid.uuid4().hex,  # of the prefix cache
+            "sampling_params": {
+                "max_new_tokens": request.max_new_tokens,
+                "stop_token_ids": sampling.stop_tokens,
+                "temperature": sampling.temperature,
+                "top_k": -1,
+                "top_p": 1.0,
+                "min_p": 0.0,
+                "repetition_penalty": 1.0,
+            },
+        }
+        return self.ask("/generate", self._read, body)
+
+    def _read(self, response: requests.Response) -> list[int]:
+        answer = response.json()
+        names = "spec_verify_ct", "spec_num_proposed_drafts", "spec_num_correct_drafts"
+        self._counted.append(Counters(*(answer["meta_info"].get(name, 0) for name in names)))
+        return list(answer["output_ids"])
+
+    def counters(self) -> Counters:
+        return Counters(*map(sum, zip(*self._counted, strict=True)))
+
+    def version(self) -> str:
+        return self.ask("/server_info", lambda r: r.json()["version"])

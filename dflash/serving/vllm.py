@@ -1,0 +1,140 @@
+"""vLLM: its installation, its command line and its API."""
+
+import json
+import math
+import os
+import re
+import shlex
+import uuid
+from dataclasses import replace
+from pathlib import Path
+
+from packaging.version import Version
+
+from dflash.drafter.spec import DrafterSpec
+from dflash.engines.interface import Request
+from dflash.errors import UserError
+from dflash.serving import install
+from dflash.serving.client import Client, Sampling
+from dflash.serving.interface import Deployment, Launcher, Program
+
+PINNED = "0.26.0"
+LEAST = {"DFlash": Version("0.26"), "DFlash 2": Version("0.28")}
+
+
+def arguments(deployment: Deployment) -> list[str]:
+    d = deployment
+    words = [
+        "serve",
+        d.model,
+        *d.hub_flags,
+        "--dtype",
+        "bfloat16",
+        "--max-model-len",
+        str(d.context),
+    ]
+    if d.concurrency:
+        words += ["--max-num-seqs", str(d.concurrency)]
+    if d.draft_length:
+        drafter = str(d.home / "drafter")
+        drafting = {"method": "dflash", "model": drafter, "num_speculative_tokens": d.draft_length}
+        words += ["--speculative-config", json.dumps(drafting, ensure_ascii=False)]
+    return words
+
+
+class VllmClient(Client):
+    engine = "vllm"
+
+    def complete(self, request: Request, sampling: Sampling) -> list[int]:
+        body = {
+            "prompt": list(request.prompt),
+            "max_tokens": request.max_new_tokens,
+            "return_token_ids": True,
+            "stop_token_ids": sampling.stop_tokens,
+            "cache_salt": uuid.uuid4().hex,  # prompts repeat here, as real ones would not
+            "temperature": sampling.temperature,
+            "top_k": -1,
+            "top_p": 1.0,
+            "min_p": 0.0,
+            "repetition_penalty": 1.0,
+            "presence_penalty": 0.0,
+            "frequency_penalty": 0.0,
+        }
+        return self.ask(
+            "/v1/completions", lambda r: list(r.json()["choices"][0]["token_ids"]), body
+        )
+
+    def version(self) -> str:
+        return self.ask("/version", lambda r: r.json()["version"])
+
+    def kv_cache_tokens(self) -> int | None:
+        for sample in self.metrics():
+            sizes = [sample.labels.get(name, "") for name in ("num_gpu_blocks", "block_size")]
+            if sample.name == "vllm:cache_config_info" and all(map(str.isdecimal, sizes)):
+                return math.prod(map(int, sizes))
+        return None
+
+
+class Vllm(Launcher):
+    client = VllmClient
+    families = ("llama", "mistral", "ministral", "qwen2", "qwen3", "gemma4", "gpt_oss")
+    remedy = (
+        "If memory ran out, lower bench.concurrency, or add --gpu-memory-utilization or "
+        "--tensor-parallel-size to engines.vllm.args. For another vLLM, set engines.vllm.command."
+    )
+
+    def find(self, spec: DrafterSpec) -> Program:
+        if command := self.own_command:
+            env = dict(os.environ)
+            versions = re.findall(
+                r"(?m)^(?:vllm )?(\d+\.\d+\S*)$", self.ask_program(command, "--version", env)
+            )
+            if not versions:
+                raise UserError(
+                    f"`{shlex.join(command)} --version` prints no version. Set "
+                    "engines.vllm.command to the program `vllm`, without `serve`."
+                )
+            version = versions[-1]
+            _check_version(version, spec)
+        else:
+            version = PINNED
+            _check_version(version, spec)
+            venv = self._install()
+            command, env = [str(venv / "bin/vllm")], install.isolated(venv)
+        env.pop("VLLM_API_KEY", None)
+        # Its inner sockets would otherwise listen on the network.
+        return Program(
+            command, version, env | {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
+        )
+
+    def arguments(self, deployment: Deployment) -> list[str]:
+        if self.settings.model:
+            deployment = replace(deployment, model=self.settings.model, revision=None)
+        return arguments(deployment)
+
+    def prepare_target(self, folder: Path, dtype: str, gguf: Path | None) -> None:
+        """It reads the target's own files."""
+
+    def _install(self) -> Path:
+        if not self.gpus:
+            raise UserError(
+                "vLLM's wheel needs a GPU, and this run has none. Set `bench: {engine: "
+                "llama.cpp}`, or name a CPU build in engines.vllm.command."
+            )
+        return install_pinned()
+
+
+def install_pinned() -> Path:
+    def fill(folder: Path) -> None:
+        install.pip(folder / "venv", "vllm", "install", "--only-binary", "vllm", f"vllm=={PINNED}")
+
+    return install.once(install.home(f"vllm-{PINNED}"), fill) / "venv"
+
+
+def _check_version(version: str, spec: DrafterSpec) -> None:
+    kind = "DFlash 2" if spec.dflash2 else "DFlash"
+    if Version(".".join(re.findall(r"\d+", version)[:2])) < LEAST[kind]:
+        raise UserError(
+            f"vLLM {version} cannot serve {kind}, which needs {LEAST[kind]} or later. Install one "
+            "in an environment of its own, and name it in engines.vllm.command."
+        )

@@ -1,0 +1,53 @@
+"""Stands in for the program `vllm`, to fail as a server does. `--fault` says how.
+
+With a drafter it accepts one draft in each verify step, and answers in half the time.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+
+from mocks import serving
+
+
+class FakeVllm:
+    def __init__(self, drafts, fault=""):
+        self.drafts, self.fault, self.steps, self.lock = drafts, fault, 0, threading.Lock()
+
+    def __call__(self, path, headers, body):
+        if path == "/metrics":
+            counts = {"drafts": 1, "draft_tokens": self.drafts, "accepted_tokens": 1}
+            lines = (
+                f'vllm:spec_decode_num_{name}_total{{engine="{engine}"}} {count * self.steps / 2}\n'
+                for name, count in counts.items()
+                for engine in (0, 1)
+            )
+            return 200, "".join(lines).encode(), {}
+        if path != "/v1/completions":
+            return 200, {"version": "0.26.0", "data": [{"owned_by": "vllm"}]}, {}
+        if self.fault == "die":
+            print("RuntimeError: the engine core died", flush=True)
+            os._exit(3)
+        time.sleep(999 if self.fault == "hang" else 0.02 if self.drafts else 0.04)
+        with self.lock:
+            self.steps += bool(self.drafts)
+        return 200, {"choices": [{"token_ids": [7] * body["max_tokens"]}]}, {}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--version", action="version", version=os.getenv("FAKE_VERSION", "0.26.0"))
+    parser.add_argument("--port", type=int)
+    parser.add_argument("--fault", default="")
+    parser.add_argument("--speculative-config", type=json.loads, default={})
+    options, _ = parser.parse_known_args()
+    subprocess.Popen(["sleep", "999"])  # as vLLM's engine core is a child
+    if options.fault == "start":
+        sys.exit("ValueError: No available memory for the cache blocks.")
+    drafts = options.speculative_config.get("num_speculative_tokens", 0)
+    with serving(FakeVllm(drafts, options.fault), options.port):
+        time.sleep(999)

@@ -12,4 +12,4 @@ train:
   validate_every: 500
   checkpoint_every: 1000
 evaluate: {max_prompts: 2000, max_new_tokens: 256, timed_prompts: 8}
-bench: {engine: auto} # vLLM, if it can be had here
+bench: {engine: auto, prompts: 16} # vLLM, if it can be had here

@@ -55,5 +55,8 @@ topology:
 
 evaluate:
   sources: [bundled]
-  max_new_tokens: 128
+  max_new_tokens: 96
   timed_prompts: 2
+
+bench:
+  engine: none # or llama.cpp or vllm, to measure the drafter on a real server

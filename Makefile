@@ -17,10 +17,14 @@ run: install
 .venv/authors: | .venv/installed
 	$(BIN)/pip install --no-deps --target $@ dflash==0.1.0
 
+# Only for its chat templates.
+.venv/trl: | .venv/installed
+	$(BIN)/pip install --no-deps --target $@ trl==1.20.0
+
 test: install .venv/authors
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not full'
 
-test-full: install .venv/authors
+test-full: install .venv/authors .venv/trl
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: install

@@ -25,11 +25,19 @@ def parser() -> argparse.ArgumentParser:
 
     init = command("init", "folder.init", "write a working folder")
     init.add_argument("folder", type=Path, metavar="DIR")
-    command("ls", "folder.show", "show the experiments and caches here, with their sizes")
+    command("ls", "folder.ls", "show the experiments and caches here, with their sizes")
     clean = command(
         "clean", "folder.clean", "show the caches that no experiment uses, and remove them"
     )
     clean.add_argument("-y", "--yes", action="store_true", help="without asking")
+    show = command(
+        "show", "documents.show", "print a few documents, with the supervised spans marked"
+    )
+    show.add_argument("--name", help="of the experiment; by default the latest")
+    show.add_argument(
+        "--configfile", nargs="+", type=Path, default=[], metavar="FILE", help="of one not yet run"
+    )
+    show.add_argument("-n", "--count", type=int, default=3, metavar="N")
     generate = command("generate", "answer.answer", "stream an answer with a trained drafter")
     generate.add_argument("prompt", help="or - for standard input")
     generate.add_argument("--name", help="of the experiment; by default the latest with a drafter")

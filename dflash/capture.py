@@ -7,6 +7,7 @@ from dflash.engines.store import missing_shards, write_plan
 from dflash.planning.estimate import lack_of_space
 from dflash.planning.experiment import Experiment
 from dflash.planning.records import CaptureRecord
+from dflash.reporting.data import agreement_warnings
 from dflash.stage import run_stage
 
 log = logging.getLogger("dflash")
@@ -14,16 +15,25 @@ log = logging.getLogger("dflash")
 
 def capture(experiment: Experiment) -> CaptureRecord:
     """Write the shards of hidden states that are missing. In streaming mode, only their plan."""
+    config = experiment.config
     write_plan(experiment.paths, experiment.token_bytes)
+    foreign = config.server.url or (config.data.replies == "keep" and experiment.sources)
+    agreement = builtin.agreement(experiment) if foreign else None
+    if agreement is not None:
+        log.info(
+            "The target would have chosen %.0f%% of a sample of reply tokens.", 100 * agreement
+        )
+    for heading, text in agreement_warnings(agreement):
+        log.warning("%s: %s", heading, text)
     if experiment.streams:
-        return CaptureRecord(mode="streaming")
+        return CaptureRecord(mode="streaming", agreement=agreement)
     missing = missing_shards(experiment.paths)
     needed = sum(missing.values()) * experiment.token_bytes
-    if experiment.config.topology.mode == "auto" and lack_of_space(needed):
+    if config.topology.mode == "auto" and lack_of_space(needed):
         log.info("The hidden states would not fit the disk, so they will be streamed.")
-        return CaptureRecord(mode="streaming")
+        return CaptureRecord(mode="streaming", agreement=agreement)
     speed = builtin.capture(experiment, missing)
-    return CaptureRecord(mode="cached", **speed.model_dump(exclude_unset=True))
+    return CaptureRecord(mode="cached", agreement=agreement, **speed.model_dump(exclude_unset=True))
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    JsonValue,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
@@ -26,6 +27,12 @@ from pydantic import (
 Auto = Literal["auto"]
 Texts = Annotated[list[str], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]
 Tiled = Annotated[int, Field(gt=0, multiple_of=128)]  # flex attention works in tiles of 128
+# transformers takes these for itself, so they can be no template variables.
+RESERVED_VARIABLES = frozenset(
+    {"self", "conversation", "conversations", "messages", "tools", "chat_template", "tokenize"}
+    | {"add_generation_prompt", "continue_final_message", "padding", "truncation", "max_length"}
+    | {"return_tensors", "return_dict", "return_assistant_tokens_mask", "tokenizer_kwargs"}
+)
 
 
 def _words(value: Any) -> Any:
@@ -79,6 +86,20 @@ class TargetConfig(Section):
     thinking: bool = False
     trust_remote_code: bool = False
     allow_unserved: bool = False
+    chat_template: str = ""
+    template_variables: dict[str, JsonValue] = {}
+
+    @property
+    def variables(self) -> dict[str, JsonValue]:
+        """All that the chat template is given."""
+        return {"enable_thinking": self.thinking, **self.template_variables}
+
+    @field_validator("template_variables")
+    @classmethod
+    def _not_reserved(cls, variables: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        if taken := sorted(RESERVED_VARIABLES & variables.keys()):
+            raise ValueError(f"{taken[0]} is set for each conversation: leave it out")
+        return variables
 
 
 class HubData(Section):
@@ -100,6 +121,9 @@ Column = Literal[
     "system",
     "tools",
     "text",
+    "history",
+    "variables",
+    "media",
     "role",
     "content",
 ]
@@ -107,8 +131,12 @@ Column = Literal[
 
 class DataConfig(Section):
     sources: Sources = []
-    columns: dict[Column, str] = {}
-    roles: dict[str, Literal["system", "user", "assistant", "tool"]] = {}
+    columns: dict[
+        Column, Annotated[str, BeforeValidator(lambda name: "none" if name is None else name)]
+    ] = {}
+    roles: dict[
+        str, Literal["system", "user", "assistant", "tool", "call", "reasoning", "none"]
+    ] = {}
     self_prompts: NonNegativeInt = 0
     openers: Texts = Field(default=[""], min_length=1)
     self_prompt_tokens: PositiveInt = 64
@@ -118,6 +146,8 @@ class DataConfig(Section):
     temperature: NonNegativeFloat = 0.0
     validation_fraction: float = Field(default=0.02, gt=0, lt=1)
     max_dropped_fraction: float = Field(default=0.5, ge=0, le=1)
+    max_copies: PositiveInt | None = None
+    max_rows: PositiveInt | None = None
     seed: NonNegativeInt = 0
 
 

@@ -5,6 +5,7 @@ Token ids are kept as generated. Decoding and encoding them again would not give
 
 import logging
 import math
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -12,18 +13,19 @@ import numpy as np
 from dflash.data.shards import (
     SHARD_DOCUMENTS,
     Corpus,
-    Digest,
     Shard,
     prompt_hashes,
     shard_path,
     write_shard,
 )
+from dflash.data.survey import Survey
 from dflash.data.template import Template
 from dflash.engines import builtin, server
 from dflash.errors import UserError
 from dflash.planning.estimate import foreseen_lack_of_space
 from dflash.planning.experiment import Experiment
-from dflash.planning.records import GenerateRecord, PrepareRecord, Throughput
+from dflash.planning.records import READING, GenerateRecord, PrepareRecord, Throughput
+from dflash.reporting.data import write_data
 from dflash.stage import run_stage
 from dflash.system.files import atomic
 
@@ -48,25 +50,29 @@ def generate(experiment: Experiment) -> GenerateRecord:
         log.info("Writing %d of %d shards.", len(missing), count)
         speed = ENGINES["server" if config.server.url else "builtin"](experiment, missing)
 
-    corpus = Corpus(folder, count)
-    digest, used = _survey(corpus, experiment.target_shape.vocab_size, folder / "prompts.u64")
+    corpus, template = Corpus(folder, count), Template.load(experiment.target_folder, config.target)
+    survey = Survey(template.stop_tokens)
+    used = _survey(corpus, survey, experiment.target_shape.vocab_size, folder / "prompts.u64")
     return GenerateRecord(
+        reading=READING,
         shards=count,
-        conversations=len(corpus.lengths),
-        tokens=int(corpus.lengths.sum()),
-        digest=digest,
-        spare_token=Template.load(experiment.target_folder, config.target).spare_token(used),
+        conversations=survey.documents,
+        own_prompts=survey.documents - [*corpus.starts, survey.documents][prepared.shards],
+        tokens=survey.tokens,
+        lengths=survey.lengths,
+        cut_off_fraction=survey.cut_off_fraction,
+        digest=str(survey.digest),
+        spare_token=template.spare_token(used),
         **speed.model_dump(exclude_unset=True),
     )
 
 
-def _survey(corpus: Corpus, vocabulary: int, prompts_file: Path) -> tuple[str, np.ndarray]:
-    """Gives the corpus's digest and which tokens it uses, and stores its prompts' hashes."""
-    used = np.zeros(vocabulary, bool)
-    digest, prompts, labels = Digest(), [], 0
+def _survey(corpus: Corpus, survey: Survey, vocabulary: int, prompts_file: Path) -> np.ndarray:
+    """Gives which tokens the corpus uses, and stores its prompts' hashes."""
+    used, prompts, labels = np.zeros(vocabulary, bool), [], 0
     for document in corpus:
         used[document.tokens] = True
-        digest.add(document)
+        survey.add(document)
         prompts += prompt_hashes(document)
         labels += int((document.supervised[1:] & document.supervised[:-1]).sum())
     if not labels:
@@ -76,8 +82,15 @@ def _survey(corpus: Corpus, vocabulary: int, prompts_file: Path) -> tuple[str, n
         )
     with atomic(prompts_file) as partial:
         np.array(prompts, "<u8").tofile(partial)
-    return str(digest), used
+    return used
+
+
+def _publish(experiment: Experiment, record: GenerateRecord) -> None:
+    with suppress(UserError):  # its cache was deleted, and report will write the file
+        write_data(
+            experiment.config, experiment.paths, PrepareRecord.read(experiment.paths), record
+        )
 
 
 if __name__ == "__main__":
-    run_stage(GenerateRecord, generate)
+    run_stage(GenerateRecord, generate, _publish)

@@ -1,19 +1,18 @@
 """Stage prepare: read the data, apply the target's chat template, hold out a validation split."""
 
-import itertools
 import logging
-from collections.abc import Iterator
-from functools import partial
 
 from dflash.config import DataConfig
 from dflash.data.conversations import ConversationParser
-from dflash.data.documents import to_documents
+from dflash.data.preparation import COPY, UNSAMPLED, Preparation
 from dflash.data.reader import Tally, read_conversations
-from dflash.data.shards import SHARD_DOCUMENTS, Digest, Document, shard_path, write_shard
+from dflash.data.shards import shard_path, write_shard
+from dflash.data.survey import Survey
 from dflash.data.template import Template
 from dflash.errors import UserError
 from dflash.planning.experiment import Experiment
-from dflash.planning.records import PrepareRecord
+from dflash.planning.records import READING, PrepareRecord
+from dflash.reporting.data import prepare_warnings, write_data
 from dflash.sources import Source
 from dflash.stage import run_stage
 from dflash.system.progress import Bar
@@ -25,53 +24,71 @@ EXAMPLES_TO_JUDGE = 100  # in fewer, a large share of dropped examples may be ch
 
 def prepare(experiment: Experiment) -> PrepareRecord:
     """Tokenize the conversations of data.sources."""
-    tally, digest, shards, count, tokens = Tally(), Digest(), 0, 0, 0
+    data, shards = experiment.config.data, 0
     template = Template.load(experiment.target_folder, experiment.config.target)
-    documents = _read(experiment.sources, experiment.config.data, template, tally)
+    preparation, survey = (
+        Preparation(experiment.sources, data, template),
+        Survey(template.stop_tokens),
+    )
+    tally, parser = preparation.tally, preparation.parser
     with Bar("prepare", None, "example") as bar:
-        while batch := list(itertools.islice(documents, SHARD_DOCUMENTS)):
-            write_shard(shard_path(experiment.paths.folder("prepare"), shards), batch)
+        for documents in preparation.shards():
+            write_shard(shard_path(experiment.paths.folder("prepare"), shards), documents)
             shards += 1
-            for document in batch:
-                digest.add(document)
-                count, tokens = count + 1, tokens + len(document.tokens)
+            for document in documents:
+                survey.add(document)
             bar.show(tally.read)
-    check_dropped(tally, experiment.config.data)
-    if tally.read:
-        log.info("Kept %d of %d examples.", tally.kept, tally.read)
-    return PrepareRecord(
+    unread = dict(parser.columns.unread)
+    _check_columns(parser, experiment.evaluation_sources)
+    check_dropped(tally, data)
+    record = PrepareRecord(
+        reading=READING,
         rows_read=tally.read,
         rows_kept=tally.kept,
         dropped=dict(tally.dropped),
-        digest=str(digest),
+        digest=str(survey.digest),
         shards=shards,
-        documents=count,
-        tokens=tokens,
+        documents=survey.documents,
+        tokens=survey.tokens,
+        lengths=survey.lengths,
+        cut_off_fraction=survey.cut_off_fraction,
+        duplicates=preparation.duplicates + tally.dropped[COPY],
+        left_out=dict(preparation.left_out),
+        unread_columns=unread,
     )
+    if tally.read:
+        log.info(
+            "Kept %d of %d examples, as %d documents.", tally.kept, tally.read, survey.documents
+        )
+    for heading, text in prepare_warnings(record):
+        log.warning("%s: %s", heading, text)
+    return record
 
 
 def check_dropped(tally: Tally, data: DataConfig) -> None:
     if tally.read and not tally.kept:
         raise UserError(f"Every example of data.sources was dropped:{tally.explain()}")
-    if (
-        tally.read >= EXAMPLES_TO_JUDGE
-        and tally.dropped.total() > data.max_dropped_fraction * tally.read
-    ):
+    faulty = tally.dropped.total() - tally.dropped[COPY] - tally.dropped[UNSAMPLED]
+    if tally.read >= EXAMPLES_TO_JUDGE and faulty > data.max_dropped_fraction * tally.read:
         raise UserError(
-            f"{tally.dropped.total()} of {tally.read} examples were dropped:{tally.explain()}\n"
+            f"{faulty} of {tally.read} examples were dropped:{tally.explain()}\n"
             "Mend the data, or raise data.max_dropped_fraction to go on without them."
         )
 
 
-def _read(
-    sources: list[Source], data: DataConfig, template: Template, tally: Tally
-) -> Iterator[Document]:
-    parser = ConversationParser(data.columns, data.roles)
-    convert = partial(to_documents, template, data)
-    for path in (path for source in sources for path in source.files()):
-        for documents in read_conversations(path, convert, tally, parser):
-            yield from documents
+def _check_columns(parser: ConversationParser, evaluation: list[Source]) -> None:
+    """A name in data.columns may be meant for the evaluation's files alone."""
+    parser.keeps, unmatched = False, parser.columns.unmatched
+    for path in (path for source in evaluation if unmatched for path in source.files()):
+        any(read_conversations(path, lambda _: not unmatched, Tally(quiet=True), parser))
+    if unmatched:
+        raise UserError(f"{parser.columns.mismatch()}.")
+
+
+def _publish(experiment: Experiment, record: PrepareRecord) -> None:
+    write_data(experiment.config, experiment.paths, record)
+    record.write(experiment.paths.home_marker("prepare"))
 
 
 if __name__ == "__main__":
-    run_stage(PrepareRecord, prepare, copy_to="data.json")
+    run_stage(PrepareRecord, prepare, _publish)

@@ -17,6 +17,7 @@ from dflash.planning.records import (
 )
 from dflash.reporting import advice
 from dflash.reporting.card import serve_commands, write_card
+from dflash.reporting.data import write_data
 from dflash.reporting.decision import decide
 from dflash.reporting.pages import render_page, write_index
 from dflash.reporting.tables import build_tables, stage_figures, write_tables
@@ -68,6 +69,7 @@ def report(experiment: Experiment) -> ReportRecord:
     write_card(config, spec, deployment, export.gguf_note, decision)
     commands = serve_commands(deployment, has_gguf=not export.gguf_note)
 
+    write_data(config, paths, records.prepare, records.generate)
     write_tables(paths.home / "tables", tables)
     write_text(
         page,

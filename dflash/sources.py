@@ -1,13 +1,15 @@
 """Finding the models and data files that a config names, in folders or on the hub."""
 
 import glob
+import json
 import os
+import posixpath
 import re
-from collections.abc import Callable
-from fnmatch import fnmatchcase
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from fsspec.utils import glob_translate
 from pydantic import BaseModel
 
 from dflash.config import HubData
@@ -15,10 +17,12 @@ from dflash.errors import UserError, hub_failure
 from dflash.system.files import user_path
 
 MODEL_FILES = ["*.json", "*.safetensors", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.py"]
-
+NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+SECOND_COPY = "consolidated*"  # of the weights, in Mistral's own layout
+MOST_SIBLINGS = 1000  # of a larger repository, the hub's summary names only some files
 
 BUNDLED = Path(__file__).parent / "prompts"
-DATA_FILE = re.compile(r".*\.(jsonl?|ndjson|parquet|arrow|csv|tsv|txt)(\.gz)?")
+DATA_FILE = re.compile(r".*\.(jsonl?|ndjson|parquet|arrow|csv|tsv|txt)(\.gz|\.zstd?)?")
 NOT_DATA = re.compile(
     r"(.*/)?(\..*|dataset_infos?\.json|dataset_dict\.json|state\.json|config\.json)"
 )
@@ -52,19 +56,41 @@ def config_file(model: str, revision: str, key: str = "target.model") -> Path:
         raise hub_failure(f"{key}: {model} is not a folder, and", revision, error) from None
 
 
-def model_folder(model: str, revision: str, key: str = "target.model") -> Path:
+def model_folder(
+    model: str, revision: str, key: str = "target.model", weights: bool = True
+) -> Path:
     """The folder with the model's weights and tokenizer, downloaded if need be."""
     if is_local(model):
         return user_path(model)
     from huggingface_hub import snapshot_download
 
+    unwanted = ["*/*", SECOND_COPY, *([] if weights else ["*.safetensors"])]
     try:
         folder = snapshot_download(
-            model, revision=revision, allow_patterns=MODEL_FILES, ignore_patterns="*/*"
+            model, revision=revision, allow_patterns=MODEL_FILES, ignore_patterns=unwanted
         )
+        snapshot_download(model, revision=revision, allow_patterns=NAMED_TEMPLATES)
     except Exception as error:
         raise hub_failure(f"{key}: {model} is not a folder, and", revision, error) from None
     return Path(folder)
+
+
+def template_text(setting: str) -> str:
+    """target.chat_template, or the text of the file that it names."""
+    if not setting or "{" in setting or not user_path(setting).is_file():
+        return setting
+    try:
+        text = user_path(setting).read_text("utf-8-sig")
+        return json.loads(text)["chat_template"] if setting.endswith(".json") else text
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise UserError(
+            f"target.chat_template: {setting} cannot be read ({error!r:.200}). Name a Jinja file "
+            "in UTF-8, or a JSON file with the key chat_template."
+        ) from None
+
+
+def plain_file_name(path: Path) -> str:
+    return re.sub(r"\.(gz|zstd?)$", "", path.name)
 
 
 class Source(BaseModel):
@@ -75,10 +101,10 @@ class Source(BaseModel):
     hub: str = ""
     commit: str = ""
 
-    def files(self) -> list[Path]:
-        if not self.hub:
-            return [Path(path) for path in self.paths]
-        return [_download(self.hub, self.commit, path) for path in self.paths]
+    def files(self) -> Iterator[Path]:
+        """Each is downloaded only when its turn comes."""
+        for path in self.paths:
+            yield _download(self.hub, self.commit, path) if self.hub else Path(path)
 
 
 def find_sources(key: str, listed: list[str | HubData], listing: Listing) -> list[Source]:
@@ -89,7 +115,7 @@ def find_sources(key: str, listed: list[str | HubData], listing: Listing) -> lis
             found[str(entry)] = Source(name=name, hub=entry.hub, **listing(entry))
             continue
         for path in _files(key, entry):
-            stem = Path(path.name.removesuffix(".gz")).stem
+            stem = Path(plain_file_name(path)).stem
             found.setdefault(str(path.resolve()), Source(name=stem, paths=[str(path)]))
     return list(found.values())
 
@@ -127,14 +153,16 @@ def list_split(wanted: HubData) -> dict[str, Any]:
 
     They are then read like any others. The datasets library would retype their text.
     """
-    from huggingface_hub import dataset_info
+    from huggingface_hub import dataset_info, list_repo_files
 
     try:
         info = dataset_info(wanted.hub, revision=wanted.revision)
+        names = [file.rfilename for file in info.siblings or []]
+        if not 0 < len(names) < MOST_SIBLINGS:
+            names = list_repo_files(wanted.hub, repo_type="dataset", revision=info.sha)
     except Exception as error:  # the hub client passes on those of several libraries
         raise hub_failure(f"The data set {wanted.hub}", wanted.revision, error) from None
-    names = sorted(file.rfilename for file in info.siblings or [])
-    names = [name for name in names if DATA_FILE.fullmatch(name) and not NOT_DATA.fullmatch(name)]
+    names = sorted(n for n in names if DATA_FILE.fullmatch(n) and not NOT_DATA.fullmatch(n))
     subsets = info.card_data.get("configs") if info.card_data else None
     splits = _declared(wanted, subsets, names) if subsets else _by_name(wanted, names)
     if not splits.get(wanted.split):
@@ -164,19 +192,24 @@ def _declared(wanted: HubData, subsets: list[Any], names: list[str]) -> dict[str
     subset = by_name.get(wanted.subset or next(iter(usual), ""))
     if subset is None:
         raise UserError(f"Set `subset` of {wanted.hub} to one of: {', '.join(by_name)}.")
-    prefix = f"{subset['data_dir'].strip('/')}/" if subset.get("data_dir") else ""
+    folder = posixpath.normpath(subset.get("data_dir") or ".").strip("/")
     entries = _many(subset.get("data_files") or [])
     if not entries:
-        return _by_name(wanted.model_copy(update={"subset": prefix.strip("/")}), names)
+        return _by_name(wanted.model_copy(update={"subset": folder.removeprefix(".")}), names)
     splits: dict[str, list[str]] = {}
     for entry in entries:
         split, paths = (
             (entry["split"], entry["path"]) if isinstance(entry, dict) else ("train", entry)
         )
-        patterns = [prefix + path.replace("**/", "*") for path in _many(paths)]
-        matches = [name for name in names if any(fnmatchcase(name, p) for p in patterns)]
+        patterns = [_glob(f"{folder}/{path}") for path in _many(paths)]
+        matches = [name for name in names if any(p.match(name) for p in patterns)]
         splits.setdefault(split, []).extend(matches)
     return splits
+
+
+def _glob(pattern: str) -> re.Pattern[str]:
+    """As datasets reads it: only ** crosses folders."""
+    return re.compile(glob_translate(re.sub(r"\*\*(?=[^/])", "**/*", posixpath.normpath(pattern))))
 
 
 def _by_name(wanted: HubData, names: list[str]) -> dict[str, list[str]]:

@@ -24,8 +24,12 @@ log = logging.getLogger(__name__)
 R = TypeVar("R", bound=Record)
 
 
-def run_stage(kind: type[R], work: Callable[[Experiment], R], copy_to: str = "") -> None:
-    """`work` gives the stage's record. `copy_to` names a copy of it under results/<name>/."""
+def run_stage(
+    kind: type[R],
+    work: Callable[[Experiment], R],
+    publish: Callable[[Experiment, R], None] | None = None,
+) -> None:
+    """`work` gives the stage's record. `publish` writes under results/<name>/, even on reuse."""
     parser = argparse.ArgumentParser(f"python -m dflash.{kind.stage}", description=work.__doc__)
     parser.add_argument("overlays", nargs="*", type=Path, help="laid over config/config.yaml")
     parser.add_argument("--experiment", type=Path, help=argparse.SUPPRESS)  # from the workflow
@@ -45,9 +49,8 @@ def run_stage(kind: type[R], work: Callable[[Experiment], R], copy_to: str = "")
                 experiment.save()
             paths.clear_home_markers(stage)
             record = _reuse_or_run(kind, work, experiment)
-            if copy_to:
-                record.write(paths.home / copy_to)
-                record.write(paths.home_marker(stage))
+            if publish:
+                publish(experiment, record)
             record.write(paths.marker(stage))
     except (Exception, KeyboardInterrupt) as error:
         message = STOPPED if isinstance(error, KeyboardInterrupt) else explain(error)

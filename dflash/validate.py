@@ -44,7 +44,8 @@ def validate(experiment: Experiment) -> ValidateRecord:
     problems = [*packages.problems(installed), *experiment.unresolved.values()]
     problems += devices.busy_problems(gpus, wanted, config.server.url or config.bench.url)
     problems += devices.tool_problems(wanted, experiment.compiles)
-    problems += _file_problems([*experiment.sources, *experiment.evaluation_sources], config.data)
+    problems += _file_problems(experiment.sources, config.data, config.data.replies == "keep")
+    problems += _file_problems(experiment.evaluation_sources, config.data, keeps=False)
     with _noting(problems):
         torch = probe_torch(wanted)
         problems += devices.gpu_problems(config.train, dtype, wanted, torch, gpus)
@@ -102,12 +103,15 @@ def _check_engine(
         log.warning("No server will be measured. %s", problems[0])
 
 
-def _file_problems(sources: list[Source], data: DataConfig) -> list[str]:
+def _file_problems(sources: list[Source], data: DataConfig, keeps: bool) -> list[str]:
     """Read each source's first example, so that a bad file does not show only after training."""
     problems: list[str] = []
-    read = partial(read_conversations, parser=ConversationParser(data.columns, data.roles))
+    read = partial(read_conversations, parser=ConversationParser(data.columns, data.roles, keeps))
     for source in sources:
-        with _noting(problems), closing(read(source.files()[0], id, Tally(quiet=True))) as examples:
+        with (
+            _noting(problems),
+            closing(read(next(source.files()), id, Tally(quiet=True))) as examples,
+        ):
             next(examples)
     return problems
 

@@ -1,16 +1,19 @@
 """Conversations, and chat templates with the habits of real ones."""
 
 import itertools
-from functools import partial
+import json
 from pathlib import Path
 
 import tiny
 
+from dflash.commands.documents import marked
 from dflash.config import DataConfig
-from dflash.data.conversations import ConversationParser
+from dflash.data.dialogue import Dialogue
 from dflash.data.documents import to_documents
-from dflash.data.reader import Tally, read_conversations
+from dflash.data.preparation import Preparation
+from dflash.data.shards import Shard, write_shard
 from dflash.data.template import Template
+from dflash.sources import Source
 
 INPUTS = Path(__file__).with_name("inputs")
 # Tools; a default system prompt; and reasoning, which is shown only since the user last spoke.
@@ -29,9 +32,30 @@ OBJECT_ARGUMENTS = TOOLS.replace("ARGUMENTS", "{{ c.function.arguments | tojson 
 TEXT_ARGUMENTS = TOOLS.replace("ARGUMENTS", "{{ '' + c.function.arguments }}")
 
 
-def template(folder, text=tiny.TEMPLATE, thinking=False):
+def template(folder, text=tiny.TEMPLATE, thinking=False, **options):
     tiny.tokenizer(text).save_pretrained(folder / "tokenizer")
-    return Template(folder / "tokenizer", thinking)
+    return Template(folder / "tokenizer", thinking, **options)
+
+
+def shown(template, documents):
+    """Each document's text, with its supervised runs in «»."""
+    return [marked(template, document) for document in documents]
+
+
+def rewritten(template, conversation, replies, folder, max_length=999):
+    (opening,) = to_documents(template, DataConfig(max_length=max_length), conversation)
+    write_shard(folder / "shard.arrow", [opening])
+    dialogue, replies = (
+        Dialogue(template, Shard(folder / "shard.arrow")[0], max_length),
+        iter(replies),
+    )
+    while dialogue.open:
+        dialogue.answer(template.encode(next(replies)))
+    return shown(template, dialogue.documents)
+
+
+def jsonl(rows):
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 
 
 def chat(*texts):
@@ -39,10 +63,11 @@ def chat(*texts):
     return [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
 
 
+def preparation(template, path, **settings):
+    data = DataConfig(**{"replies": "keep"} | settings)
+    return Preparation([Source(name="", paths=[str(path)])], data, template)
+
+
 def prepared(template, path, **settings):
-    data, tally = DataConfig(**{"replies": "keep"} | settings), Tally()
-    convert, shapes = (
-        partial(to_documents, template, data),
-        ConversationParser(data.columns, data.roles),
-    )
-    return tally, [d for found in read_conversations(path, convert, tally, shapes) for d in found]
+    one = preparation(template, path, **settings)
+    return one.tally, list(itertools.chain(*one.shards()))

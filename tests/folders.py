@@ -97,9 +97,9 @@ class Folder:
                 start_new_session=True,
             )
 
-    def run(self, *words, fails=False):
+    def run(self, *words, fails=False, seconds=600):
         """Gives what was printed."""
-        code = self.start(*words).wait(600)
+        code = self.start(*words).wait(seconds)
         assert bool(code) == fails, self.screen.read_text()
         return self.screen.read_text()
 

@@ -111,3 +111,14 @@ def test_generate_streams_the_targets_own_answer(command, finished, monkeypatch)
     assert "tiny: acceptance length" in said.err
     with pytest.raises(SystemExit, match="Give --name one of: tiny"):
         command(finished.path, "generate", "Hi", "--name", "other")
+
+
+def test_show_marks_the_replies_and_needs_no_run(command, finished):
+    shown = command(finished.path, "show", "-n", "2").out
+    assert shown.count("--- tiny, document") == 2 and "<s>u\nCount to 1.</s>\n<s>a\n«" in shown
+    (finished.path / "a.jsonl").write_text('{"prompt": "Q\\u001b[2J", "response": "A"}')
+    (finished.path / "mine.yaml").write_text("data: {sources: a.jsonl, replies: keep}")
+    shown = command(finished.path, "show", "--configfile", "mine.yaml").out
+    assert "2 supervised" in shown and "<s>u\nQ\\x1b[2J</s>\n<s>a\n«A</s>»" in shown
+    with pytest.raises(SystemExit, match="a --name of: tiny"):
+        command(finished.path, "show", "--name", "other")

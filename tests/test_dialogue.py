@@ -6,13 +6,13 @@ import chats
 import numpy as np
 import pytest
 import tiny
-from chats import INPUTS, chat, prepared
+from chats import INPUTS, chat, prepared, rewritten, shown
 from tokenizers.processors import TemplateProcessing
 
 from dflash.config import DataConfig
 from dflash.data.conversations import Conversation, ConversationParser
-from dflash.data.documents import Dialogue, to_documents
-from dflash.data.shards import Shard, prompt_hash, prompt_hashes, write_shard
+from dflash.data.documents import to_documents
+from dflash.data.shards import prompt_hash, prompt_hashes
 from dflash.data.template import Template
 from dflash.data.values import Unusable
 
@@ -22,32 +22,6 @@ KEEP = DataConfig(replies="keep")
 @pytest.fixture
 def template(tmp_path):
     return chats.template(tmp_path)
-
-
-def shown(template, documents):
-    """Each document's text, with its supervised runs in «»."""
-    texts = []
-    for document in documents:
-        edges = np.flatnonzero(np.diff(document.supervised)) + 1
-        runs = zip(np.split(document.tokens, edges), [0, *edges], strict=True)
-        marked = (
-            ("«{}»" if document.supervised[i] else "{}").format(template.decode_raw(r))
-            for r, i in runs
-        )
-        texts.append("".join(marked))
-    return texts
-
-
-def rewritten(template, conversation, replies, folder, max_length=999):
-    (opening,) = to_documents(template, DataConfig(max_length=max_length), conversation)
-    write_shard(folder / "shard.arrow", [opening])
-    dialogue, replies = (
-        Dialogue(template, Shard(folder / "shard.arrow")[0], max_length),
-        iter(replies),
-    )
-    while dialogue.open:
-        dialogue.answer(template.encode(next(replies)))
-    return shown(template, dialogue.documents)
 
 
 def test_tokens_are_the_templates_and_the_mask_is_the_replies_with_their_end(template):
@@ -122,7 +96,7 @@ def test_a_reply_follows_the_servers_prompt_where_history_looks_different(
 ):
     closing = "" if opening else "{% if add_generation_prompt %}<none>{% endif %}"
     template = chats.template(tmp_path, opening + tiny.TEMPLATE + closing)
-    documents = to_documents(template, KEEP, Conversation(chat("Q", "<think>a</think> Two")))
+    documents = to_documents(template, KEEP, Conversation(chat("Q", "Two")))
     assert shown(template, documents) == [expected]
 
 

@@ -7,15 +7,20 @@ import subprocess
 import sys
 from pathlib import Path
 
+import gguf
 import pytest
 import tiny
 import torch
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, models, pre_tokenizers
 from trained import KINDS, STOPS, engine, requests
+from transformers import PreTrainedTokenizerFast
 
+from dflash.config import TargetConfig
 from dflash.engines import scoring
 from dflash.errors import UserError
 from dflash.formats.config import read_spec
+from dflash.formats.gguf import save_gguf
 from dflash.formats.weights import load_drafter, save_drafter
 
 AUTHORS = Path(os.environ.get("DFLASH_AUTHORS", Path(sys.prefix, "authors")))
@@ -136,3 +141,46 @@ def test_a_config_that_names_no_taps_has_the_authors(layers, taps, export, tmp_p
 def test_what_cannot_be_computed_is_refused(changes, cause, export, tmp_path):
     with pytest.raises(UserError, match=cause):
         load_drafter(edited(export("dflash"), tmp_path / "in", **changes), tiny.CPU, torch.float32)
+
+
+def test_a_config_whose_num_target_layers_counts_taps(tmp_path):
+    shutil.copy(
+        Path(__file__).with_name("inputs") / "taps_counted_config.json", tmp_path / "config.json"
+    )
+    spec, _ = read_spec(tmp_path)
+    assert (spec.num_target_layers, spec.target_layer_ids) == (6, [1, 3])
+
+
+@pytest.mark.parametrize("kind", ["dflash2", "sliding", "causal"])
+def test_the_gguf_holds_every_weight_and_the_mask(kind, export, target_folder, tmp_path):
+    assert not save_gguf(tmp_path / "a.gguf", export(kind), target_folder, TargetConfig(model="x"))
+    file, stored = (
+        gguf.GGUFReader(tmp_path / "a.gguf"),
+        load_file(export(kind) / "model.safetensors"),
+    )
+    assert [t.data.tobytes() for t in file.tensors] == [
+        t.numpy().tobytes() for t in stored.values()
+    ]
+    assert {"fc.weight", "blk.1.attn_q_norm.weight"} < {tensor.name for tensor in file.tensors}
+    keys = {name.removeprefix("dflash."): field.contents() for name, field in file.fields.items()}
+    assert (keys["target_layers"], keys["tokenizer.ggml.mask_token_id"]) == ([2, 4], tiny.SPARE)
+    assert keys["attention.causal"] == (kind == "causal")
+    assert keys.get("attention.sliding_window_pattern") == (
+        [True, False] if kind == "sliding" else None
+    )
+    assert len(keys["tokenizer.ggml.tokens"]) == tiny.VOCABULARY
+
+
+def test_what_gguf_cannot_hold_gets_a_note_and_no_file(export, target_folder, tmp_path):
+    words = Tokenizer(models.WordLevel({"text": 0, "?": 1}, "?"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    for kind, target, cause in [
+        ("dflash", tmp_path, "tokenizer"),
+        ("foreign", target_folder, "causal"),
+    ]:
+        (tmp_path / "a.gguf").write_text("of an earlier run")
+        assert cause in save_gguf(
+            tmp_path / "a.gguf", export(kind), target, TargetConfig(model="x")
+        )
+        assert not (tmp_path / "a.gguf").exists()

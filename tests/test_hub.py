@@ -9,6 +9,8 @@ from mocks import serving
 
 from dflash.data.reader import Tally, read_conversations
 from dflash.errors import UserError
+from dflash.sources import model_folder
+from dflash.validate import _file_problems
 
 pytestmark = pytest.mark.usefixtures("in_a_folder")
 
@@ -16,12 +18,17 @@ COMMITS = {"main": "a" * 40, "old": "b" * 40}
 SUBSETS = [
     {"config_name": "easy", "data_files": [{"split": "train_sft", "path": "easy/part-*"}]},
     {"config_name": "hard", "data_files": "hard.csv"},
+    {"config_name": "top", "data_files": "./*.csv"},
+    {"config_name": "deep", "data_dir": "./easy/", "data_files": "**.zst"},
 ]
 DATA_SETS = {
     "named": (["README.md", "data/train-0.csv", "data/train-1.csv", "data/test-0.csv"], None),
-    "declared": (["easy/part-0.csv", "hard.csv"], {"configs": SUBSETS}),
+    "declared": (["easy/part-0.csv", "easy/a/b.csv.zst", "hard.csv"], {"configs": SUBSETS}),
     "bare": (["dataset_infos.json", "latest.csv"], None),
+    "large": ([f"train-{n:04}.csv" for n in range(1200)], None),
 }
+MODEL = ["config.json", "model.safetensors", "additional_chat_templates/tool_use.jinja"]
+UNWANTED = ["consolidated.safetensors", "original/params.json"]
 
 
 def answer(path, headers, body):
@@ -31,13 +38,26 @@ def answer(path, headers, body):
         if match[2] not in COMMITS:
             return 404, {}, {"X-Error-Code": "RevisionNotFound"}
         names, card = DATA_SETS[match[1]]
-        siblings = [{"rfilename": name} for name in names]
+        siblings = [{"rfilename": name} for name in names[:1000]]
         return (
             200,
             {"id": match[1], "sha": COMMITS[match[2]], "siblings": siblings, "cardData": card},
             {},
         )
-    if match := re.fullmatch(r"/datasets/us/\w+/resolve/(\w+)/(.*)", path):
+    if match := re.match(r"/api/(datasets|models)/us/(large|model)/tree/", path):
+        names = DATA_SETS["large"][0] if match[2] == "large" else MODEL + UNWANTED
+        return (
+            200,
+            [
+                {"type": "file", "path": n, "size": len(n) + 10, "oid": f"{abs(hash(n)):040}"}
+                for n in names
+            ],
+            {},
+        )
+    if path.startswith("/api/models/us/model"):
+        siblings = [{"rfilename": name} for name in MODEL + UNWANTED]
+        return 200, {"id": "us/model", "sha": COMMITS["main"], "siblings": siblings}, {}
+    if match := re.fullmatch(r"(?:/datasets/us/\w+|/us/model)/resolve/(\w+)/(.*)", path):
         text = f"prompt\n{match[1][0]} {match[2]}\n"
         return 200, text.encode(), {"X-Repo-Commit": match[1], "ETag": f'"{abs(hash(text))}"'}
     return 404, {}, {"X-Error-Code": "RepoNotFound"}
@@ -67,6 +87,8 @@ def planned(**source):
         ({"hub": "us/named", "split": "test", "revision": "old"}, ["b data/test-0.csv"]),
         ({"hub": "us/declared", "subset": "easy", "split": "train_sft"}, ["a easy/part-0.csv"]),
         ({"hub": "us/declared", "subset": "hard"}, ["a hard.csv"]),
+        ({"hub": "us/declared", "subset": "top"}, ["a hard.csv"]),
+        ({"hub": "us/declared", "subset": "deep"}, ["a easy/a/b.csv.zst"]),
         ({"hub": "us/bare"}, ["a latest.csv"]),
     ],
 )
@@ -108,3 +130,15 @@ def test_a_missing_evaluation_set_leaves_the_keys_of_training():
     before, after = plans.experiment(), plans.experiment(evaluate={"sources": {"hub": "us/gated"}})
     changed = {stage for stage in before.keys if before.keys[stage] != after.keys[stage]}
     assert changed == {"validate", "evaluate", "bench", "report"}
+
+
+def test_a_large_split_is_listed_whole_and_validate_fetches_one_file(asked):
+    experiment = planned(hub="us/large")
+    assert len(experiment.sources[0].paths) == 1200
+    assert not _file_problems(experiment.sources, experiment.config.data, keeps=False)
+    assert len({path for path in asked if "/resolve/" in path}) == 1
+
+
+def test_a_model_comes_with_its_named_templates_and_one_copy_of_its_weights():
+    folder = model_folder("us/model", COMMITS["main"])
+    assert {str(p.relative_to(folder)) for p in folder.rglob("*.*")} == set(MODEL)

@@ -104,6 +104,10 @@ def test_every_key_is_documented():
     ("changes", "first"),
     [
         ({"target": {"thinking": True}}, "prepare"),
+        ({"target": {"template_variables": {"reasoning_effort": "high"}}}, "prepare"),
+        ({"target": {"chat_template": "a.jsonl"}}, "prepare"),
+        ({"data": {"max_rows": 9}}, "prepare"),
+        ({"data": {"max_copies": 9}}, "prepare"),
         ({"data": {"replies": "keep"}}, "prepare"),
         ({"data": {"columns": {"prompt": "q"}}}, "prepare"),
         ({"server": {"url": "http://localhost:1"}}, "generate"),
@@ -232,3 +236,13 @@ def test_generation_uses_every_gpu_and_nccl_needs_one_for_each_drafter():
     assert target_layout(TopologyConfig(targets=5), 8, streams=True, shards=100).targets == 8
     assert [Layout(5, 3, gpus).backend for gpus in (0, 1, 8)] == ["gloo", "gloo", "nccl"]
     assert [Layout(0, 1, 1, 2, alone).backend for alone in (True, False)] == ["gloo", "nccl"]
+
+
+@pytest.mark.parametrize("name", ["mine.jinja", "model/additional_chat_templates/tool_use.jinja"])
+def test_keys_follow_every_template(name):
+    Path(name).parent.mkdir(exist_ok=True)
+    keys = set()
+    for text in ("{{ one }}", "{{ two }}"):
+        Path(name).write_text(text)
+        keys.add(experiment(target={"chat_template": "mine.jinja"}).keys["train"])
+    assert len(keys) == 2

@@ -9,7 +9,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from chats import INPUTS, chat, prepared
+from chats import INPUTS, chat, jsonl, prepared
 
 from dflash.config import DataConfig
 from dflash.data import files
@@ -30,10 +30,6 @@ PAIRS = [
 CLEAN = [Conversation(chat(*pair)) for pair in PAIRS]
 ROWS = [{"prompt": prompt, "response": response} for prompt, response in PAIRS]
 CHATS = [{"messages": chat(*pair)} for pair in PAIRS]
-
-
-def jsonl(rows):
-    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 
 
 def table(rows=ROWS, header=None, **options):
@@ -83,6 +79,7 @@ SAVINGS = {
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
     "gzip": lambda text: gzip.compress(text.encode()),
+    "zstd": lambda text: pa.compress(text.encode(), "zstd", asbytes=True),
 }
 
 

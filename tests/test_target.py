@@ -1,11 +1,14 @@
 """The target's states and tables, against transformers' own."""
 
+import numpy as np
 import pytest
 import tiny
 import torch
 from safetensors.torch import load_file, save_file
 
+from dflash.data.shards import Document
 from dflash.errors import UserError
+from dflash.target.agreement import count_agreement
 from dflash.target.capture import Capturer
 from dflash.target.head import load_embedding_and_head
 from dflash.target.model import Target
@@ -84,3 +87,11 @@ def test_mxfp4_weights_are_unpacked(tmp_path):
     save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
     experts = Target.load(tmp_path, tiny.CPU, torch.bfloat16).layers[0].mlp.experts
     assert experts.down_proj.unique().tolist() == [2**-6]
+
+
+def test_agreement_counts_the_targets_own_choices(target):
+    tokens = tiny.language_model().generate(torch.tensor([[3, 4, 5]]), max_new_tokens=9)[0].numpy()
+    own = Document(tokens.astype(np.int32), np.arange(12) >= 3)
+    assert count_agreement(target, own) == (9, 9)
+    own.tokens[-1] += 1
+    assert count_agreement(target, own) == (8, 9)

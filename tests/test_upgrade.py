@@ -4,11 +4,14 @@ The release is taken from git's history, so these need a full clone.
 """
 
 import io
+import shutil
 import subprocess
 import sys
 import tarfile
+from pathlib import Path
 
 import pytest
+from chats import INPUTS, chat, jsonl
 from folders import ROOT, Folder
 
 RELEASE = "12a62e6"
@@ -86,3 +89,34 @@ def test_the_smoke_run_is_reused_and_trains_to_the_same_losses(architecture, rel
     new.forget(*COSTLY)
     assert new.rules("train", *smoke) >= COSTLY
     assert losses(new) == released
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("template", "replies", "stage", "right"),
+    [
+        ("answer_closed_by_marker.jinja", "keep", "prepare", True),
+        ("effort_variable.jinja", "generate", "generate", True),
+        ("prompt_opens_thought.jinja", "keep", "prepare", False),
+        ("prompt_opens_thought.jinja", "generate", "generate", False),  # with the same digest
+        ("chat_template.json", None, "generate", False),  # the target's own prompts alone
+    ],
+)
+def test_data_is_read_anew_only_if_it_was_read_wrongly(
+    template, replies, stage, right, release, target_folder, tmp_path
+):
+    target = shutil.copytree(target_folder, tmp_path / "target")
+    (target / "chat_template.jinja").unlink()
+    shutil.copy(INPUTS / "templates" / template, target / f"chat_template{Path(template).suffix}")
+    old = init(tmp_path / "work", release).make_tiny(target)
+    (old.path / "train.jsonl").write_text(
+        jsonl({"messages": chat(f"Q{n}", "A", "R", "B")} for n in range(4))
+    )
+    data = {"replies": replies, "self_prompts": 0} if replies else {"sources": []}
+    old.configure(data=data | {"max_length": 256, "max_new_tokens": 8}, train={"row_tokens": 256})
+    old.run(stage)
+    before, new = stored(old), Folder(old.path)
+    assert (stage in new.rules(stage)) != right
+    assert stored(new).items() >= before.items()
+    (new.path / "results/cache/memory.json").unlink()
+    assert stage not in new.rules(stage, "-n")

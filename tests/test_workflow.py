@@ -8,8 +8,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import tiny
 from folders import ROOT
 
+from dflash.data.shards import Corpus
 from dflash.planning.hashes import code_files
 
 STAGES = [
@@ -42,7 +44,12 @@ def test_results(unbroken):
     assert all(stage["seconds"] > 0 for stage in summary["stages"].values())
     assert all(summary["stages"][stage]["tokens_per_s"] > 0 for stage in STAGES[3:6])
     assert (data["rows_read"], data["rows_kept"], data["dropped"]) == (300, 300, {})
-    assert unbroken.record("generate")["conversations"] == 320
+    assert (data["conversations"], data["documents"], data["duplicates"]) == (320, 320, 0)
+    corpus = list(Corpus(unbroken.cache("generate"), 3))
+    lengths = [len(document.tokens) for document in corpus]
+    assert (data["lengths"]["min"], data["lengths"]["max"]) == (min(lengths), max(lengths))
+    assert data["cut_off_fraction"] == sum(d.tokens[-1] != tiny.STOP for d in corpus) / 320
+    assert data["passes"] == 24 * 4 * 128 / sum(lengths)
     metrics = unbroken.metrics()
     assert [line["step"] for line in metrics] == list(range(1, 25))
     assert [line["step"] for line in metrics if "val_acceptance_length" in line] == [10, 20, 24]
@@ -103,9 +110,23 @@ def test_a_second_experiment_shares_the_shards(finished):
         "export",
     }
     assert stamps(finished, "*/shard-*") == shards
-    assert (finished.home / "../other/data.json").read_text() == (
-        finished.home / "data.json"
-    ).read_text()
+    ours, other = finished.read("data.json"), finished.read("../other/data.json")
+    assert other == ours | {"passes": pytest.approx(ours["passes"] * 3 / 24)}
+
+
+def test_what_is_wrong_with_kept_data_is_said_before_training(finished):
+    rows = [{"ask": f"Q{n % 3}", "say": "Another model's words.", "sys": "S"} for n in range(9)]
+    (finished.path / "train.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    columns = {"prompt": "ask", "response": "say"}
+    finished.configure(
+        data={"replies": "keep", "self_prompts": 0, "columns": columns | {"tools": "tols"}}
+    )
+    assert "tools: tols, which matches nothing" in finished.run("prepare", fails=True)
+    finished.configure(data={"columns": columns})
+    screen = finished.run("capture")
+    assert "Not the target's text" in screen and "sys seems to hold a system prompt" in screen
+    assert "6 of 9 conversations repeat" in screen
+    assert finished.read("data.json")["cut_off_fraction"] == 0
 
 
 @pytest.mark.full

@@ -48,7 +48,7 @@ def init(folder: Path) -> None:
     )
 
 
-def show() -> None:
+def ls() -> None:
     table = []
     for home in experiments():
         summary = _read(home / "summary.json")

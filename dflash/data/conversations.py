@@ -1,37 +1,26 @@
 """From an example, in any of the usual layouts, to the conversation that chat templates expect."""
 
-import json
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
 from typing import Any
 
-from dflash.data.values import MAX_TURNS, Unusable, plain_name, to_text, unpacked, with_numbers
-
-Message = dict[str, Any]
-
-
-COLUMNS = {  # what a column holds, and the names that it goes by
-    "messages": ("messages", "conversations", "conversation"),
-    "prompt": ("prompt", "question", "instruction"),
-    "input": ("input", "context"),
-    "response": ("response", "answer", "output", "completion"),
-    "reasoning": ("reasoning_content", "reasoning", "thinking"),
-    "system": ("system", "system_prompt"),
-    "tools": ("tools", "functions"),
-    "text": ("text",),
-    "turns": ("turns",),
-    "history": ("history",),
-}
-TURN_KEYS = {"role": ("role", "from"), "content": ("content", "value", "text")}
-ROLES = {
-    **dict.fromkeys(["system", "developer"], "system"),
-    **dict.fromkeys(["user", "human"], "user"),
-    **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "bot", "function_call"], "assistant"),
-    **dict.fromkeys(["tool", "function", "observation", "ipython"], "tool"),
-}
-MEDIA = ("image", "images", "video", "videos", "audio", "audios")
-MAP_ADVICE = "name yours in data.columns, as in `columns: {prompt: NAME, response: NAME}`"
+from dflash.data import logs
+from dflash.data.columns import Cells, Columns
+from dflash.data.messages import Message, MessageParser, are_turns, assistant, says_something
+from dflash.data.tags import untagged
+from dflash.data.tools import are_calls, is_padded, to_calls, to_tools, with_call_ids
+from dflash.data.transcripts import is_transcript, transcript_turns
+from dflash.data.values import (
+    MAX_TURNS,
+    Unusable,
+    is_filled,
+    maybe_unpacked,
+    to_text,
+    unpacked,
+    with_numbers,
+    without_nulls,
+)
 
 
 @dataclass(frozen=True)
@@ -39,6 +28,7 @@ class Conversation:
     messages: list[Message]  # at least one is the user's
     tools: list[Any] = field(default_factory=list)
     plain: bool = False  # running text, held as one message of the user's
+    variables: dict[str, Any] = field(default_factory=dict)  # its own, for the template
 
     def before(self, turn: int) -> "Conversation":
         return replace(self, messages=self.messages[:turn])
@@ -46,218 +36,193 @@ class Conversation:
     def reply_turns(self) -> list[int]:
         """The indices of the messages where the assistant speaks, or is about to."""
         turns = [(i, m["role"]) for i, m in enumerate(self.messages) if m["role"] != "system"]
-        pairs = pairwise([*turns, (len(self.messages), "assistant")])
-        return [i for (_, before), (i, role) in pairs if role == "assistant" != before]
-
-
-def says_something(message: Message) -> bool:
-    return bool(message["content"].strip() or message.keys() & {"tool_calls", "reasoning_content"})
+        pairs = itertools.pairwise([*turns, (len(self.messages), "assistant")])
+        spoken = [i for (_, before), (i, role) in pairs if role == "assistant" != before]
+        context = {i for i, message in enumerate(self.messages) if "weight" in message}
+        return [i for i in spoken if i not in context] or spoken[-1:]
 
 
 class ConversationParser:
-    """Knows the usual names of columns and roles, and the user's own."""
+    """Knows the usual names of columns and roles, and the user's own.
 
-    def __init__(self, columns: Mapping[Any, str], roles: Mapping[str, str]) -> None:
-        self.own = {kind: plain_name(name) for kind, name in columns.items()}
-        self.roles = ROLES | {plain_name(name): role for name, role in roles.items()}
-        self.names = {name for names in COLUMNS.values() for name in names} | {*self.own.values()}
-        taken = {name for kind, name in self.own.items() if kind in COLUMNS}
-        free = {kind: [name for name in COLUMNS[kind] if name not in taken] for kind in COLUMNS}
-        self.usual = free | {kind: list(names) for kind, names in TURN_KEYS.items()}
+    Unless it `keeps` replies, a fault in a column of replies costs only that column.
+    """
+
+    def __init__(
+        self, columns: Mapping[Any, str], roles: Mapping[str, str], keeps: bool = True
+    ) -> None:
+        self.columns, self.keeps = Columns(columns), keeps
+        self.turns = MessageParser(self.columns, roles)
 
     def conversation(self, example: Any) -> Conversation:
-        if isinstance(example, str):  # a prompt alone, or an example that was encoded twice
-            example = (
-                unpacked(example) if example.lstrip().startswith('{"') else {"prompt": example}
+        cells, columns = _cells(example), self.columns
+        for kind in list(columns.unmatched):
+            columns.has_own(cells, kind)
+        media = (cells.get(name) for name in columns.usual["media"])
+        if any(is_filled(cell) and cell != "[]" for cell in media):
+            advice = "to train on its text alone, set `columns: {media: none}` under data"
+            raise Unusable("image or other media", advice)
+        if is_filled(cells.get("previous_response_id")):
+            raise Unusable(
+                "earlier turns are missing", "it continues a response that the server kept"
             )
-        example = {"messages": example} if isinstance(example, list) else example
-        if not isinstance(example, dict):
-            raise Unusable("not a JSON object")
-        example = _by_plain_names(example)
-        if any(_filled(example.get(name)) and example[name] != "[]" for name in MEDIA):
-            raise Unusable("image or other media")
-        turns, plain = self._turns(example)
-        if len(turns) > MAX_TURNS:
-            raise Unusable("too many turns", f"over {MAX_TURNS:,}")
-        messages = [self._message(turn) for turn in turns]
+        kind, turns = self._turns(cells)
+        tools = to_tools(columns.cell(cells, "tools") or _tools_in_turns(turns))
+        if tools and (is_padded(tools) or _are_padded(turns)):
+            tools, turns = without_nulls(tools), without_nulls(turns)
+        messages = self.turns.messages(turns)
+        if kind != "text":
+            messages += self._reply(cells, kind, messages, tools)
+        variables = self._variables(cells, messages)
+        messages, tools = untagged([m for m in messages if m["role"] != "effort"], tools)
+        messages = with_call_ids(self._from_first_prompt(cells, kind, messages))
+        lacking = {
+            "tools": not tools,
+            "system": messages[0]["role"] != "system",
+            "response": self.keeps and kind != "text" and messages[-1]["role"] != "assistant",
+        }
+        columns.note_unread(cells, {kind for kind, lacks in lacking.items() if lacks})
+        return Conversation(messages, tools, kind == "text", variables)
+
+    def _turns(self, cells: Cells) -> tuple[str, list[Any]]:
+        """The kind of column that holds the prompt, and its turns. The user's names come first."""
+        columns = self.columns
+        chosen = [kind for kind in ("messages", "prompt", "text") if columns.has_own(cells, kind)]
+        for kind in chosen or ("messages", "turns", "prompt", "input", "text"):
+            if not is_filled(
+                cell := self._input(cells) if kind == "input" else columns.cell(cells, kind)
+            ):
+                continue
+            if kind == "text":
+                return kind, [{"role": "user", "content": cell}]
+            if kind in ("messages", "turns"):
+                return kind, _listed(cell, questions=kind == "turns")
+            if kind == "prompt" and is_filled(extra := columns.cell(cells, "input")):  # Alpaca's
+                advice = "to leave the second out, set `columns: {input: none}` under data"
+                cell = f"{to_text(cell)}\n\n{to_text(extra, advice)}"
+            listed = maybe_unpacked(cell)
+            asked = listed if listed and are_turns(listed) else [{"role": "user", "content": cell}]
+            return kind, _earlier(columns.cell(cells, "history")) + asked
+        kinds = ("messages", "turns", "prompt", "text")
+        if chosen or cells.values.keys() & {name for kind in kinds for name in columns.usual[kind]}:
+            raise Unusable("empty")
+        raise Unusable("no known column", columns.advice(cells))
+
+    def _input(self, cells: Cells) -> Any:
+        """With no prompt beside them, `input` is a question about `context`."""
+        if not self.columns.has_own(cells, "input") and len(self.columns.usual["input"]) == 2:
+            question, passage = cells.get("input"), cells.get("context")
+            if isinstance(question, str) and is_filled(question) and is_filled(passage):
+                return question if passage == question else f"{to_text(passage)}\n\n{question}"
+        return self.columns.cell(cells, "input")
+
+    def _reply(
+        self, cells: Cells, kind: str, asked: list[Message], tools: list[Any]
+    ) -> list[Message]:
+        """The last reply, from a column of its own."""
+        if kind in ("messages", "turns") and asked and asked[-1]["role"] == "assistant":
+            return []
+        try:
+            cell = self.columns.cell(cells, "response")
+            if not is_filled(cell) and "response" not in self.columns.ignored:
+                cell = (
+                    cells.values if logs.response_turns({"choices": cells.get("choices")}) else None
+                )
+            if not is_filled(cell):
+                return []
+            if are_calls(cell, tools):
+                return [assistant("", None, to_calls(cell))]
+            turns, cut_off = logs.response_turns(cell) or (None, logs.was_cut_off(cells.values))
+            if turns is None and cells.logged and isinstance(maybe_unpacked(cell), dict):
+                raise Unusable("no reply", "its response is an error, or of no known API")
+            reasoning = self.columns.cell(cells, "reasoning") if turns is None else None
+            advice = "name the reply's text with `columns: {response: PATH}`, as in answers.0"
+            said = turns or [assistant(to_text(cell, advice), to_text(reasoning))]
+            messages = self.turns.messages(said)
+        except Unusable:
+            if self.keeps:
+                raise
+            return []
+        return [*messages[:-1], messages[-1] | {"cut_off": True}] if cut_off else messages
+
+    def _variables(self, cells: Cells, messages: list[Message]) -> dict[str, Any]:
+        """As a server takes them from a request."""
+        reasoning = cells.values.get("reasoning")
+        efforts = [
+            cells.get("reasoning_effort"),
+            reasoning.get("effort") if isinstance(reasoning, dict) else None,
+            *(message["content"] for message in messages if message["role"] == "effort"),
+        ]
+        own = unpacked(self.columns.cell(cells, "variables")) or {}
+        if not isinstance(own, dict):
+            advice = "set `columns: {variables: none}` under data"
+            raise Unusable("template variables are not an object", advice)
+        effort = {"reasoning_effort": next(filter(is_filled, efforts), None)}
+        return (
+            {} if "variables" in self.columns.ignored else with_numbers(without_nulls(effort | own))
+        )
+
+    def _from_first_prompt(self, cells: Cells, kind: str, messages: list[Message]) -> list[Message]:
+        """A greeting before the user has spoken is not a reply, and many templates refuse it."""
         first = next((i for i, turn in enumerate(messages) if turn["role"] == "user"), None)
         if first is None or not messages[first]["content"].strip():
             raise Unusable("empty")
-        # A greeting before the user has spoken is not a reply, and many templates refuse it.
         opening = [m for m in messages[:first] if m["role"] == "system" and says_something(m)]
-        if not opening and (system := to_text(self._cell(example, "system"))).strip():
-            opening = [{"role": "system", "content": system}]
-        messages = with_call_ids(opening + messages[first:])
-        return Conversation(messages, to_tools(self._cell(example, "tools")), plain)
-
-    def _cell(self, example: dict[str, Any], kind: str) -> Any:
-        if self.own.get(kind) in example:
-            return example[self.own[kind]]
-        names = [name for name in self.usual[kind] if _filled(example.get(name))]
-        if len(names) > 1 and any(example[name] != example[names[0]] for name in names):
-            choice = f"choose one with `columns: {{{kind}: {names[0]}}}` under data"
-            raise Unusable("ambiguous columns", f"{' and '.join(names)} differ; {choice}")
-        return example[names[0]] if names else None
-
-    def _turns(self, example: dict[str, Any]) -> tuple[list[Any], bool]:
-        """The turns, and whether they are plain text. Columns that the user named come first."""
-        chosen = [kind for kind in ("messages", "prompt", "text") if self.own.get(kind) in example]
-        for kind in chosen or ("messages", "turns", "prompt", "input", "text"):
-            if not _filled(cell := self._cell(example, kind)):
-                continue
-            if kind == "text":
-                return [{"role": "user", "content": cell}], True
-            if kind in ("messages", "turns"):
-                return _listed(unpacked(cell), questions=kind == "turns"), False
-            extra = None if kind == "input" else self._cell(example, "input")
-            return _earlier(self._cell(example, "history")) + self._exchange(
-                example, cell, extra
-            ), False
-        kinds = ("messages", "turns", "prompt", "text")
-        if chosen or example.keys() & {name for kind in kinds for name in self.usual[kind]}:
-            raise Unusable("empty")
-        raise Unusable(
-            "no known column", f"found {', '.join(example)[:300] or 'none'}; {MAP_ADVICE}"
-        )
-
-    def _exchange(self, example: dict[str, Any], prompt: Any, extra: Any) -> list[Any]:
-        """A prompt and a response, each of which may itself be a list of messages."""
-        if _filled(extra):  # Alpaca's
-            prompt = f"{to_text(prompt)}\n\n{to_text(extra)}"
-        turns = _as_messages(prompt) or [{"role": "user", "content": prompt}]
-        response, reasoning = self._cell(example, "response"), self._cell(example, "reasoning")
-        if _filled(response):
-            reply = {"role": "assistant", "content": response, "reasoning": reasoning}
-            turns += _as_messages(response) or [reply]
-        return turns
-
-    def _message(self, turn: Any) -> Message:
-        if not isinstance(turn, dict):
-            raise Unusable("a turn is not a JSON object")
-        turn = _by_plain_names(turn)
-        name, content = self._cell(turn, "role"), self._cell(turn, "content")
-        if (role := self.roles.get(plain_name(name))) is None:
-            advice = "map it in data.roles" if name else "name its key in data.columns, as `role`"
-            raise Unusable("unknown role", f"{str(name)[:50]!r}; {advice}")
-        calls = turn.get("tool_calls") or turn.get("function_call")
-        if plain_name(name) == "function_call":  # ShareGPT's
-            calls, content = content, ""
-        if not calls and (others := self._strange_keys(turn)):
-            advice = "name its key in data.columns, as `content`"
-            raise Unusable("a turn has no content", f"found {', '.join(others)}; {advice}")
-        if role == "tool" and isinstance(content, dict | list) and not _are_parts(content):
-            content = json.dumps(with_numbers(content), ensure_ascii=False)
-        message: Message = {"role": role, "content": to_text(content)}
-        if role == "assistant" and (reasoning := to_text(self._cell(turn, "reasoning"))).strip():
-            message["reasoning_content"] = reasoning
-        if role == "assistant" and (calls := to_calls(calls)):
-            message["tool_calls"] = calls
-        if role == "tool":
-            message |= {
-                key: to_text(turn[key]) for key in ("tool_call_id", "name") if turn.get(key)
-            }
-        return message
-
-    def _strange_keys(self, turn: dict[str, Any]) -> list[str]:
-        """If a turn has none of the keys that hold text, those that might."""
-        if turn.keys() & {*self.usual["content"], *COLUMNS["reasoning"], self.own.get("content")}:
-            return []
-        return sorted(turn.keys() - {*TURN_KEYS["role"], self.own.get("role")})
+        if not opening:
+            cell = self.columns.cell(cells, "system")
+            if cell is None and kind == "input" and "system" not in self.columns.ignored:
+                cell = cells.get("instructions")  # the Responses API's
+            advice = "to leave it out, set `columns: {system: none}` under data"
+            if (system := to_text(cell, advice).removeprefix("SYSTEM: ")).strip():
+                opening = [{"role": "system", "content": system}]
+        return opening + messages[first:]
 
 
-def _by_plain_names(example: dict[Any, Any]) -> dict[str, Any]:
-    named: dict[str, Any] = {}
-    for key, value in example.items():
-        if _filled(named.get(name := plain_name(key))):
-            if name and _filled(value) and value != named[name]:
-                raise Unusable("ambiguous columns", f"two are named {name}; rename one")
-        else:
-            named[name] = value
-    return named
+def _cells(example: Any) -> Cells:
+    if isinstance(example, str):  # a prompt alone, or an example that was encoded twice
+        example = unpacked(example) if example.lstrip().startswith('{"') else {"prompt": example}
+    example = {"messages": example} if isinstance(example, list) else example
+    if not isinstance(example, dict):
+        raise Unusable("not a JSON object")
+    return logs.with_request(Cells.of(example))
 
 
-def _filled(cell: Any) -> bool:
-    return bool(cell.strip()) if isinstance(cell, str) else cell not in (None, [], {})
-
-
-def _listed(turns: Any, questions: bool) -> list[Any]:
+def _listed(cell: Any, questions: bool) -> list[Any]:
+    """`questions` are MT-Bench's: the user's turns, without the replies between them."""
+    turns = transcript_turns(cell) if is_transcript(cell) else unpacked(cell)
     if isinstance(turns, dict) and turns and all(isinstance(v, list) for v in turns.values()):
         columns = zip(*turns.values(), strict=False)  # as datasets stores a sequence of objects
         return [dict(zip(turns, values, strict=True)) for values in columns]
     if not isinstance(turns, list):
         raise Unusable("messages are not a list")
-    if questions and all(isinstance(turn, str) for turn in turns):  # MT-Bench's, without replies
-        pairs = ([{"role": "user", "content": turn}, {"role": "assistant"}] for turn in turns)
-        return [message for pair in pairs for message in pair][:-1]
-    return turns
+    texts = [t["content"] if isinstance(t, dict) and t.keys() == {"content"} else t for t in turns]
+    if not all(isinstance(text, str) for text in texts):
+        return turns
+    if questions:
+        texts = [text for question in texts[:MAX_TURNS] for text in (question, "")][:-1]
+    roles = itertools.cycle(["user", "assistant"])
+    return [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
 
 
 def _earlier(history: Any) -> list[Any]:
     """The turns of Alpaca's `history`."""
     pairs = unpacked(history) or []
+    if are_turns(pairs):
+        return pairs
     if not isinstance(pairs, list) or any(not isinstance(p, list) or len(p) != 2 for p in pairs):
-        raise Unusable("history is not a list of pairs")
+        advice = "to leave it out, set `columns: {history: none}` under data"
+        raise Unusable("history is not a list of pairs", advice)
     turns = (zip(("user", "assistant"), pair, strict=True) for pair in pairs)
     return [{"role": role, "content": text} for pair in turns for role, text in pair]
 
 
-def _as_messages(cell: Any) -> list[Any] | None:
-    """The cell as a list of messages, if that is what it holds."""
-    if isinstance(cell, str) and cell.startswith("[") and "role" in cell.lower():
-        try:
-            cell = unpacked(cell)
-        except Unusable:
-            return None
-    listed = isinstance(cell, list) and all(isinstance(turn, dict) for turn in cell)
-    return cell if listed and all("role" in map(plain_name, turn) for turn in cell) else None
+def _tools_in_turns(turns: list[Any]) -> Any:
+    """Some data sets list them in the system's turn, or in the user's first."""
+    early = (turn for turn in turns[:2] if isinstance(turn, dict))
+    return next((listed for t in early if (listed := t.get("functions") or t.get("tools"))), None)
 
 
-def _are_parts(content: Any) -> bool:
-    return isinstance(content, list) and all(isinstance(p, dict) and "type" in p for p in content)
-
-
-def to_tools(cell: Any) -> list[Any]:
-    functions = [dict(_function(tool)) for tool in _objects(cell)]
-    for function in functions:
-        function.pop("type", None)
-        if "parameters" in function:
-            function["parameters"] = with_numbers(unpacked(function["parameters"]))
-    return [{"type": "function", "function": function} for function in functions]
-
-
-def to_calls(cell: Any) -> list[dict[str, Any]]:
-    return [_call(call) for call in _objects(cell)]
-
-
-def with_call_ids(messages: list[Message]) -> list[Message]:
-    """Some templates insist on ids of nine characters, and on results that name their call."""
-    waiting: list[dict[str, Any]] = []
-    for number, message in enumerate(messages):
-        if "tool_calls" in message:
-            waiting = list(message["tool_calls"])
-            for index, call in enumerate(waiting):
-                call["id"] = str(call["id"] or f"c{number:04d}{index:04d}")
-        elif message["role"] == "tool" and waiting:
-            message.setdefault("tool_call_id", waiting.pop(0)["id"])
-    return messages
-
-
-def _call(call: dict[str, Any]) -> dict[str, Any]:
-    function = _function(call)
-    arguments = with_numbers(unpacked(function.get("arguments"))) or {}
-    named = {"name": function["name"], "arguments": arguments}
-    return {"id": call.get("id"), "type": "function", "function": named}
-
-
-def _objects(cell: Any) -> list[dict[str, Any]]:
-    """Tools or calls: one or many, each perhaps as JSON text."""
-    found = unpacked(cell) or []
-    objects = [with_numbers(unpacked(x)) for x in (found if isinstance(found, list) else [found])]
-    if not all(isinstance(x, dict) and isinstance(_function(x).get("name"), str) for x in objects):
-        raise Unusable("a tool or a call has no name")
-    to_text(json.dumps(objects, ensure_ascii=False))
-    return objects
-
-
-def _function(wrapper: dict[str, Any]) -> dict[str, Any]:
-    return wrapper["function"] if isinstance(wrapper.get("function"), dict) else wrapper
+def _are_padded(turns: list[Any]) -> bool:
+    """Whether all have the same keys, with nulls for those that they lack, as Arrow leaves them."""
+    keys = {frozenset(turn) if isinstance(turn, dict) else None for turn in turns}
+    return len(keys) == 1 and None not in keys and turns[0].get("tool_calls", ...) is None

@@ -5,82 +5,49 @@ So a turn joins the document before it only if that is still the start of its pr
 """
 
 import json
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
 
 from dflash.config import DataConfig
-from dflash.data.conversations import Conversation, says_something
+from dflash.data.conversations import Conversation
+from dflash.data.messages import says_something
+from dflash.data.prefixes import Encoder, Prompts
 from dflash.data.shards import Document, held_out
+from dflash.data.spans import reply_span
 from dflash.data.template import Template
 from dflash.data.values import Unusable
 
-Span = tuple[int, int]  # of characters
-
 
 def to_documents(
-    template: Template, data: DataConfig, conversation: Conversation
+    template: Template,
+    data: DataConfig,
+    conversation: Conversation,
+    left_out: Counter[str] | None = None,
 ) -> list[Document]:
-    """A first prompt for the target to answer or, if replies are kept, the whole conversation."""
+    """A first prompt for the target to answer or, if replies are kept, the whole conversation.
+
+    `left_out` counts what the documents lack of it, by reason.
+    """
+    conversation = template.fitted(conversation)
     if data.replies == "generate":
         documents = [_opening(template, data, conversation)]
     elif conversation.plain:
         documents = _running_text(template, data, conversation)
     else:
-        documents = _transcripts(template, data, conversation)
+        for windows in (True, False):
+            prompts, lacking = Prompts(template, conversation, windows), Counter[str]()
+            documents = _transcripts(template, data, prompts, lacking)
+            if prompts.is_exact():
+                break
+        if left_out is not None:
+            left_out.update(lacking)
     first = documents[0]
     prompt = first.tokens[: first.supervised.argmax() or None]
     identity = first.tokens if conversation.plain else prompt
     validation = held_out(identity, data.validation_fraction, data.seed)
     return [replace(document, validation=validation) for document in documents]
-
-
-class Dialogue:
-    """A conversation that the target rewrites turn by turn. Its token ids stay as generated."""
-
-    def __init__(self, template: Template, opening: Document, max_length: int) -> None:
-        self.template, self.max_length = template, max_length
-        self.finished: list[Document] = []
-        self.document = replace(opening, conversation="")
-        self.open = True  # whether `document` ends with a prompt
-        self.turns: list[int] = []
-        if opening.conversation:
-            self.conversation = Conversation(**json.loads(opening.conversation))
-            self.turns = self.conversation.reply_turns()
-            self.text = template.render(self.conversation.before(self.turns[0]))
-
-    @property
-    def documents(self) -> list[Document]:
-        return [*self.finished, self.document]
-
-    def answer(self, reply: list[int]) -> None:
-        self.document, self.open = _extended(self.document, reply, True), False
-        if len(self.turns) < 2 or self.template.ends_in_thought(reply):
-            return
-        messages, turn = self.conversation.messages, self.turns.pop(0)
-        if "tool_calls" not in messages[turn]:  # recorded results belong to the recorded call
-            messages[turn] = {"role": "assistant", "content": self.template.visible_reply(reply)}
-        try:
-            text = self.template.render(self.conversation.before(self.turns[0]))
-        except Unusable:
-            return
-        so_far, self.text = self.text + self.template.decode_raw(reply), text
-        joins = text.startswith(so_far)
-        start = self.document if joins else _extended(self.document, [], False, keep=0)
-        following = _extended(start, self.template.encode(text[len(so_far) * joins :]), False)
-        if len(following.tokens) + 2 <= self.max_length:
-            self.finished += [] if joins else [self.document]
-            self.document, self.open = following, True
-
-
-def _extended(
-    start: Document, tokens: list[int], supervised: bool, keep: int | None = None
-) -> Document:
-    return replace(
-        start,
-        tokens=np.concatenate([start.tokens[:keep], np.array(tokens, np.int32)]),
-        supervised=np.concatenate([start.supervised[:keep], np.full(len(tokens), supervised)]),
-    )
 
 
 def _opening(template: Template, data: DataConfig, conversation: Conversation) -> Document:
@@ -92,16 +59,17 @@ def _opening(template: Template, data: DataConfig, conversation: Conversation) -
     rest = ""
     if len(turns) > 1:
         template.render(conversation.before(turns[-1]))  # what it refuses is counted now
-        rest = json.dumps({"messages": _asked(conversation), "tools": conversation.tools})
+        own = {"variables": conversation.variables} if conversation.variables else {}
+        rest = json.dumps({"messages": asked_of(conversation), "tools": conversation.tools} | own)
     return Document(np.array(tokens, np.int32), np.zeros(len(tokens), bool), conversation=rest)
 
 
-def _asked(conversation: Conversation) -> list[dict]:
+def asked_of(conversation: Conversation) -> list[dict]:
     """The messages, without the replies that will be written anew."""
-    turns = conversation.reply_turns()
+    turns = set(conversation.reply_turns())
     return [
         {"role": "assistant", "content": ""} if i in turns and "tool_calls" not in m else m
-        for i, m in enumerate(conversation.messages[: turns[-1]])
+        for i, m in enumerate(conversation.messages[: max(turns)])
     ]
 
 
@@ -115,40 +83,38 @@ def _running_text(template: Template, data: DataConfig, text: Conversation) -> l
 
 
 def _transcripts(
-    template: Template, data: DataConfig, conversation: Conversation
+    template: Template, data: DataConfig, prompts: Prompts, left_out: Counter[str]
 ) -> list[Document]:
-    texts: list[tuple[str, list[Span]]] = []
+    conversation, encode, most = prompts.conversation, Encoder(template), data.max_length
+    documents: list[Document] = []
     for turn, message in enumerate(conversation.messages):
-        if message["role"] != "assistant" or not says_something(message):
+        if message["role"] != "assistant" or "weight" in message or not says_something(message):
             continue
-        prompt = template.render(conversation.before(turn))
-        if (
-            texts
-            and len(prompt) > data.max_length
-            and len(template.encode(prompt)) > data.max_length
-        ):
+        window, window_prompt = prompts.advance(turn)
+        prompt = encode(prompts.text)
+        if not documents:
+            _check_room(len(prompt), data)
+        elif len(prompts.text) > most and len(prompt) > most:
+            left_out["later turns, past data.max_length"] += 1
             break
-        text = prompt + template.reply(conversation.before(turn + 1), prompt)
-        spans = texts.pop()[1] if texts and prompt.startswith(texts[-1][0]) else []
-        texts.append((text, [*spans, (len(prompt), len(text))]))
-    if not texts:
+        span = reply_span(template, window, window_prompt, message, left_out)
+        tokens = encode(prompts.text + span)
+        if not _starts(tokens, prompt):  # a token would lie across the prompt's end
+            tokens = np.concatenate([prompt, np.array(template.encode_onward(span), np.int32)])
+        supervised = np.arange(len(tokens)) >= len(prompt)
+        if documents and _starts(prompt, documents[-1].tokens):
+            earlier = documents.pop().supervised
+            supervised[: len(earlier)] = earlier
+        documents.append(Document(tokens, supervised))
+    if not documents:
         template.render(conversation)  # it may have a better reason
         raise Unusable("no reply", "to have the target write one, set data.replies to generate")
-    documents = [_tokenized(template, text, spans) for text, spans in texts]
-    _check_room(int(documents[0].supervised.argmax()), data)
-    cut = [_extended(document, [], False, keep=data.max_length) for document in documents]
-    return [cut[0], *(document for document in cut[1:] if document.supervised.any())]
+    cut = (Document(one.tokens[:most], one.supervised[:most]) for one in documents)
+    return [document for document in cut if document.supervised.any()]
 
 
-def _tokenized(template: Template, text: str, spans: list[Span]) -> Document:
-    encoded = template.tokenizer(
-        text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
-    )
-    ends = np.array([end for _, end in encoded["offset_mapping"]])
-    supervised = np.zeros(len(ends), bool)
-    for start, end in spans:
-        supervised |= (ends > start) & (ends <= end)
-    return Document(np.array(encoded["input_ids"], np.int32), supervised)
+def _starts(tokens: np.ndarray, prefix: np.ndarray) -> bool:
+    return tokens[: len(prefix)].tobytes() == prefix.tobytes()
 
 
 def _check_room(prompt_length: int, data: DataConfig) -> None:

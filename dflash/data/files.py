@@ -1,44 +1,42 @@
 """The examples in a data file. Its format is judged by its content, and it is streamed.
 
 Every value stays the text that it is: "NA" and "007" too. JSON arrays are parsed here because ijson
-refuses NaN, and CSV headers are found here because csv.Sniffer fails on prose.
+refuses NaN.
 """
 
-import csv
-import gzip
 import io
 import itertools
 import json
 import re
 import shutil
 import tempfile
-import zlib
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from dflash.data.tables import find_header, read_table
 from dflash.data.values import (
     DECODER,
     MAX_EXAMPLE_CHARACTERS,
     Unusable,
     parse,
-    plain_name,
     too_deep,
     too_large,
+    without_nulls,
 )
 from dflash.errors import UserError
+from dflash.sources import plain_file_name
 
-FORMS = "JSONL, JSON, Parquet, Arrow, CSV, TSV or text, gzipped or not"
+FORMS = "JSONL, JSON, Parquet, Arrow, CSV, TSV or text, plain or in gzip or zstd"
 HEAD_BYTES = 2**20
+COMPRESSED = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
 FOREIGN = {
     b"PK\x03\x04": "a zip archive or a spreadsheet: unpack it, or save the sheet as CSV UTF-8",
     b"\xd0\xcf\x11\xe0": "a spreadsheet: save the sheet as CSV UTF-8",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd: run `unzstd` on it",
     b"\xfd7zXZ": "compressed with xz: run `unxz` on it",
     b"BZh91AY": "compressed with bzip2: run `bunzip2` on it",
     b"version https://git-lfs": "only a pointer to the data: run `git lfs pull`",
@@ -49,10 +47,6 @@ FOREIGN = {
 
 OPENING = re.compile(r"""\s*(\{\s*["'}]|\[\s*[\[\]{"])""")
 BETWEEN = re.compile(r"[\s,`\ufeff]*")
-NO_SEPARATOR = "\x1f"  # in a table of one column, a comma is text
-SEPARATORS = ",;\t|"
-HEADER_WITHIN = 50  # lines
-NAME = re.compile(r"[\w.-]{1,40}")
 
 
 def read_examples(path: Path, columns: Collection[str]) -> Iterator[tuple[str, Any]]:
@@ -61,12 +55,11 @@ def read_examples(path: Path, columns: Collection[str]) -> Iterator[tuple[str, A
     `columns` are the names by which a table's header is known.
     """
     try:
-        with ExitStack() as stack:
-            file: Any = stack.enter_context(path.open("rb"))
-            if _head(file).startswith(b"\x1f\x8b"):
-                file = stack.enter_context(gzip.open(file))
-            yield from _examples(file, path.name.lower().removesuffix(".gz"), columns)
-    except (pa.ArrowException, gzip.BadGzipFile, zlib.error, EOFError, OSError) as error:
+        with _open(path) as file:
+            head = file.read(HEAD_BYTES)
+        with _open(path) as file:
+            yield from _examples(file, head, plain_file_name(path).lower(), columns)
+    except (pa.ArrowException, OSError) as error:
         if getattr(error, "errno", None):
             raise
         raise UserError(f"{path} is cut short or damaged ({error}). Copy it again.") from None
@@ -76,8 +69,16 @@ def read_examples(path: Path, columns: Collection[str]) -> Iterator[tuple[str, A
         raise UserError(f"Cannot read {path}: {problem}.") from None
 
 
-def _examples(file: IO[bytes], name: str, columns: Collection[str]) -> Iterator[tuple[str, Any]]:
-    head = _head(file)
+def _open(path: Path) -> IO[bytes]:
+    with path.open("rb") as file:
+        start = file.read(4)
+    codec = next((name for magic, name in COMPRESSED.items() if start.startswith(magic)), None)
+    return io.BufferedReader(pa.input_stream(path, codec)) if codec else path.open("rb")
+
+
+def _examples(
+    file: IO[bytes], head: bytes, name: str, columns: Collection[str]
+) -> Iterator[tuple[str, Any]]:
     if head.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
         yield from _columnar(file, head)
         return
@@ -91,11 +92,10 @@ def _examples(file: IO[bytes], name: str, columns: Collection[str]) -> Iterator[
     # A byte that is not UTF-8 then costs only its own example: see values.to_text.
     text, lines = io.TextIOWrapper(file, encoding, "surrogateescape"), sample.split("\n")
     start = _json_start(lines)
-    header = _find_header(lines[:start], columns, name)
     if _is_jsonl(lines):
         yield from _read_jsonl(text)
-    elif header and (header.wanted or start is None):
-        yield from _read_csv(text, header)
+    elif (header := find_header(lines, start, columns, name)) and (header.wanted or start is None):
+        yield from read_table(text, header)
     elif start is not None:
         yield from _read_json(text, start)
     else:
@@ -103,15 +103,9 @@ def _examples(file: IO[bytes], name: str, columns: Collection[str]) -> Iterator[
             yield f"{number}", {"text": line.rstrip("\n")} if isinstance(line, str) else line
 
 
-def _head(file: IO[bytes]) -> bytes:
-    head = file.read(HEAD_BYTES)
-    file.seek(0)
-    return head
-
-
 def _columnar(file: IO[bytes], head: bytes) -> Iterator[tuple[str, Any]]:
     with ExitStack() as stack:
-        if isinstance(file, gzip.GzipFile):  # these forms are read from the end
+        if not file.seekable():  # these forms are read from the end
             packed, file = file, stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(packed, file)
             file.seek(0)
@@ -127,14 +121,7 @@ def _columnar(file: IO[bytes], head: bytes) -> Iterator[tuple[str, Any]]:
             example for part in parts for example in part.to_pylist(maps_as_pydicts="lossy")
         )
         for number, example in enumerate(examples, 1):
-            yield f"example {number}", _without_nulls(example)
-
-
-def _without_nulls(value: Any) -> Any:
-    """Columns give every object the keys of all the others."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
-    return [_without_nulls(inner) for inner in value] if isinstance(value, list) else value
+            yield f"example {number}", without_nulls(example)
 
 
 # JSON: an example on each line, or arrays and objects laid out in any way.
@@ -220,94 +207,3 @@ def _parsed(line: str) -> Any:
         return parse(line.strip().lstrip("\ufeff").removesuffix(","))
     except Unusable as problem:
         return problem
-
-
-# CSV and TSV.
-
-
-@dataclass(frozen=True)
-class Header:
-    line: int  # from 0
-    separator: str
-    cells: list[str]
-    wanted: list[int]  # the columns whose names are known
-
-    @property
-    def padded(self) -> bool:
-        return len(self.cells) > 1 and all(cell.startswith(" ") for cell in self.cells[1:])
-
-
-def _find_header(lines: list[str], columns: Collection[str], file_name: str) -> Header | None:
-    """The early line with the most known names. If none has any, one that looks like a header."""
-    headers = []
-    for number, line in enumerate(lines[:HEADER_WITHIN]):
-        for separator in [s for s in SEPARATORS if s in line] or [NO_SEPARATOR]:
-            cells = line[:10_000].split(separator)
-            names = [plain_name(cell.strip().strip("\"'")) for cell in cells]
-            wanted = [i for i, name in enumerate(names) if name in columns]
-            if line.strip():
-                headers.append(Header(number, separator, cells, wanted))
-    if not headers:
-        return None
-    first = max((h for h in headers if h.line == headers[0].line), key=lambda h: len(h.cells))
-    best = max(headers, key=lambda header: (len(header.wanted), -header.line))
-    is_table = file_name.endswith((".csv", ".tsv"))
-    if len(best.wanted) > 1 or (
-        best.wanted and (is_table or best.line == first.line or _all_names(best))
-    ):
-        return best
-    return first if is_table or _all_names(first) else None
-
-
-def _read_csv(text: IO[str], header: Header) -> Iterator[tuple[str, Any]]:
-    csv.field_size_limit(MAX_EXAMPLE_CHARACTERS)
-    for _ in range(header.line):
-        text.readline()
-    reader = csv.reader(
-        _csv_lines(text), delimiter=header.separator, strict=True, skipinitialspace=header.padded
-    )
-    line, names = header.line + 1, None
-    try:
-        for cells in reader:
-            if names is None:
-                names = _column_names(cells, header)
-            elif any(map(str.strip, cells)) and list(map(plain_name, cells)) != names:
-                yield f"{line}", _csv_example(names, cells, header)
-            line = header.line + reader.line_num + 1
-    except csv.Error as error:
-        if "field limit" in str(error):
-            raise Unusable(f"line {line}: {too_large()}") from None
-        raise Unusable(
-            f'line {line}: a quote is out of place ({error}). Put the cell in "quotes", and '
-            "double every quote inside it"
-        ) from None
-
-
-def _csv_lines(text: IO[str]) -> Iterator[str]:
-    while line := text.readline(MAX_EXAMPLE_CHARACTERS + 1):
-        if len(line) > MAX_EXAMPLE_CHARACTERS:
-            raise csv.Error("field limit")
-        yield line
-
-
-def _all_names(header: Header) -> bool:
-    names = [cell.strip().strip('"') for cell in header.cells if cell.strip()]
-    spaced = header.separator == "," and header.padded and len(header.wanted) < 2  # as in prose
-    return len(header.cells) > 1 and not spaced and all(map(NAME.fullmatch, names))
-
-
-def _column_names(cells: list[str], header: Header) -> list[str]:
-    names = list(map(plain_name, cells))
-    for name in (names[i] for i in header.wanted if i < len(names)):
-        if names.count(name) > 1:
-            raise Unusable(f"two columns are named {name}. Rename one")
-    return names
-
-
-def _csv_example(names: list[str], cells: list[str], header: Header) -> dict[str, str] | Unusable:
-    # Cells beyond the header, or under none, are pieces of a text that lacks its quotes.
-    named = max(i for i, name in enumerate(names) if name) + 1 if any(names) else 0
-    if any(map(str.strip, cells[named:])) or len(cells) <= max(header.wanted, default=0):
-        detail = f"{len(cells)} under a header of {named}; put texts with separators in quotes"
-        return Unusable("wrong number of cells", detail)
-    return dict(zip(names, cells, strict=False))

@@ -4,7 +4,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from dflash.config import Config
-from dflash.data.conversations import Conversation, ConversationParser, says_something
+from dflash.data.conversations import Conversation, ConversationParser
+from dflash.data.messages import says_something
 from dflash.data.reader import Tally, read_conversations
 from dflash.data.shards import prompt_hash
 from dflash.data.template import Template
@@ -31,7 +32,7 @@ def read_prompts(
     room = max_positions - settings.max_new_tokens
 
     def convert(conversation: Conversation) -> Prompt:
-        opening, asked = _questions(conversation)
+        opening, asked = _questions(template.fitted(conversation))
         first, tokens = template.prompt(opening), template.prompt(asked)
         text = asked.messages[-1]["content"]
         if conversation.plain:  # its first half is the prompt
@@ -44,7 +45,7 @@ def read_prompts(
             raise Unusable("too long", "the target has no room for evaluate.max_new_tokens more")
         return Prompt(tokens, text)
 
-    parser = ConversationParser(data.columns, data.roles)
+    parser = ConversationParser(data.columns, data.roles, keeps=False)
     found = [p for path in source.files() for p in read_conversations(path, convert, tally, parser)]
     count = min(len(found), settings.max_prompts)
     return [found[index * len(found) // count] for index in range(count)]

@@ -1,8 +1,10 @@
 """Reading a file's conversations, with a count of what was dropped and why."""
 
+import itertools
 import logging
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -51,7 +53,8 @@ def read_conversations(
 ) -> Generator[T, None, None]:
     """Convert each example of a file. Those found `Unusable`, here or in `convert`, are counted."""
     parser, understood, own = parser or ConversationParser({}, {}), False, Tally(quiet=True)
-    for location, example in _unwrapped(read_examples(path, parser.names), parser):
+    names = parser.columns.names
+    for location, example in _unwrapped(read_examples(path, names), names):
         tally.read += 1
         try:
             if isinstance(example, Unusable):
@@ -68,20 +71,45 @@ def read_conversations(
         raise UserError(f"{path} holds no conversation:{own.explain() or ' it is empty.'}")
 
 
-def _unwrapped(
-    examples: Iterator[tuple[str, Any]], parser: ConversationParser
-) -> Iterator[tuple[str, Any]]:
+def _unwrapped(examples: Iterator[tuple[str, Any]], names: set[str]) -> Iterator[tuple[str, Any]]:
     """Examples, or those inside an envelope such as {"data": [...]}."""
-
-    def is_example(value: Any) -> bool:
-        return isinstance(value, dict) and not parser.names.isdisjoint(map(plain_name, value))
-
-    for location, example in examples:
-        lists = (
-            [] if is_example(example) or not isinstance(example, dict) else list(example.values())
-        )
-        inner = [x for x in lists if isinstance(x, list) and x and is_example(x[0])]
-        if len(inner) == 1 and not {"role", "from"} & set(map(plain_name, inner[0][0])):
-            yield from ((f"{location}, item {i}", item) for i, item in enumerate(inner[0], 1))
+    first = list(itertools.islice(examples, 2))
+    for location, example in itertools.chain(first, examples):
+        if isinstance(example, dict) and (inner := _enclosed(example, names, len(first) == 1)):
+            yield from ((f"{location}, item {i}", item) for i, item in enumerate(inner, 1))
         else:
             yield location, example
+
+
+def _enclosed(outer: dict[str, Any], names: set[str], alone: bool) -> list[Any]:
+    """An object that is `alone` in its file is an envelope, even if a key of it is a known name."""
+
+    def is_example(value: Any) -> bool:
+        return isinstance(value, dict) and not names.isdisjoint(map(plain_name, value))
+
+    if alone and (table := _from_pandas(outer)) and is_example(table[0]):
+        return table
+    if is_example(outer) and not alone:
+        return []
+    lists = [
+        value
+        for key, value in outer.items()
+        if isinstance(value, list) and len(value) > is_example(outer) and is_example(value[0])
+        if plain_name(key) not in {*names, "choices", "content"}
+        if {"role", "from"}.isdisjoint(map(plain_name, value[0]))
+    ]
+    return lists[0] if len(lists) == 1 else []
+
+
+def _from_pandas(table: dict[str, Any]) -> list[Any]:
+    """The rows of DataFrame.to_json, with the `orient` of columns (its default), index or split."""
+    if table.keys() - {"index"} == {"columns", "data"}:
+        with suppress(TypeError, ValueError):
+            return [dict(zip(table["columns"], row, strict=True)) for row in table["data"]]
+    if not all(isinstance(inner, dict) for inner in table.values()):
+        return []
+    if all(map(str.isdecimal, table)):
+        return list(table.values())
+    index = dict.fromkeys(key for inner in table.values() for key in inner)
+    numbered = all(str(key).isdecimal() for key in index)
+    return [{name: table[name].get(key) for name in table} for key in index] if numbered else []

@@ -180,6 +180,12 @@ def prompt_hash(tokens: Sequence[int] | np.ndarray, seed: int = 0) -> int:
     return xxhash.xxh3_64_intdigest(np.asarray(tokens, np.int32).tobytes(), seed)
 
 
+def reply_bounds(document: Document) -> list[list[int]]:
+    """The start and the end of each run of supervised tokens."""
+    edges = np.flatnonzero(np.diff(document.supervised, prepend=False, append=False))
+    return edges.reshape(-1, 2).tolist()
+
+
 def prompt_hashes(document: Document) -> list[int]:
     """A hash of what comes before each reply."""
     starts = np.flatnonzero(document.supervised[1:] & ~document.supervised[:-1]) + 1

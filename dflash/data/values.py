@@ -2,6 +2,9 @@
 
 import ast
 import json
+import re
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from dflash.errors import UserError
@@ -9,7 +12,10 @@ from dflash.errors import UserError
 MAX_EXAMPLE_CHARACTERS = 2**22  # about a million tokens
 MAX_DEPTH = 64
 MAX_TURNS = 2000
-TEXT_PARTS = ("text", "input_text", "output_text")
+TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
+MAX_LITERAL_VALUES = 100_000  # Python's parser takes most of a kilobyte for each
+QUOTED = re.compile(r""""(?:[^"\\]++|\\.)*+"|'(?:[^'\\]++|\\.)*+'""")
+OBJECT_OR_LIST = re.compile(r"""\s*(\{\s*["']|\[\s*[{"'])""")
 
 
 class Unusable(UserError):
@@ -53,12 +59,44 @@ def unpacked(cell: Any) -> Any:
     try:
         value = parse(cell) if cell.strip() else None
     except Unusable as problem:
-        try:
-            value = ast.literal_eval(cell.strip())
-        except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        if OBJECT_OR_LIST.match(cell) and re.search(r"[}S]\s+[{S]|array\(", QUOTED.sub("S", cell)):
+            raise Unusable(
+                "a printed NumPy array",
+                "it has no commas, and may be cut short; save the table as Parquet or JSONL",
+            ) from None
+        if (value := literal(cell, ast.literal_eval)) is None:
             raise problem from None
     check_limits(value)
     return value
+
+
+def maybe_unpacked(cell: Any) -> Any:
+    """The same for a cell that may also be plain text."""
+    if isinstance(cell, str) and OBJECT_OR_LIST.match(cell):
+        with suppress(Unusable):
+            return unpacked(cell)
+    return cell
+
+
+def literal(text: str, read: Callable[[Any], Any], mode: str = "eval") -> Any:
+    """What `read` makes of the text's tree as Python, or None if it is not such. Nothing is run."""
+    if len(QUOTED.sub("S", text)) > 2 * MAX_LITERAL_VALUES:
+        raise Unusable("too large", "as Python prints it; save it as JSON")
+    try:
+        return read(ast.parse(text.strip(), mode=mode))
+    except (ValueError, SyntaxError, TypeError, AttributeError, MemoryError, RecursionError):
+        return None
+
+
+def is_filled(cell: Any) -> bool:
+    return bool(cell.strip()) if isinstance(cell, str) else cell not in (None, [], {})
+
+
+def without_nulls(value: Any) -> Any:
+    """Arrow gives every object the keys of all the others."""
+    if isinstance(value, dict):
+        return {key: without_nulls(inner) for key, inner in value.items() if inner is not None}
+    return [without_nulls(inner) for inner in value] if isinstance(value, list) else value
 
 
 def check_limits(example: Any) -> None:
@@ -93,12 +131,14 @@ def plain_name(name: Any) -> str:
     return "_".join(str(name).replace("\ufeff", "").lower().split())
 
 
-def to_text(content: Any) -> str:
-    """A cell, or a list of text parts. A missing value is empty."""
+def to_text(content: Any, advice: str = "") -> str:
+    """A cell, or a list of text parts, which servers join by lines. A missing value is empty."""
     if isinstance(content, list) and all(isinstance(part, dict) for part in content):
-        return "".join(map(_part, content))
+        return "\n".join(map(_part, content))
     if isinstance(content, bool | list | dict):
-        raise Unusable("content is not text", type(content).__name__)
+        raise Unusable(
+            "content is not text", "; ".join(filter(None, [type(content).__name__, advice]))
+        )
     try:
         if isinstance(content, bytes):
             return content.decode()
@@ -109,6 +149,12 @@ def to_text(content: Any) -> str:
 
 def _part(part: dict[Any, Any]) -> str:
     named = {plain_name(key): value for key, value in part.items()}
-    if plain_name(named.get("type", "text")) not in TEXT_PARTS or "text" not in named:
+    kind = plain_name(named.get("type") or "text")
+    key = "refusal" if kind == "refusal" else "text"
+    if kind in TEXT_PARTS and key in named:
+        return to_text(named[key])
+    if re.search("image|audio|video|file|document", " ".join([kind, *named])):
         raise Unusable("image or other media")
-    return to_text(named["text"])
+    raise Unusable(
+        "content is not text", f"a part of type {kind[:40]}, with {', '.join(named)[:99]}"
+    )

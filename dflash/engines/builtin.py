@@ -32,5 +32,14 @@ def capture(experiment: Experiment, missing: dict[int, int]) -> Throughput:
     return speed
 
 
+def agreement(experiment: Experiment) -> float | None:
+    """The share of reply tokens that the target would have chosen, in a sample of the corpus."""
+    entry_points = {"target": "dflash.engines.builtin_ranks:agreement"}
+    task, bar = ShardTask(shards=[]), ("agreement", None, "token")
+    ranks = launch(experiment, _layout(experiment, 1), entry_points, task, bar)
+    result = max((rank.result for rank in ranks), key=lambda result: result.tokens)
+    return result.agreed / result.tokens if result.tokens else None
+
+
 def _layout(experiment: Experiment, shards: int) -> Layout:
     return target_layout(experiment.config.topology, experiment.gpus, experiment.streams, shards)

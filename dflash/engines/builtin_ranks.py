@@ -1,5 +1,6 @@
 """What the ranks of our own engine run. Each writes its share of the missing shards."""
 
+import random
 import time
 from collections.abc import Collection, Sequence
 from functools import cache
@@ -14,11 +15,15 @@ from dflash.engines.interface import Request
 from dflash.engines.replies import Writer
 from dflash.engines.store import open_corpus, open_states
 from dflash.planning.experiment import Experiment
+from dflash.planning.records import GenerateRecord
 from dflash.runtime.job import RankResult, ShardTask
 from dflash.runtime.rank import Rank
 from dflash.system.device import compile_counts, open_device, use_compile_cache_copy
+from dflash.target.agreement import count_agreement
 from dflash.target.capture import Capturer
 from dflash.target.model import Target
+
+SAMPLED_DOCUMENTS = 32
 
 
 def generate(rank: Rank) -> RankResult:
@@ -63,6 +68,22 @@ def capture(rank: Rank) -> RankResult:
     for count in capturer.write(shards):
         rank.report(tokens := tokens + count)
     return RankResult(tokens=tokens, seconds=time.perf_counter() - start, compile=compile_counts())
+
+
+def agreement(rank: Rank) -> RankResult:
+    """The corpus ends with the target's own prompts, which are in doubt only from a server."""
+    experiment = rank.job.experiment
+    corpus, paths = open_corpus(experiment.paths), experiment.paths
+    count = len(corpus.lengths)
+    if not experiment.config.server.url:
+        count -= GenerateRecord.read(paths).own_prompts or 0
+    target = load_target(experiment, open_device(rank.job.layout.gpus > 0, rank.threads))
+    agreed = tokens = 0
+    for index in random.Random(0).sample(range(count), min(count, SAMPLED_DOCUMENTS)):
+        same, seen = count_agreement(target, corpus[index])
+        agreed, tokens = agreed + same, tokens + seen
+        rank.report(tokens)
+    return RankResult(tokens=tokens, agreed=agreed)
 
 
 def open_capturer(rank: Rank) -> Capturer:

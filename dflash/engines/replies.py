@@ -4,7 +4,7 @@ import numpy as np
 
 from dflash.config import DataConfig
 from dflash.data.conversations import Conversation
-from dflash.data.documents import Dialogue
+from dflash.data.dialogue import Dialogue
 from dflash.data.shards import SHARD_DOCUMENTS, Document, Shard, held_out, shard_path, write_shard
 from dflash.data.template import Template
 from dflash.engines.interface import Complete, Request

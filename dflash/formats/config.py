@@ -115,6 +115,8 @@ def _spec(config: dict[str, Any]) -> DrafterSpec:
     rope["rope_type"] = rope.pop("type", None) or rope.get("rope_type", "default")
     if rope["rope_type"] not in ("default", *FIXED_ROPES):
         raise ValueError(f"its RoPE is {rope['rope_type']}, not one of {', '.join(FIXED_ROPES)}")
+    if "target_num_hidden_layers" in values:  # TorchSpec's, where num_target_layers counts taps
+        values["num_target_layers"] = values["target_num_hidden_layers"]
     values.setdefault("num_key_value_heads", values["num_attention_heads"])
     values.setdefault("target_layer_ids", _authors_taps(values))
     dflash2 = DFLASH2_KEYS if architectures[0] == "DFlash2DraftModel" else ()

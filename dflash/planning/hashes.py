@@ -11,8 +11,9 @@ from typing import Any
 import xxhash
 
 from dflash.config import HubData
-from dflash.sources import MODEL_FILES, Source, config_file, is_local, list_split
-from dflash.system.files import read_json, write_json
+from dflash.errors import HubFailure
+from dflash.sources import MODEL_FILES, NAMED_TEMPLATES, Source, config_file, is_local, list_split
+from dflash.system.files import read_json, user_path, write_json
 
 PACKAGE = Path(__file__).parent.parent
 # An import of ours, or the entry point of a rank: module:function, in quotes.
@@ -49,9 +50,20 @@ class HashCache:
         )
 
     def listing(self, wanted: HubData) -> dict[str, Any]:
-        if str(wanted) not in self.known:
-            self.known[str(wanted)] = list_split(wanted)
-        return self.known[str(wanted)]
+        """A branch keeps its first commit. What an earlier release listed is listed again."""
+        name, known = str(wanted), self.known.get(str(wanted))
+        if not known:
+            self.known[name] = list_split(wanted) | {"version": 2}
+        elif "version" not in known:
+            with suppress(HubFailure):
+                pinned = wanted.model_copy(update={"revision": known["commit"]})
+                self.known[name] = list_split(pinned) | {"version": 2}
+        return self.known[name]
+
+    def named_templates(self, model: str) -> dict[str, str]:
+        """Of a local target. On the hub, the commit stands for them."""
+        paths = user_path(model).glob(NAMED_TEMPLATES) if is_local(model) else []
+        return {path.name: self.content(path) for path in paths}
 
     def revision(self, model: str, revision: str, key: str = "target.model") -> str:
         """A branch keeps the commit that it had at first, so an upload retrains nothing unasked."""

@@ -16,14 +16,19 @@ from pydantic import BaseModel
 
 from dflash.config import Config, EngineConfig
 from dflash.drafter.recipe import choose_schedule
+from dflash.planning import upgrade
 from dflash.planning.experiment import Experiment
 from dflash.planning.hashes import HashCache, code_hash, short_hash
+from dflash.planning.paths import Paths
+from dflash.planning.records import READING
+from dflash.sources import template_text
 from dflash.system import machine
 from dflash.system.files import user_path
 
 SHARD_FORMAT = 1  # raised only if shards that exist can no longer serve
 
 PREPARE_SETTINGS = {"columns", "roles", "replies", "max_length", "validation_fraction", "seed"}
+PREPARE_SETTINGS |= {"max_copies", "max_rows"}
 ROW_SETTINGS = {"recipe", "row_tokens", "row_slots", "fp8"}
 
 
@@ -34,7 +39,7 @@ def cache_keys(experiment: Experiment, hashes: HashCache) -> dict[str, str]:
     target = experiment.revision, missing.get("target", "")
     sources = missing.get("data") or [hashes.identity(one) for one in experiment.sources]
     prompts = {one.name: hashes.identity(one) for one in experiment.evaluation_sources}
-    keys = _costly_keys(experiment, target, sources)
+    keys = _keys_of_this_reading(experiment, hashes, target, sources)
 
     # The other stages are cheap, so a change to their code or their tools also runs them again.
     def cheap(stage: str, *parts: Any) -> str:
@@ -68,12 +73,35 @@ def training_code() -> str:
     return code_hash("dflash.train")
 
 
-def _costly_keys(experiment: Experiment, target: Any, sources: Any) -> dict[str, str]:
+def _keys_of_this_reading(
+    experiment: Experiment, hashes: HashCache, target: Any, sources: Any
+) -> dict[str, str]:
+    """The first release's keys, unless what it stored under them was read wrongly.
+
+    They also lack a local target's named templates, which is why those need the others too.
+    """
+    templates = hashes.named_templates(experiment.config.target.model)
+    first, later = (
+        Paths("", _costly_keys(experiment, target, sources, *more), False)
+        for more in ([], [READING, templates])
+    )
+    verdict = f"reading {later.keys['generate']}"
+    if any(later.folder(stage).exists() for stage in ("generate", "capture", "train")):
+        return dict(later.keys)
+    if verdict not in hashes.known and upgrade.is_of_earlier_reading(first):
+        hashes.known[verdict] = upgrade.was_read_rightly(experiment, first)
+    usual = not (templates or later.folder("prepare").exists())
+    return dict((first if hashes.known.get(verdict, usual) else later).keys)
+
+
+def _costly_keys(experiment: Experiment, target: Any, sources: Any, *more: Any) -> dict[str, str]:
     """These hold no code, and must be the same in every release."""
     config, data, served = experiment.config, experiment.config.data, experiment.config.server.url
-    prepare = short_hash(
-        target, config.target.thinking, sources, _non_defaults(data, PREPARE_SETTINGS)
+    template = template_text(config.target.chat_template), config.target.template_variables
+    settings = _non_defaults(data, PREPARE_SETTINGS) | (
+        {"template": template} if any(template) else {}
     )
+    prepare = short_hash(target, config.target.thinking, sources, settings, *more)
     writer = ["server", config.server.model] if served else experiment.dtype
     generate = short_hash(
         prepare, writer, _non_defaults(data, exclude={"sources", "max_dropped_fraction"})

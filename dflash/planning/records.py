@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 from pydantic import BaseModel
 
 from dflash.config import TargetConfig
+from dflash.data.survey import Lengths
 from dflash.errors import UserError, check_version
 from dflash.planning.paths import Paths
 from dflash.planning.topology import Rates
@@ -17,6 +18,7 @@ from dflash.system.files import read_json, write_json
 from dflash.target.spec import TargetShape
 
 VERSION = 1
+READING = 2  # of data into documents. It is raised when some data gives other tokens than before.
 
 
 class Record(BaseModel):
@@ -87,20 +89,31 @@ class PrepareRecord(Record):
     shards: int
     documents: int
     tokens: int
+    reading: int = 1
+    lengths: Lengths | None = None
+    cut_off_fraction: float | None = None  # of kept replies
+    duplicates: int | None = None  # conversations that repeat an earlier one
+    left_out: dict[str, int] = {}  # of conversations that were kept, by reason
+    unread_columns: dict[str, str] = {}  # and the kind of column that each seems to be
 
 
 class GenerateRecord(Record, Throughput):
     stage = "generate"
     shards: int
-    conversations: int
+    conversations: int  # documents
     tokens: int
     digest: str
     spare_token: int | None  # one that the corpus never uses, for the mask
+    reading: int = 1
+    own_prompts: int | None = None
+    lengths: Lengths | None = None
+    cut_off_fraction: float | None = None
 
 
 class CaptureRecord(Record, Throughput):
     stage = "capture"
     mode: Literal["cached", "streaming"]
+    agreement: float | None = None  # the share of reply tokens that the target would have chosen
 
 
 @dataclass(kw_only=True)

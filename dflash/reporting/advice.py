@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from dflash.planning.records import BenchRecord, EvaluateRecord, Records, TrainRecord
+from dflash.reporting.data import agreement_warnings, prepare_warnings
 from dflash.reporting.decision import disagreement
 
 RISE, FALL = 1.02, 0.97  # of the validation acceptance length; less is noise
@@ -17,6 +18,8 @@ def warnings(records: Records, metrics: list[dict[str, Any]]) -> dict[str, str]:
     """By their headings."""
     found = [
         *_of_bench(records.bench, records.evaluate),
+        *agreement_warnings(records.capture.agreement if records.capture else None),
+        *prepare_warnings(records.prepare),
         *_of_evaluation(records.evaluate),
         *_of_curve(metrics),
     ]

@@ -1,5 +1,6 @@
 """The model card that goes with an export, and the commands that serve it."""
 
+import json
 import shlex
 
 from dflash.config import Config
@@ -22,6 +23,7 @@ def write_card(
     card = render(
         "card.md.jinja",
         config=config,
+        variables=json.dumps(config.target.variables, ensure_ascii=False),
         spec=spec,
         deployment=deployment,
         commands=commands,

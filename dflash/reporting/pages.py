@@ -13,6 +13,7 @@ from dflash.config import Config
 from dflash.planning.paths import Paths
 from dflash.planning.records import Records
 from dflash.reporting.advice import ALARM
+from dflash.reporting.data import data_figures
 from dflash.reporting.decision import Decision
 from dflash.reporting.plots import line_plot, speedup_by_load, throughput_by_latency
 from dflash.reporting.tables import Tables, stage_figures
@@ -38,6 +39,7 @@ def render_page(
         config=config,
         dtype=dtype,
         records=records,
+        data=data_figures(config, records.prepare, records.generate),
         stages=stage_figures(records),
         warnings=warnings,
         alarm=ALARM,

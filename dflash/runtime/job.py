@@ -38,6 +38,7 @@ class TrainTask(BaseModel):
 
 class RankResult(BaseModel):
     tokens: int = 0
+    agreed: int = 0  # of those, the target's own first choices
     seconds: float = 0.0
     compile: dict[str, int] = {}  # see device.compile_counts
     progress: TrainState | None = None  # of a drafter rank

@@ -1,0 +1,84 @@
+"""dflash-workflow show: a few documents as the drafter gets them, with their spans marked."""
+
+import itertools
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from huggingface_hub.utils import disable_progress_bars
+
+from dflash.commands.folder import experiments
+from dflash.data.preparation import Preparation
+from dflash.data.shards import Document, Shard, reply_bounds
+from dflash.data.template import Template
+from dflash.errors import UserError
+from dflash.planning.experiment import Experiment
+from dflash.planning.overlays import read_config
+from dflash.planning.paths import SAVED
+from dflash.planning.resolve import plan_experiment
+from dflash.sources import model_folder
+
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # data must not command the terminal
+
+
+def show(name: str | None, configfile: list[Path], count: int) -> None:
+    if count < 1 or (name and configfile):
+        raise UserError("Give a --count from 1, and at most one of --name and --configfile.")
+    disable_progress_bars()
+    experiment = _experiment(name, configfile)
+    settings, encoding = experiment.config.target, sys.stdout.encoding
+    template = Template.load(
+        model_folder(settings.model, experiment.revision, weights=False), settings
+    )
+    if not (documents := list(itertools.islice(_documents(experiment, template), count))):
+        raise UserError(
+            "There are no documents yet. Set data.sources, or have the target write its own: "
+            "`snakemake generate --cores all`."
+        )
+    for number, document in enumerate(documents, 1):
+        supervised = int(document.supervised.sum())
+        about = f"{supervised} supervised, in «»" if supervised else "for the target to answer"
+        size = f"{len(document.tokens)} tokens, {about}"
+        print(f"--- {experiment.config.name}, document {number}: {size}")
+        text = CONTROL.sub(lambda found: ascii(found[0])[1:-1], marked(template, document))
+        print(text.encode(encoding, "replace").decode(encoding), end="\n\n")
+
+
+def marked(template: Template, document: Document) -> str:
+    edges = [0, *itertools.chain(*reply_bounds(document)), len(document.tokens)]
+    runs = (
+        template.decode_raw(document.tokens[a:b].tolist()) for a, b in itertools.pairwise(edges)
+    )
+    return "".join(f"«{run}»" if index % 2 else run for index, run in enumerate(runs))
+
+
+def _experiment(name: str | None, overlays: list[Path]) -> Experiment:
+    saved = {home.name: home / SAVED for home in experiments() if (home / SAVED).exists()}
+    if name and name not in saved:
+        raise UserError(
+            f"{name} has not run here. Give its --configfile, or a --name of: "
+            f"{', '.join(saved) or 'none'}."
+        )
+    if overlays or not saved:
+        experiment = plan_experiment(read_config([Path("config/config.yaml"), *overlays]))
+    else:
+        path = saved[name] if name else max(saved.values(), key=lambda path: path.stat().st_mtime)
+        experiment = Experiment.model_validate_json(path.read_bytes())
+    if problem := experiment.unresolved.get("target") or experiment.unresolved.get("data"):
+        raise UserError(problem)
+    return experiment
+
+
+def _documents(experiment: Experiment, template: Template) -> Iterator[Document]:
+    """The furthest that they have come: with their replies, prepared, or still in the files."""
+    for stage in ("generate", "prepare"):
+        if shards := sorted(experiment.paths.folder(stage).glob("shard-*.arrow")):
+            return itertools.chain.from_iterable(map(Shard, shards))
+    return _from_files(Preparation(experiment.sources, experiment.config.data, template))
+
+
+def _from_files(preparation: Preparation) -> Iterator[Document]:
+    yield from itertools.chain.from_iterable(preparation.shards())
+    if preparation.tally.read and not preparation.tally.kept:
+        raise UserError(f"Every example of data.sources is dropped:{preparation.tally.explain()}")

@@ -1,0 +1,81 @@
+"""data.json, and the warnings about the data. Both come before training is paid for."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from dflash.config import Config
+from dflash.data.preparation import COPY
+from dflash.data.spans import UNTHOUGHT
+from dflash.errors import UserError
+from dflash.planning.paths import Paths
+from dflash.planning.records import GenerateRecord, PrepareRecord
+from dflash.system.files import write_json
+
+DUPLICATED = 0.2  # of the conversations
+LEAST_AGREEMENT = 0.75
+HOLDS = {"tools": "tools", "system": "a system prompt", "response": "a reply"}
+
+
+def write_data(
+    config: Config, paths: Paths, prepared: PrepareRecord, generated: GenerateRecord | None = None
+) -> None:
+    with suppress(UserError):  # the replies are not written yet
+        generated = generated or GenerateRecord.read(paths)
+    write_json(paths.home / "data.json", data_figures(config, prepared, generated))
+
+
+def data_figures(
+    config: Config, prepared: PrepareRecord, generated: GenerateRecord | None
+) -> dict[str, Any]:
+    """Of the text that is trained on, as far as it is known."""
+    data, train = config.data, config.train
+    figures = prepared.model_dump(exclude={"reading"}) | {"conversations": prepared.rows_kept}
+    if generated:
+        own_prompts = data.self_prompts if generated.own_prompts is None else generated.own_prompts
+        figures |= generated.model_dump(include={"tokens", "lengths", "cut_off_fraction"})
+        figures |= {
+            "documents": generated.conversations,
+            "conversations": prepared.rows_kept + own_prompts,
+        }
+    tokens = figures["tokens"]
+    if not generated:  # as if every reply to be written took all its room
+        replies = data.self_prompts + prepared.documents * (data.replies == "generate")
+        tokens += replies * min(data.max_new_tokens, data.max_length)
+    seen = train.steps * train.rows_per_step * train.row_tokens
+    return figures | {"passes": seen / tokens if tokens else None}
+
+
+def prepare_warnings(prepared: PrepareRecord) -> Iterator[tuple[str, str]]:
+    if unread := prepared.unread_columns:
+        seems = "; ".join(f"{name} seems to hold {HOLDS[kind]}" for name, kind in unread.items())
+        name, kind = next(iter(unread.items()))
+        yield (
+            "Columns were not read",
+            f"{seems}. If so, name it under data, as in `columns: {{{kind}: {name}}}`. If not, "
+            f"`{kind}: none` says so.",
+        )
+    if count := prepared.left_out.get(UNTHOUGHT):
+        yield (
+            "Reasoning was left out",
+            f"{count:,} replies have reasoning, and the target writes none after their prompts. "
+            "If it is served with thinking, set `target: {thinking: true}`.",
+        )
+    copies = (prepared.duplicates or 0) - prepared.dropped.get(COPY, 0)
+    if copies > DUPLICATED * prepared.rows_kept:
+        yield (
+            "Many duplicates",
+            f"{copies:,} of {prepared.rows_kept:,} conversations repeat an earlier one. "
+            "data.max_copies limits that.",
+        )
+
+
+def agreement_warnings(agreement: float | None) -> Iterator[tuple[str, str]]:
+    if agreement is not None and agreement < LEAST_AGREEMENT:
+        yield (
+            "Not the target's text",
+            f"The target would have chosen only {agreement:.0%} of the replies' tokens. "
+            "Another model wrote them, or this one under another template or a high temperature. "
+            "A drafter learns to draft what it is shown, so have this target write them: set "
+            "`data: {replies: generate}`, and check the model behind any server.url.",
+        )

@@ -1,0 +1,52 @@
+"""The rule bench on a real llama.cpp server. The first run builds it, which takes ten minutes."""
+
+import json
+import shutil
+
+import pytest
+from folders import ROOT, Folder
+
+from dflash.reporting.advice import ALARM
+
+pytestmark = pytest.mark.full
+
+SUBJECTS = ["rivers", "cats", "bread", "rain", "trains", "music", "chess", "bees"]
+
+
+@pytest.mark.parametrize("architecture", ["dflash", "dflash2"])
+def test_the_server_accepts_what_we_do_and_a_wrong_export_raises_the_alarm(architecture, tmp_path):
+    folder = Folder(tmp_path)
+    for name in ("workflow", "config"):
+        shutil.copytree(ROOT / name, tmp_path / name)
+    # A few steps learn these replies by heart, and the question's last mark hardly changes them.
+    folder.write_prompts("train.jsonl", [f"Tell me about {one}." for one in SUBJECTS] * 2)
+    folder.write_prompts("held.jsonl", [f"Tell me about {one}" for one in SUBJECTS])
+    folder.configure(
+        name="tiny",
+        dtype="float32",
+        data={
+            "sources": ["train.jsonl"],
+            "self_prompts": 0,
+            "max_new_tokens": 32,
+            "max_length": 128,
+        },
+        drafter={"architecture": architecture, "layers": 1, "block_size": 4},
+        train={"steps": 60, "rows_per_step": 1, "row_tokens": 384, "row_slots": 384},
+        topology={"gpus": 0},
+        evaluate={"sources": ["held.jsonl"], "max_new_tokens": 32, "timed_prompts": 0},
+        bench={"engine": "llama.cpp", "concurrency": [1], "draft_lengths": [3], "prompts": 2},
+    )
+    folder.run(seconds=3600)
+    summary = folder.read("summary.json")
+    served = summary["served"]
+    assert served["acceptance_length"] == pytest.approx(summary["acceptance_length"], rel=0.03)
+    assert served["acceptance_length"] > 1.3 and ALARM not in summary["warnings"]
+
+    config = folder.read("drafter/config.json")
+    taps = config["dflash_config"]["target_layer_ids"]
+    config["dflash_config"]["target_layer_ids"] = [tap + 1 for tap in taps]
+    (folder.home / "drafter/config.json").write_text(json.dumps(config))
+    assert folder.rules() == {"bench", "report"}
+    summary = folder.read("summary.json")
+    assert ALARM in summary["warnings"] and summary["decision"]["deploy"] is False
+    folder.assert_tidy()

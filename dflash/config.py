@@ -18,7 +18,6 @@ from pydantic import (
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
-    PositiveInt,
     ValidationInfo,
     field_validator,
     model_validator,
@@ -26,7 +25,16 @@ from pydantic import (
 
 Auto = Literal["auto"]
 Texts = Annotated[list[str], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]
-Tiled = Annotated[int, Field(gt=0, multiple_of=128)]  # flex attention works in tiles of 128
+# Every size has an upper limit, far above real use. config/README.md lists them.
+MOST_TOKENS, MOST_COUNT = 2**22, 10**9
+Tokens = Annotated[int, Field(gt=0, le=MOST_TOKENS)]
+Count = Annotated[int, Field(gt=0, le=MOST_COUNT)]
+Few = Annotated[int, Field(gt=0, le=4096)]
+FewOrNone = Annotated[int, Field(ge=0, le=4096)]
+Ranks = Annotated[int, Field(gt=0, le=256)]  # on one node
+Seed = Annotated[int, Field(ge=0, lt=2**64)]
+Seconds = Annotated[float, Field(gt=0, le=10**7)]
+Tiled = Annotated[Tokens, Field(multiple_of=128)]  # flex attention works in tiles of 128
 # transformers takes these for itself, so they can be no template variables.
 RESERVED_VARIABLES = frozenset(
     {"self", "conversation", "conversations", "messages", "tools", "chat_template", "tokenize"}
@@ -56,8 +64,8 @@ def _ascending(numbers: list[int]) -> list[int]:
 Words = Annotated[list[str], BeforeValidator(_words)]
 Url = Annotated[str, AfterValidator(_plain_url)]
 Counts = Annotated[
-    list[PositiveInt],
-    Field(min_length=1),
+    list[Few],
+    Field(min_length=1, max_length=128),
     BeforeValidator(lambda one: [one] if isinstance(one, int) else one),
     AfterValidator(_ascending),
 ]
@@ -70,9 +78,12 @@ class Section(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _no_truth_for_a_number(cls, value: Any, info: ValidationInfo) -> Any:
-        """YAML reads `yes` as true, which would pass for 1."""
+    def _as_meant(cls, value: Any, info: ValidationInfo) -> Any:
+        """YAML reads `1e4` as text, and `yes` as true, which would pass for 1."""
         kind = cls.model_fields[str(info.field_name)].annotation
+        is_power = isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d\d?", value)
+        if is_power and re.search(r"\bint\b", str(kind)):
+            return float(value)
         if isinstance(value, bool) and bool not in (kind, *get_args(kind)):
             raise ValueError(
                 "should not be true or false (YAML reads yes, no, on and off as those)"
@@ -137,26 +148,26 @@ class DataConfig(Section):
     roles: dict[
         str, Literal["system", "user", "assistant", "tool", "call", "reasoning", "none"]
     ] = {}
-    self_prompts: NonNegativeInt = 0
+    self_prompts: int = Field(default=0, ge=0, le=10**8)
     openers: Texts = Field(default=[""], min_length=1)
-    self_prompt_tokens: PositiveInt = 64
+    self_prompt_tokens: Tokens = 64
     replies: Literal["generate", "keep"] = "generate"
-    max_new_tokens: int = Field(default=256, ge=2)
-    max_length: int = Field(default=3072, ge=8)
+    max_new_tokens: int = Field(default=256, ge=2, le=MOST_TOKENS)
+    max_length: int = Field(default=3072, ge=8, le=MOST_TOKENS)
     temperature: NonNegativeFloat = 0.0
     validation_fraction: float = Field(default=0.02, gt=0, lt=1)
     max_dropped_fraction: float = Field(default=0.5, ge=0, le=1)
-    max_copies: PositiveInt | None = None
-    max_rows: PositiveInt | None = None
-    seed: NonNegativeInt = 0
+    max_copies: Count | None = None
+    max_rows: Count | None = None
+    seed: Seed = 0
 
 
 class ServerConfig(Section):
     url: Url = ""
     model: str = ""
     concurrency: int = Field(default=64, ge=1, le=4096)
-    timeout_seconds: PositiveFloat = 600.0
-    retries: NonNegativeInt = 8
+    timeout_seconds: Seconds = 600.0
+    retries: FewOrNone = 8
 
 
 class CaptureConfig(Section):
@@ -166,14 +177,14 @@ class CaptureConfig(Section):
 class DrafterConfig(Section):
     init: str = ""
     architecture: Literal["dflash", "dflash2"] = "dflash"
-    layers: PositiveInt = 5
+    layers: int = Field(default=5, gt=0, le=128)
     block_size: int = Field(default=16, ge=2, le=128)
     target_layers: (
-        Auto | Annotated[list[NonNegativeInt], Field(min_length=1), AfterValidator(_ascending)]
+        Auto | Annotated[list[FewOrNone], Field(min_length=1), AfterValidator(_ascending)]
     ) = "auto"
     mask_token_id: Auto | NonNegativeInt = "auto"
-    intermediate_size: Auto | PositiveInt = "auto"
-    sliding_window: NonNegativeInt = 0
+    intermediate_size: Auto | Annotated[int, Field(gt=0, le=2**18)] = "auto"
+    sliding_window: int = Field(default=0, ge=0, le=MOST_TOKENS)
     full_layers: list[NonNegativeInt] = []
     causal: bool = False
 
@@ -189,32 +200,33 @@ class DrafterConfig(Section):
 
 class TrainConfig(Section):
     recipe: Literal["fast", "muon", "paper"] = "fast"
-    steps: NonNegativeInt = 1000
+    steps: int = Field(default=1000, ge=0, le=10**8)
     lr: Auto | PositiveFloat = "auto"
-    rows_per_step: PositiveInt = 1
+    rows_per_step: Annotated[int, Field(gt=0, le=65536)] = 1
     row_tokens: Tiled = 12288
     row_slots: Tiled = 32768
     fp8: bool = False
     recompute: bool = False
     compile: Auto | bool = "auto"
-    log_every: PositiveInt = 10
-    validate_every: PositiveInt = 100
-    validation_rows: PositiveInt = 4
-    checkpoint_every: PositiveInt = 100
-    keep_checkpoints: int = Field(default=2, ge=2)
+    log_every: Count = 10
+    validate_every: Count = 100
+    validation_rows: Count = 4
+    checkpoint_every: Count = 100
+    keep_checkpoints: int = Field(default=2, ge=2, le=MOST_COUNT)
+    resume_on_other_text: bool = False
 
 
 class TopologyConfig(Section):
     mode: Literal["auto", "cached", "streaming"] = "auto"
-    targets: Auto | PositiveInt = "auto"
-    drafters: Auto | PositiveInt = "auto"
-    gpus: Auto | NonNegativeInt = "auto"
-    nodes: PositiveInt = 1
+    targets: Auto | Ranks = "auto"
+    drafters: Auto | Ranks = "auto"
+    gpus: Auto | Annotated[int, Field(ge=0, le=256)] = "auto"
+    nodes: Few = 1
     node_command: str = ""
     spool_dir: str = ""
-    spool_gib: PositiveFloat = 8.0
-    restarts: NonNegativeInt = 2
-    stall_seconds: PositiveFloat = 600.0
+    spool_gib: float = Field(default=8.0, gt=0, le=10**6)
+    restarts: FewOrNone = 2
+    stall_seconds: Seconds = 600.0
 
     @field_validator("node_command")
     @classmethod
@@ -224,9 +236,9 @@ class TopologyConfig(Section):
 
 class EvaluateConfig(Section):
     sources: Sources = Field(default=["bundled"], min_length=1)
-    max_prompts: PositiveInt = 200
-    max_new_tokens: int = Field(default=128, ge=2)
-    timed_prompts: NonNegativeInt = 2
+    max_prompts: Count = 200
+    max_new_tokens: int = Field(default=128, ge=2, le=MOST_TOKENS)
+    timed_prompts: int = Field(default=2, ge=0, le=MOST_COUNT)
     temperature: NonNegativeFloat = 0.0
 
 
@@ -248,7 +260,7 @@ class BenchConfig(Section):
     engine: Literal["none", "auto", "vllm", "llama.cpp", "sglang"] = "none"
     concurrency: Auto | Counts = "auto"
     draft_lengths: Auto | Counts = "auto"
-    prompts: Auto | PositiveInt = "auto"
+    prompts: Auto | Annotated[int, Field(gt=0, le=65536)] = "auto"
     url: Url = ""
     plain_url: Url = ""
 
@@ -281,7 +293,7 @@ class BenchConfig(Section):
 
 class Config(Section):
     name: str
-    seed: NonNegativeInt = 0
+    seed: Seed = 0
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     target: TargetConfig
     data: DataConfig = DataConfig()

@@ -58,6 +58,13 @@ def explain(error: BaseException) -> str | None:
             f"The disk is full ({error}). Free some space and run the same command again: "
             "finished shards and checkpoints are kept."
         )
+    if getattr(error, "errno", None) == errno.EFBIG or "File too large" in str(error):
+        return (
+            f"A file is past the size that this shell or disk allows ({error}). Raise `ulimit -f`, "
+            "or work on another disk. Finished shards and checkpoints are kept."
+        )
+    if isinstance(error, PermissionError) or getattr(error, "errno", None) == errno.EROFS:
+        return f"A file may not be used ({error}). Check its owner and its permissions."
     if type(error).__name__ == "OutOfMemoryError":
         return (
             f"The GPU ran out of memory ({'.'.join(str(error).split('.')[:2])}). End other "

@@ -78,7 +78,8 @@ def evaluate(experiment: Experiment) -> EvaluateRecord:
         raise UserError(f"No prompt is left to evaluate:{reasons}\nSet other evaluate.sources.")
     device = open_device(experiment.gpus > 0, machine.cores())
     drafter = load_drafter(paths.drafter, device, getattr(torch, experiment.dtype))
-    target = load_target(experiment, device, drafter.spec.target_layer_ids)
+    unwarmed = not config.train.steps  # otherwise warmup has checked it
+    target = load_target(experiment, device, drafter.spec.target_layer_ids, check=unwarmed)
 
     timed = _first(groups, settings.timed_prompts)
     log.info("Decoding %d prompts, and timing %d of them.", len(trials), len(timed))

@@ -39,7 +39,8 @@ def export(experiment: Experiment) -> ExportRecord:
     write_card(config, spec, deployment, note)  # report writes it again, with what was measured
     paths.link_metrics()
     target = config.target.model_copy(update={"revision": experiment.revision})
-    return ExportRecord(parameters=parameters, target=target, gguf_note=note)
+    files = paths.sizes("drafter/config.json", "drafter/model.safetensors", "drafter.gguf")
+    return ExportRecord(parameters=parameters, target=target, gguf_note=note, files=files)
 
 
 if __name__ == "__main__":

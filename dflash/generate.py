@@ -6,7 +6,6 @@ Token ids are kept as generated. Decoding and encoding them again would not give
 import logging
 import math
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 
@@ -14,20 +13,19 @@ from dflash.data.shards import (
     SHARD_DOCUMENTS,
     Corpus,
     Shard,
-    prompt_hashes,
     shard_path,
     write_shard,
 )
 from dflash.data.survey import Survey
 from dflash.data.template import Template
 from dflash.engines import builtin, server
-from dflash.errors import UserError
+from dflash.engines.store import write_prompt_hashes
+from dflash.errors import Damaged, UserError
 from dflash.planning.estimate import foreseen_lack_of_space
 from dflash.planning.experiment import Experiment
 from dflash.planning.records import READING, GenerateRecord, PrepareRecord, Throughput
 from dflash.reporting.data import write_data
 from dflash.stage import run_stage
-from dflash.system.files import atomic
 
 log = logging.getLogger("dflash")
 
@@ -52,12 +50,13 @@ def generate(experiment: Experiment) -> GenerateRecord:
 
     corpus, template = Corpus(folder, count), Template.load(experiment.target_folder, config.target)
     survey = Survey(template.stop_tokens)
-    used = _survey(corpus, survey, experiment.target_shape.vocab_size, folder / "prompts.u64")
+    used = _survey(corpus, survey, experiment.target_shape.vocab_size)
     return GenerateRecord(
         reading=READING,
         shards=count,
         conversations=survey.documents,
         own_prompts=survey.documents - [*corpus.starts, survey.documents][prepared.shards],
+        prompts=write_prompt_hashes(paths, count, folder / "prompts.u64"),
         tokens=survey.tokens,
         lengths=survey.lengths,
         cut_off_fraction=survey.cut_off_fraction,
@@ -67,21 +66,21 @@ def generate(experiment: Experiment) -> GenerateRecord:
     )
 
 
-def _survey(corpus: Corpus, survey: Survey, vocabulary: int, prompts_file: Path) -> np.ndarray:
-    """Gives which tokens the corpus uses, and stores its prompts' hashes."""
-    used, prompts, labels = np.zeros(vocabulary, bool), [], 0
-    for document in corpus:
-        used[document.tokens] = True
-        survey.add(document)
-        prompts += prompt_hashes(document)
-        labels += int((document.supervised[1:] & document.supervised[:-1]).sum())
+def _survey(corpus: Corpus, survey: Survey, vocabulary: int) -> np.ndarray:
+    """Gives which tokens the corpus uses."""
+    used, labels = np.zeros(vocabulary, bool), 0
+    for path in corpus.paths:
+        for document in Shard(path):
+            if document.tokens.min() < 0 or document.tokens.max() >= vocabulary:
+                raise Damaged(path, "it has a token outside the target's vocabulary")
+            used[document.tokens] = True
+            survey.add(document)
+            labels += int((document.supervised[1:] & document.supervised[:-1]).sum())
     if not labels:
         raise UserError(
             "There is nothing to train on: no reply has two tokens. Raise data.max_length, and "
             "check that the target's chat template opens a reply."
         )
-    with atomic(prompts_file) as partial:
-        np.array(prompts, "<u8").tofile(partial)
     return used
 
 

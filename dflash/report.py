@@ -8,6 +8,7 @@ from dflash.formats.config import read_spec
 from dflash.planning.experiment import Experiment
 from dflash.planning.paths import RESULTS
 from dflash.planning.records import (
+    SUMMARY_VERSION,
     BenchRecord,
     EvaluateRecord,
     ExportRecord,
@@ -29,9 +30,6 @@ from dflash.training import tensorboard
 from dflash.training.metrics import read_metrics
 
 log = logging.getLogger("dflash")
-
-SUMMARY_VERSION = 1
-
 
 FIGURES = {
     "acceptance_length",
@@ -94,7 +92,16 @@ def report(experiment: Experiment) -> ReportRecord:
         log.warning("%s: %s", heading, text)
     log.info("%s. %s", decision.headline, decision.reasons[0])
     log.info("Acceptance length %s. Open %s.", number(scores.acceptance_length), page)
-    return ReportRecord()
+    events = sorted(paths.tensorboard.glob("events.*"))[-1].relative_to(paths.home)
+    written = (
+        "report.html",
+        "summary.json",
+        "data.json",
+        "drafter/README.md",
+        "tables/*",
+        str(events),
+    )
+    return ReportRecord(files=paths.sizes(*written))
 
 
 if __name__ == "__main__":

@@ -14,9 +14,14 @@ from pydantic import BaseModel
 
 from dflash.config import HubData
 from dflash.errors import UserError, hub_failure
-from dflash.system.files import user_path
+from dflash.system.files import read_json, user_path
 
 MODEL_FILES = ["*.json", "*.safetensors", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.py"]
+LOADED = re.compile(  # by the model or its tokenizer, beside the weights and any code
+    r"(generation_|tokenizer_)?config\.json|model\.safetensors\.index\.json|chat_template\.(jinja|json)"
+    r"|(tokenizer|vocab|special_tokens_map|added_tokens|tekken)\.json|(merges|vocab)\.txt"
+    r"|.*\.(model|tiktoken)"
+)
 NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 SECOND_COPY = "consolidated*"  # of the weights, in Mistral's own layout
 MOST_SIBLINGS = 1000  # of a larger repository, the hub's summary names only some files
@@ -44,7 +49,8 @@ def config_file(model: str, revision: str, key: str = "target.model") -> Path:
         path = user_path(model) / "config.json"
         if not path.exists():
             raise UserError(
-                f"{model} has no config.json. Set {key} to the folder that holds the model's "
+                adapter_problem(path.parent)
+                or f"{model} has no config.json. Set {key} to the folder that holds the model's "
                 "config.json and weights, or to a hub id."
             )
         return path
@@ -73,6 +79,40 @@ def model_folder(
     except Exception as error:
         raise hub_failure(f"{key}: {model} is not a folder, and", revision, error) from None
     return Path(folder)
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """Those that transformers would load, whether they exist or not. Failing that, all."""
+    index = folder / "model.safetensors.index.json"
+    if (single := folder / "model.safetensors").exists():
+        return [single]
+    if not index.exists():
+        return sorted(folder.glob("*.safetensors"))
+    try:
+        return sorted({folder / name for name in read_json(index)["weight_map"].values()})
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise UserError(f"{index} is damaged. Fetch it again.") from None
+
+
+def loaded_files(folder: Path) -> list[Path]:
+    """All that decides what a model computes. Notes and training logs beside them do not."""
+    configs = [folder / "config.json", folder / "tokenizer_config.json"]
+    has_code = any(path.exists() and b'"auto_map"' in path.read_bytes() for path in configs)
+    named = (path for path in folder.iterdir() if LOADED.fullmatch(path.name))
+    found = {*named, *weight_files(folder), *(folder.glob("*.py") if has_code else [])}
+    return sorted(path for path in found if path.is_file())
+
+
+def adapter_problem(folder: Path) -> str | None:
+    if not (
+        found := sorted([*folder.glob("adapter_config.json"), *folder.glob("adapter_model.*")])
+    ):
+        return None
+    return (
+        f"{folder} holds an adapter ({found[0].name}), which would not be applied. Merge it into "
+        "its base with peft's `merge_and_unload()`, save that to a new folder, and name that "
+        "folder. To use the base alone, move the adapter's files away."
+    )
 
 
 def template_text(setting: str) -> str:

@@ -15,11 +15,15 @@ from dflash.planning.experiment import Experiment
 from dflash.planning.overlays import read_config
 from dflash.planning.paths import STAGE_LOCK
 from dflash.planning.records import Record
-from dflash.planning.resolve import plan_experiment
+from dflash.planning.resolve import check_inputs, plan_experiment
 from dflash.system.files import remove_partials, try_lock
 from dflash.system.progress import start_log
 
 log = logging.getLogger(__name__)
+
+# Models are loaded as a stage starts, and data files are read all through it.
+MODELS_READ = {"warmup": ["target", "drafter"], "train": ["target", "drafter"], "report": []}
+FILES_READ = {"prepare": ["data"], "evaluate": ["evaluate"]}
 
 R = TypeVar("R", bound=Record)
 
@@ -72,17 +76,19 @@ def _reuse_or_run(kind: type[R], work: Callable[[Experiment], R], experiment: Ex
     """An unfinished stage finds in its folder what it had stored, and goes on from there."""
     stage, paths = kind.stage, experiment.paths
     folder, costly = paths.folder(stage), paths.is_costly(stage)
-    if costly and paths.record(stage).exists():
-        if stage not in experiment.forced:
-            log.info("Reusing %s.", folder)
-            return kind.read(paths)
+    if costly and stage not in experiment.forced and (record := kind.load(paths.record(stage))):
+        log.info("Reusing %s.", folder)
+        return record
+    if costly and stage in experiment.forced and paths.record(stage).exists():
         paths.record(stage).unlink()  # first, so that half a folder is never taken as done
         shutil.rmtree(folder)
     folder.mkdir(parents=True, exist_ok=True)
     remove_partials(folder)
     start = time.perf_counter()
+    check_inputs(experiment, *MODELS_READ.get(stage, ["target"]), *FILES_READ.get(stage, []))
     try:
         record = work(experiment)
+        check_inputs(experiment, *FILES_READ.get(stage, []))
     except Damaged as error:  # text that an earlier stage wrote
         for earlier in ("prepare", "generate"):
             if error.path.parent == paths.folder(earlier):

@@ -4,10 +4,14 @@ The loop itself is in training/loop.py, a step in training/step.py, and the resu
 training/checkpoints.py.
 """
 
+import json
 import logging
 import shutil
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
 
 from dflash.engines import builtin
 from dflash.engines.store import missing_shards, write_plan
@@ -52,6 +56,7 @@ def train(experiment: Experiment) -> TrainRecord:
         return TrainRecord(steps=0, upstream=upstream)
     upstream.warmup = warmup = WarmupRecord.read(paths)
     upstream.generate, upstream.capture = GenerateRecord.read(paths), CaptureRecord.read(paths)
+    _check_corpus(experiment, upstream.generate.digest)
     shutil.copy(paths.folder("generate") / "prompts.u64", paths.folder("train"))
     earlier = read_metrics(paths.metrics)
 
@@ -63,6 +68,7 @@ def train(experiment: Experiment) -> TrainRecord:
     layout = training_layout(config.topology, experiment.gpus, streaming, rows, warmup.rates)
     task = TrainTask(
         spec=experiment.drafter_spec(experiment.target_shape, upstream.generate.spare_token),
+        corpus=upstream.generate.digest,
         spool_capacity=spool_capacity(config, experiment.token_bytes) if streaming else None,
         step_seconds=warmup.rates.step_seconds(layout, rows),
     )
@@ -87,6 +93,29 @@ def train(experiment: Experiment) -> TrainRecord:
         code=training_code(),
         upstream=upstream,
     )
+
+
+def _check_corpus(experiment: Experiment, digest: str) -> None:
+    """Text that was written again may differ by rounding, and steps would then take other rows."""
+    saved, digests = sorted(experiment.paths.folder("train").glob("step-*.safetensors")), set()
+    for path in saved:
+        with (
+            suppress(SafetensorError, LookupError, TypeError, ValueError),
+            safe_open(path, "np") as file,
+        ):
+            digests = {json.loads(file.metadata()["progress"])["corpus"]}
+    if digests <= {None, digest} or experiment.config.train.resume_on_other_text:
+        return
+    if "train" not in experiment.forced:
+        raise UserError(
+            f"{saved[-1]} was trained on other text: the corpus has been written again since. To "
+            "start afresh, add `-R train`. To go on from it with the new text, set "
+            "`train: {resume_on_other_text: true}`."
+        )
+    log.info("The corpus has changed, so training starts afresh.")
+    for path in saved:
+        path.unlink()
+    experiment.paths.metrics.write_bytes(b"")
 
 
 def _save_init_as_checkpoint(start: Path, folder: Path) -> None:

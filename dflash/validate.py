@@ -15,17 +15,16 @@ import psutil
 
 from dflash.checks import devices, packages, target
 from dflash.checks.devices import probe_torch
-from dflash.config import Config, DataConfig
+from dflash.checks.space import space_problems
+from dflash.config import DataConfig
 from dflash.data.conversations import ConversationParser
+from dflash.data.prompts import read_prompts
 from dflash.data.reader import Tally, read_conversations
 from dflash.data.template import Template
 from dflash.drafter.spec import DrafterSpec
 from dflash.errors import UserError
-from dflash.planning.estimate import bytes_per_token, foreseen_lack_of_space
 from dflash.planning.experiment import Experiment
-from dflash.planning.paths import Paths
 from dflash.planning.records import ValidateRecord
-from dflash.runtime.spool import spool_problem
 from dflash.serving.engines import find_engine
 from dflash.sources import Source, config_file, model_folder
 from dflash.stage import run_stage
@@ -56,7 +55,7 @@ def validate(experiment: Experiment) -> ValidateRecord:
         problems += target.length_problems(config, shape)
         spec = experiment.drafter_spec(shape)
         problems += target.drafter_problems(config, spec, shape)
-        problems += _space_problems(config, experiment.paths, bytes_per_token(config, dtype, shape))
+        problems += space_problems(experiment, shape)
         sizes = [gpu.bytes for gpu in gpus[:wanted] if gpu.bytes]
         memory = min(sizes, default=psutil.virtual_memory().total)
         problems += target.fit_problems(model_config, settings.trust_remote_code, dtype, memory)
@@ -66,8 +65,12 @@ def validate(experiment: Experiment) -> ValidateRecord:
         folder = model_folder(settings.model, experiment.revision)
         for weights in filter(None, (folder, experiment.init_folder)):
             problems += target.weight_problems(weights)
-        Template.load(folder, settings)
+        if experiment.init_folder and not problems:
+            problems += target.own_head_problems(experiment.init_folder, folder, shape)
+        _check_prompts(experiment, Template.load(folder, settings), shape)
     _refuse(problems)
+    for line in experiment.start.overrides if experiment.start else []:
+        log.warning("drafter.init has %s.", line)
     _check_engine(experiment, shape, spec, folder)
     environment: dict[str, str | int] = {
         "host": socket.gethostname(),
@@ -116,12 +119,19 @@ def _file_problems(sources: list[Source], data: DataConfig, keeps: bool) -> list
     return problems
 
 
-def _space_problems(config: Config, paths: Paths, token_bytes: int) -> list[str]:
-    if paths.streams:
-        problem = spool_problem(config, token_bytes)
-    else:
-        problem = foreseen_lack_of_space(config, paths, token_bytes)
-    return [problem] if problem else []
+def _check_prompts(experiment: Experiment, template: Template, shape: TargetShape) -> None:
+    """Each evaluation source's first file, as evaluate will read it."""
+    firsts = [
+        one.model_copy(update={"paths": one.paths[:1]}) for one in experiment.evaluation_sources
+    ]
+    tally, config = Tally(quiet=True), experiment.config
+    found = [
+        read_prompts(config, template, source, tally, (), shape.max_positions) for source in firsts
+    ]
+    if not any(found):
+        raise UserError(
+            f"No prompt is left to evaluate:{tally.explain()}\nSet other evaluate.sources."
+        )
 
 
 @contextmanager

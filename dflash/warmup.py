@@ -36,7 +36,7 @@ LISTED_FLOPS = {"H100 80GB HBM3": 989e12, "A100": 312e12}
 
 
 def warmup(experiment: Experiment) -> WarmupRecord:
-    """Fill the compile cache, and time the target and the drafter on one row."""
+    """Check the target's logits, fill the compile cache, and time both sides on one row."""
     shutil.rmtree(
         experiment.paths.folder("warmup") / "compiled", ignore_errors=True
     )  # may be cut short
@@ -49,7 +49,9 @@ def warmup(experiment: Experiment) -> WarmupRecord:
     )
     if experiment.compiles:
         log.info("Compiling. This takes a minute or two, once for each shape.")
-    capture_row = _time_target(load_capturer(experiment, device), config, shape.vocab_size)
+    capture_row = _time_target(
+        load_capturer(experiment, device, check=True), config, shape.vocab_size
+    )
     target_graphs = compile_counts()["graphs"]
     gc.collect()
     if experiment.gpus:

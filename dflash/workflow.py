@@ -14,13 +14,17 @@ from typing import Any
 
 import psutil
 
+from dflash.checks.space import space_problems
 from dflash.errors import UserError, explain
+from dflash.mend import mend
 from dflash.planning.experiment import Experiment
+from dflash.planning.hashes import short_hash
 from dflash.planning.keys import training_code
 from dflash.planning.overlays import parse_config, read_overlay
 from dflash.planning.paths import RESULTS, RUN_LOCK, SAVED, STAGE_LOCK
-from dflash.planning.records import TrainRecord
+from dflash.planning.records import TrainRecord, ValidateRecord
 from dflash.planning.resolve import plan_experiment
+from dflash.system import machine
 from dflash.system.files import is_locked, try_lock
 
 CHAIN = ("prepare", "generate", "capture", "train", "evaluate", "bench")  # each uses the one before
@@ -38,9 +42,12 @@ class Stages:
             if snakemake.remote_exec:  # a cluster job keeps the keys of the machine that sent it
                 self.experiment = Experiment.model_validate_json(self.saved.read_bytes())
             else:
-                self.experiment = plan_experiment(config)
-        except UserError as error:
-            sys.exit(f"Error: {error}")
+                self.experiment = _rechecked(plan_experiment(config))
+                is_alive = is_locked(RUN_LOCK) or is_locked(STAGE_LOCK)
+                if not (is_alive or snakemake.output_settings.dryrun):
+                    mend(self.experiment)
+        except (UserError, OSError) as error:
+            sys.exit(f"Error: {explain(error) or error}")
         self.paths = self.experiment.paths
         if not snakemake.remote_exec:
             self._warn_of_new_code()
@@ -147,6 +154,16 @@ class Stages:
                 )
 
 
+def _rechecked(experiment: Experiment) -> Experiment:
+    """No key holds the free disk or a busy GPU. If either is a problem, validate runs again."""
+    with suppress(UserError):  # it has yet to run
+        busy = any(gpu.is_busy for gpu in machine.visible_gpus()[: experiment.gpus])
+        if busy or space_problems(experiment, ValidateRecord.read(experiment.paths).target):
+            again = {"validate": short_hash(experiment.keys["validate"], "short")}
+            return experiment.model_copy(update={"keys": experiment.keys | again})
+    return experiment
+
+
 def check_configfiles(words: list[str]) -> None:
     """Called with the command line by the default profile, and so by users' copies of it."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
@@ -161,6 +178,10 @@ def check_configfiles(words: list[str]) -> None:
                 raise UnicodeError
         except (OSError, UnicodeError):
             sys.exit(f"Error: {path} cannot be read as UTF-8, which is all that Snakemake reads.")
+        try:
+            read_overlay(path)  # Snakemake would name neither the file nor the line
+        except UserError as error:
+            sys.exit(f"Error: {error}")
 
 
 def _pass_on_sigterm() -> None:

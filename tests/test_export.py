@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import gguf
 import pytest
@@ -16,6 +17,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from trained import KINDS, STOPS, engine, requests
 from transformers import PreTrainedTokenizerFast
 
+from dflash.checks.target import own_head_problems
 from dflash.config import TargetConfig
 from dflash.engines import scoring
 from dflash.errors import UserError
@@ -133,6 +135,14 @@ def test_a_config_that_names_no_taps_has_the_authors(layers, taps, export, tmp_p
         ({"dflash_config": {}}, "it has no 'mask_token_id'"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"rope_scaling": {"type": "dynamic"}}, "RoPE is dynamic"),
+        ({"dflash_config": {"mask_token_id": 9, "shift": 1}}, "dflash_config has shift"),
+        ({"dflash_config": {"mask_token_id": 9, "use_swa": True}}, "use_swa is True"),
+        ({"dflash_config": {"mask_token_id": 9, "causal": True}}, "causal and is_causal differ"),
+        ({"sample_from_anchor": True}, "sample_from_anchor"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"is_neox_style": False}, "is_neox_style"),
+        ({"draft_vocab_size": 99}, "a head of its own"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"intermediate_size": 8}, "do not match its config.json"),
         ({"dflash_workflow_version": 2}, "Upgrade"),
@@ -184,3 +194,16 @@ def test_what_gguf_cannot_hold_gets_a_note_and_no_file(export, target_folder, tm
             tmp_path / "a.gguf", export(kind), target, TargetConfig(model="x")
         )
         assert not (tmp_path / "a.gguf").exists()
+
+
+def test_a_head_that_only_repeats_the_targets_is_no_head_of_its_own(
+    export, target_folder, tmp_path
+):
+    weights, shape = (
+        load_file(export("dflash") / "model.safetensors"),
+        SimpleNamespace(tied_head=False),
+    )
+    head = load_file(target_folder / "model.safetensors")["lm_head.weight"]
+    for own, problems in [(head.bfloat16(), 0), (head * 1.1, 1), (head[:99], 1)]:
+        save_file(weights | {"lm_head.weight": own}, tmp_path / "model.safetensors")
+        assert len(list(own_head_problems(tmp_path, target_folder, shape))) == problems

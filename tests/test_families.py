@@ -10,7 +10,8 @@ from trained import requests
 from transformers import AutoModelForCausalLM
 
 from dflash.config import DataConfig, DrafterConfig
-from dflash.data.documents import Dialogue, to_documents
+from dflash.data.dialogue import Dialogue
+from dflash.data.documents import to_documents
 from dflash.data.reader import Tally, read_conversations
 from dflash.data.shards import Document, Shard
 from dflash.data.template import Template
@@ -19,11 +20,14 @@ from dflash.drafter.recipe import FAST, Phase
 from dflash.drafter.spec import design_drafter
 from dflash.engines.decoder import Proposer, SpeculativeDecoder
 from dflash.engines.interface import Request
+from dflash.errors import UserError
 from dflash.formats.weights import load_drafter, save_drafter
 from dflash.sources import model_folder
 from dflash.target.capture import Capturer, is_plain
 from dflash.target.head import load_embedding_and_head
+from dflash.target.kv_cache import Prefill
 from dflash.target.model import Target
+from dflash.target.reference import PROMPTS, checked_target
 from dflash.target.spec import read_config, shape_of
 from dflash.training.loader import Collator
 from dflash.training.step import Trainer
@@ -142,9 +146,41 @@ def test_a_family_in_bf16_is_near_fp32(family):
     assert (rounded - exact).norm(dim=1).median() < 0.05 * exact.norm(dim=1).median()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_a_familys_logits_pass_warmups_check(family, dtype):
+    prompts = [tiny.tokenizer().encode(prompt) for prompt in PROMPTS]
+    assert checked_target(tiny.language_model(family).to(dtype), TAPS, prompts).taps == TAPS
+
+
+@pytest.mark.parametrize("family", ["phi", "granite", "cohere"])
+def test_a_heads_bias_and_scale_reach_the_sampled_distribution(family):
+    model, prompt, count = tiny.language_model(family), [40, 41, 42], 4000
+    with torch.no_grad():
+        expected = model(torch.tensor([prompt])).logits[0, -1].softmax(0).numpy()
+    asked = [Request(prompt, 1, (index,)) for index in range(count)]
+    replies = SpeculativeDecoder(Target(model), [5], temperature=1.0).decode(asked)
+    found = np.bincount([reply.tokens[0] for reply in replies], minlength=tiny.VOCABULARY)
+    common = expected * count > 5
+    chi_square = ((found - expected * count) ** 2 / (expected * count))[common].sum()
+    assert chi_square < common.sum() + 4 * (2 * common.sum()) ** 0.5
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("fault", ["scale", "attention"])
+def test_a_forward_pass_that_is_broken_on_purpose_is_caught(fault, dtype, monkeypatch):
+    if fault == "scale":
+        monkeypatch.setattr(Target, "logits", lambda self, hidden: self.head(hidden))
+    else:
+        attend = Prefill.attend
+        monkeypatch.setattr(Prefill, "attend", lambda s, i, q, k, v, o: attend(s, i, q, k, -v, o))
+    with pytest.raises(UserError, match="does not compute what this granite target does"):
+        checked_target(tiny.language_model("granite").to(dtype), TAPS, [list(range(30))])
+
+
 def test_only_plain_attention_is_packed():
     plain = {name for name in tiny.FAMILIES if is_plain(Target(tiny.language_model(name)))}
-    assert plain == {"llama", "mistral", "qwen3", "gemma4", "gpt2"}
+    assert plain == {"llama", "mistral", "qwen3", "gemma4", "gpt2", "phi", "granite", "cohere"}
 
 
 def test_the_real_distilgpt2_on_plain_text(tmp_path):

@@ -1,16 +1,22 @@
 """The paths that only a GPU takes."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import tiny
 import torch
+import torch.nn.functional as F
+from folders import Folder
 
 from dflash.drafter.model import Probe, init_from_head
 from dflash.drafter.recipe import FAST, PAPER, Phase
 from dflash.engines.decoder import Proposer, SpeculativeDecoder
 from dflash.engines.interface import Request
-from dflash.system.device import open_device
+from dflash.system.device import is_hopper, open_device
+from dflash.target.head import EmbeddingAndHead
 from dflash.target.model import Target
+from dflash.training.loader import Collator
 from dflash.training.step import CudaGraphTrainer, Trainer
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -83,3 +89,44 @@ def test_recorded_decoding_equals_decoding_on_the_cpu(family):
         engine = SpeculativeDecoder(target, [5], proposer=proposer)
         assert engine.uses_cuda_graphs
         assert [r.tokens for r in engine.decode(asked)] == [r.tokens for r in expected]
+
+
+@pytest.mark.parametrize(("fp8", "tolerance"), [(False, 0.05), (True, 0.25)])
+def test_a_whole_step_with_the_hopper_kernels_equals_the_plain_path(fp8, tolerance):
+    """Ours in bf16 on the GPU, against dense attention and torch's own loss in fp32 on the CPU."""
+    if not is_hopper():
+        pytest.skip("needs an H100 or an H200")
+    torch._dynamo.reset()
+    shape, results = {"head_dim": 64, "vocab_size": 272}, []
+    tables = [F.pad(table, (0, 0, 0, 8)).bfloat16() for table in vars(tiny.tables()).values()]
+    documents = tiny.documents([700, 40, 250], dtype=torch.bfloat16)
+    for device, dtype in ((open_device(True, 1), torch.bfloat16), (tiny.CPU, torch.float32)):
+        drafter, on_gpu = tiny.drafter(**shape).to(device), device.type == "cuda"
+        shared = EmbeddingAndHead(*(table.to(device, dtype) for table in tables))
+        trainer = Trainer(drafter, shared, PAPER, compiled=on_gpu, fp8=fp8 and on_gpu)
+        assert (trainer.backends.attention.__name__ == "RangeAttention") == on_gpu
+        batch = Collator(drafter.spec, 1024, 512, device, torch.bfloat16).batch(
+            documents, Phase(8), (0,)
+        )
+        batch = replace(batch, states=batch.states.to(dtype))
+        trainer.accumulate(batch)
+        gradient = torch.cat([weight.grad.flatten().cpu() for weight in drafter.parameters()])
+        before = trainer.update(lr=1e-3).loss
+        trainer.accumulate(batch)
+        results.append((gradient, before, before - trainer.update(lr=0.0).loss))
+    (gradient, loss, fall), (plain_gradient, plain_loss, plain_fall) = results
+    assert (gradient - plain_gradient).norm() < tolerance * plain_gradient.norm()
+    assert loss == pytest.approx(plain_loss, rel=tolerance / 5)
+    assert fall == pytest.approx(plain_fall, rel=2 * tolerance) and fall > 0
+
+
+def test_training_compiles_nothing_after_warmup(tmp_path):
+    tiny.language_model(head_dim=64).save_pretrained(tmp_path / "target")
+    tiny.tokenizer().save_pretrained(tmp_path / "target")
+    folder = Folder.create(tmp_path / "work", tmp_path / "target")
+    folder.configure(dtype="bfloat16", topology={"gpus": 1})
+    folder.run("train")
+    for stage in ("capture", "train"):
+        counts = folder.record(stage)["compile"]
+        assert (counts["cache_misses"], counts["recompiles"]) == (0, 0)
+    assert counts["cache_hits"] > 0

@@ -1,6 +1,7 @@
 """Data sets and models on the hub, against a mock of it."""
 
 import re
+from pathlib import Path
 
 import plans
 import pytest
@@ -103,6 +104,17 @@ def test_the_key_follows_the_commit_and_the_hub_is_asked_once(asked):
     asked.clear()
     assert planned(hub="us/named").keys == first and not asked
     assert planned(hub="us/named", revision="old").keys["prepare"] != first["prepare"]
+
+
+@pytest.mark.parametrize("lost", [["memory.json"], ["pins.json"], ["memory.json", "pins.json"]])
+def test_a_branch_keeps_its_commit_whichever_file_is_lost(lost, monkeypatch):
+    first = planned(hub="us/named")
+    first.save()
+    monkeypatch.setitem(COMMITS, "main", "c" * 40)
+    monkeypatch.setitem(COMMITS, "a" * 40, "a" * 40)
+    for name in lost:
+        Path("results/cache", name).write_text('{"ver')
+    assert planned(hub="us/named").keys == first.keys
 
 
 def test_a_wrong_split_or_subset_lists_the_right_ones():

@@ -24,6 +24,7 @@ LAYERS = [
     "checks",
     "reporting",
     "stage",
+    "mend",
     "workflow",
     "commands",
 ]

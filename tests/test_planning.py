@@ -9,6 +9,7 @@ import pytest
 from folders import ROOT
 from plans import config, experiment
 
+from dflash.checks.target import weight_problems
 from dflash.config import TopologyConfig
 from dflash.drafter.recipe import choose_schedule
 from dflash.errors import UserError
@@ -88,6 +89,7 @@ def test_a_warm_start_takes_its_shape_and_key_from_the_export(export):
     started = experiment(drafter={"init": "start", "layers": 7})
     drafter = started.config.drafter
     assert (drafter.architecture, drafter.layers, drafter.target_layers) == ("dflash2", 2, [1, 3])
+    assert started.start.overrides == ["layers: 2, which replaces drafter.layers: 7"]
     assert peak_lr(started.config) < peak_lr(config())
     shutil.move("start", "results/x/drafter")
     with pytest.raises(UserError, match="would overwrite"):
@@ -246,3 +248,30 @@ def test_keys_follow_every_template(name):
         Path(name).write_text(text)
         keys.add(experiment(target={"chat_template": "mine.jinja"}).keys["train"])
     assert len(keys) == 2
+
+
+def test_only_what_the_model_loads_is_in_the_keys():
+    before = experiment().keys
+    for name in ("notes.txt", "trainer_state.json", "convert.py"):
+        Path("model", name).write_text("{}")
+    assert experiment().keys == before
+    for name in ("model.safetensors", "tokenizer.json", "generation_config.json", "merges.txt"):
+        Path("model", name).write_text("{}")
+        before, keys = experiment().keys, before
+        assert before["prepare"] != keys["prepare"]
+    Path("model/optimizer.safetensors").touch()
+    assert experiment().keys == before
+    Path("model/config.json").write_text('{"auto_map": {}}')
+    before = experiment().keys
+    Path("model/convert.py").write_text("changed")
+    assert experiment().keys["prepare"] != before["prepare"]
+
+
+def test_an_adapter_is_refused_alone_and_beside_its_base():
+    before = experiment().keys
+    Path("model/adapter_config.json").write_text("{}")
+    assert experiment().keys["validate"] != before["validate"]
+    assert "merge_and_unload" in next(weight_problems(Path("model")))
+    Path("model/config.json").unlink()
+    with pytest.raises(UserError, match="holds an adapter"):
+        experiment()

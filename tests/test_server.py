@@ -3,6 +3,7 @@
 import threading
 import time
 from contextlib import closing, contextmanager
+from email.utils import formatdate
 
 import pytest
 import tiny
@@ -39,6 +40,8 @@ FAULTS = {
     "not a completion": lambda body: (200, {"choices": []}, {}),
     "JSONDecodeError": lambda body: (200, b"", {}),
     "ChunkedEncodingError": lambda body: (200, b'{"choi', {"Content-Length": 99}),
+    "the token 264, which": lambda body: completion(body, token_ids=[9, tiny.VOCABULARY]),
+    "the token -1, which": lambda body: completion(body, token_ids=[-1]),
     "ended with abort": lambda body: completion(body, finish_reason="abort"),
 }
 
@@ -52,7 +55,9 @@ def connect(target_folder, monkeypatch):
     def connect(answer, **settings):
         with serving(answer) as url:
             config = ServerConfig(url=f"{url}/v1/", **settings)
-            with closing(client.Server(config, "tiny", Template(target_folder, False))) as server:
+            with closing(
+                client.Server(config, "tiny", Template(target_folder, False), tiny.VOCABULARY)
+            ) as server:
                 yield server
 
     return connect
@@ -88,12 +93,13 @@ def test_a_passing_fault_is_tried_again_and_a_lasting_one_is_named(fault, connec
 
 
 def test_waits_grow_and_follow_retry_after(connect, monkeypatch):
-    afters, waits = iter(["", "", "", "7"]), []
-    with connect(lambda *_: (503, b"", {"Retry-After": next(afters, "")}), retries=4) as server:
+    afters, waits = iter(["", "soon", "", "7", formatdate(time.time() + 30, usegmt=True)]), []
+    with connect(lambda *_: (503, b"", {"Retry-After": next(afters, "")}), retries=5) as server:
         monkeypatch.setattr(server._closed, "wait", waits.append)
         with pytest.raises(UserError):
             server.complete(ASKED[:1], [], 0.0)
-    assert waits[0] <= waits[1] <= waits[2] < 1 and waits[2] >= 2 * waits[0] and waits[3:] == [7]
+    assert waits[0] <= waits[1] <= waits[2] < 1 and waits[2] >= 2 * waits[0]
+    assert waits[3:] == [7, pytest.approx(25, abs=5)]
 
 
 def test_a_server_without_token_ids_gets_text(connect):

@@ -48,8 +48,11 @@ def losses(folder):
 
 
 def test_finished_work_is_reused_and_interrupted_training_resumes(release, target_folder, tmp_path):
-    old = init(tmp_path / "work", release).make_tiny(target_folder)
+    target = shutil.copytree(target_folder, tmp_path / "target")
+    (target / "trainer_state.json").write_text("{}")  # it was in that release's keys
+    old = init(tmp_path / "work", release).make_tiny(target)
     old.run()
+    (target / "notes.txt").write_text("Dropped in since.")
     before, unbroken = stored(old), losses(old)
     interrupted = old.copy(tmp_path / "interrupted", release)
 
@@ -57,6 +60,7 @@ def test_finished_work_is_reused_and_interrupted_training_resumes(release, targe
     assert not new.rules() & COSTLY
     assert stored(new) == before and new.read("summary.json")["lossless"]
 
+    (target / "notes.txt").unlink()
     interrupted.forget("train")
     interrupted.trap("logging step 7")
     run = interrupted.start()
@@ -118,5 +122,6 @@ def test_data_is_read_anew_only_if_it_was_read_wrongly(
     before, new = stored(old), Folder(old.path)
     assert (stage in new.rules(stage)) != right
     assert stored(new).items() >= before.items()
-    (new.path / "results/cache/memory.json").unlink()
+    for name in ("memory.json", "pins.json"):
+        (new.path / "results/cache" / name).unlink()
     assert stage not in new.rules(stage, "-n")

@@ -85,12 +85,24 @@ def test_a_new_rate_trains_again_and_going_back_trains_nothing(finished, unbroke
     assert len({path.read_bytes() for path in weights}) == 1
 
 
-def test_new_evaluation_prompts_rerun_only_evaluate_and_report(finished):
+def test_new_evaluation_prompts_are_validated_and_rerun_no_training(finished):
     finished.write_prompts("held.jsonl", ["Something else."])
     finished.configure(evaluate={"temperature": 0.7, "timed_prompts": 0})
-    assert finished.rules() == {"evaluate", "report"}
+    assert finished.rules() == {"validate", "evaluate", "report"}
     summary = finished.read("summary.json")
     assert summary["datasets"]["held"]["prompts"] == 1 and summary["speedup"] is None
+
+
+def test_validate_runs_again_if_the_machine_or_the_prompts_have_turned_bad(untrained):
+    untrained.configure(topology={"mode": "streaming", "spool_dir": "spool"})
+    (untrained.path / "spool").mkdir()
+    untrained.run("validate")
+    (untrained.path / "spool").rmdir()
+    assert "[validate] This run cannot start" in untrained.run(fails=True)
+    (untrained.path / "spool").mkdir()
+    untrained.write_prompts("held.jsonl", ["Too long. " * 99])
+    assert "No prompt is left to evaluate" in untrained.run(fails=True)
+    assert not list(untrained.path.glob("results/cache/train-*/*"))
 
 
 def test_a_second_experiment_shares_the_shards(finished):
@@ -191,7 +203,9 @@ def test_a_stage_runs_by_itself(finished):
 def test_bad_settings_fail_with_the_remedy_and_no_traceback(fresh):
     (fresh.path / "wide.yaml").write_text("seed: 1", encoding="utf-16")
     (fresh.path / "twice.yaml").write_text("train: {lr: 1}\ntrain: {steps: 2}")
+    (fresh.path / "broken.yaml").write_text("seed: 1\ntrain: {steps: 2\n")
     screens = {
+        'broken.yaml", line 2': ["--configfile", "broken.yaml"],
         "there is no config prepare": ["--configfile", "twice.yaml", "prepare"],
         "wide.yaml cannot be read as UTF-8": ["--configfile", "wide.yaml"],
         "train is set again on line 2": ["--configfile", "twice.yaml"],

@@ -75,6 +75,9 @@ FAMILIES = {
     },
     "gpt_oss": WINDOWS | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "gpt2": {},
+    "phi": {},
+    "granite": {"logits_scaling": 0.25, "embedding_multiplier": 3.0, "residual_multiplier": 0.5},
+    "cohere": {"logit_scale": 3.0, "pad_token_id": 263},
 }
 WRAPPERS = {  # the other towers of multimodal families
     "qwen3_5": {"vision_config": VISION | {"depth": 1, "num_heads": 2, "out_hidden_size": 64}},
@@ -111,6 +114,8 @@ def language_model(family="llama", **changes):
     for name, weight in model.named_parameters():  # so that these matter
         if name.endswith("sinks"):
             torch.nn.init.normal_(weight, 1.0, 2.0)
+        elif name == "lm_head.bias":
+            torch.nn.init.normal_(weight, 0.0, 0.5)
         elif name.endswith("A_log"):
             torch.nn.init.normal_(weight, -3.0, 1.0)
     return model.eval()

@@ -80,7 +80,7 @@ def gpu_problems(
 
 
 def busy_problems(gpus: list[Gpu], wanted: int, server_url: str) -> Iterator[str]:
-    busy = [gpu.id for gpu in gpus[:wanted] if gpu.used_bytes > gpu.bytes / 2]
+    busy = [gpu.id for gpu in gpus[:wanted] if gpu.is_busy]
     if busy and server_url:
         log.warning("GPUs %s are busy. If that is your server, stop it before training.", busy)
     elif busy:

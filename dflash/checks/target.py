@@ -10,7 +10,8 @@ from safetensors import SafetensorError, safe_open
 from dflash.config import Config, TargetConfig
 from dflash.drafter.spec import DrafterSpec, mismatches
 from dflash.errors import UserError
-from dflash.system.files import read_json
+from dflash.formats.config import TARGETS_OWN
+from dflash.sources import adapter_problem, weight_files
 from dflash.target.spec import TargetShape, model_class, quantization
 
 log = logging.getLogger(__name__)
@@ -97,17 +98,36 @@ def fit_problems(config: Any, trusted: bool, dtype: str, memory: int) -> Iterato
 
 
 def weight_problems(folder: Path) -> Iterator[str]:
-    index = folder / "model.safetensors.index.json"
-    listed = set(read_json(index)["weight_map"].values()) if index.exists() else set()
-    names = sorted(listed | {path.name for path in folder.glob("*.safetensors")})
-    if not names:
+    if problem := adapter_problem(folder):
+        yield problem
+    if not (paths := weight_files(folder)):
         yield f"{folder} has no .safetensors weights. Write them with `model.save_pretrained(...)`."
-    for name in names:
+    for path in paths:
         try:
-            with safe_open(folder / name, "np"):
+            with safe_open(path, "np"):
                 continue
         except (OSError, SafetensorError) as error:
             yield (
-                f"{folder / name} is missing or damaged ({error}). Fetch it again, with "
+                f"{path} is missing or damaged ({error}). Fetch it again, with "
                 "`hf download --force-download` or `git lfs pull`."
             )
+
+
+def own_head_problems(init: Path, target: Path, shape: TargetShape) -> Iterator[str]:
+    """Some drafters repeat the target's embedding and head. Others have trained their own."""
+    import torch
+
+    from dflash.target.head import load_embedding_and_head
+
+    for path in weight_files(init):
+        with safe_open(path, "pt") as file:
+            for name in sorted(TARGETS_OWN.keys() & set(file.keys())):
+                shared = load_embedding_and_head(
+                    target, shape.tied_head, torch.device("cpu"), torch.bfloat16
+                )
+                own, targets = file.get_tensor(name).bfloat16(), getattr(shared, TARGETS_OWN[name])
+                if own.shape != targets.shape or not torch.allclose(own, targets, 0.02, 1e-4):
+                    yield (
+                        f"The drafter in {init} has a {name} of its own, and ours share the "
+                        f"target's. To fine-tune its layers all the same, delete that tensor."
+                    )

@@ -10,7 +10,7 @@ from typing import Any
 
 from tabulate import tabulate
 
-from dflash.errors import UserError
+from dflash.errors import UserError, check_version
 from dflash.planning.paths import RESULTS, RUN_LOCK, SAVED, STAGE_LOCK
 from dflash.system.files import folder_bytes, read_json, size_text, try_lock
 
@@ -141,9 +141,11 @@ def _confirmed() -> bool:
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        return dict(read_json(path)) if path.exists() else {}
+        stored = dict(read_json(path)) if path.exists() else {}
+        check_version(path, stored.get("version", 1), 1)
+        return stored
     except (ValueError, TypeError):
         raise UserError(
-            f"{path} is damaged, so what it uses is not known. Remove it, and run that experiment "
-            "again."
+            f"{path} is damaged, so what it uses is not known. Run that experiment "
+            "again, which mends it."
         ) from None

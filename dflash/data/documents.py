@@ -52,7 +52,7 @@ def to_documents(
 
 def _opening(template: Template, data: DataConfig, conversation: Conversation) -> Document:
     turns = conversation.reply_turns()
-    tokens = template.prompt(conversation.before(turns[0]))
+    tokens = template.prompt(conversation.before(turns[0]), data.max_length)
     if conversation.plain:  # any start of it will do
         tokens = tokens[: data.max_length // 2]
     _check_room(len(tokens), data)
@@ -91,16 +91,18 @@ def _transcripts(
         if message["role"] != "assistant" or "weight" in message or not says_something(message):
             continue
         window, window_prompt = prompts.advance(turn)
-        prompt = encode(prompts.text)
+        prompt = encode(template.head(prompts.text, most))
         if not documents:
             _check_room(len(prompt), data)
         elif len(prompts.text) > most and len(prompt) > most:
             left_out["later turns, past data.max_length"] += 1
             break
         span = reply_span(template, window, window_prompt, message, left_out)
-        tokens = encode(prompts.text + span)
+        tokens = encode(template.head(prompts.text + span, most))
         if not _starts(tokens, prompt):  # a token would lie across the prompt's end
-            tokens = np.concatenate([prompt, np.array(template.encode_onward(span), np.int32)])
+            tokens = np.concatenate(
+                [prompt, np.array(template.encode_onward(template.head(span, most)), np.int32)]
+            )
         supervised = np.arange(len(tokens)) >= len(prompt)
         if documents and _starts(prompt, documents[-1].tokens):
             earlier = documents.pop().supervised
@@ -119,4 +121,6 @@ def _starts(tokens: np.ndarray, prefix: np.ndarray) -> bool:
 
 def _check_room(prompt_length: int, data: DataConfig) -> None:
     if prompt_length + 2 > data.max_length:  # a block needs an anchor and a label
-        raise Unusable("too long", f"its prompt has {prompt_length} tokens; raise data.max_length")
+        raise Unusable(
+            "too long", f"its prompt has {prompt_length} tokens or more; raise data.max_length"
+        )

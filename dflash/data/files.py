@@ -33,6 +33,8 @@ from dflash.sources import plain_file_name
 
 FORMS = "JSONL, JSON, Parquet, Arrow, CSV, TSV or text, plain or in gzip or zstd"
 HEAD_BYTES = 2**20
+BATCH_BYTES, MOST_ROW_BYTES = 2**27, 8 * MAX_EXAMPLE_CHARACTERS
+DENSE = 200  # times smaller by compression, which no real text is
 COMPRESSED = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
 FOREIGN = {
     b"PK\x03\x04": "a zip archive or a spreadsheet: unpack it, or save the sheet as CSV UTF-8",
@@ -110,18 +112,48 @@ def _columnar(file: IO[bytes], head: bytes) -> Iterator[tuple[str, Any]]:
             shutil.copyfileobj(packed, file)
             file.seek(0)
         if head.startswith(b"PAR1"):
-            batches = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False).iter_batches(256)
+            batches = _parquet_batches(pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False))
         elif head.startswith(b"ARROW1"):
             reader = pa.ipc.open_file(file)
             batches = map(reader.get_batch, range(reader.num_record_batches))
         else:
             batches = pa.ipc.open_stream(file)
-        parts = (batch.slice(i, 256) for batch in batches for i in range(0, len(batch), 256))
-        examples = (
-            example for part in parts for example in part.to_pylist(maps_as_pydicts="lossy")
-        )
+        examples = (example for batch in batches for example in _as_python(batch))
         for number, example in enumerate(examples, 1):
             yield f"example {number}", without_nulls(example)
+
+
+def _parquet_batches(file: pq.ParquetFile) -> Iterator[pa.RecordBatch]:
+    """A value that is stored once may stand in every row, and be as large as all of its column."""
+    for number in range(file.num_row_groups):
+        group = file.metadata.row_group(number)
+        columns = [group.column(index) for index in range(group.num_columns)]
+        for column in columns:
+            size, per_row = (
+                column.total_uncompressed_size,
+                column.num_values / (group.num_rows or 1),
+            )
+            is_dense = size > DENSE * column.total_compressed_size
+            if per_row > MAX_EXAMPLE_CHARACTERS or (is_dense and size * per_row > 2 * BATCH_BYTES):
+                raise Unusable(f"{column.path_in_schema} unpacks to too much; save it as JSONL")
+        largest = sum(c.total_uncompressed_size for c in columns if c.has_dictionary_page)
+        yield from file.iter_batches(_rows_at_once(largest), [number])
+
+
+def _as_python(batch: pa.RecordBatch) -> Iterator[Any]:
+    shares = "dictionary<" in str(batch.schema.types)
+    step = _rows_at_once(batch.nbytes if shares else 0)
+    for part in (batch.slice(first, step) for first in range(0, len(batch), step)):
+        if shares or part.nbytes <= MOST_ROW_BYTES:
+            yield from part.to_pylist(maps_as_pydicts="lossy")
+        else:
+            for row in (part.slice(index, 1) for index in range(len(part))):
+                is_large = row.nbytes > MOST_ROW_BYTES
+                yield too_large() if is_large else row.to_pylist(maps_as_pydicts="lossy")[0]
+
+
+def _rows_at_once(largest_row_bytes: int) -> int:
+    return max(1, min(256, BATCH_BYTES // (largest_row_bytes or 1)))
 
 
 # JSON: an example on each line, or arrays and objects laid out in any way.

@@ -33,7 +33,7 @@ def read_prompts(
 
     def convert(conversation: Conversation) -> Prompt:
         opening, asked = _questions(template.fitted(conversation))
-        first, tokens = template.prompt(opening), template.prompt(asked)
+        first, tokens = (template.prompt(one, 2 * max_positions) for one in (opening, asked))
         text = asked.messages[-1]["content"]
         if conversation.plain:  # its first half is the prompt
             first, tokens = first[: data.max_length // 2], tokens[: min(room, -(-len(tokens) // 2))]

@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 LOGGED_PER_REASON = 20
 GIVE_UP_AFTER = 10_000  # examples of which not one is a conversation
+MOST_LARGE = 20  # of those, since each takes long to pass over
 
 
 @dataclass
@@ -65,7 +66,10 @@ def read_conversations(
         except Unusable as problem:
             for counter in (tally, own):
                 counter.drop(f"{path}:{location}", problem)
-            if not understood and own.dropped.total() >= GIVE_UP_AFTER:
+            hopeless = (
+                own.dropped.total() >= GIVE_UP_AFTER or own.dropped["too large"] >= MOST_LARGE
+            )
+            if hopeless and not understood:
                 break
     if not understood:
         raise UserError(f"{path} holds no conversation:{own.explain() or ' it is empty.'}")

@@ -109,6 +109,16 @@ class Shard:
     def __len__(self) -> int:
         return len(self.lengths)
 
+    def has_text_of(self, documents: Sequence[Document]) -> bool:
+        """Without reading its states."""
+        pairs = [
+            (self.lengths, [len(document.tokens) for document in documents]),
+            (self.validation, [document.validation for document in documents]),
+            (self._tokens, np.concatenate([document.tokens for document in documents])),
+            (self._supervised, np.concatenate([document.supervised for document in documents])),
+        ]
+        return all(np.array_equal(own, theirs) for own, theirs in pairs)
+
     def __iter__(self) -> Iterator[Document]:
         return (self[index] for index in range(len(self)))
 
@@ -132,9 +142,10 @@ class Shard:
 class Shards:
     """Several shards read as one list of documents. `starts` numbers each shard's first one."""
 
-    def __init__(self, paths: Sequence[Path], starts: Sequence[int]) -> None:
+    def __init__(self, paths: Sequence[Path], starts: Sequence[int], kept_open: int = 4096) -> None:
+        """The pages that were read of an open shard count as this process's memory."""
         self.paths, self.starts = paths, starts
-        self._open = lru_cache(maxsize=4096)(Shard)
+        self._open = lru_cache(kept_open)(Shard)
 
     def __getitem__(self, index: int) -> Document:
         shard = bisect.bisect_right(self.starts, index) - 1
@@ -148,13 +159,13 @@ def shard_path(folder: Path, number: int) -> Path:
 class Corpus(Shards):
     """The shards of text that generate wrote."""
 
-    def __init__(self, folder: Path, shards: int) -> None:
+    def __init__(self, folder: Path, shards: int, kept_open: int = 128) -> None:
         paths = [shard_path(folder, number) for number in range(shards)]
         lengths, validation = [], []
         for shard in map(Shard, paths):
             lengths.append(shard.lengths)
             validation.append(shard.validation)
-        super().__init__(paths, np.cumsum([0, *map(len, lengths[:-1])]).tolist())
+        super().__init__(paths, np.cumsum([0, *map(len, lengths[:-1])]).tolist(), kept_open)
         self.lengths, self.validation = np.concatenate(lengths), np.concatenate(validation)
 
     def __iter__(self) -> Iterator[Document]:

@@ -131,9 +131,19 @@ class Template:
             raise Unusable("parallel calls", "the target's chat template shows only one in a turn")
         return self._apply(conversation, open_reply, bool(calls) and self._tool_arguments == "text")
 
-    def prompt(self, conversation: Conversation) -> list[int]:
-        """The tokens from which the target answers the conversation as it stands."""
-        return self.encode(self.render(conversation))
+    def prompt(self, conversation: Conversation, most: int | None = None) -> list[int]:
+        """The tokens from which the target answers it. Far past the `most` wanted, they may end."""
+        text = self.render(conversation)
+        return self.encode(text if most is None else self.head(text, most))
+
+    def head(self, text: str, tokens: int) -> str:
+        """The text, or a start of it with well over so many tokens. It spares encoding the rest."""
+        length = 8 * tokens + 1000
+        while 2 * length < len(text):
+            if len(self.encode(text[:length])) > tokens + 100:
+                return text[:length]
+            length *= 2
+        return text
 
     def sample(self, turns: list[Message], like: Conversation) -> str:
         """What follows a made-up question: these turns, or else the prompt's end, if any."""

@@ -21,7 +21,8 @@ from dflash.runtime.rank import Rank
 from dflash.system.device import compile_counts, open_device, use_compile_cache_copy
 from dflash.target.agreement import count_agreement
 from dflash.target.capture import Capturer
-from dflash.target.model import Target
+from dflash.target.model import Target, load_model
+from dflash.target.reference import PROMPTS, checked_target
 
 SAMPLED_DOCUMENTS = 32
 
@@ -55,7 +56,7 @@ def generate(rank: Rank) -> RankResult:
 
 def capture(rank: Rank) -> RankResult:
     paths = rank.job.experiment.paths
-    capturer, corpus = open_capturer(rank), open_corpus(paths)
+    capturer, corpus = open_capturer(rank), open_corpus(paths, in_order=True)
     bounds = [*open_states(paths).starts, len(corpus.lengths)]
     shards = (
         (
@@ -94,15 +95,22 @@ def open_capturer(rank: Rank) -> Capturer:
     return capturer
 
 
-def load_capturer(experiment: Experiment, device: torch.device) -> Capturer:
+def load_capturer(experiment: Experiment, device: torch.device, check: bool = False) -> Capturer:
     """Alike in warmup and in every target rank, so that their compiled graphs match."""
     taps = choose_taps(experiment.config.drafter, experiment.target_shape.layers)
-    return Capturer(load_target(experiment, device, taps), experiment.config.capture.fp8)
+    return Capturer(load_target(experiment, device, taps, check), experiment.config.capture.fp8)
 
 
-def load_target(experiment: Experiment, device: torch.device, taps: Sequence[int] = ()) -> Target:
-    dtype, trusted = getattr(torch, experiment.dtype), experiment.config.target.trust_remote_code
-    return Target.load(experiment.target_folder, device, dtype, taps, trusted)
+def load_target(
+    experiment: Experiment, device: torch.device, taps: Sequence[int] = (), check: bool = False
+) -> Target:
+    """With `check`, it is refused unless its logits are transformers' own."""
+    folder, settings = experiment.target_folder, experiment.config.target
+    model = load_model(folder, device, getattr(torch, experiment.dtype), settings.trust_remote_code)
+    if not check:
+        return Target(model, taps)
+    encode, most = Template.load(folder, settings).encode, experiment.target_shape.max_positions
+    return checked_target(model, taps, [encode(prompt)[:most] for prompt in PROMPTS])
 
 
 def _share(rank: Rank) -> list[int]:

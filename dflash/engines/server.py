@@ -15,6 +15,8 @@ from contextlib import closing
 from typing import Any
 
 import requests
+from urllib3 import Retry
+from urllib3.exceptions import InvalidHeader
 
 from dflash.config import ServerConfig
 from dflash.data.shards import SHARD_DOCUMENTS
@@ -35,7 +37,9 @@ PASSING = (408, 409, 425, 429)  # and every status from 500
 def generate(experiment: Experiment, shards: list[int]) -> Throughput:
     config = experiment.config
     template = Template.load(experiment.target_folder, config.target)
-    server = Server(config.server, config.target.model, template)
+    server = Server(
+        config.server, config.target.model, template, experiment.target_shape.vocab_size
+    )
     writer = Writer(experiment.paths, config.data, template, server.complete)
     # Enough shards at a time that the server stays full while one waits for its last replies.
     writers = ThreadPoolExecutor(config.server.concurrency // SHARD_DOCUMENTS + 2)
@@ -54,6 +58,14 @@ def generate(experiment: Experiment, shards: list[int]) -> Throughput:
     return Throughput(tokens_per_s=server.tokens / seconds, topology="a server")
 
 
+def _seconds_until(retry_after: str) -> float:
+    """The header is a number of seconds, or a date."""
+    try:
+        return Retry().parse_retry_after(retry_after)
+    except InvalidHeader:
+        return 0.0
+
+
 class Refused(UserError):
     """The server does not take a request of this form."""
 
@@ -67,7 +79,10 @@ class _Passing(Exception):
 
 
 class Server:
-    def __init__(self, settings: ServerConfig, model: str, template: Template) -> None:
+    def __init__(
+        self, settings: ServerConfig, model: str, template: Template, vocabulary: int
+    ) -> None:
+        self.vocabulary = vocabulary
         self.settings, self.template, self.model = settings, template, settings.model or model
         self.url, self.key = f"{base_url(settings.url)}/v1/completions", api_key()
         self.takes_ids, self.tokens = True, 0
@@ -163,7 +178,7 @@ class Server:
         status, after = response.status_code, response.headers.get("Retry-After", "")
         said = f"{status} {self._without_key(response.text)[:300].strip()}"
         if status in PASSING or status >= 500:
-            raise _Passing(said, float(after) if after.isdecimal() else 0.0)
+            raise _Passing(said, _seconds_until(after))
         if status in (401, 403):
             raise UserError(f"{self.url} wants a key ({status}). Type `export {KEY_VARIABLE}=...`.")
         raise (Refused if status in (400, 422) else UserError)(
@@ -177,8 +192,10 @@ class Server:
             reason, tokens = choice["finish_reason"], choice.get("token_ids")
             written = (answer.get("usage") or {}).get("completion_tokens")
             tokens = [int(t) for t in tokens] if tokens else self.template.encode(choice["text"])
-        except (LookupError, TypeError, ValueError, AttributeError):
+        except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
             raise _Passing("an answer that is not a completion") from None
+        if stray := [token for token in tokens if not 0 <= token < self.vocabulary]:
+            raise _Passing(f"the token {stray[0]}, which the target lacks: is it another model?")
         if reason not in ("stop", "length"):
             raise _Passing(f"a reply that ended with {reason}")
         if not tokens and not (written and reason == "stop"):  # a model may stop at once

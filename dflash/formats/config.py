@@ -40,6 +40,21 @@ DEFAULTS: dict[str, Any] = {  # what the authors' package takes for a key that i
     "hidden_act": "silu",
     "sliding_window": 4096,
 }
+# Settings of others' drafters that we compute in one way only, with the value that means that way.
+FIXED: dict[str, Any] = {
+    "hidden_act": "silu",
+    "use_swa": False,
+    "sample_from_anchor": False,
+    "partial_rotary_factor": 1,
+    "is_neox_style": True,
+    "rope_is_neox_style": True,
+    "mlp_bias": False,
+    "use_aux_hidden_state": True,
+}
+TARGETS_OWN = {
+    "embed_tokens.weight": "embedding",
+    "lm_head.weight": "head",
+}  # some exports repeat them
 FIXED_ROPES = ("linear", "llama3", "yarn")  # the others change with the length of the text
 
 
@@ -96,8 +111,8 @@ def read_spec(folder: Path) -> tuple[DrafterSpec, list[int]]:
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else error
         raise UserError(
-            f"{path} is not the config of a DFlash drafter ({cause}). Name a folder such as "
-            "results/<name>/drafter, or a release in the DFlash authors' format."
+            f"{path} is not the config of a DFlash drafter that we can run ({cause}). Name a "
+            "folder such as results/<name>/drafter, or a release in the authors' format."
         ) from None
     return replace(spec, target_layer_ids=sorted(set(spec.target_layer_ids))), spec.target_layer_ids
 
@@ -108,9 +123,9 @@ def _spec(config: dict[str, Any]) -> DrafterSpec:
     values = DEFAULTS | {key: value for key, value in stated.items() if value is not None}
     if architectures[0] not in ("DFlashDraftModel", "DFlash2DraftModel"):
         raise ValueError(f"it is a {architectures[0]}")
-    if values["hidden_act"] != "silu":
-        raise ValueError(f"its activation is {values['hidden_act']}, not silu")
     rope = dict(values.get("rope_scaling") or values.get("rope_parameters") or {})
+    _refuse_unknown(config, values | rope)
+    rope.pop("partial_rotary_factor", None)
     values["rope_theta"] = rope.pop("rope_theta", values["rope_theta"])
     rope["rope_type"] = rope.pop("type", None) or rope.get("rope_type", "default")
     if rope["rope_type"] not in ("default", *FIXED_ROPES):
@@ -125,6 +140,22 @@ def _spec(config: dict[str, Any]) -> DrafterSpec:
     fields |= {key: values[key] for key in ("mask_token_id", *dflash2)}
     fields |= _masks(values) | {"rope_scaling": rope if rope["rope_type"] != "default" else {}}
     return TypeAdapter(DrafterSpec).validate_python(fields)
+
+
+def _refuse_unknown(config: dict[str, Any], values: dict[str, Any]) -> None:
+    """A setting that we passed over would change what the drafter computes, without a sign."""
+    known = {*KEYS.values(), *OWN_KEYS, *DFLASH2_KEYS, *HEAD_KEYS, *FIXED, "causal"}
+    if unknown := sorted((config.get("dflash_config") or {}).keys() - known):
+        raise ValueError(
+            f"its dflash_config has {', '.join(unknown)}, which this release does not know"
+        )
+    for key, usual in FIXED.items():
+        if values.get(key, usual) != usual:
+            raise ValueError(f"its {key} is {values[key]}, and only {usual} is supported")
+    if values.get("draft_vocab_size", values["vocab_size"]) != values["vocab_size"]:
+        raise ValueError("it has a head of its own, over draft_vocab_size tokens")
+    if len({values[key] for key in ("causal", "is_causal") if key in values}) > 1:
+        raise ValueError("its causal and is_causal differ, and servers read one or the other")
 
 
 def _authors_taps(values: dict[str, Any]) -> list[int]:

@@ -11,10 +11,9 @@ from torch import Tensor
 from dflash.drafter.model import Drafter
 from dflash.drafter.spec import DrafterSpec
 from dflash.errors import UserError
-from dflash.formats.config import read_spec, serving_config
+from dflash.formats.config import TARGETS_OWN, read_spec, serving_config
+from dflash.sources import weight_files
 from dflash.system.files import atomic, write_json
-
-TARGETS_OWN = ("embed_tokens.weight", "lm_head.weight")  # which some exports repeat
 
 
 def save_drafter(folder: Path, spec: DrafterSpec, weights: Mapping[str, Tensor], dtype: str) -> int:
@@ -36,7 +35,7 @@ def load_drafter(folder: Path, device: torch.device, dtype: torch.dtype) -> Draf
     try:
         weights = {
             name.replace("codebook.weight", "codebook"): weight
-            for path in sorted(folder.glob("*.safetensors"))
+            for path in weight_files(folder)
             for name, weight in load_file(path).items()
             if name not in TARGETS_OWN
         }

@@ -24,11 +24,13 @@ class InitDrafter(BaseModel):
     model: str
     revision: str
     spec: DrafterSpec
+    overrides: list[str] = []  # where its shape replaces another in the config
 
 
 class Experiment(BaseModel):
     model_config = ConfigDict(frozen=True)
 
+    version: int = 1
     config: Config
     gpus: int  # on each node
     dtype: Literal["bfloat16", "float32"]
@@ -38,9 +40,10 @@ class Experiment(BaseModel):
     evaluation_sources: list[Source] = []
     unresolved: dict[str, str] = {}  # by section, what the hub did not give: validate's to report
     keys: dict[str, str] = {}  # each stage's cache key
-    forced: list[
-        str
-    ] = []  # stages that Snakemake was told to run again: afresh, if they had finished
+    # The hash of each local file when the keys were made, under data, evaluate, target or drafter.
+    inputs: dict[str, dict[str, str]] = {}
+    # Stages that Snakemake was told to run again: afresh, if they had finished.
+    forced: list[str] = []
 
     @property
     def paths(self) -> Paths:

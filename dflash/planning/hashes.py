@@ -12,7 +12,16 @@ import xxhash
 
 from dflash.config import HubData
 from dflash.errors import HubFailure
-from dflash.sources import MODEL_FILES, NAMED_TEMPLATES, Source, config_file, is_local, list_split
+from dflash.planning.pins import pins_in_use, read_pins, write_pins
+from dflash.sources import (
+    MODEL_FILES,
+    NAMED_TEMPLATES,
+    Source,
+    config_file,
+    is_local,
+    list_split,
+    loaded_files,
+)
 from dflash.system.files import read_json, user_path, write_json
 
 PACKAGE = Path(__file__).parent.parent
@@ -30,10 +39,13 @@ class HashCache:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            self.known = read_json(path)
-        except (OSError, ValueError):
-            self.known = {}
-        self.loaded = dict(self.known)
+            remembered = dict(read_json(path))
+        except (OSError, ValueError, TypeError):
+            remembered = {}
+        self.known = {name: one for name, one in remembered.items() if isinstance(one, list)}
+        stored = read_pins()
+        self.pins = {name: remembered[name] for name in remembered.keys() - self.known} | stored
+        self.loaded = remembered, stored
 
     def content(self, path: Path) -> str:
         name, status = str(path.resolve()), path.stat()
@@ -51,14 +63,15 @@ class HashCache:
 
     def listing(self, wanted: HubData) -> dict[str, Any]:
         """A branch keeps its first commit. What an earlier release listed is listed again."""
-        name, known = str(wanted), self.known.get(str(wanted))
-        if not known:
-            self.known[name] = list_split(wanted) | {"version": 2}
-        elif "version" not in known:
+        name = str(wanted)
+        if not (pinned := self.pins.get(name) or pins_in_use().get(name)):
+            pinned = list_split(wanted) | {"version": 2}
+        elif "version" not in pinned:
             with suppress(HubFailure):
-                pinned = wanted.model_copy(update={"revision": known["commit"]})
-                self.known[name] = list_split(pinned) | {"version": 2}
-        return self.known[name]
+                at_commit = wanted.model_copy(update={"revision": pinned["commit"]})
+                pinned = list_split(at_commit) | {"version": 2}
+        self.pins[name] = pinned
+        return pinned
 
     def named_templates(self, model: str) -> dict[str, str]:
         """Of a local target. On the hub, the commit stands for them."""
@@ -67,19 +80,41 @@ class HashCache:
 
     def revision(self, model: str, revision: str, key: str = "target.model") -> str:
         """A branch keeps the commit that it had at first, so an upload retrains nothing unasked."""
-        if is_local(model):
-            folder = config_file(model, revision, key).parent
-            paths = sorted(path for pattern in MODEL_FILES for path in folder.glob(pattern))
-            return short_hash({path.name: self.content(path) for path in paths})
         name = f"{model}@{revision}"
-        if name not in self.known:
-            self.known[name] = config_file(model, revision, key).parent.name
-        return self.known[name]
+        if is_local(model):
+            return self._of_folder(config_file(model, revision, key).parent)
+        if name not in self.pins:
+            self.pins[name] = (
+                pins_in_use().get(name) or config_file(model, revision, key).parent.name
+            )
+        return self.pins[name]
 
     def save(self) -> None:
-        if self.known != self.loaded:
-            with suppress(OSError):  # it only saves time
-                write_json(self.path, self.known, durable=False)
+        with suppress(OSError):  # a dry run may be in a folder that it cannot write
+            if self.pins != self.loaded[1]:
+                write_pins(self.pins)
+            if self.known | self.pins != self.loaded[0]:
+                write_json(self.path, self.known | self.pins, durable=False)
+
+    def _of_folder(self, folder: Path) -> str:
+        """The first release hashed other files too. Where its hash is in use, that one stays."""
+        loaded = {path.name: self.content(path) for path in loaded_files(folder)}
+        own = short_hash(loaded)
+        if (name := f"folder {own}") not in self.pins:
+            in_use = list(pins_in_use().values())
+            others = [p for glob in MODEL_FILES for p in folder.glob(glob) if p.name not in loaded]
+            remembered = {
+                Path(path).name: stamp[-1]
+                for path, stamp in self.known.items()
+                if Path(path).parent == folder.resolve() and Path(path).name not in loaded
+                if any(map(Path(path).match, MODEL_FILES))
+            }
+            earlier = [short_hash(loaded | remembered)]
+            if in_use and own not in in_use:
+                earlier.append(short_hash(loaded | {p.name: self.content(p) for p in others}))
+            if found := next((one for one in earlier if one != own and one in in_use), None):
+                self.pins[name] = found
+        return self.pins.get(name, own)
 
 
 def code_hash(module: str) -> str:

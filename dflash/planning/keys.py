@@ -21,7 +21,7 @@ from dflash.planning.experiment import Experiment
 from dflash.planning.hashes import HashCache, code_hash, short_hash
 from dflash.planning.paths import Paths
 from dflash.planning.records import READING
-from dflash.sources import template_text
+from dflash.sources import adapter_problem, is_local, template_text
 from dflash.system import machine
 from dflash.system.files import user_path
 
@@ -48,8 +48,23 @@ def cache_keys(experiment: Experiment, hashes: HashCache) -> dict[str, str]:
     device = machine.device_name(experiment.gpus) if experiment.gpus else "CPU"
     tools = _versions("torch", "triton", "transformers"), device
     shapes = _drafter(experiment), _non_defaults(config.train, ROW_SETTINGS | {"recompute"})
-    warmup = cheap("warmup", tools, target, experiment.dtype, shapes, experiment.compiles)
-    checked = _non_defaults(config, {"target", "server", "topology"}), experiment.gpus, missing
+    warmup = cheap(
+        "warmup",
+        tools,
+        target,
+        experiment.dtype,
+        shapes,
+        experiment.compiles,
+        config.data.max_length,
+    )
+    adapter = is_local(config.target.model) and adapter_problem(user_path(config.target.model))
+    checked = (
+        _non_defaults(config, {"target", "server", "topology"}),
+        experiment.gpus,
+        missing,
+        adapter,
+    )
+    overrides = experiment.start.overrides if experiment.start else []
     export = cheap("export", keys["train"], _non_defaults(config.target))
     scored = missing.get("evaluate", prompts), _non_defaults(config.evaluate, exclude={"sources"})
     evaluate = cheap("evaluate", keys["train"], tools, scored)
@@ -57,8 +72,12 @@ def cache_keys(experiment: Experiment, hashes: HashCache) -> dict[str, str]:
     if config.bench.launcher == "llama.cpp":
         keys["gguf"] = short_hash(target, experiment.dtype)
     bench = cheap("bench", evaluate, export, serving, experiment.gpus > 0)
+    asked = prompts, config.evaluate.max_new_tokens
+    validate = cheap(
+        "validate", warmup, keys["capture"], checked, asked, overrides, serving, _installed()
+    )
     return {
-        "validate": cheap("validate", warmup, keys["capture"], checked, serving, _installed()),
+        "validate": validate,
         "warmup": warmup,
         **keys,
         "export": export,
@@ -88,10 +107,10 @@ def _keys_of_this_reading(
     verdict = f"reading {later.keys['generate']}"
     if any(later.folder(stage).exists() for stage in ("generate", "capture", "train")):
         return dict(later.keys)
-    if verdict not in hashes.known and upgrade.is_of_earlier_reading(first):
-        hashes.known[verdict] = upgrade.was_read_rightly(experiment, first)
+    if verdict not in hashes.pins and upgrade.is_of_earlier_reading(first):
+        hashes.pins[verdict] = upgrade.was_read_rightly(experiment, first)
     usual = not (templates or later.folder("prepare").exists())
-    return dict((first if hashes.known.get(verdict, usual) else later).keys)
+    return dict((first if hashes.pins.get(verdict, usual) else later).keys)
 
 
 def _costly_keys(experiment: Experiment, target: Any, sources: Any, *more: Any) -> dict[str, str]:

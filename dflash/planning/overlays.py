@@ -12,6 +12,8 @@ from pydantic import ValidationError
 from dflash.config import Config
 from dflash.errors import UserError
 
+MOST_VALUES = 100_000
+
 
 def parse_config(settings: Mapping[str, Any]) -> Config:
     try:
@@ -33,8 +35,9 @@ def read_config(paths: Sequence[Path]) -> Config:
 
 def read_overlay(path: Path) -> dict[str, Any]:
     try:
-        overlay = yaml.load(path.read_bytes(), _NoRepeats) or {}
-    except (OSError, yaml.YAMLError, RecursionError) as error:
+        with path.open("rb") as file:  # so that an error names it
+            overlay = yaml.load(file, _NoRepeats) or {}
+    except (OSError, ValueError, yaml.YAMLError, RecursionError) as error:
         raise UserError(f"Cannot read the config {path}: {error}") from None
     if not isinstance(overlay, dict):
         raise UserError(f"{path} must hold lines of `key: value`, as config/config.yaml does.")
@@ -43,6 +46,20 @@ def read_overlay(path: Path) -> dict[str, Any]:
 
 class _NoRepeats(yaml.SafeLoader):
     """YAML readers let a second `train:` silently replace the first."""
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        """Aliases of aliases can make a few lines stand for a billion values."""
+        waiting = [node]
+        for _ in range(MOST_VALUES):
+            if not waiting:
+                return super().construct_document(node)
+            if isinstance(inner := waiting.pop(), yaml.MappingNode):
+                waiting += [value for _, value in inner.value]
+            elif isinstance(inner, yaml.SequenceNode):
+                waiting += inner.value
+            if len(waiting) > MOST_VALUES:
+                break
+        raise yaml.YAMLError(f"it has over {MOST_VALUES:,} values. Use a pattern for many files.")
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()

@@ -12,8 +12,12 @@ from pathlib import Path
 RESULTS = Path("results")
 SAVED = "stages/experiment.json"  # under results/<name>/
 RUN_LOCK, STAGE_LOCK = RESULTS / "cache/run.lock", RESULTS / "cache/stage.lock"
-HASHES = RESULTS / "cache/memory.json"
+HASHES, PINS = RESULTS / "cache/memory.json", RESULTS / "cache/pins.json"
 UNCACHED = ("export", "report")  # these write under the experiment's name, and share nothing
+
+
+def checkpoint_name(step: int) -> str:
+    return f"step-{step:09d}.safetensors"
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,9 @@ class Paths:
         """The name of each stage's folder in results/cache/."""
         return {stage: self.folder(stage).name for stage in self.keys if stage not in UNCACHED}
 
+    def checkpoint(self, step: int) -> Path:
+        return self.folder("train") / checkpoint_name(step)
+
     def log(self, stage: str) -> Path:
         return self.home / "logs" / f"{stage}.log"
 
@@ -91,6 +98,11 @@ class Paths:
         """Mark a stage as unfinished. It goes on from whatever it has stored."""
         for path in (self.record(stage), self.marker(stage)):
             path.unlink(missing_ok=True)
+
+    def sizes(self, *patterns: str) -> dict[str, int]:
+        """Of the files under results/<name>/ that match."""
+        found = (path for pattern in patterns for path in self.home.glob(pattern))
+        return {str(path.relative_to(self.home)): path.stat().st_size for path in found}
 
     def link_metrics(self) -> None:
         link = self.home / "metrics.jsonl"

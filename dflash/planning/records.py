@@ -18,6 +18,7 @@ from dflash.system.files import read_json, write_json
 from dflash.target.spec import TargetShape
 
 VERSION = 1
+SUMMARY_VERSION = 1
 READING = 2  # of data into documents. It is raised when some data gives other tokens than before.
 
 
@@ -28,16 +29,22 @@ class Record(BaseModel):
 
     @classmethod
     def read(cls, paths: Paths) -> Self:
-        path = paths.record(cls.stage)
+        if record := cls.load(path := paths.record(cls.stage)):
+            return record
+        raise UserError(
+            f"{path} is missing or unreadable. Run the stage {cls.stage} first, as snakemake does. "
+            "It goes on from what it has stored."
+        )
+
+    @classmethod
+    def load(cls, path: Path) -> Self | None:
+        """None if it is missing or damaged. One of a later release is refused."""
         try:
             stored = read_json(path)
             check_version(path, stored["version"], VERSION)
             return cls.model_validate(stored)
-        except (OSError, ValueError, LookupError, TypeError):
-            raise UserError(
-                f"{path} is missing or unreadable. Run the stage {cls.stage} first: with "
-                f"snakemake, add `-R {cls.stage}`."
-            ) from None
+        except (FileNotFoundError, ValueError, LookupError, TypeError):
+            return None
 
     def write(self, path: Path) -> None:
         write_json(path, {"version": self.version} | self.model_dump(exclude_unset=True))
@@ -106,6 +113,7 @@ class GenerateRecord(Record, Throughput):
     spare_token: int | None  # one that the corpus never uses, for the mask
     reading: int = 1
     own_prompts: int | None = None
+    prompts: int | None = None  # hashes in prompts.u64
     lengths: Lengths | None = None
     cut_off_fraction: float | None = None
 
@@ -141,6 +149,9 @@ class TrainState:
     skipped_in_a_row: int = 0
     slow: bool = False
     val_acceptance_length: float | None = None
+    corpus: str | None = None  # its digest
+    first_loss: float | None = None
+    high_in_a_row: int = 0  # steps whose loss was far above that and above chance
 
 
 class Side(BaseModel):
@@ -170,6 +181,7 @@ class ExportRecord(Record):
     parameters: int
     target: TargetConfig  # for `dflash-workflow generate`, whatever becomes of the config
     gguf_note: str = ""  # why there is no drafter.gguf
+    files: dict[str, int] = {}  # the sizes of those that it wrote under results/<name>/
 
 
 class Acceptance(BaseModel):
@@ -286,6 +298,7 @@ class BenchRecord(Record):
 
 class ReportRecord(Record):
     stage = "report"
+    files: dict[str, int] = {}  # as for export
 
 
 @dataclass(kw_only=True)

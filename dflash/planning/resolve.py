@@ -12,7 +12,16 @@ from dflash.planning.experiment import Experiment, InitDrafter
 from dflash.planning.hashes import HashCache
 from dflash.planning.keys import cache_keys
 from dflash.planning.paths import HASHES, RESULTS
-from dflash.sources import check_names, config_file, find_sources, is_local
+from dflash.sources import (
+    NAMED_TEMPLATES,
+    Source,
+    check_names,
+    config_file,
+    find_sources,
+    is_local,
+    loaded_files,
+    template_text,
+)
 from dflash.system import machine
 from dflash.system.files import user_path
 
@@ -35,6 +44,7 @@ def plan_experiment(config: Config) -> Experiment:
     with on_the_hub("drafter"):
         if config.drafter.init:
             start = _find_init(config.drafter.init, RESULTS / config.name / "drafter", hashes)
+            start.overrides = list(_overrides(config.drafter, start.spec))
             config = config.model_copy(
                 update={"drafter": _as_settings(config.drafter.init, start.spec)}
             )
@@ -57,8 +67,42 @@ def plan_experiment(config: Config) -> Experiment:
         unresolved=unresolved,
     )
     keys = cache_keys(experiment, hashes)
+    inputs = {
+        section: {str(path): hashes.content(path) for path in paths}
+        for section, paths in _local_inputs(experiment).items()
+    }
     hashes.save()
-    return experiment.model_copy(update={"keys": keys})
+    return experiment.model_copy(update={"keys": keys, "inputs": inputs})
+
+
+def check_inputs(experiment: Experiment, *sections: str) -> None:
+    """A key must name what was really read, and a file may be edited while earlier stages run."""
+    hashes = HashCache(HASHES)
+    for section in sections:
+        for name, planned in experiment.inputs.get(section, {}).items():
+            if not Path(name).is_file() or hashes.content(Path(name)) != planned:
+                raise UserError(
+                    f"{name} has changed since this run was planned. Run the same command again "
+                    "to use it as it is now, or first put it back to go on as before."
+                )
+
+
+def _local_inputs(experiment: Experiment) -> dict[str, list[Path]]:
+    def of_model(model: str) -> list[Path]:
+        folder = user_path(model)
+        return [*loaded_files(folder), *folder.glob(NAMED_TEMPLATES)] if is_local(model) else []
+
+    def of_sources(sources: list[Source]) -> list[Path]:
+        return [path for source in sources if not source.hub for path in source.files()]
+
+    target = experiment.config.target
+    is_file = template_text(target.chat_template) != target.chat_template
+    return {
+        "data": of_sources(experiment.sources),
+        "evaluate": of_sources(experiment.evaluation_sources),
+        "target": of_model(target.model) + [user_path(target.chat_template)] * is_file,
+        "drafter": of_model(experiment.start.model) if experiment.start else [],
+    }
 
 
 def _find_init(init: str, own_drafter: Path, hashes: HashCache) -> InitDrafter:
@@ -82,3 +126,19 @@ def _as_settings(init: str, spec: DrafterSpec) -> DrafterConfig:
         block_size=spec.block_size,
         target_layers="auto" if usual else spec.target_layer_ids,
     )
+
+
+def _overrides(settings: DrafterConfig, spec: DrafterSpec) -> Iterator[str]:
+    """No error: config.yaml sets a shape, and lies under every overlay."""
+    full = [layer for layer in range(spec.layers) if layer not in spec.sliding_layers]
+    own = {
+        "architecture": "dflash2" if spec.dflash2 else "dflash",
+        "target_layers": spec.target_layer_ids,
+        "sliding_window": spec.sliding_window or 0,
+        "full_layers": full if spec.sliding_layers else [],
+        "causal": spec.is_causal,
+    }
+    for key in sorted(settings.model_fields_set - {"init"}):
+        given, used = getattr(settings, key), own[key] if key in own else getattr(spec, key)
+        if given not in ("auto", used):
+            yield f"{key}: {used}, which replaces drafter.{key}: {given}"

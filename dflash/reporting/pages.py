@@ -10,8 +10,9 @@ import pyarrow as pa
 import yaml
 
 from dflash.config import Config
+from dflash.errors import UserError, check_version
 from dflash.planning.paths import Paths
-from dflash.planning.records import Records
+from dflash.planning.records import SUMMARY_VERSION, Records
 from dflash.reporting.advice import ALARM
 from dflash.reporting.data import data_figures
 from dflash.reporting.decision import Decision
@@ -66,11 +67,15 @@ def write_index(results: Path) -> None:
     for path in sorted(results.glob("*/summary.json")):
         try:
             summary, steps = read_json(path), pd.read_parquet(path.parent / "tables/steps.parquet")
+            check_version(path, summary["version"], SUMMARY_VERSION)
             summary["settings"] = _flat(summary["config"])
         except (OSError, ValueError, LookupError, TypeError, pa.ArrowException) as error:
             log.warning(
                 "%s is left out of the index (%s). Run its report again.", path.parent, error
             )
+            continue
+        except UserError as error:
+            log.warning("%s It is left out of the index.", error)
             continue
         summaries[path.parent.name] = summary
         curves += [steps.assign(experiment=path.parent.name)] if len(steps) else []

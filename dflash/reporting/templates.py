@@ -1,5 +1,7 @@
 """The Jinja templates beside this file. In HTML, every value is escaped."""
 
+import html
+import re
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
@@ -22,6 +24,11 @@ def span(interval: list[float] | None) -> str:
     return f"{interval[0]:.2f} to {interval[1]:.2f}" if interval else ""
 
 
+def markdown(text: str) -> str:
+    """A name as it is, on one line: never HTML, a link or a table's edge."""
+    return re.sub(r"[\[\]|`\\]", r"\\\g<0>", html.escape(" ".join(text.splitlines()), quote=False))
+
+
 def render(name: str, **values: Any) -> str:
     environment = Environment(
         loader=PackageLoader("dflash", "reporting"),
@@ -30,5 +37,11 @@ def render(name: str, **values: Any) -> str:
         trim_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters |= {"number": number, "duration": duration, "span": span, "size": size_text}
+    environment.filters |= {
+        "number": number,
+        "duration": duration,
+        "span": span,
+        "size": size_text,
+        "markdown": markdown,
+    }
     return environment.get_template(name).render(values)

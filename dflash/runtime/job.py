@@ -32,6 +32,7 @@ class ShardTask(BaseModel):
 
 class TrainTask(BaseModel):
     spec: DrafterSpec
+    corpus: str  # its digest
     spool_capacity: int | None  # None if the states are cached
     step_seconds: float  # as warmup predicts
 

@@ -17,6 +17,10 @@ class Gpu:
     bytes: int = 0  # 0 if it is not known
     used_bytes: int = 0
 
+    @property
+    def is_busy(self) -> bool:
+        return self.used_bytes > self.bytes / 2
+
 
 @cache
 def visible_gpus() -> list[Gpu]:

@@ -8,6 +8,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from dflash.errors import UserError
+from dflash.sources import weight_files
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ def load_embedding_and_head(
     folder: Path, tied: bool, device: torch.device, dtype: torch.dtype
 ) -> EmbeddingAndHead:
     homes: dict[str, Path] = {}
-    for path in sorted(folder.glob("*.safetensors")):
+    for path in weight_files(folder):
         with safe_open(path, "pt") as file:
             homes |= dict.fromkeys(file.keys(), path)
 

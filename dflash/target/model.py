@@ -51,6 +51,12 @@ class Target:
         self.device, self.dtype = model.device, model.dtype
         repack(self.decoder)
         self.head = frozen_linear(self.shared.head)
+        self.head_bias = getattr(model.get_output_embeddings(), "bias", None)
+        # Cohere multiplies its logits, and Granite divides them.
+        factor, divisor = (
+            getattr(self.config, k, None) or 1 for k in ("logit_scale", "logits_scaling")
+        )
+        self.logit_scale = factor / divisor
         self.taps = list(taps)
         # Some kinds of RoPE, such as Phi-3's, turn a token by the length of all that is read.
         ropes = str(getattr(self.config, "rope_parameters", None))
@@ -76,26 +82,7 @@ class Target:
         taps: Sequence[int] = (),
         trusted: bool = False,
     ) -> "Target":
-        transformers_logging.disable_progress_bar()
-        config, options = read_config(folder, trusted), {}
-        if quantization(config) == "mxfp4":  # gpt-oss
-            options["quantization_config"] = Mxfp4Config(dequantize=True)
-        model, loading = model_class(config).from_pretrained(
-            folder,
-            dtype=dtype,
-            use_safetensors=True,
-            trust_remote_code=trusted,
-            output_loading_info=True,
-            **options,
-        )
-        if missing := sorted(
-            name for name in loading["missing_keys"] if "layers" in name and "_tower" not in name
-        ):
-            raise UserError(
-                f"The target's files lack {len(missing)} weights, such as {missing[0]}, which "
-                f"would be random. Fetch all of {folder} again."
-            )
-        return cls(model.to(device), taps)
+        return cls(load_model(folder, device, dtype, trusted), taps)
 
     def forward(
         self, tokens: Tensor, positions: Tensor, backend: AttentionBackend
@@ -112,7 +99,13 @@ class Target:
         return torch.cat(tapped, -1)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return soft_cap(self.head(hidden), getattr(self.config, "final_logit_softcapping", None))
+        """The target's own. A drafter shares only the head's weight, as it does in servers."""
+        logits = self.head(hidden)
+        if self.head_bias is not None:
+            logits = logits + self.head_bias
+        if self.logit_scale != 1:
+            logits = logits * self.logit_scale
+        return soft_cap(logits, getattr(self.config, "final_logit_softcapping", None))
 
     def cache_bytes(self, length: int) -> int:
         """Of one sequence's KV cache."""
@@ -144,6 +137,30 @@ class Target:
             for hook in hooks:
                 hook.remove()
         return output.last_hidden_state
+
+
+def load_model(folder: Path, device: torch.device, dtype: torch.dtype, trusted: bool) -> Any:
+    """As transformers has it."""
+    transformers_logging.disable_progress_bar()
+    config, options = read_config(folder, trusted), {}
+    if quantization(config) == "mxfp4":  # gpt-oss
+        options["quantization_config"] = Mxfp4Config(dequantize=True)
+    model, loading = model_class(config).from_pretrained(
+        folder,
+        dtype=dtype,
+        use_safetensors=True,
+        trust_remote_code=trusted,
+        output_loading_info=True,
+        **options,
+    )
+    if missing := sorted(
+        name for name in loading["missing_keys"] if "layers" in name and "_tower" not in name
+    ):
+        raise UserError(
+            f"The target's files lack {len(missing)} weights, such as {missing[0]}, which "
+            f"would be random. Fetch all of {folder} again."
+        )
+    return model.to(device)
 
 
 class _LastTap(Exception):

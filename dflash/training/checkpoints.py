@@ -19,6 +19,7 @@ from torch import Tensor
 
 from dflash.drafter.model import Drafter
 from dflash.errors import Damaged, check_version
+from dflash.planning.paths import checkpoint_name
 from dflash.planning.records import TrainState
 from dflash.system.files import atomic
 from dflash.training.optimizer import Optimizer
@@ -64,7 +65,7 @@ def save(folder: Path, checkpoint: Checkpoint, keep: int) -> None:
         "progress": progress,
         "checksum": _checksum(progress, tensors),
     }
-    path = folder / f"step-{checkpoint.progress['step']:09d}.safetensors"
+    path = folder / checkpoint_name(checkpoint.progress["step"])
     with atomic(path) as partial:
         save_file(tensors, partial, header)
     # Any later file is one that a resume found damaged.
@@ -83,6 +84,14 @@ def latest(folder: Path) -> Checkpoint | None:
     return None
 
 
+def is_whole(path: Path) -> bool:
+    try:
+        load(path)
+    except Damaged:
+        return False
+    return True
+
+
 def load(path: Path) -> Checkpoint:
     try:
         with safe_open(path, "pt") as file:
@@ -91,7 +100,7 @@ def load(path: Path) -> Checkpoint:
             tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
         if _checksum(header["progress"], tensors) != header["checksum"]:
             raise Damaged(path, "it does not match its checksum")
-    except (SafetensorError, KeyError, TypeError, ValueError) as error:
+    except (FileNotFoundError, SafetensorError, KeyError, TypeError, ValueError) as error:
         raise Damaged(path, str(error)) from None
     weights, moments = (
         {name.removeprefix(kind): t for name, t in tensors.items() if name.startswith(kind)}

@@ -1,6 +1,7 @@
 """A drafter rank: the training loop, the same for cached and streamed states."""
 
 import logging
+import math
 import time
 from dataclasses import asdict
 from datetime import timedelta
@@ -26,7 +27,8 @@ from dflash.training.validation import acceptance_length, context_scale
 
 log = logging.getLogger(__name__)
 
-MOST_SKIPPED_IN_A_ROW = 10
+MOST_BAD_IN_A_ROW = 10  # steps that are not finite, or whose loss is high
+HIGH = 2.0  # times the loss of guessing, or that of the first step if it was more
 
 
 def train(rank: Rank) -> RankResult:
@@ -59,7 +61,7 @@ class Loop:
         # A resumed run differs from a new one only in this: all that follows starts from its step.
         resumed = checkpoints.resume(self.folder, self.trainer.drafter, self.trainer.optimizer)
         self.progress = resumed or TrainState(asdict(task.spec))
-        done = self.progress.step
+        self.progress.corpus, done = task.corpus, self.progress.step
 
         corpus = open_corpus(paths)
         self.sampler = RowSampler(config, corpus.lengths, corpus.validation)
@@ -90,6 +92,7 @@ class Loop:
         for step in range(progress.step + 1, settings.steps + 1):
             result = self._step(step)
             last, validates = result.stop or step == settings.steps, sampler.validates(step)
+            self._check_divergence(result, last)
             if validates:
                 rows = self.loader.take(self._share(len(sampler.validation)))
                 progress.val_acceptance_length = acceptance_length(
@@ -99,7 +102,7 @@ class Loop:
                 self._show(result)
                 if step % settings.log_every == 0 or validates or last:
                     self.metrics.write(result, sampler.schedule, validates)
-                if step % settings.checkpoint_every == 0 or last:
+                if (step % settings.checkpoint_every == 0 or last) and not progress.high_in_a_row:
                     self._save()
             if last:
                 break
@@ -127,11 +130,25 @@ class Loop:
         progress.skipped_steps += not result.applied
         progress.skipped_in_a_row = 0 if result.applied else progress.skipped_in_a_row + 1
         self.metrics.pace.add(seconds)
-        if progress.skipped_in_a_row >= MOST_SKIPPED_IN_A_ROW:
-            raise UserError(
-                f"Training diverged: {progress.skipped_in_a_row} steps in a row, up to step "
-                f"{progress.step}, were not finite. Lower train.lr."
-            )
+
+    def _check_divergence(self, result: StepResult, last: bool) -> None:
+        """No checkpoint is saved while the loss is high, so the last one is from before it rose."""
+        progress = self.progress
+        if result.applied:
+            first = progress.first_loss = progress.first_loss or result.loss
+            limit = HIGH * max(first, math.log(self.trainer.drafter.spec.vocab_size))
+            progress.high_in_a_row = progress.high_in_a_row + 1 if result.loss > limit else 0
+        if progress.skipped_in_a_row >= MOST_BAD_IN_A_ROW:
+            cause = f"{progress.skipped_in_a_row} steps in a row were not finite"
+        elif progress.high_in_a_row >= (1 if last else MOST_BAD_IN_A_ROW):
+            cause = f"the loss went from {progress.first_loss:.3g} to {result.loss:.3g}"
+        else:
+            return
+        raise UserError(
+            f"Training diverged: {cause}, by step {progress.step}. Lower train.lr, which is "
+            f"{self.sampler.schedule.recipe.lr:g}, to a third or less. Any checkpoint from before "
+            f"that is kept in {self.folder}."
+        )
 
     def _share(self, rows: int) -> int:
         """How many of a group's rows are this rank's."""

@@ -1,0 +1,53 @@
+"""What must not move under finished work: the commit that a branch had when first seen, and so on.
+
+They are kept twice: in pins.json, and in memory.json, where the first release had them. If both are
+lost, the experiments that have run here still say what they used.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from dflash.config import HubData
+from dflash.errors import check_version
+from dflash.planning.paths import PINS, RESULTS, SAVED
+from dflash.system.files import read_json, write_json
+
+VERSION = 1
+
+
+def read_pins() -> dict[str, Any]:
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        stored = read_json(PINS)
+        check_version(PINS, stored["version"], VERSION)
+        return dict(stored["pins"])
+    return {}
+
+
+def write_pins(pins: dict[str, Any]) -> None:
+    write_json(PINS, {"version": VERSION, "pins": pins})
+
+
+def pins_in_use() -> dict[str, Any]:
+    """By the names that `HashCache` gives them. Local models are among them, with their hashes."""
+    pins: dict[str, Any] = {}
+    for path in sorted(RESULTS.glob(f"*/{SAVED}"), key=lambda path: path.stat().st_mtime):
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            if not (saved := read_json(path)).get("unresolved"):
+                pins |= _used_by(saved)
+    return pins
+
+
+def _used_by(saved: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    config = saved["config"]
+    yield f"{config['target']['model']}@{config['target']['revision']}", saved["revision"]
+    if start := saved.get("start"):
+        init = config["drafter"]["init"]
+        yield init if "@" in init else f"{init}@main", start["revision"]
+    for section, key in (("data", "sources"), ("evaluate", "evaluation_sources")):
+        wanted = dict.fromkeys(
+            str(HubData(**s)) for s in config[section]["sources"] if isinstance(s, dict)
+        )
+        found = (source for source in saved[key] if source["hub"])
+        for name, source in zip(wanted, found, strict=True):
+            yield name, {"commit": source["commit"], "paths": source["paths"]}

@@ -1,0 +1,46 @@
+"""Checking our forward pass against transformers' own. Both sides of `lossless` are ours."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dflash.errors import UserError
+from dflash.target.kv_cache import Prefill
+from dflash.target.model import Target
+
+PROMPTS = (
+    "The river rises in the hills, and reaches the sea after some three hundred miles.",
+    "def mean(values):\n    return sum(values) / len(values)\n\nprint(mean([1, 2, 3]))",
+    "A shop has 48 pens, and sells 17. How many are left? There are 31 left.",
+)
+# Of the median token's logits. In bf16, rounding alone gives a few hundredths.
+TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
+
+
+@torch.no_grad()
+def checked_target(model: Any, taps: Sequence[int], prompts: Sequence[Sequence[int]]) -> Target:
+    """The same weights run first as transformers has them, so this needs no more memory."""
+    inputs = [torch.tensor([prompt], device=model.device) for prompt in prompts]
+    theirs = torch.cat([model(tokens, use_cache=False).logits[0] for tokens in inputs]).float()
+    target = Target(model, taps)
+    ours = torch.cat([_logits(target, tokens) for tokens in inputs]).float()
+    error = float(((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1)).median())
+    if not theirs.isfinite().all():
+        raise UserError(
+            "The target's logits are not finite, even in transformers. Check that its files are "
+            "whole, or set `dtype: float32`."
+        )
+    if not error <= TOLERANCE[target.dtype]:
+        raise UserError(
+            f"Our forward pass does not compute what this {target.config.model_type} target does: "
+            f"its logits are {error:.1%} from transformers' own. Set target.model to one of the "
+            "families in docs/targets.md."
+        )
+    return target
+
+
+def _logits(target: Target, tokens: Tensor) -> Tensor:
+    positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
+    return target.logits(target.forward(tokens, positions, Prefill())[0][0])

@@ -3,7 +3,7 @@
     python benchmarks/capture_memory.py SCRATCH_FOLDER [--shards 170]
 
 A shard weighs 3 MB, as in a production run. So that a CPU can do it, the target is tiny, documents
-are short, and the weight is padding in a column that capture reads. Run it from the project's folder.
+are short, and the weight is padding that capture reads. Run it from the project's folder.
 """
 
 import argparse

@@ -146,6 +146,8 @@ class Server:
             "max_tokens": request.max_new_tokens,
             "temperature": temperature,
             "top_p": 1.0,
+            "presence_penalty": 0.0,
+            "frequency_penalty": 0.0,
             "seed": request.server_seed,
         }
         if not self.takes_ids:  # the server adds the start token itself
@@ -156,7 +158,8 @@ class Server:
             "return_token_ids": True,
             "stop_token_ids": sorted(stops),
             "skip_special_tokens": False,
-            "top_k": -1,  # or vLLM would take these two from the model's generation config
+            "top_k": -1,  # or vLLM would take these from the model's generation config
+            "min_p": 0.0,
             "repetition_penalty": 1.0,
         }
 

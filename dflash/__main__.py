@@ -30,6 +30,13 @@ def parser() -> argparse.ArgumentParser:
         "clean", "folder.clean", "show the caches that no experiment uses, and remove them"
     )
     clean.add_argument("-y", "--yes", action="store_true", help="without asking")
+    estimate = command("estimate", "estimate.estimate", "price a run, without fetching weights")
+    estimate.add_argument("overlays", nargs="*", type=Path, metavar="OVERLAY")
+    cards = ["a100", "l40s", "h100", "h200", "b200"]
+    estimate.add_argument("--gpu", type=str.lower, choices=cards, help="by default this machine's")
+    estimate.add_argument("--json", action="store_true", dest="as_json")
+    status = command("status", "status.status", "show how far a run has come, or how it ended")
+    status.add_argument("--name", help="of the experiment; by default the latest")
     show = command(
         "show", "documents.show", "print a few documents, with the supervised spans marked"
     )

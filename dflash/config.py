@@ -31,7 +31,7 @@ Tokens = Annotated[int, Field(gt=0, le=MOST_TOKENS)]
 Count = Annotated[int, Field(gt=0, le=MOST_COUNT)]
 Few = Annotated[int, Field(gt=0, le=4096)]
 FewOrNone = Annotated[int, Field(ge=0, le=4096)]
-Ranks = Annotated[int, Field(gt=0, le=256)]  # on one node
+Several = Annotated[int, Field(gt=0, le=256)]
 Seed = Annotated[int, Field(ge=0, lt=2**64)]
 Seconds = Annotated[float, Field(gt=0, le=10**7)]
 Tiled = Annotated[Tokens, Field(multiple_of=128)]  # flex attention works in tiles of 128
@@ -184,6 +184,9 @@ class DrafterConfig(Section):
     ) = "auto"
     mask_token_id: Auto | NonNegativeInt = "auto"
     intermediate_size: Auto | Annotated[int, Field(gt=0, le=2**18)] = "auto"
+    heads: Auto | Several = "auto"
+    kv_heads: Auto | Several = "auto"
+    head_dim: Auto | Annotated[int, Field(ge=16, le=256, multiple_of=16)] = "auto"
     sliding_window: int = Field(default=0, ge=0, le=MOST_TOKENS)
     full_layers: list[NonNegativeInt] = []
     causal: bool = False
@@ -201,6 +204,7 @@ class DrafterConfig(Section):
 class TrainConfig(Section):
     recipe: Literal["fast", "muon", "paper"] = "fast"
     steps: int = Field(default=1000, ge=0, le=10**8)
+    epochs: Annotated[float, Field(gt=0, le=10**6)] | None = None
     lr: Auto | PositiveFloat = "auto"
     rows_per_step: Annotated[int, Field(gt=0, le=65536)] = 1
     row_tokens: Tiled = 12288
@@ -218,8 +222,8 @@ class TrainConfig(Section):
 
 class TopologyConfig(Section):
     mode: Literal["auto", "cached", "streaming"] = "auto"
-    targets: Auto | Ranks = "auto"
-    drafters: Auto | Ranks = "auto"
+    targets: Auto | Several = "auto"
+    drafters: Auto | Several = "auto"
     gpus: Auto | Annotated[int, Field(ge=0, le=256)] = "auto"
     nodes: Few = 1
     node_command: str = ""
@@ -322,6 +326,8 @@ class Config(Section):
         data = self.data
         if not self.train.steps and not self.drafter.init:
             raise ValueError("train.steps is 0: raise it, or set drafter.init to a trained drafter")
+        if not self.train.steps and self.train.epochs:
+            raise ValueError("train.steps is 0, and train.epochs is set: leave one of them out")
         if self.train.steps and not data.sources and not data.self_prompts:
             raise ValueError("there is no data: set data.sources, or data.self_prompts above 0")
         if data.max_length > self.train.row_tokens:

@@ -4,6 +4,13 @@ import errno
 from pathlib import Path
 
 STOPPED = "Stopped on request. Run the same command to go on."
+LESS_MEMORY = {
+    "warmup": ", or lower train.row_slots, train.row_tokens and data.max_length",
+    "drafter": ", lower train.row_slots and train.row_tokens, or set train.recompute",
+    "generate": ", lower data.max_new_tokens and data.max_length, or set server.url",
+    "capture": ", lower data.max_length, or name fewer drafter.target_layers",
+    "evaluate": ", or lower evaluate.max_new_tokens and evaluate.max_prompts",
+}
 
 
 class UserError(Exception):
@@ -48,8 +55,11 @@ def hub_failure(what: str, revision: str, error: Exception) -> UserError:
     )
 
 
-def explain(error: BaseException) -> str | None:
-    """The message for an error that the user can mend, or None for one that is our fault."""
+def explain(error: BaseException, role: str = "") -> str | None:
+    """The message for an error that the user can mend, or None for one that is our fault.
+
+    `role` is what the process was doing: see LESS_MEMORY.
+    """
     if isinstance(error, UserError):
         return str(error)
     full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
@@ -68,6 +78,6 @@ def explain(error: BaseException) -> str | None:
     if type(error).__name__ == "OutOfMemoryError":
         return (
             f"The GPU ran out of memory ({'.'.join(str(error).split('.')[:2])}). End other "
-            "programs on it, or lower train.row_slots and train.row_tokens."
+            f"programs on it{LESS_MEMORY.get(role, '')}."
         )
     return None

@@ -20,8 +20,9 @@ log = logging.getLogger("dflash")
 
 def export(experiment: Experiment) -> ExportRecord:
     """Turn the last checkpoint into results/<name>/drafter/, and drafter.gguf beside it."""
-    config, paths = experiment.config, experiment.paths
+    paths = experiment.paths
     steps, checkpoint = TrainRecord.read(paths).steps, checkpoints.latest(paths.folder("train"))
+    config = experiment.with_steps(steps).config
     if checkpoint is None or checkpoint.progress["step"] != steps:
         paths.reopen("train")
         raise UserError(

@@ -61,8 +61,17 @@ def generate(experiment: Experiment) -> GenerateRecord:
         lengths=survey.lengths,
         cut_off_fraction=survey.cut_off_fraction,
         digest=str(survey.digest),
-        spare_token=template.spare_token(used),
+        spare_token=_spare_token(experiment, template, used),
         **speed.model_dump(exclude_unset=True),
+    )
+
+
+def _spare_token(experiment: Experiment, template: Template, used: np.ndarray) -> int | None:
+    """Not a blank one: the drafter shares the target's embedding, and cannot learn the mask's."""
+    from dflash.target.head import blank_tokens  # it imports torch
+
+    return template.spare_token(
+        used | blank_tokens(experiment.target_folder, experiment.target_shape.tied_head)
     )
 
 

@@ -47,12 +47,13 @@ FIGURES = {
 
 def report(experiment: Experiment) -> ReportRecord:
     """Gather the stages' records into results/<name>/, and bring results/index.html up to date."""
-    start, config, paths = time.perf_counter(), experiment.config, experiment.paths
+    start, paths = time.perf_counter(), experiment.paths
     train, export, scores = (
         TrainRecord.read(paths),
         ExportRecord.read(paths),
         EvaluateRecord.read(paths),
     )
+    config = experiment.with_steps(train.steps).config
     bench = BenchRecord.read(paths) if config.bench.wanted else None
     records = Records(
         **vars(train.upstream), train=train, export=export, evaluate=scores, bench=bench

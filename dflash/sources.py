@@ -13,7 +13,7 @@ from fsspec.utils import glob_translate
 from pydantic import BaseModel
 
 from dflash.config import HubData
-from dflash.errors import UserError, hub_failure
+from dflash.errors import HubFailure, UserError, hub_failure
 from dflash.system.files import read_json, user_path
 
 MODEL_FILES = ["*.json", "*.safetensors", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.py"]
@@ -78,7 +78,24 @@ def model_folder(
         snapshot_download(model, revision=revision, allow_patterns=NAMED_TEMPLATES)
     except Exception as error:
         raise hub_failure(f"{key}: {model} is not a folder, and", revision, error) from None
+    # With no network, the client gives whatever part of the model it has.
+    files = weight_files(Path(folder)) if weights else []
+    if weights and not (files and all(path.exists() for path in files)) and not _can_reach(model):
+        raise HubFailure(
+            f"{key}: the weights of {model} are not in this machine's cache, and the hub cannot be "
+            f"reached. Where it can, run `hf download {model} --revision {revision}` with the same "
+            "HF_HOME, or name a folder."
+        )
     return Path(folder)
+
+
+def _can_reach(model: str) -> bool:
+    from huggingface_hub import model_info
+
+    try:
+        return bool(model_info(model))
+    except Exception:  # as in config_file
+        return False
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -13,11 +13,11 @@ from typing import IO, TypeVar
 from dflash.errors import STOPPED, Damaged, UserError, explain
 from dflash.planning.experiment import Experiment
 from dflash.planning.overlays import read_config
-from dflash.planning.paths import STAGE_LOCK
+from dflash.planning.paths import PROGRESS, STAGE_LOCK
 from dflash.planning.records import Record
 from dflash.planning.resolve import check_inputs, plan_experiment
 from dflash.system.files import remove_partials, try_lock
-from dflash.system.progress import start_log
+from dflash.system.progress import Bar, start_log
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +49,8 @@ def run_stage(
         stage, paths = kind.stage, experiment.paths
         with _lock():
             start_log(stage, paths.log(stage))
+            Bar.board = stage, PROGRESS
+            Bar.post()
             if not arguments.experiment:
                 experiment.save()
             paths.clear_home_markers(stage)
@@ -56,8 +58,9 @@ def run_stage(
             if publish:
                 publish(experiment, record)
             record.write(paths.marker(stage))
+            PROGRESS.unlink(missing_ok=True)
     except (Exception, KeyboardInterrupt) as error:
-        message = STOPPED if isinstance(error, KeyboardInterrupt) else explain(error)
+        message = STOPPED if isinstance(error, KeyboardInterrupt) else explain(error, kind.stage)
         log.error("Error: %s", message or error, exc_info=message is None)
         if experiment and experiment.forced:
             log.error("To go on, leave out -R and -F: they would start finished stages afresh.")

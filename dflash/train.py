@@ -4,18 +4,16 @@ The loop itself is in training/loop.py, a step in training/step.py, and the resu
 training/checkpoints.py.
 """
 
-import json
 import logging
+import math
 import shutil
-from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
-
+from dflash.drafter.spec import DrafterSpec
 from dflash.engines import builtin
-from dflash.engines.store import missing_shards, write_plan
-from dflash.errors import Damaged, UserError
+from dflash.engines.store import missing_shards, open_corpus, write_plan
+from dflash.errors import STOPPED, Damaged, UserError
 from dflash.planning.experiment import Experiment
 from dflash.planning.keys import training_code
 from dflash.planning.records import (
@@ -26,6 +24,7 @@ from dflash.planning.records import (
     Upstream,
     ValidateRecord,
     WarmupRecord,
+    newest_state,
 )
 from dflash.planning.topology import Layout, training_layout
 from dflash.runtime.job import Status, TrainTask, compiled_after_warmup, sides
@@ -34,6 +33,7 @@ from dflash.runtime.supervisor import RankFailure, Stopped, clear_spools, launch
 from dflash.stage import run_stage
 from dflash.system.files import remove_partials
 from dflash.training.metrics import read_metrics
+from dflash.training.sampler import RowSampler
 
 log = logging.getLogger("dflash")
 
@@ -58,7 +58,9 @@ def train(experiment: Experiment) -> TrainRecord:
     upstream.generate, upstream.capture = GenerateRecord.read(paths), CaptureRecord.read(paths)
     _check_corpus(experiment, upstream.generate.digest)
     shutil.copy(paths.folder("generate") / "prompts.u64", paths.folder("train"))
-    earlier = read_metrics(paths.metrics)
+    earlier, begun = read_metrics(paths.metrics), newest_state(paths)
+    experiment = _with_its_steps(experiment)
+    config = experiment.config
 
     streaming = upstream.capture.mode == "streaming" and config.topology.mode != "cached"
     clear_spools(config)
@@ -67,7 +69,9 @@ def train(experiment: Experiment) -> TrainRecord:
     rows = config.train.rows_per_step
     layout = training_layout(config.topology, experiment.gpus, streaming, rows, warmup.rates)
     task = TrainTask(
-        spec=experiment.drafter_spec(experiment.target_shape, upstream.generate.spare_token),
+        spec=DrafterSpec(**begun.spec)
+        if begun
+        else experiment.drafter_spec(experiment.target_shape, upstream.generate.spare_token),
         corpus=upstream.generate.digest,
         spool_capacity=spool_capacity(config, experiment.token_bytes) if streaming else None,
         step_seconds=warmup.rates.step_seconds(layout, rows),
@@ -76,7 +80,7 @@ def train(experiment: Experiment) -> TrainRecord:
 
     progress = next(rank.result.progress for rank in ranks if rank.result.progress)
     if progress.step < config.train.steps:
-        raise Stopped(f"Saved step {progress.step} and stopped. Run the same command to go on.")
+        raise Stopped(f"{STOPPED} Saved step {progress.step}.")
     return TrainRecord(
         mode="streaming" if streaming else "cached",
         topology=str(layout),
@@ -95,17 +99,20 @@ def train(experiment: Experiment) -> TrainRecord:
     )
 
 
+def _with_its_steps(experiment: Experiment) -> Experiment:
+    corpus, train = open_corpus(experiment.paths), experiment.config.train
+    rows = RowSampler(experiment.config, corpus.lengths, corpus.validation).rows_in_an_epoch()
+    steps = math.ceil(train.epochs * rows / train.rows_per_step) if train.epochs else train.steps
+    log.info("%d steps make %.3g passes over the data.", steps, steps * train.rows_per_step / rows)
+    return experiment.with_steps(steps)
+
+
 def _check_corpus(experiment: Experiment, digest: str) -> None:
     """Text that was written again may differ by rounding, and steps would then take other rows."""
-    saved, digests = sorted(experiment.paths.folder("train").glob("step-*.safetensors")), set()
-    for path in saved:
-        with (
-            suppress(SafetensorError, LookupError, TypeError, ValueError),
-            safe_open(path, "np") as file,
-        ):
-            digests = {json.loads(file.metadata()["progress"])["corpus"]}
-    if digests <= {None, digest} or experiment.config.train.resume_on_other_text:
+    state = newest_state(experiment.paths)
+    if not state or state.corpus in (None, digest) or experiment.config.train.resume_on_other_text:
         return
+    saved = sorted(experiment.paths.folder("train").glob("step-*.safetensors"))
     if "train" not in experiment.forced:
         raise UserError(
             f"{saved[-1]} was trained on other text: the corpus has been written again since. To "

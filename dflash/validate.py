@@ -15,6 +15,7 @@ import psutil
 
 from dflash.checks import devices, packages, target
 from dflash.checks.devices import probe_torch
+from dflash.checks.network import all_reduce_bandwidth
 from dflash.checks.space import space_problems
 from dflash.config import DataConfig
 from dflash.data.conversations import ConversationParser
@@ -82,6 +83,8 @@ def validate(experiment: Experiment) -> ValidateRecord:
         "python": platform.python_version(),
         **{name: installed[name].version for name in RECORDED if name in installed},
     }
+    if bandwidth := all_reduce_bandwidth(experiment):
+        environment["all-reduce"] = f"{bandwidth:.3g} GB/s"
     served = target.is_served(shape)
     return ValidateRecord(
         target=shape, target_folder=str(folder), served=served, environment=environment

@@ -5,10 +5,11 @@ Rows have a fixed shape, so this also finds the peak memory before any long work
 
 import gc
 import logging
+import re
 import shutil
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -76,7 +77,7 @@ def warmup(experiment: Experiment) -> WarmupRecord:
 def _peak_flops(device: torch.device, dtype: torch.dtype) -> PeakFlops:
     """What utilisation is measured against: the maker's dense bf16 rate, or a large matmul's."""
     name = torch.cuda.get_device_name() if device.type == "cuda" else ""
-    if listed := [rate for card, rate in LISTED_FLOPS.items() if card in name]:
+    if listed := [rate for card, rate in LISTED_FLOPS.items() if re.search(rf"\b{card}\b", name)]:
         return PeakFlops(rate=listed[0], basis="the GPU's listed bf16 rate")
     size = 8192 if name else 1024
     x = torch.randn(size, size, device=device, dtype=dtype)
@@ -86,19 +87,21 @@ def _peak_flops(device: torch.device, dtype: torch.dtype) -> PeakFlops:
 
 def _time_target(capturer: Capturer, config: Config, vocabulary: int) -> float:
     """The seconds of capturing a row."""
-    rng, row_tokens, longest = (
-        np.random.default_rng(0),
-        config.train.row_tokens,
-        config.data.max_length,
-    )
+    rng, row_tokens = np.random.default_rng(0), config.train.row_tokens
 
-    def seconds_a_token(length: int) -> float:
-        tokens = rng.integers(vocabulary, size=(row_tokens // length, length), dtype=np.int32)
-        documents = [Document(own, np.ones(length, bool)) for own in tokens]
-        return _seconds(lambda: capturer.states(documents), capturer.target.device) / tokens.size
+    def seconds_a_token(lengths: Sequence[int]) -> float:
+        tokens = (rng.integers(vocabulary, size=length, dtype=np.int32) for length in lengths)
+        documents = [Document(own, np.ones(len(own), bool)) for own in tokens]
+        return _seconds(lambda: capturer.states(documents), capturer.target.device) / sum(lengths)
 
-    seconds_a_token(longest)  # it compiles, and shows that the longest conversation fits
-    return row_tokens * min(seconds_a_token(min(512, longest)) for _ in range(2))
+    longest = config.data.max_length
+    seconds_a_token([longest] * (row_tokens // longest))  # it compiles, and shows that those fit
+    # Of unlike lengths, as real ones are: a target that cannot pack them pays for the padding.
+    drawn = np.clip(
+        rng.lognormal(np.log(min(550, longest / 2)), 0.7, row_tokens), 2, longest
+    ).astype(int)
+    lengths = drawn[drawn.cumsum() <= row_tokens].tolist()
+    return row_tokens * min(seconds_a_token(lengths) for _ in range(2))
 
 
 def _time_drafter(trainer: Trainer, collator: Collator, config: Config) -> tuple[float, float]:

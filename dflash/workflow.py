@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import re
 import shlex
 import signal
 import sys
@@ -21,11 +20,12 @@ from dflash.planning.experiment import Experiment
 from dflash.planning.hashes import short_hash
 from dflash.planning.keys import training_code
 from dflash.planning.overlays import parse_config, read_overlay
-from dflash.planning.paths import RESULTS, RUN_LOCK, SAVED, STAGE_LOCK
+from dflash.planning.paths import PROGRESS, RESULTS, RUN_LOCK, SAVED, STAGE_LOCK
 from dflash.planning.records import TrainRecord, ValidateRecord
 from dflash.planning.resolve import plan_experiment
 from dflash.system import machine
 from dflash.system.files import is_locked, try_lock
+from dflash.system.progress import last_error
 
 CHAIN = ("prepare", "generate", "capture", "train", "evaluate", "bench")  # each uses the one before
 
@@ -109,6 +109,7 @@ class Stages:
                     f"Another run is alive in {Path.cwd()}. Wait for it, or stop it with Ctrl-C "
                     "or SIGTERM; it saves first."
                 )
+            PROGRESS.unlink(missing_ok=True)
             self.experiment.model_copy(update={"forced": self._forced()}).save()
         except (UserError, OSError) as error:
             sys.exit(f"Error: {explain(error) or error}")
@@ -116,13 +117,8 @@ class Stages:
 
     def recall_error(self) -> None:
         """Say again what the stage said, under Snakemake's own account of the failure."""
-        since = self.saved.stat().st_mtime  # when this run began
-        for log in self.paths.home.glob("logs/*.log"):
-            text = log.read_text("utf-8", "replace") if log.stat().st_mtime >= since else ""
-            if not (messages := re.split(r"(?m)^[\d :,-]+ Error: ", text)[1:]):
-                continue
-            said = messages[-1].split("\nTraceback")[0].strip()
-            print(f"\n[{log.stem}] {said}\n", file=sys.stderr)
+        if error := last_error(self.paths.home / "logs", self.saved):
+            print("\n[{}] {}\n".format(*error), file=sys.stderr)
 
     def _pending(self, stage: str) -> bool:
         output = self.paths.record(stage)

@@ -10,9 +10,10 @@ from typing import Any
 
 from tabulate import tabulate
 
-from dflash.errors import UserError, check_version
-from dflash.planning.paths import RESULTS, RUN_LOCK, SAVED, STAGE_LOCK
-from dflash.system.files import folder_bytes, read_json, size_text, try_lock
+from dflash.errors import STOPPED, UserError, check_version
+from dflash.planning.paths import PROGRESS, RESULTS, RUN_LOCK, SAVED, STAGE_LOCK
+from dflash.system.files import folder_bytes, is_locked, read_json, size_text, try_lock
+from dflash.system.progress import Progress, last_error
 
 STARTER = Path(__file__).parent.parent / "starter"  # in a clone, links to its own folders
 COPIED = ("config/*", "docs/*", "workflow/profiles/*/*")
@@ -54,7 +55,7 @@ def ls() -> None:
         summary = _read(home / "summary.json")
         speedup = summary.get("best_speedup", summary.get("speedup"))
         figures = [summary.get("target"), summary.get("acceptance_length"), speedup]
-        table.append([home.name, _state(home, summary), *figures, size_text(folder_bytes(home))])
+        table.append([home.name, state(home), *figures, size_text(folder_bytes(home))])
     headers = ["experiment", "state", "target", "acceptance", "speed-up", "size"]
     print(
         tabulate(table, headers, floatfmt=".2f", disable_numparse=[0] if table else True),
@@ -114,11 +115,23 @@ def _users() -> dict[Path, list[str]]:
     return {cache: [name for name in used if cache.name in used[name]] for cache in ours}
 
 
-def _state(home: Path, summary: dict[str, Any]) -> str:
-    key = _read(home / SAVED).get("keys", {}).get("report")
-    if summary and (home / f"stages/report-{key}.json").exists():
+def state(home: Path) -> str:
+    """The run that is alive, if one is, is that of the experiment that was planned last."""
+    saved = [one / SAVED for one in experiments() if (one / SAVED).exists()]
+    latest = max(saved, key=lambda path: path.stat().st_mtime, default=None)
+    if latest == home / SAVED and (is_locked(RUN_LOCK) or is_locked(STAGE_LOCK)):
+        progress = Progress.read(PROGRESS)
+        return f"running {progress.stage}" if progress else "running, between stages"
+    key, has_results = (
+        _read(home / SAVED).get("keys", {}).get("report"),
+        (home / "summary.json").exists(),
+    )
+    if has_results and (home / f"stages/report-{key}.json").exists():
         return "finished"
-    return "unfinished, with earlier results" if summary else "unfinished"
+    said = "unfinished"
+    if home / SAVED in saved and (error := last_error(home / "logs", home / SAVED)):
+        said = f"{'stopped' if error[1].startswith(STOPPED) else 'failed'} in {error[0]}"
+    return f"{said}, with earlier results" if has_results else said
 
 
 def _print_caches(users: dict[Path, list[str]]) -> None:

@@ -9,6 +9,7 @@ from dflash.config import DrafterConfig
 from dflash.errors import UserError
 from dflash.target.spec import TargetShape
 
+DESIGN = 2  # of what `auto` means for a shape. In the first, all was as in the target.
 FIRST_DRAFT_SLOT = 1  # slot 0 of a block holds its anchor, and predicts nothing
 
 
@@ -88,7 +89,7 @@ def choose_taps(config: DrafterConfig, target_layers: int) -> list[int]:
 
 
 def design_drafter(
-    config: DrafterConfig, target: TargetShape, spare_token: int | None
+    config: DrafterConfig, target: TargetShape, spare_token: int | None, design: int = DESIGN
 ) -> DrafterSpec:
     """`spare_token` is one that the data never uses, if there is one."""
     mask = spare_token if config.mask_token_id == "auto" else config.mask_token_id
@@ -97,7 +98,7 @@ def design_drafter(
             f"Set drafter.mask_token_id to a token that your data does not need, below the "
             f"target's vocabulary size of {target.vocab_size}."
         )
-    width, sliding = config.intermediate_size, set(range(config.layers)) - set(config.full_layers)
+    sliding = set(range(config.layers)) - set(config.full_layers)
     spec = DrafterSpec(
         layers=config.layers,
         block_size=config.block_size,
@@ -106,10 +107,7 @@ def design_drafter(
         num_target_layers=target.layers,
         vocab_size=target.vocab_size,
         hidden_size=target.hidden_size,
-        intermediate_size=target.intermediate_size if width == "auto" else width,
-        heads=target.heads,
-        kv_heads=target.kv_heads,
-        head_dim=target.head_dim,
+        **_sizes(config, target, design),
         max_positions=target.max_positions,
         sliding_layers=sorted(sliding) if config.sliding_window else [],
         sliding_window=config.sliding_window or None,
@@ -124,6 +122,22 @@ def design_drafter(
         selector_rank=256,
         selector_top_k=16,
     )
+
+
+def _sizes(config: DrafterConfig, target: TargetShape, design: int) -> dict[str, Any]:
+    """The target's, unless its heads are too large for our kernels, or its MLP is one expert's."""
+    sizes = {k: getattr(target, k) for k in ("intermediate_size", "heads", "kv_heads", "head_dim")}
+    if design > 1 and target.head_dim > 128:
+        heads = min(32, max(4, target.hidden_size // 512 * 4))
+        sizes |= {"heads": heads, "kv_heads": heads // 4, "head_dim": 128}
+    if design > 1 and target.experts:
+        sizes["intermediate_size"] = max(target.intermediate_size, 3 * target.hidden_size)
+    sizes |= {key: given for key in sizes if (given := getattr(config, key)) != "auto"}
+    if config.kv_heads == "auto":
+        sizes["kv_heads"] = math.gcd(sizes["heads"], sizes["kv_heads"])
+    if sizes["heads"] % sizes["kv_heads"]:
+        raise UserError(f"Set drafter.kv_heads to a divisor of the {sizes['heads']} heads.")
+    return sizes
 
 
 def mismatches(spec: DrafterSpec, target: TargetShape) -> list[str]:

@@ -1,5 +1,8 @@
 """Our own engine: the target in transformers' layers, with a rank on every device."""
 
+from functools import partial
+
+from dflash.engines.store import share_written
 from dflash.errors import UserError
 from dflash.planning.estimate import lack_of_space
 from dflash.planning.experiment import Experiment
@@ -12,8 +15,9 @@ from dflash.runtime.supervisor import launch
 def generate(experiment: Experiment, shards: list[int]) -> Throughput:
     entry_points = {"target": "dflash.engines.builtin_ranks:generate"}
     layout, bar = _layout(experiment, len(shards)), ("generate", None, "token")
+    share = partial(share_written, experiment.paths, shards)
     return throughput(
-        layout, launch(experiment, layout, entry_points, ShardTask(shards=shards), bar)
+        layout, launch(experiment, layout, entry_points, ShardTask(shards=shards), bar, share)
     )
 
 

@@ -12,6 +12,7 @@ from collections.abc import Collection, Sequence
 from concurrent import futures
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 import requests
@@ -23,6 +24,7 @@ from dflash.data.shards import SHARD_DOCUMENTS
 from dflash.data.template import Template
 from dflash.engines.interface import KEY_VARIABLE, Request, api_key, base_url
 from dflash.engines.replies import Writer
+from dflash.engines.store import share_written
 from dflash.errors import STOPPED, UserError
 from dflash.planning.experiment import Experiment
 from dflash.planning.records import Throughput
@@ -43,7 +45,8 @@ def generate(experiment: Experiment, shards: list[int]) -> Throughput:
     writer = Writer(experiment.paths, config.data, template, server.complete)
     # Enough shards at a time that the server stays full while one waits for its last replies.
     writers = ThreadPoolExecutor(config.server.concurrency // SHARD_DOCUMENTS + 2)
-    with closing(server), Bar("generate", None, "token") as bar:
+    share = partial(share_written, experiment.paths, shards)
+    with closing(server), Bar("generate", None, "token", share) as bar:
         server.probe()
         start, left = time.perf_counter(), {writers.submit(writer.write, [n]) for n in shards}
         try:
@@ -51,7 +54,7 @@ def generate(experiment: Experiment, shards: list[int]) -> Throughput:
                 done, left = futures.wait(left, 0.5, FIRST_EXCEPTION)
                 for future in done:
                     future.result()
-                bar.show(server.tokens, f"{len(left)} shards to go")
+                bar.show(server.tokens)
         finally:
             writers.shutdown(wait=False, cancel_futures=True)
     seconds = time.perf_counter() - start

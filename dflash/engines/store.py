@@ -32,6 +32,12 @@ def open_corpus(paths: Paths, in_order: bool = False) -> Corpus:
     return Corpus(folder, shards, kept_open=2) if in_order else Corpus(folder, shards)
 
 
+def share_written(paths: Paths, shards: list[int]) -> float:
+    """Of these shards of text."""
+    present = {path.name for path in paths.folder("generate").iterdir()}
+    return sum(shard_path(Path(), number).name in present for number in shards) / len(shards)
+
+
 def write_prompt_hashes(paths: Paths, shards: int, path: Path) -> int:
     """Of every prompt in the corpus, for evaluate to leave out. Gives their number."""
     corpus = Corpus(paths.folder("generate"), shards)

@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict
 
 from dflash.config import Config
-from dflash.drafter.spec import DrafterSpec, design_drafter
+from dflash.drafter.spec import DESIGN, DrafterSpec, design_drafter
 from dflash.planning.estimate import bytes_per_token
 from dflash.planning.paths import SAVED, Paths
 from dflash.planning.records import ValidateRecord
@@ -35,6 +35,7 @@ class Experiment(BaseModel):
     gpus: int  # on each node
     dtype: Literal["bfloat16", "float32"]
     revision: str  # the target's commit, or a hash of its folder
+    design: int = DESIGN  # an earlier one, if training began under it
     start: InitDrafter | None = None
     sources: list[Source] = []
     evaluation_sources: list[Source] = []
@@ -80,7 +81,12 @@ class Experiment(BaseModel):
     def drafter_spec(self, target: TargetShape, spare_token: int | None = 0) -> DrafterSpec:
         if self.start:
             return self.start.spec
-        return design_drafter(self.config.drafter, target, spare_token)
+        return design_drafter(self.config.drafter, target, spare_token, self.design)
+
+    def with_steps(self, steps: int) -> "Experiment":
+        """Once the corpus has shown what train.epochs comes to. The keys stay."""
+        train = self.config.train.model_copy(update={"steps": steps})
+        return self.model_copy(update={"config": self.config.model_copy(update={"train": train})})
 
     def save(self) -> None:
         """For the stages to read, and for `dflash-workflow clean` to know what is in use."""

@@ -16,11 +16,12 @@ from pydantic import BaseModel
 
 from dflash.config import Config, EngineConfig
 from dflash.drafter.recipe import choose_schedule
+from dflash.drafter.spec import DESIGN
 from dflash.planning import upgrade
 from dflash.planning.experiment import Experiment
 from dflash.planning.hashes import HashCache, code_hash, short_hash
 from dflash.planning.paths import Paths
-from dflash.planning.records import READING
+from dflash.planning.records import READING, newest_state
 from dflash.sources import adapter_problem, is_local, template_text
 from dflash.system import machine
 from dflash.system.files import user_path
@@ -47,7 +48,12 @@ def cache_keys(experiment: Experiment, hashes: HashCache) -> dict[str, str]:
 
     device = machine.device_name(experiment.gpus) if experiment.gpus else "CPU"
     tools = _versions("torch", "triton", "transformers"), device
-    shapes = _drafter(experiment), _non_defaults(config.train, ROW_SETTINGS | {"recompute"})
+    begun = newest_state(Paths("", keys, False))
+    shapes = (
+        begun.design if begun else DESIGN,
+        _drafter(experiment),
+        _non_defaults(config.train, ROW_SETTINGS | {"recompute"}),
+    )
     warmup = cheap(
         "warmup",
         tools,
@@ -127,8 +133,8 @@ def _costly_keys(experiment: Experiment, target: Any, sources: Any, *more: Any) 
     )
     storing = _non_defaults(config.capture) | ({"dtype": experiment.dtype} if served else {})
     capture = short_hash(generate, config.drafter.target_layers, storing, SHARD_FORMAT)
-    lr = choose_schedule(config).recipe.lr
-    schedule = _non_defaults(config.train, ROW_SETTINGS | {"steps", "rows_per_step"}), lr
+    lr, length = choose_schedule(config).recipe.lr, "epochs" if config.train.epochs else "steps"
+    schedule = _non_defaults(config.train, ROW_SETTINGS | {length, "rows_per_step"}), lr
     return {
         "prepare": short_hash(prepare, data.max_dropped_fraction),  # it can only stop a run
         "generate": generate,

@@ -13,6 +13,7 @@ RESULTS = Path("results")
 SAVED = "stages/experiment.json"  # under results/<name>/
 RUN_LOCK, STAGE_LOCK = RESULTS / "cache/run.lock", RESULTS / "cache/stage.lock"
 HASHES, PINS = RESULTS / "cache/memory.json", RESULTS / "cache/pins.json"
+PROGRESS, RANKS = RESULTS / "cache/progress.json", RESULTS / "cache/ranks"  # of a living run
 UNCACHED = ("export", "report")  # these write under the experiment's name, and share nothing
 
 

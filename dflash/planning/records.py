@@ -3,11 +3,14 @@
 A later release may add fields, with defaults. Unknown fields are ignored, and unset ones left out.
 """
 
+import json
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import BaseModel
+from safetensors import SafetensorError, safe_open
 
 from dflash.config import TargetConfig
 from dflash.data.survey import Lengths
@@ -149,9 +152,21 @@ class TrainState:
     skipped_in_a_row: int = 0
     slow: bool = False
     val_acceptance_length: float | None = None
+    design: int = 1  # see drafter/spec.py
     corpus: str | None = None  # its digest
     first_loss: float | None = None
     high_in_a_row: int = 0  # steps whose loss was far above that and above chance
+
+
+def newest_state(paths: Paths) -> TrainState | None:
+    """From the newest checkpoint whose header can be read. Its tensors are not checked."""
+    for path in sorted(paths.folder("train").glob("step-*.safetensors"), reverse=True):
+        with (
+            suppress(OSError, SafetensorError, LookupError, TypeError, ValueError),
+            safe_open(path, "np") as file,
+        ):
+            return TrainState(**json.loads(file.metadata()["progress"]))
+    return None
 
 
 class Side(BaseModel):

@@ -11,7 +11,8 @@ from dflash.formats.config import read_spec
 from dflash.planning.experiment import Experiment, InitDrafter
 from dflash.planning.hashes import HashCache
 from dflash.planning.keys import cache_keys
-from dflash.planning.paths import HASHES, RESULTS
+from dflash.planning.paths import HASHES, RESULTS, Paths
+from dflash.planning.records import newest_state
 from dflash.sources import (
     NAMED_TEMPLATES,
     Source,
@@ -72,7 +73,9 @@ def plan_experiment(config: Config) -> Experiment:
         for section, paths in _local_inputs(experiment).items()
     }
     hashes.save()
-    return experiment.model_copy(update={"keys": keys, "inputs": inputs})
+    begun = newest_state(Paths("", keys, False))
+    design = begun.design if begun else experiment.design
+    return experiment.model_copy(update={"keys": keys, "inputs": inputs, "design": design})
 
 
 def check_inputs(experiment: Experiment, *sections: str) -> None:

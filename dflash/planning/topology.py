@@ -71,6 +71,11 @@ def target_layout(topology: TopologyConfig, gpus: int, streams: bool, shards: in
     return _layout(topology, gpus, min(ranks, math.ceil(shards / topology.nodes)), 0)
 
 
+def widest_layout(topology: TopologyConfig, gpus: int) -> Layout:
+    """A drafter rank on every device."""
+    return _layout(topology, gpus, 0, max(gpus, 1))
+
+
 def training_layout(
     topology: TopologyConfig, gpus: int, streaming: bool, rows_per_step: int, rates: Rates
 ) -> Layout:

@@ -90,7 +90,7 @@ def _of_curve(metrics: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:
         yield (
             "Still improving",
             f"Validation acceptance rose from {before:.2f} to {last:.2f} after step {step:,}. "
-            "Raise train.steps, or go on from this drafter with drafter.init.",
+            "Raise train.steps or train.epochs, or go on from this drafter with drafter.init.",
         )
 
 

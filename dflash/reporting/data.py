@@ -43,7 +43,7 @@ def data_figures(
         replies = data.self_prompts + prepared.documents * (data.replies == "generate")
         tokens += replies * min(data.max_new_tokens, data.max_length)
     seen = train.steps * train.rows_per_step * train.row_tokens
-    return figures | {"passes": seen / tokens if tokens else None}
+    return figures | {"passes": train.epochs or (seen / tokens if tokens else None)}
 
 
 def prepare_warnings(prepared: PrepareRecord) -> Iterator[tuple[str, str]]:

@@ -7,17 +7,11 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
 
 from dflash.system.files import size_text
+from dflash.system.progress import duration
 
 
 def number(value: float | None, digits: int = 2, unit: str = "") -> str:
     return "n/a" if value is None else f"{value:,.{digits}f}{unit}"
-
-
-def duration(seconds: float) -> str:
-    for unit, size in (("h", 3600), ("min", 60)):
-        if seconds >= 1.5 * size:
-            return f"{seconds / size:,.1f} {unit}"
-    return f"{seconds:.0f} s"
 
 
 def span(interval: list[float] | None) -> str:

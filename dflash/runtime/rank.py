@@ -1,7 +1,7 @@
 """One rank, as torchrun starts it: `python -m dflash.runtime.rank JOB_FOLDER`.
 
 Every device has its own process, because compiling in one thread breaks compiled calls in another.
-This module imports no torch, so the rank can choose its GPU first.
+This module does not import torch as it loads, so the rank can choose its GPU first.
 """
 
 import logging
@@ -16,6 +16,7 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import timedelta
 from pathlib import Path
 from typing import NoReturn
 
@@ -42,7 +43,6 @@ class Rank:
         self.threads = max(1, job.cores // layout.ranks)
         self.spool = job.spool(self.node)
         self.private_folder = job.folder / f"rank-{number}"
-        self.rendezvous = (job.folder / "drafters.store").resolve().as_uri()
         where = f"process {os.getpid()} on {socket.gethostname()}"
         self.status = Status(role=self.role, name=f"{self.role} rank {self.index} ({where})")
         self._idle, self._since = False, time.monotonic()
@@ -51,6 +51,17 @@ class Rank:
     @property
     def asked_to_stop(self) -> bool:
         return self.job.stop_file.exists()
+
+    def join_peers(self, patience: float) -> None:
+        """Start the drafters' process group. A collective fails after `patience` seconds."""
+        import torch.distributed as dist
+
+        if self.peers > 1:
+            store = dist.FileStore(str(self.job.folder / "drafters.store"), self.peers)
+            store.set_timeout(timeout := timedelta(seconds=patience))
+            dist.init_process_group(
+                self.job.layout.backend, None, timeout, self.peers, self.index, store
+            )
 
     def tick(self) -> None:
         """Show that the work is moving."""
@@ -103,7 +114,9 @@ def main() -> NoReturn:
         status.state = "finished"
     except Exception as error:
         traceback.print_exc()
-        message = explain(error)
+        writes = job.entry_points[rank.role].endswith(":generate")
+        work = "drafter" if rank.role == "drafter" else "generate" if writes else "capture"
+        message = explain(error, work)
         status.error = (message or f"{type(error).__name__}: {error}")[:2000]
         status.mendable = message is not None
         status.damaged = error.path if isinstance(error, Damaged) else None

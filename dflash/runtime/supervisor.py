@@ -19,7 +19,7 @@ import psutil
 from dflash.config import Config
 from dflash.errors import STOPPED, Damaged, UserError
 from dflash.planning.experiment import Experiment
-from dflash.planning.paths import RESULTS
+from dflash.planning.paths import RANKS
 from dflash.planning.topology import Layout
 from dflash.runtime import rank
 from dflash.runtime.job import Job, ShardTask, Status, TrainTask, spool_prefix
@@ -51,22 +51,26 @@ def launch(
     entry_points: dict[str, str],
     task: ShardTask | TrainTask,
     bar: tuple[str, int | None, str],
+    share: Callable[[], float] | None = None,
 ) -> list[Status]:
-    """Run each role's entry point to its end. `bar` is a title, a total and a unit."""
-    home = RESULTS / "cache" / "ranks"
-    shutil.rmtree(home, ignore_errors=True)
-    home.mkdir(parents=True)
+    """Run each role's entry point to its end. `bar` and `share` are for a `Bar`."""
+    shutil.rmtree(RANKS, ignore_errors=True)
+    RANKS.mkdir(parents=True)
     job = Job(
         experiment=experiment,
         layout=layout,
         entry_points=entry_points,
         task=task,
-        folder=Path(tempfile.mkdtemp(prefix="", dir=home)),
+        folder=Path(tempfile.mkdtemp(prefix="", dir=RANKS)),
         cores=max(1, machine.cores() // (layout.nodes if layout.one_machine else 1)),
     )
     (job.folder / "job.json").write_text(job.model_dump_json(), encoding="utf-8")
     log.info("Running %s.", layout)
-    with _signals_ask_to_stop(job) as asked, _launchers(job) as launchers, Bar(*bar) as progress:
+    with (
+        _signals_ask_to_stop(job) as asked,
+        _launchers(job) as launchers,
+        Bar(*bar, share) as progress,
+    ):
         try:
             return _supervise(job, launchers, progress, asked)
         except (RankFailure, Damaged) as failure:

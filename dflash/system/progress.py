@@ -2,16 +2,22 @@
 
 import logging
 import os
+import re
 import sys
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Self
+from typing import Any, ClassVar, Self
 
+from pydantic import BaseModel
 from tqdm import tqdm
+
+from dflash.system.files import write_text
 
 log = logging.getLogger("dflash")
 
-LINE_SECONDS = 30.0
+LINE_SECONDS, POST_SECONDS = 30.0, 1.0
 
 
 class _AboveTheBar(logging.Handler):
@@ -37,11 +43,63 @@ def log_file() -> Path:
     return Path(os.path.relpath(files[0]) if files else os.devnull)
 
 
+def last_error(logs: Path, start: Path) -> tuple[str, str] | None:
+    """The stage that failed since `start` was written, and what it said."""
+    since = start.stat().st_mtime
+    for path in sorted(logs.glob("*.log"), key=lambda path: path.stat().st_mtime)[::-1]:
+        text = path.read_text("utf-8", "replace") if path.stat().st_mtime >= since else ""
+        if (
+            len(parts := re.split(r"(?m)^[\d :,-]+ Error: ", text)) > 1
+            and " Done in " not in parts[-1]
+        ):
+            return path.stem, parts[-1].split("\nTraceback")[0].strip()
+    return None
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("h", 3600), ("min", 60)):
+        if seconds >= 1.5 * size:
+            return f"{seconds / size:,.1f} {unit}"
+    return f"{seconds:.0f} s"
+
+
+class Progress(BaseModel):
+    """Of the stage that is running, for its log and for `dflash-workflow status`."""
+
+    stage: str
+    done: int = 0
+    total: int | None = None
+    unit: str = ""
+    note: str = ""
+    share: float | None = None  # of the work, where that is not counted in the unit
+    seconds_left: float | None = None
+
+    def __str__(self) -> str:
+        out_of = f" of {self.total:,}" if self.total else ""
+        share = f"{self.share:.0%} done" if self.share is not None and not self.total else ""
+        left = f"{duration(self.seconds_left)} left" if self.seconds_left is not None else ""
+        return ", ".join(
+            filter(None, [f"{self.done:,}{out_of} {self.unit}s", self.note, share, left])
+        )
+
+    @classmethod
+    def read(cls, path: Path) -> "Progress | None":
+        with suppress(OSError, ValueError):
+            return cls.model_validate_json(path.read_bytes())
+        return None
+
+
 class Bar:
     """A bar on a terminal. Anywhere else, as under a scheduler, a line now and then."""
 
-    def __init__(self, title: str, total: int | None, unit: str) -> None:
-        self.total, self.unit, self.done, self.last_line = total, unit, 0, time.monotonic()
+    board: ClassVar[tuple[str, Path] | None] = None  # this process's stage, and where to post
+
+    def __init__(
+        self, title: str, total: int | None, unit: str, share: Callable[[], float] | None = None
+    ) -> None:
+        self.total, self.unit, self.share, self.done = total, unit, share, 0
+        self.last_line, self.last_post = time.monotonic(), 0.0
+        self.first: tuple[float, float] | None = None  # when it began to move, and from what share
         self.bar = tqdm(desc=title, total=total, unit=unit, disable=None, dynamic_ncols=True)
 
     def __enter__(self) -> Self:
@@ -50,15 +108,35 @@ class Bar:
     def __exit__(self, *_: object) -> None:
         self.bar.close()
 
+    @classmethod
+    def post(cls, **figures: Any) -> Progress:
+        progress = Progress(stage=cls.board[0] if cls.board else "", **figures)
+        with suppress(OSError):  # a full disk is for the work to report
+            if cls.board:
+                write_text(cls.board[1], progress.model_dump_json(), durable=False)
+        return progress
+
     def advance(self, count: int) -> None:
         self.show(self.done + count)
 
     def show(self, done: int, note: str = "") -> None:
-        self.done = done
+        self.done, now = done, time.monotonic()
         if not self.bar.disable:
             self.bar.set_postfix_str(note, refresh=False)
             self.bar.update(done - self.bar.n)
-        elif time.monotonic() - self.last_line > LINE_SECONDS:
-            self.last_line = time.monotonic()
-            out_of = f" of {self.total:,}" if self.total else ""
-            log.info("%s", f"{done:,}{out_of} {self.unit}s{', ' * bool(note)}{note}")
+        if now - self.last_post < POST_SECONDS:
+            return
+        self.last_post = now
+        share = self.share() if self.share else done / self.total if self.total else None
+        left = self._seconds_left(now, share) if done and share is not None else None
+        progress = self.post(
+            done=done, total=self.total, unit=self.unit, note=note, share=share, seconds_left=left
+        )
+        if self.bar.disable and now - self.last_line > LINE_SECONDS:
+            self.last_line = now
+            log.info("%s", progress)
+
+    def _seconds_left(self, now: float, share: float) -> float | None:
+        """At the pace since the work began to move, which leaves out start-up and earlier runs."""
+        then, start = self.first = self.first or (now, share)
+        return (now - then) * (1 - share) / (share - start) if share > start else None

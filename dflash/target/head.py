@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors import safe_open
 from torch import Tensor
@@ -15,6 +16,13 @@ from dflash.sources import weight_files
 class EmbeddingAndHead:
     embedding: Tensor  # [vocabulary, hidden]
     head: Tensor  # [vocabulary, hidden]
+
+
+def blank_tokens(folder: Path, tied: bool) -> np.ndarray:
+    """Those whose embedding is untrained, and zero or nearly so, as Llama 3's reserved ones."""
+    sizes = load_embedding_and_head(folder, tied, torch.device("cpu"), torch.bfloat16).embedding
+    sizes = sizes.norm(torch.inf, 1).float()
+    return (sizes <= 1e-3 * sizes.median()).numpy()
 
 
 def load_embedding_and_head(

@@ -20,6 +20,40 @@ class TargetShape:
     vocab_size: int
     max_positions: int
     tied_head: bool
+    experts: int = 0
+    active_experts: int = 0  # for each token
+    expert_size: int = 0
+    recurrent_layers: int = 0
+
+    @property
+    def parameters(self) -> int:
+        """Roughly, as are the figures that follow."""
+        return (
+            self._parameters(self.experts)
+            + (not self.tied_head) * self.vocab_size * self.hidden_size
+        )
+
+    @property
+    def active_parameters(self) -> int:
+        """That a token is multiplied by."""
+        return self._parameters(self.active_experts)
+
+    @property
+    def cache_values(self) -> int:
+        """Of one token's keys and values."""
+        return 2 * self.kv_heads * self.head_dim * (self.layers - self.recurrent_layers)
+
+    @property
+    def packs(self) -> bool:
+        return not (self.experts or self.recurrent_layers) and self.head_dim in (64, 128)
+
+    def _parameters(self, experts: int) -> int:
+        mlp = 3 * (experts * self.expert_size or self.intermediate_size)
+        attention = (
+            2 * self.head_dim * (self.heads + self.kv_heads) * (self.layers - self.recurrent_layers)
+        )
+        recurrence = 9 * self.hidden_size // 2 * self.recurrent_layers
+        return self.hidden_size * (self.layers * mlp + attention + recurrence + self.vocab_size)
 
 
 def read_config(folder: Path, trusted: bool = False) -> Any:
@@ -44,6 +78,10 @@ def shape_of(config: Any) -> TargetShape:
         text = config.get_text_config()
         first = layer_config(text, 0)
         heads = first.num_attention_heads
+
+        def any_of(*names: str) -> int:
+            return next((size for name in names if (size := getattr(first, name, None))), 0)
+
         return TargetShape(
             model_type=text.model_type,
             layers=text.num_hidden_layers,
@@ -56,6 +94,12 @@ def shape_of(config: Any) -> TargetShape:
             vocab_size=text.vocab_size,
             max_positions=text.max_position_embeddings,
             tied_head=any(getattr(c, "tie_word_embeddings", False) for c in (config, text)),
+            experts=any_of("num_experts", "num_local_experts", "n_routed_experts"),
+            active_experts=any_of("num_experts_per_tok", "top_k_experts"),
+            expert_size=any_of("moe_intermediate_size", "intermediate_size"),
+            recurrent_layers=list(getattr(text, "layer_types", None) or []).count(
+                "linear_attention"
+            ),
         )
     except (ValueError, AttributeError) as error:
         raise UserError(

@@ -4,10 +4,8 @@ import logging
 import math
 import time
 from dataclasses import asdict
-from datetime import timedelta
 
 import torch
-import torch.distributed as dist
 
 from dflash.engines.store import open_corpus, open_states
 from dflash.errors import UserError
@@ -45,7 +43,8 @@ class Loop:
         self.rank, self.config, self.folder = rank, config, paths.folder("train")
 
         device = open_device(layout.gpus > 0, rank.threads)
-        _join_process_group(rank, config.topology.stall_seconds)
+        # Longer than the supervisor waits: it can name the rank that is at fault.
+        rank.join_peers(2 * max(START_UP_SECONDS, config.topology.stall_seconds))
         if experiment.compiles:
             use_compile_cache_copy(paths.folder("warmup"), rank.private_folder)
         shared = load_embedding_and_head(
@@ -60,7 +59,7 @@ class Loop:
 
         # A resumed run differs from a new one only in this: all that follows starts from its step.
         resumed = checkpoints.resume(self.folder, self.trainer.drafter, self.trainer.optimizer)
-        self.progress = resumed or TrainState(asdict(task.spec))
+        self.progress = resumed or TrainState(asdict(task.spec), design=experiment.design)
         self.progress.corpus, done = task.corpus, self.progress.step
 
         corpus = open_corpus(paths)
@@ -172,11 +171,3 @@ class Loop:
         weights, moments = self.trainer.drafter.state_dict(), self.trainer.optimizer.state()
         checkpoint = checkpoints.Checkpoint(asdict(self.progress), weights, moments)
         checkpoints.save(self.folder, checkpoint, self.config.train.keep_checkpoints)
-
-
-def _join_process_group(rank: Rank, stall_seconds: float) -> None:
-    if rank.peers > 1:
-        # Longer than the supervisor waits: it can name the rank that is at fault.
-        timeout = timedelta(seconds=2 * max(START_UP_SECONDS, stall_seconds))
-        backend = rank.job.layout.backend
-        dist.init_process_group(backend, rank.rendezvous, timeout, rank.peers, rank.index)

@@ -51,17 +51,20 @@ class RowSampler:
         if done == 0 and self.schedule.recipe.scale_context:
             yield self.calibration
         size = self.config.train.rows_per_step
-        stream = itertools.islice(self._epochs(), done * size, None)
+        epochs = itertools.chain.from_iterable(map(self._epoch, itertools.count()))
+        stream = itertools.islice(epochs, done * size, None)
         for step in range(done + 1, self.config.train.steps + 1):
             phase = self.schedule.phase_at(step)
             yield [RowPlan(next(stream), phase, (self.config.seed, step, i)) for i in range(size)]
             if self.validates(step):
                 yield self.validation
 
-    def _epochs(self) -> Iterator[tuple[int, ...]]:
-        for epoch in itertools.count():
-            order = np.random.default_rng((self.config.seed, epoch)).permutation(self.training)
-            yield from pack(order.tolist(), self.lengths, self.config.train.row_tokens)
+    def rows_in_an_epoch(self) -> int:
+        return sum(1 for _ in self._epoch(0))
+
+    def _epoch(self, number: int) -> Iterator[tuple[int, ...]]:
+        order = np.random.default_rng((self.config.seed, number)).permutation(self.training)
+        return pack(order.tolist(), self.lengths, self.config.train.row_tokens)
 
     def _fixed(self, documents: np.ndarray, rows: int) -> list[RowPlan]:
         packed = pack(documents.tolist(), self.lengths, self.config.train.row_tokens)

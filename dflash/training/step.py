@@ -53,8 +53,9 @@ class Trainer:
         self.ranks = dist.get_world_size() if dist.is_initialized() else 1
         self.ddp = None
         if self.ranks > 1:
+            # It starts by broadcasting the weights: unlike GPUs draw unlike ones from one seed.
             self.ddp = DistributedDataParallel(
-                drafter, broadcast_buffers=False, gradient_as_bucket_view=True, init_sync=False
+                drafter, broadcast_buffers=False, gradient_as_bucket_view=True
             )
         self._sums = shared.head.new_zeros(2, dtype=torch.float32)  # weighted loss, weight
         self._tokens, self._flops = 0, 0.0
@@ -123,7 +124,8 @@ class Trainer:
         self.optimizer.step()
 
     def _zero_grad(self) -> None:
-        self.drafter.zero_grad()
+        # Under DDP the gradients are its buckets. New ones would be a second copy.
+        self.drafter.zero_grad(set_to_none=self.ddp is None)
 
 
 class CudaGraphTrainer(Trainer):

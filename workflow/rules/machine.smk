@@ -6,7 +6,7 @@ rule validate:
         paths.log("validate"),
     threads: stages.cores
     resources:
-        **stages.devices(),
+        **stages.devices(every_node=True),
     shell:
         stages.command("validate")
 

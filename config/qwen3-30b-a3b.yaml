@@ -1,0 +1,23 @@
+# A production drafter for Qwen3-30B-A3B on eight GPUs: five run the target, three train the drafter.
+# Add your own prompts under data.sources, and lower self_prompts to match.
+name: qwen3-30b-a3b
+target: {model: Qwen/Qwen3-30B-A3B, thinking: false}
+data:
+  self_prompts: 400000
+  self_prompt_tokens: 256
+  max_new_tokens: 2048
+  max_length: 3072
+  validation_fraction: 0.001
+drafter: {layers: 5, block_size: 16}
+train:
+  steps: 4000
+  lr: 1e-3 # the recipe's rate suits narrow drafters; this one is a cautious guess
+  rows_per_step: 24
+  row_tokens: 12288
+  row_slots: 32768
+  validate_every: 250
+  validation_rows: 3
+  checkpoint_every: 250
+topology: {mode: streaming, gpus: 8, targets: 5, drafters: 3, spool_dir: /dev/shm, spool_gib: 16}
+evaluate: {max_new_tokens: 1024, timed_prompts: 8}
+bench: {engine: auto} # vLLM, if it can be had here

@@ -1,0 +1,63 @@
+"""dflash-workflow status: how far a run has come, or how it ended."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from dflash.commands.estimate import find_device, guess_text, remaining
+from dflash.commands.folder import experiments, state
+from dflash.errors import UserError
+from dflash.planning.cost import Model
+from dflash.planning.experiment import Experiment
+from dflash.planning.paths import PROGRESS, RANKS, SAVED
+from dflash.planning.records import ValidateRecord, WarmupRecord
+from dflash.runtime.job import Status, sides
+from dflash.system.progress import Progress, duration, last_error
+from dflash.training.metrics import read_metrics
+
+
+def status(name: str | None) -> None:
+    homes = {home.name: home for home in experiments() if (home / SAVED).exists()}
+    if not homes or (name and name not in homes):
+        raise UserError(
+            f"There has been no such run here. Those that there were: {', '.join(homes) or 'none'}."
+        )
+    home = (
+        homes[name] if name else max(homes.values(), key=lambda one: (one / SAVED).stat().st_mtime)
+    )
+    said = state(home)
+    print(f"{home.name}: {said}")
+    experiment = Experiment.model_validate_json((home / SAVED).read_bytes())
+    lines = list(_progress(experiment)) if said.startswith("running") else []
+    if said.startswith("failed") and (error := last_error(home / "logs", home / SAVED)):
+        lines.append(error[1])
+    scored = [m for m in read_metrics(experiment.paths.metrics) if m.get("val_acceptance_length")]
+    if scored:
+        score, step = scored[-1]["val_acceptance_length"], scored[-1]["step"]
+        lines.append(f"Validation acceptance length {score:.2f}, at step {step:,}.")
+    for line in lines:
+        print(f"  {line}")
+
+
+def _progress(experiment: Experiment) -> Iterator[str]:
+    if not (progress := Progress.read(PROGRESS)):
+        return
+    if progress.unit:
+        yield f"{progress}."
+    with suppress(UserError):  # it has not been validated yet
+        warmup = WarmupRecord.load(experiment.paths.record("warmup"))
+        shape, device = (
+            ValidateRecord.read(experiment.paths).target,
+            find_device(experiment, None)[1],
+        )
+        model = Model(
+            experiment, shape, device, guess_text(experiment), warmup.rates if warmup else None
+        )
+        left = {stage: 3600 * cost.hours for stage, cost in remaining(model).items()}
+        if progress.seconds_left is not None:
+            left[progress.stage] = progress.seconds_left
+        yield f"About {duration(sum(left.values()))} left for the whole run."
+    ranks = [rank for path in RANKS.glob("*/*.status") if (rank := Status.read(path))]
+    for role, side in sides(ranks).items() if progress.stage == "train" else []:
+        if total := side.busy_seconds + side.waiting_seconds:
+            awaited = "rows" if role == "drafter" else "room in the spool"
+            yield f"The {role}s wait for {awaited} {side.waiting_seconds / total:.0%} of the time."

@@ -1,0 +1,228 @@
+"""What a run will take, by stage. docs/performance.md states this model, and its basis."""
+
+import math
+from dataclasses import dataclass, replace
+from statistics import NormalDist
+
+from dflash.config import Config
+from dflash.drafter.recipe import choose_schedule
+from dflash.drafter.spec import DrafterSpec, row_flops
+from dflash.planning.estimate import bytes_per_token
+from dflash.planning.experiment import Experiment
+from dflash.planning.topology import Rates, training_layout
+from dflash.target.spec import TargetShape
+
+GIB = 2**30
+# Shares of a device's peak: of its arithmetic, and for decoding of its memory's bandwidth.
+CAPTURE_SHARE, TRAIN_SHARE, DECODE_SHARE = 0.54, 0.61, 0.25
+NARROW = 600  # a model of this width reaches half of those shares of a GPU's arithmetic
+PADDING = 1.75  # of capture, where documents cannot be packed
+FP8_GAIN, SERVER_GAIN = 1.5, 6.2
+ROW_FILL = 0.97
+REPLY_TOKENS = NormalDist(math.log(450), 0.8)  # their logarithm, before they are cut off
+EVALUATION_PROMPTS = 60
+
+
+@dataclass(frozen=True)
+class Device:
+    flops: float  # dense, in bf16
+    bandwidth: float  # of its memory, in bytes a second
+    gib: float
+    start_seconds: float = 25.0  # of a stage: imports, and its ranks' start
+    compile_seconds: float = 90.0
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.compile_seconds > 0
+
+
+GPUS = {
+    "a100": Device(312e12, 2.0e12, 80),
+    "l40s": Device(362e12, 0.86e12, 45),
+    "h100": Device(989e12, 3.35e12, 80),
+    "h200": Device(989e12, 4.8e12, 140),
+    "b200": Device(2250e12, 8.0e12, 179),
+}
+
+
+def processor(cores: int, dtype: str, gib: float) -> Device:
+    return Device(cores * (260e9 if dtype == "bfloat16" else 90e9), cores * 40e9, gib, 5.0, 0.0)
+
+
+@dataclass(frozen=True)
+class Text:
+    """The corpus, as far as it is known or guessed."""
+
+    documents: float
+    tokens: float
+    written: float  # by the target
+
+
+@dataclass(frozen=True)
+class Cost:
+    hours: float = 0.0
+    gpu_hours: float = 0.0
+    disk_gib: float = 0.0
+    peak_gib: float = 0.0  # on one device
+    cached: bool = False
+
+
+def mean_reply(most: int) -> float:
+    lengths = [math.exp(REPLY_TOKENS.inv_cdf((n + 0.5) / 100)) for n in range(100)]
+    return sum(min(length, most) for length in lengths) / 100
+
+
+def count_steps(config: Config, text: Text) -> int:
+    train = config.train
+    step_tokens = ROW_FILL * train.rows_per_step * train.row_tokens
+    return math.ceil(train.epochs * text.tokens / step_tokens) if train.epochs else train.steps
+
+
+@dataclass(frozen=True)
+class Model:
+    experiment: Experiment
+    target: TargetShape
+    device: Device
+    text: Text
+    measured: Rates | None = None  # by warmup
+
+    def costs(self) -> dict[str, Cost]:
+        """As if nothing were cached."""
+        config, text = self.experiment.config, self.text
+        loading = self.device.start_seconds + self._weight_bytes / 1e9
+        weights, drafter = self._weight_bytes / GIB, self._drafter_parameters / GIB
+        costs = {
+            "validate": replace(self._cost(self.device.start_seconds), disk_gib=weights),
+            "warmup": self._cost(loading + self.device.compile_seconds, peak=self._train_gib),
+            "prepare": Cost(
+                text.documents * 6e-4 / 3600, disk_gib=5 * (text.tokens - text.written) / GIB
+            ),
+            "generate": self._generate(loading),
+            "capture": self._capture(loading),
+            "train": self._train(loading),
+            "export": Cost((5 + 30 * drafter) / 3600, disk_gib=2 * self._itemsize * drafter),
+            "evaluate": self._evaluate(loading),
+        }
+        if config.bench.wanted:  # four servers, each about three minutes on one GPU
+            costs["bench"] = self._cost(4 * (180 if self.device.is_gpu else 60))
+        unneeded = () if config.train.steps else ("warmup", "generate", "capture", "train")
+        return {stage: cost for stage, cost in costs.items() if stage not in unneeded}
+
+    def _generate(self, loading: float) -> Cost:
+        config, disk = self.experiment.config, 5 * self.text.tokens / GIB
+        if not self.text.written:
+            return Cost(disk_gib=disk)
+        length = 128 + config.data.max_new_tokens
+        cache = self.target.cache_values * self._itemsize * length
+        free = max(self.device.gib * GIB - self._weight_bytes, 0)
+        batch = max(1, min(free / 2 / cache, self.text.documents / self._devices, 4096))
+        reading = (self._weight_bytes / batch + cache) / self.device.bandwidth / DECODE_SHARE
+        computing = 2 * self.target.active_parameters / self._flops(CAPTURE_SHARE)
+        seconds = self.text.written * reading + self.text.tokens * computing
+        seconds /= SERVER_GAIN if config.server.url else 1
+        peak = (self._weight_bytes + batch * cache) / GIB
+        return self._cost(loading + seconds / self._devices, disk, peak, shared=True)
+
+    def _capture(self, loading: float) -> Cost:
+        experiment = self.experiment
+        if experiment.streams:
+            return Cost()
+        rows = self.text.tokens / experiment.config.train.row_tokens
+        disk = self.text.tokens * bytes_per_token(experiment.config, experiment.dtype, self.target)
+        seconds = loading + rows * self._rates(whole_blocks=True).capture_row / self._devices
+        return self._cost(seconds, disk / GIB, 1.2 * self._weight_bytes / GIB, shared=True)
+
+    def _train(self, loading: float) -> Cost:
+        experiment, train = self.experiment, self.experiment.config.train
+        rows, topology = train.rows_per_step, experiment.config.topology
+        layout = training_layout(
+            topology, experiment.gpus, experiment.streams, rows, self._rates(True)
+        )
+        seconds = count_steps(experiment.config, self.text) * self._rates(False).step_seconds(
+            layout, rows
+        )
+        disk = train.keep_checkpoints * 10 * self._drafter_parameters / GIB
+        peak = max(self._train_gib, 1.2 * self._weight_bytes / GIB * experiment.streams)
+        return self._cost(loading + seconds, disk, peak, shared=True)
+
+    def _evaluate(self, loading: float) -> Cost:
+        """Two passes in batches, and a few prompts three times alone."""
+        settings = self.experiment.config.evaluate
+        step = max(self._weight_bytes / self.device.bandwidth / (2 * DECODE_SHARE), 0.002)
+        batched = (
+            2 * self.target.active_parameters * EVALUATION_PROMPTS / self._flops(CAPTURE_SHARE)
+        )
+        alone = 9 * settings.timed_prompts * step
+        seconds = mean_reply(settings.max_new_tokens) * (alone + 2 * step + 6 * batched)
+        return self._cost(loading + seconds, peak=1.2 * self._weight_bytes / GIB)
+
+    def _rates(self, whole_blocks: bool) -> Rates:
+        """Of the last phase, which warmup times, or else the mean over the recipe's phases."""
+        train, target, spec = self.experiment.config.train, self.target, self._spec
+        schedule = replace(choose_schedule(self.experiment.config), steps=100)
+        context = self.text.tokens / max(self.text.documents, 1) / 2
+
+        def flops(step: int) -> float:
+            size, shortlist = schedule.phase_at(step)
+            listed = min(spec.vocab_size, max(train.row_tokens, spec.vocab_size // 8))
+            contexts = [int(context)] * (train.row_slots // size)
+            return row_flops(
+                spec, train.row_tokens, contexts, size, listed if shortlist else spec.vocab_size
+            )
+
+        depth = (spec.target_layer_ids[-1] + 1) / target.layers
+        body = target.active_parameters - target.vocab_size * target.hidden_size
+        padding = PADDING if self.device.is_gpu and not target.packs else 1
+        is_wide = train.fp8 and target.hidden_size >= 2048
+        muon = 25 * target.hidden_size * bool(schedule.recipe.muon) / self._flops(1)
+        rates = self.measured or Rates(
+            capture_row=2 * body * depth * train.row_tokens * padding / self._flops(CAPTURE_SHARE),
+            train_row=flops(100) / self._flops(TRAIN_SHARE) / (FP8_GAIN if is_wide else 1),
+            update=self._drafter_parameters * (40 / self.device.bandwidth + muon),
+        )
+        share = 1 if whole_blocks else sum(map(flops, range(1, 101))) / 100 / flops(100)
+        return replace(rates, train_row=rates.train_row * share)
+
+    def _flops(self, share: float) -> float:
+        if not self.device.is_gpu:
+            return self.device.flops * share
+        width = self.target.hidden_size
+        return self.device.flops * share * min(1, width / (width + NARROW) * (4096 + NARROW) / 4096)
+
+    def _cost(self, seconds: float, disk: float = 0, peak: float = 0, shared: bool = False) -> Cost:
+        """A stage holds all of a node's GPUs. One that is `shared` holds every node."""
+        gpus = self.experiment.gpus * (self.experiment.config.topology.nodes if shared else 1)
+        return Cost(seconds / 3600, gpus * seconds / 3600, disk, peak)
+
+    @property
+    def _train_gib(self) -> float:
+        """Weights, gradients and moments; the embedding and the head; and a row's activations."""
+        spec, train = self._spec, self.experiment.config.train
+        slot = spec.layers * (10 * spec.hidden_size + 3 * spec.intermediate_size)
+        values = train.row_slots * slot / (spec.layers if train.recompute else 1) / 2
+        values += 2 * spec.vocab_size * spec.hidden_size + 6 * train.row_tokens * spec.context_width
+        return (18 * self._drafter_parameters + self._itemsize * values) / GIB
+
+    @property
+    def _spec(self) -> DrafterSpec:
+        return self.experiment.drafter_spec(self.target)
+
+    @property
+    def _drafter_parameters(self) -> int:
+        spec = self._spec
+        attention = 2 * spec.head_dim * (spec.heads + spec.kv_heads)
+        return spec.hidden_size * (
+            spec.layers * (attention + 3 * spec.intermediate_size) + spec.context_width
+        )
+
+    @property
+    def _itemsize(self) -> int:
+        return 2 if self.experiment.dtype == "bfloat16" else 4
+
+    @property
+    def _weight_bytes(self) -> int:
+        return self.target.parameters * self._itemsize
+
+    @property
+    def _devices(self) -> int:
+        return max(1, self.experiment.gpus) * self.experiment.config.topology.nodes

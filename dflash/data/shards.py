@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import xxhash
+from numpy.typing import ArrayLike
 
 from dflash.errors import Damaged, check_version
 from dflash.system.files import atomic
@@ -111,7 +112,7 @@ class Shard:
 
     def has_text_of(self, documents: Sequence[Document]) -> bool:
         """Without reading its states."""
-        pairs = [
+        pairs: list[tuple[np.ndarray, ArrayLike]] = [
             (self.lengths, [len(document.tokens) for document in documents]),
             (self.validation, [document.validation for document in documents]),
             (self._tokens, np.concatenate([document.tokens for document in documents])),

@@ -76,7 +76,7 @@ def find_header(
 
 
 def read_table(text: IO[str], header: Header) -> Iterator[tuple[str, Any]]:
-    if skipped := [line for _ in range(header.line) if (line := text.readline().strip())]:
+    if skipped := [above for _ in range(header.line) if (above := text.readline().strip())]:
         log.info("The header is on line %d. Above it is %r.", header.line + 1, skipped[0][:60])
     held: list[str] = []  # the lines of the row that is being read
     reader = csv.reader(

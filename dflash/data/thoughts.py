@@ -11,7 +11,7 @@ from dflash.data.values import Unusable
 
 MARK = "TEXTGOESHERE"
 QUESTION, REASONING, ANSWER = (f"{MARK}{part}" for part in ("question", "reasoning", "answer"))
-CALL = {
+CALL: dict[str, Any] = {
     "id": "c00000000",
     "type": "function",
     "function": {"name": "f", "arguments": {"a": f"{MARK}call"}},

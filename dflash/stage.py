@@ -16,6 +16,7 @@ from dflash.planning.overlays import read_config
 from dflash.planning.paths import PROGRESS, STAGE_LOCK
 from dflash.planning.records import Record
 from dflash.planning.resolve import check_inputs, plan_experiment
+from dflash.runtime.slurm import TimeLimit
 from dflash.system.files import remove_partials, try_lock
 from dflash.system.progress import Bar, start_log
 
@@ -39,7 +40,7 @@ def run_stage(
     parser.add_argument("--experiment", type=Path, help=argparse.SUPPRESS)  # from the workflow
     arguments = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    experiment = None
+    experiment, time_limit = None, TimeLimit()
     try:
         if arguments.experiment:
             experiment = Experiment.model_validate_json(arguments.experiment.read_bytes())
@@ -64,6 +65,8 @@ def run_stage(
         log.error("Error: %s", message or error, exc_info=message is None)
         if experiment and experiment.forced:
             log.error("To go on, leave out -R and -F: they would start finished stages afresh.")
+        if experiment:
+            time_limit.requeue(experiment.paths.folder(kind.stage))
         os._exit(1)  # at once: threads may be waiting for a server that never answers
 
 

@@ -23,6 +23,7 @@ from dflash.planning.overlays import parse_config, read_overlay
 from dflash.planning.paths import PROGRESS, RESULTS, RUN_LOCK, SAVED, STAGE_LOCK
 from dflash.planning.records import TrainRecord, ValidateRecord
 from dflash.planning.resolve import plan_experiment
+from dflash.runtime import slurm
 from dflash.system import machine
 from dflash.system.files import is_locked, try_lock
 from dflash.system.progress import last_error
@@ -113,7 +114,12 @@ class Stages:
             self.experiment.model_copy(update={"forced": self._forced()}).save()
         except (UserError, OSError) as error:
             sys.exit(f"Error: {explain(error) or error}")
-        _pass_on_sigterm()
+        if self.snakemake.executor_plugin.name == "slurm":
+            slurm.watch_jobs()
+            # As after Ctrl-C, the executor cancels its job, and Slurm passes SIGTERM on.
+            signal.signal(signal.SIGTERM, signal.default_int_handler)
+        else:
+            _pass_on_sigterm()
 
     def recall_error(self) -> None:
         """Say again what the stage said, under Snakemake's own account of the failure."""

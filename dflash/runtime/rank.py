@@ -21,11 +21,12 @@ from pathlib import Path
 from typing import NoReturn
 
 from dflash.errors import Damaged, explain
-from dflash.runtime.job import Job, Status, spool_prefix
+from dflash.runtime.job import Job, Status, TrainTask, spool_prefix
 from dflash.system import machine
 from dflash.system.files import is_locked, try_lock
 
 BEAT_SECONDS = 0.25
+SAVE_SECONDS = 120.0
 
 
 class Rank:
@@ -151,8 +152,12 @@ def _set_up(rank: Rank) -> None:
 
 def _beat(rank: Rank, descriptor: int, writing: threading.Lock) -> None:
     """Keep the status fresh, and end the rank with its launcher, which torchrun would not do."""
-    launcher = os.getppid()
-    while os.getppid() == launcher and is_locked(rank.job.supervisor_lock):
+    launcher, job, supervised_at = os.getppid(), rank.job, time.monotonic()
+    while True:
+        if os.getppid() == launcher and is_locked(job.supervisor_lock):
+            supervised_at = time.monotonic()
+        elif not _is_saving(rank) or time.monotonic() - supervised_at > SAVE_SECONDS:
+            break
         with writing, suppress(OSError):
             rank.status.beats += 1
             rank.account()
@@ -160,6 +165,12 @@ def _beat(rank: Rank, descriptor: int, writing: threading.Lock) -> None:
         time.sleep(BEAT_SECONDS)
     shutil.rmtree(rank.spool, ignore_errors=True)
     _end(rank)
+
+
+def _is_saving(rank: Rank) -> bool:
+    """Slurm ends a job's script, and the supervisor with it, before the ranks on its nodes."""
+    is_training = isinstance(rank.job.task, TrainTask) and rank.status.state == "running"
+    return is_training and rank.status.ticks > 0 and rank.asked_to_stop
 
 
 def _end(rank: Rank) -> NoReturn:

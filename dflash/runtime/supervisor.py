@@ -227,6 +227,7 @@ def _launchers(job: Job) -> Iterator[list[subprocess.Popen]]:
                 if launcher.poll() is None:
                     process = psutil.Process(launcher.pid)
                     family += [*process.children(recursive=True), process]
+        job.stop_file.unlink(missing_ok=True)  # or ranks would stay, to save
         lock.close()
         if not job.layout.one_machine:  # those ranks see the free lock, and tidy up
             psutil.wait_procs(family, GRACE_SECONDS)

@@ -6,9 +6,9 @@ executor: slurm
 jobs: 1 # stages run one at a time
 cores: 64 # on each node
 latency-wait: 60
-retries: 2 # after a pre-emption or a time limit, a stage goes on where it was
+retries: 2 # after a failure; a pre-emption or a time limit needs none
 default-resources:
-  runtime: 2880 # minutes
+  runtime: 2880 # minutes; a stage that needs longer saves, and requeues itself
   mem_mb: 256000 # on each node
   # slurm_account: my-account
   # slurm_partition: gpu

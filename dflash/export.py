@@ -41,7 +41,9 @@ def export(experiment: Experiment) -> ExportRecord:
     paths.link_metrics()
     target = config.target.model_copy(update={"revision": experiment.revision})
     files = paths.sizes("drafter/config.json", "drafter/model.safetensors", "drafter.gguf")
-    return ExportRecord(parameters=parameters, target=target, gguf_note=note, files=files)
+    return ExportRecord(
+        parameters=parameters, target=target, spec=spec, gguf_note=note, files=files
+    )
 
 
 if __name__ == "__main__":

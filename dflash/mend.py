@@ -29,8 +29,10 @@ from dflash.training.metrics import read_metrics
 UNREADABLE = OSError, ValueError, SafetensorError
 
 
-def mend(experiment: Experiment) -> None:
+def mend(experiment: Experiment, forced_export: bool = False) -> None:
     paths = experiment.paths
+    if forced_export:
+        paths.reopen("export")
     for kind in Record.__subclasses__():
         _mend_record(kind, paths)
     shown = paths.home_marker("prepare")

@@ -19,7 +19,7 @@ from dflash.planning.records import (
 from dflash.reporting import advice
 from dflash.reporting.card import serve_commands, write_card
 from dflash.reporting.data import write_data
-from dflash.reporting.decision import decide
+from dflash.reporting.decision import decide, edits
 from dflash.reporting.pages import render_page, write_index
 from dflash.reporting.tables import build_tables, stage_figures, write_tables
 from dflash.reporting.templates import number
@@ -59,10 +59,11 @@ def report(experiment: Experiment) -> ReportRecord:
         **vars(train.upstream), train=train, export=export, evaluate=scores, bench=bench
     )
     metrics, page = read_metrics(paths.metrics), paths.home / "report.html"
-    tables, warnings = build_tables(records, metrics), advice.warnings(records, metrics)
-
     spec, _ = read_spec(paths.drafter)
-    decision = decide(scores, records.served, spec, weight_bytes=2 * export.parameters)
+    edited = edits(export.spec, spec)
+    tables, warnings = build_tables(records, metrics), advice.warnings(records, metrics, edited)
+
+    decision = decide(scores, records.served, spec, 2 * export.parameters, not edited)
     deployment = Deployment.of(config, experiment.revision, spec, paths)
     deployment = replace(deployment, draft_length=decision.draft_length)
     write_card(config, spec, deployment, export.gguf_note, decision)

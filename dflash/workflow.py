@@ -46,7 +46,7 @@ class Stages:
                 self.experiment = _rechecked(plan_experiment(config))
                 is_alive = is_locked(RUN_LOCK) or is_locked(STAGE_LOCK)
                 if not (is_alive or snakemake.output_settings.dryrun):
-                    mend(self.experiment)
+                    mend(self.experiment, _is_forced("export", sys.argv[1:]))
         except (UserError, OSError) as error:
             sys.exit(f"Error: {explain(error) or error}")
         self.paths = self.experiment.paths
@@ -164,6 +164,13 @@ def _rechecked(experiment: Experiment) -> Experiment:
             again = {"validate": short_hash(experiment.keys["validate"], "short")}
             return experiment.model_copy(update={"keys": experiment.keys | again})
     return experiment
+
+
+def _is_forced(rule: str, words: list[str]) -> bool:
+    """From the command line, since Snakemake does not say until the Snakefile has been read."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--forcerun", "-R", nargs="*", default=[])
+    return rule in parser.parse_known_args(words)[0].forcerun
 
 
 def check_configfiles(words: list[str]) -> None:

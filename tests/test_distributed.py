@@ -69,6 +69,27 @@ def test_two_nodes(untrained, unbroken):
 
 
 @pytest.mark.full
+def test_nodes_started_by_a_command_in_a_folder_with_an_odd_name(unbroken, tmp_path):
+    folder = unbroken.copy(tmp_path / "my földer")
+    folder.forget("train")
+    folder.env |= {"GLOO_SOCKET_IFNAME": "lo"}
+    folder.configure(topology={"nodes": 2, "node_command": "env NODE={node} sh -c"})
+    screen = folder.run("train")
+    assert "An all-reduce over 2 ranks ran at" in screen and "of this machine" not in screen
+    folder.assert_trained_like(unbroken)
+    folder.assert_tidy()
+
+
+@pytest.mark.full
+def test_validate_explains_an_all_reduce_that_hangs(untrained):
+    untrained.configure(topology={"nodes": 2, "stall_seconds": 20})
+    untrained.env["HANG_AT_RANK"] = "1"
+    screen = untrained.run("validate", fails=True)
+    assert "A trial all-reduce hung for 20 s" in screen and "NCCL_DEBUG" in screen
+    untrained.assert_tidy()
+
+
+@pytest.mark.full
 def test_sigkill_to_everything_in_each_stage(untrained, unbroken):
     folder, kept = untrained, {}
     folder.forget("generate", "capture")
@@ -176,8 +197,7 @@ def test_damaged_shards_and_checkpoints_are_replaced(finished, unbroken):
     content[len(content) // 4 : len(content) // 2] = bytes(len(content) // 2 - len(content) // 4)
     flipped.write_bytes(content)
     os.truncate(max(folder.cache("train").glob("step-*")), 1000)
-    assert "final checkpoint is missing or damaged" in folder.run("-R", "export", fails=True)
-    screen = folder.run("export")
+    screen = folder.run("export", "-R", "export")
     assert screen.count("It will be captured again") == 2 and "Resuming after step 20" in screen
     folder.assert_trained_like(unbroken)
     folder.assert_tidy()

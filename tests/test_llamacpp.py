@@ -6,7 +6,7 @@ import shutil
 import pytest
 from folders import ROOT, Folder
 
-from dflash.reporting.advice import ALARM
+from dflash.reporting.advice import ALARM, WRONG_EXPORT
 
 pytestmark = pytest.mark.full
 
@@ -48,5 +48,6 @@ def test_the_server_accepts_what_we_do_and_a_wrong_export_raises_the_alarm(archi
     (folder.home / "drafter/config.json").write_text(json.dumps(config))
     assert folder.rules() == {"bench", "report"}
     summary = folder.read("summary.json")
-    assert ALARM in summary["warnings"] and summary["decision"]["deploy"] is False
+    assert summary["served"]["acceptance_length"] < served["acceptance_length"]
+    assert WRONG_EXPORT in summary["warnings"] and summary["decision"]["deploy"] is False
     folder.assert_tidy()

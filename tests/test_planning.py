@@ -94,7 +94,8 @@ def test_a_warm_start_takes_its_shape_and_key_from_the_export(export):
     shutil.move("start", "results/x/drafter")
     with pytest.raises(UserError, match="would overwrite"):
         experiment(drafter={"init": "results/x/drafter"})
-    assert experiment(name="y", drafter={"init": "results/x/drafter"}).keys == started.keys
+    moved = experiment(name="y", drafter={"init": "results/x/drafter", "layers": 7})
+    assert moved.keys == started.keys
 
 
 def test_every_key_is_documented():

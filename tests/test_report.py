@@ -63,7 +63,10 @@ def test_a_warning_shows_only_where_it_applies(stage, changes, curve, heading):
     metrics = [{"step": step, "val_acceptance_length": score} for step, score in enumerate(curve)]
     fields = SOUND | {stage: SOUND[stage] | changes}
     records = SimpleNamespace(**{name: SimpleNamespace(**own) for name, own in fields.items()})
-    records.bench = None
+    records.bench = records.capture = None
+    records.prepare = SimpleNamespace(
+        unread_columns={}, left_out={}, duplicates=0, dropped={}, rows_kept=9
+    )
     found = advice.warnings(records, metrics)
     assert list(found) == ([heading] if heading else [])
 
@@ -122,3 +125,14 @@ def test_the_pages_fetch_nothing_fit_a_phone_and_keep_markup_as_text(finished):
         assert differing.all_inner_texts()[0].split() == ["Setting", "other", "tiny"]
         assert differing.count() == 2
         browser.close()
+
+
+def test_an_export_whose_layer_ids_were_shifted_raises_the_alarm(finished):
+    config = finished.read("drafter/config.json")
+    config["dflash_config"]["target_layer_ids"] = [2, 3, 4]
+    (finished.home / "drafter/config.json").write_text(json.dumps(config))
+    assert finished.rules() == {"report"}
+    summary = finished.read("summary.json")
+    assert "is [2, 3, 4], and was [1, 2, 3]" in summary["warnings"][advice.WRONG_EXPORT]
+    assert summary["decision"]["deploy"] is False
+    assert 'class="warning alarm"' in (finished.home / "report.html").read_text()

@@ -90,7 +90,11 @@ def test_mxfp4_weights_are_unpacked(tmp_path):
 
 
 def test_agreement_counts_the_targets_own_choices(target):
-    tokens = tiny.language_model().generate(torch.tensor([[3, 4, 5]]), max_new_tokens=9)[0].numpy()
+    tokens = (
+        tiny.language_model()
+        .generate(torch.tensor([[3, 4, 5]]), max_new_tokens=9, eos_token_id=263)[0]
+        .numpy()
+    )
     own = Document(tokens.astype(np.int32), np.arange(12) >= 3)
     assert count_agreement(target, own) == (9, 9)
     own.tokens[-1] += 1

@@ -168,7 +168,7 @@ def refusal(target_folder, monkeypatch):
         ({"model": {"model_type": "vit"}}, "not a causal language model"),
         ({"model": {"quantization_config": {"quant_method": "awq"}}}, "bf16 original"),
         ({"topology": {"mode": "streaming", "spool_dir": "gone"}}, "mkdir -p gone"),
-        ({"topology": {"mode": "cached"}, "data": {"self_prompts": 10**12}}, "{mode: streaming}"),
+        ({"topology": {"mode": "cached"}, "data": {"self_prompts": 10**8}}, "{mode: streaming}"),
     ],
 )
 def test_a_target_or_a_setting_that_cannot_work(changes, remedy, refusal):

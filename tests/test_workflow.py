@@ -206,7 +206,7 @@ def test_bad_settings_fail_with_the_remedy_and_no_traceback(fresh):
     (fresh.path / "broken.yaml").write_text("seed: 1\ntrain: {steps: 2\n")
     screens = {
         'broken.yaml", line 2': ["--configfile", "broken.yaml"],
-        "there is no config prepare": ["--configfile", "twice.yaml", "prepare"],
+        "there is no config prepare": ["--configfile", "config/smoke.yaml", "prepare"],
         "wide.yaml cannot be read as UTF-8": ["--configfile", "wide.yaml"],
         "train is set again on line 2": ["--configfile", "twice.yaml"],
         "the nearest known one is train.steps": ["--config", "train={step: 3}"],

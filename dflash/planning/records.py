@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 
 from dflash.config import TargetConfig
 from dflash.data.survey import Lengths
+from dflash.drafter.spec import DrafterSpec
 from dflash.errors import UserError, check_version
 from dflash.planning.paths import Paths
 from dflash.planning.topology import Rates
@@ -195,6 +196,7 @@ class ExportRecord(Record):
     stage = "export"
     parameters: int
     target: TargetConfig  # for `dflash-workflow generate`, whatever becomes of the config
+    spec: DrafterSpec | None = None  # as it was trained
     gguf_note: str = ""  # why there is no drafter.gguf
     files: dict[str, int] = {}  # the sizes of those that it wrote under results/<name>/
 

@@ -1,6 +1,6 @@
 """The report's warnings: each says what was seen, and what to do about it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from dflash.planning.records import BenchRecord, EvaluateRecord, Records, TrainRecord
@@ -12,11 +12,16 @@ STARVED = 0.1  # of a drafter's time
 FIRST_ROWS = 5.0  # seconds that any run may wait
 INFLATED = 1.05
 ALARM = "The server's acceptance differs from ours"
+WRONG_EXPORT = "The export is wrong"
+ALARMS = ALARM, WRONG_EXPORT
 
 
-def warnings(records: Records, metrics: list[dict[str, Any]]) -> dict[str, str]:
-    """By their headings."""
+def warnings(
+    records: Records, metrics: list[dict[str, Any]], edits: Sequence[str] = ()
+) -> dict[str, str]:
+    """By their headings. `edits` are those to the export's config.json."""
     found = [
+        *_of_edits(edits, records),
         *_of_bench(records.bench, records.evaluate),
         *agreement_warnings(records.capture.agreement if records.capture else None),
         *prepare_warnings(records.prepare),
@@ -28,6 +33,18 @@ def warnings(records: Records, metrics: list[dict[str, Any]]) -> dict[str, str]:
     if not records.validate.served:
         found.append(("May not be servable", "No server is known to tap this family of targets."))
     return dict(found)
+
+
+def _of_edits(edits: Sequence[str], records: Records) -> Iterator[tuple[str, str]]:
+    if not edits:
+        return
+    served, ours, measured = records.served, records.evaluate.acceptance_length, ""
+    if served and ours:
+        measured = (
+            f" {served.engine}'s acceptance length is {served.acceptance_length or 1:.2f}, and our "
+            f"own engine's {ours:.2f}."
+        )
+    yield WRONG_EXPORT, f"In config.json, {'; '.join(edits)}.{measured} Add `-R export` to mend it."
 
 
 def _of_bench(bench: BenchRecord | None, scores: EvaluateRecord) -> Iterator[tuple[str, str]]:

@@ -1,7 +1,7 @@
 """Whether to deploy the drafter, with how many drafts, and up to which load."""
 
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dflash.drafter.spec import DrafterSpec
 from dflash.planning.records import EvaluateRecord, Served, ServedRun
@@ -21,9 +21,32 @@ class Decision:
 
 
 def decide(
-    scores: EvaluateRecord, served: Served | None, spec: DrafterSpec, weight_bytes: int
+    scores: EvaluateRecord,
+    served: Served | None,
+    spec: DrafterSpec,
+    weight_bytes: int,
+    is_as_trained: bool = True,
 ) -> Decision:
-    memory = _memory(spec, weight_bytes, served)
+    decision = _by_speed(scores, served, spec, _memory(spec, weight_bytes, served))
+    if is_as_trained:
+        return decision
+    headline = "Do not deploy it yet: its config.json is not what was trained"
+    return replace(decision, deploy=False, headline=headline)
+
+
+def edits(trained: DrafterSpec | None, exported: DrafterSpec) -> list[str]:
+    """What was changed in config.json. A weak drafter loses too little by it for bench to see."""
+    harmless = {"max_positions"}
+    return [
+        f"{name} is {getattr(exported, name)}, and was {value} in training"
+        for name, value in (vars(trained) if trained else {}).items()
+        if name not in harmless and getattr(exported, name) != value
+    ]
+
+
+def _by_speed(
+    scores: EvaluateRecord, served: Served | None, spec: DrafterSpec, memory: str
+) -> Decision:
     if served and served.best[0].speedup is not None:
         return _on_the_server(scores, served, memory)
     length = scores.best_draft_length or spec.block_size - 1

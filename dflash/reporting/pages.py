@@ -13,7 +13,7 @@ from dflash.config import Config
 from dflash.errors import UserError, check_version
 from dflash.planning.paths import Paths
 from dflash.planning.records import SUMMARY_VERSION, Records
-from dflash.reporting.advice import ALARM
+from dflash.reporting.advice import ALARMS
 from dflash.reporting.data import data_figures
 from dflash.reporting.decision import Decision
 from dflash.reporting.plots import line_plot, speedup_by_load, throughput_by_latency
@@ -43,7 +43,7 @@ def render_page(
         data=data_figures(config, records.prepare, records.generate),
         stages=stage_figures(records),
         warnings=warnings,
-        alarm=ALARM,
+        alarms=ALARMS,
         decision=decision,
         plots={
             "load": speedup_by_load(tables["served"]),

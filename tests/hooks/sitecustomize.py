@@ -30,7 +30,14 @@ def note_source(event, arguments):
             print(source, file=file)
 
 
+def hang_in_all_reduce(event, arguments):
+    if event == "_thread.start_new_thread" and "dflash.checks.network" in sys.modules:
+        sys.modules["torch.distributed"].all_reduce = lambda _: time.sleep(600)
+
+
 sys.addaudithook(pause_at_trap)
+if os.environ.get("RANK", "none") == os.environ.get("HANG_AT_RANK"):
+    sys.addaudithook(hang_in_all_reduce)
 if "--experiment" in sys.orig_argv:  # a stage, whose ranks inherit the variable
     os.environ["STAGE"] = sys.orig_argv[2]
 if "STAGE" in os.environ:

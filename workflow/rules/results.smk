@@ -35,6 +35,7 @@ rule report:
     input:
         prepare=paths.home_marker("prepare"),
         export=paths.marker("export"),
+        config=home / "drafter/config.json",
         evaluate=paths.marker("evaluate"),
         bench=[paths.marker("bench")] if stages.experiment.config.bench.wanted else [],
     output:

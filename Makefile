@@ -21,10 +21,18 @@ run: install
 .venv/trl: | .venv/installed
 	$(BIN)/pip install --no-deps --target $@ trl==1.20.0
 
+# speculators and NeMo, with the transformers that they need, to save and to check drafters.
+.venv/peers: | .venv/installed
+	$(BIN)/pip install --no-deps --target $@ speculators==0.9.0 nemo-automodel==0.7.0 \
+		transformers==5.18.0 loguru pydantic-settings python-dotenv
+
+.venv/trackers: | .venv/installed
+	$(BIN)/pip install --constraint constraints.txt --target $@ wandb mlflow-skinny alembic
+
 test: install .venv/authors
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not full'
 
-test-full: install .venv/authors .venv/trl
+test-full: install .venv/authors .venv/trl .venv/peers .venv/trackers
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: install

@@ -20,5 +20,5 @@ train:
   validation_rows: 3
   checkpoint_every: 250
 topology: {mode: streaming, gpus: 8, targets: 5, drafters: 3, spool_dir: /dev/shm, spool_gib: 16}
-evaluate: {max_new_tokens: 1024, timed_prompts: 8}
+evaluate: {held_out: 256, max_new_tokens: 1024, timed_prompts: 8}
 bench: {engine: auto} # vLLM, if it can be had here

@@ -50,7 +50,34 @@ def parser() -> argparse.ArgumentParser:
     generate.add_argument("--name", help="of the experiment; by default the latest with a drafter")
     generate.add_argument("--max-new-tokens", type=int, default=256, metavar="N")
     generate.add_argument("--temperature", type=float, default=0.0, metavar="T")
+    _compare_options(command("compare", "compare.compare", "measure drafters on the same prompts"))
+    push = command("push", "push.push", "upload an experiment's drafter to the hub")
+    push.add_argument("name", metavar="NAME")
+    push.add_argument("repo", metavar="REPO", help="as owner/name")
+    push.add_argument("--public", action="store_true", help="a new repository is otherwise private")
     return top
+
+
+def _compare_options(compare: argparse.ArgumentParser) -> None:
+    add = compare.add_argument
+    add(
+        "drafters", nargs="+", metavar="DRAFTER", help="a folder, a hub id, or an experiment's name"
+    )
+    add("--target", required=True, help="a folder, or a hub id with an optional @revision")
+    add("--prompts", nargs="+", default=["bundled"], metavar="FILE")
+    add("--json", action="store_true", dest="as_json")
+    add("--engine", choices=["vllm", "llama.cpp"], help="also time them in this server")
+    add("--engine-command", metavar="PROGRAM", help="your own; otherwise one is installed")
+    add = compare.add_argument_group("as the settings of the same names").add_argument
+    for flag in ("--max-prompts", "--max-new-tokens"):
+        add(flag, type=int, metavar="N")
+    for flag in ("--concurrency", "--draft-lengths"):
+        add(flag, type=int, nargs="+", metavar="N")
+    for flag in ("--thinking", "--trust-remote-code"):
+        add(flag, action="store_true")
+    add("--temperature", type=float, metavar="T")
+    add("--chat-template", metavar="FILE")
+    add("--dtype", choices=["bfloat16", "float32"])
 
 
 def _version() -> str:
@@ -59,7 +86,7 @@ def _version() -> str:
 
 def main() -> None:
     options = vars(parser().parse_args())
-    module, function = options.pop("function").split(".")  # so that only generate imports torch
+    module, function = options.pop("function").split(".")  # so that few import torch
     try:
         getattr(importlib.import_module(f"dflash.commands.{module}"), function)(**options)
     except KeyboardInterrupt:

@@ -5,13 +5,12 @@ each draft length.
 """
 
 import logging
-import time
 from dataclasses import replace
 from pathlib import Path
 
 from pydantic import ValidationError
 
-from dflash.config import BenchConfig, Config, TargetConfig
+from dflash.config import BenchConfig, TargetConfig
 from dflash.drafter.spec import DrafterSpec
 from dflash.errors import UserError
 from dflash.formats.config import read_spec
@@ -19,20 +18,16 @@ from dflash.planning.experiment import Experiment
 from dflash.planning.hashes import HashCache, short_hash
 from dflash.planning.paths import HASHES, Paths
 from dflash.planning.records import BenchRecord, EvaluateRecord, Replies, Served
-from dflash.serving.client import RequestFailure, Sampling
-from dflash.serving.engines import connect, find_engine
+from dflash.serving.client import RequestFailure
+from dflash.serving.engines import connect, find_engine, measure_server
 from dflash.serving.figures import summarise
 from dflash.serving.interface import Deployment, Launcher, Program
-from dflash.serving.load import Measurement, Workload, draft_length, measure
-from dflash.serving.process import serving
+from dflash.serving.load import Measurement, Workload, draft_length, draft_lengths, measure
 from dflash.stage import run_stage
 from dflash.system import machine
 from dflash.system.files import write_text
 
 log = logging.getLogger("dflash")
-
-CONCURRENCY = {"gpu": [1, 8, 32, 128], "cpu": [1, 4]}
-PROMPTS = {"gpu": 8, "cpu": 4}  # of each data set, at least, for each timing
 
 
 def bench(experiment: Experiment) -> BenchRecord:
@@ -41,9 +36,8 @@ def bench(experiment: Experiment) -> BenchRecord:
     if not settings.wanted:
         raise UserError("There is no server to measure. Set bench.engine, or bench.url.")
     EvaluateRecord.read(paths)  # it says what to do if that stage has not run
-    workload = _workload(
-        config, Replies.model_validate_json(paths.replies.read_bytes()), experiment.gpus
-    )
+    replies = Replies.model_validate_json(paths.replies.read_bytes())
+    workload = Workload.of(config, replies, experiment.gpus)
     if settings.url:
         return BenchRecord(served=_users_servers(settings, workload))
     spec, _ = read_spec(paths.drafter)
@@ -58,17 +52,6 @@ def bench(experiment: Experiment) -> BenchRecord:
     return _own_servers(experiment, spec, *engine, workload)
 
 
-def _workload(config: Config, replies: Replies, gpus: int) -> Workload:
-    settings, device = config.bench, "gpu" if gpus else "cpu"
-    return Workload(
-        replies.datasets,
-        config.evaluate.max_new_tokens,
-        Sampling(config.evaluate.temperature, replies.stop_tokens),
-        CONCURRENCY[device] if settings.concurrency == "auto" else settings.concurrency,
-        PROMPTS[device] if settings.prompts == "auto" else settings.prompts,
-    )
-
-
 def _own_servers(
     experiment: Experiment,
     spec: DrafterSpec,
@@ -77,9 +60,7 @@ def _own_servers(
     workload: Workload,
 ) -> BenchRecord:
     config, paths, whole = experiment.config, experiment.paths, spec.block_size - 1
-    lengths = config.bench.draft_lengths
-    if lengths == "auto":
-        lengths = sorted({max(1, spec.block_size // part - 1) for part in (4, 2, 1)})
+    lengths = draft_lengths(config.bench, spec)
     files = [paths.drafter / "config.json", paths.drafter / "model.safetensors"]
     if launcher.name == "llama.cpp":
         _refresh_gguf(paths, files, experiment.target_folder, config.target)
@@ -89,11 +70,7 @@ def _own_servers(
     export = short_hash(*map(hashes.content, files))
 
     deployment = Deployment.of(config, experiment.revision, spec, paths)
-    longest = max(len(one.prompt) for own in workload.datasets.values() for one in own)
-    needed = min(spec.max_positions, longest + workload.max_new_tokens + spec.block_size)
-    # llama.cpp allocates the whole context for every request in flight.
-    context = needed if launcher.name == "llama.cpp" else max(needed, deployment.context)
-    deployment = replace(deployment, context=context, concurrency=workload.concurrency[-1])
+    deployment = workload.fit(deployment, spec, launcher.name)
 
     measured, reused_seconds = {}, 0.0
     for length in sorted({0, *lengths, whole}, key=lambda length: (length != whole, length)):
@@ -105,21 +82,12 @@ def _own_servers(
         log.info(
             "Serving with %s drafts, in %s %s.", length or "no", launcher.name, program.version
         )
-        own = launcher.arguments(replace(deployment, draft_length=length))
-        command, start = [*program.command, *own, *launcher.settings.args], time.perf_counter()
-        log_file = paths.log(f"{launcher.name}-{name}")
-        with serving(launcher.name, command, log_file, launcher.remedy, program.env) as (
-            url,
-            whole_command,
-        ):
-            timed = length in (0, *lengths)
-            measured[length] = measure(
-                launcher.client(url), workload, timed, scored=length == whole
-            )
-        measured[length].command, measured[length].seconds = (
-            whole_command,
-            time.perf_counter() - start,
+        own, log_file = (
+            replace(deployment, draft_length=length),
+            paths.log(f"{launcher.name}-{name}"),
         )
+        timed, scored = length in (0, *lengths), length == whole
+        measured[length] = measure_server(launcher, program, own, workload, log_file, timed, scored)
         write_text(stored, measured[length].model_dump_json())
 
     plain, device = measured.pop(0), machine.device_name(experiment.gpus)

@@ -3,7 +3,7 @@
 import logging
 
 from dflash.engines import builtin
-from dflash.engines.store import missing_shards, write_plan
+from dflash.engines.states import plan_states
 from dflash.planning.estimate import lack_of_space
 from dflash.planning.experiment import Experiment
 from dflash.planning.records import CaptureRecord
@@ -14,9 +14,8 @@ log = logging.getLogger("dflash")
 
 
 def capture(experiment: Experiment) -> CaptureRecord:
-    """Write the shards of hidden states that are missing. In streaming mode, only their plan."""
+    """Write the shards of hidden states that are missing. In streaming mode, none."""
     config = experiment.config
-    write_plan(experiment.paths, experiment.token_bytes)
     foreign = config.server.url or (config.data.replies == "keep" and experiment.sources)
     agreement = builtin.agreement(experiment) if foreign else None
     if agreement is not None:
@@ -27,7 +26,7 @@ def capture(experiment: Experiment) -> CaptureRecord:
         log.warning("%s: %s", heading, text)
     if experiment.streams:
         return CaptureRecord(mode="streaming", agreement=agreement)
-    missing = missing_shards(experiment.paths)
+    missing = plan_states(experiment)
     needed = sum(missing.values()) * experiment.token_bytes
     if config.topology.mode == "auto" and lack_of_space(needed):
         log.info("The hidden states would not fit the disk, so they will be streamed.")

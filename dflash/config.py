@@ -24,6 +24,7 @@ from pydantic import (
 )
 
 Auto = Literal["auto"]
+Architecture = Literal["dflash", "dflash2", "dspark"]
 Texts = Annotated[list[str], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]
 # Every size has an upper limit, far above real use. config/README.md lists them.
 MOST_TOKENS, MOST_COUNT = 2**22, 10**9
@@ -176,7 +177,7 @@ class CaptureConfig(Section):
 
 class DrafterConfig(Section):
     init: str = ""
-    architecture: Literal["dflash", "dflash2"] = "dflash"
+    architecture: Architecture = "dflash"
     layers: int = Field(default=5, gt=0, le=128)
     block_size: int = Field(default=16, ge=2, le=128)
     target_layers: (
@@ -218,6 +219,11 @@ class TrainConfig(Section):
     checkpoint_every: Count = 100
     keep_checkpoints: int = Field(default=2, ge=2, le=MOST_COUNT)
     resume_on_other_text: bool = False
+    tracker: Literal["none", "wandb", "mlflow"] = "none"
+
+
+class ExportConfig(Section):
+    license: str = Field(default="auto", pattern=r"^[\w.+-]+$")
 
 
 class TopologyConfig(Section):
@@ -241,6 +247,7 @@ class TopologyConfig(Section):
 class EvaluateConfig(Section):
     sources: Sources = Field(default=["bundled"], min_length=1)
     max_prompts: Count = 200
+    held_out: int = Field(default=0, ge=0, le=10**6)
     max_new_tokens: int = Field(default=128, ge=2, le=MOST_TOKENS)
     timed_prompts: int = Field(default=2, ge=0, le=MOST_COUNT)
     temperature: NonNegativeFloat = 0.0
@@ -306,9 +313,18 @@ class Config(Section):
     drafter: DrafterConfig = DrafterConfig()
     train: TrainConfig = TrainConfig()
     topology: TopologyConfig = TopologyConfig()
+    export: ExportConfig = ExportConfig()
     evaluate: EvaluateConfig = EvaluateConfig()
     engines: EnginesConfig = EnginesConfig()
     bench: BenchConfig = BenchConfig()
+    sweep: dict[str, JsonValue] = {}  # see planning/sweep.py
+
+    def changed(self, **sections: dict[str, Any]) -> Self:
+        """With these keys replaced, unchecked."""
+        update = {
+            name: getattr(self, name).model_copy(update=own) for name, own in sections.items()
+        }
+        return self.model_copy(update=update)
 
     @field_validator("name")
     @classmethod

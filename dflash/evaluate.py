@@ -5,6 +5,7 @@ time, which is where speculative decoding pays: with whole blocks, and at the be
 """
 
 import logging
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
@@ -12,21 +13,24 @@ from itertools import accumulate, pairwise
 import numpy as np
 import torch
 
-from dflash.data.prompts import read_prompts
+from dflash.data.prompts import PromptReader
 from dflash.data.reader import Tally
 from dflash.data.template import Template
 from dflash.engines import scoring
+from dflash.engines.breakdown import break_down
 from dflash.engines.builtin_ranks import load_target
 from dflash.engines.decoder import Proposer, SpeculativeDecoder
 from dflash.engines.interface import Reply, Request
 from dflash.errors import UserError
 from dflash.formats.weights import load_drafter
 from dflash.planning.experiment import Experiment
+from dflash.planning.hashes import short_hash
 from dflash.planning.paths import Paths
 from dflash.planning.records import (
     Commit,
     DatasetScores,
     Decoded,
+    Difference,
     DraftLength,
     EvaluateRecord,
     Replies,
@@ -34,6 +38,7 @@ from dflash.planning.records import (
     Scores,
     Speed,
 )
+from dflash.sources import HELD_OUT
 from dflash.stage import run_stage
 from dflash.system import machine
 from dflash.system.device import open_device
@@ -64,15 +69,19 @@ def evaluate(experiment: Experiment) -> EvaluateRecord:
     _check_export(paths)
     template = Template.load(experiment.target_folder, config.target)
     trained = set(np.fromfile(paths.folder("train") / "prompts.u64", "<u8").tolist())
-    groups, tallies, longest = {}, {}, experiment.target_shape.max_positions
+    reader = PromptReader(config, template, experiment.target_shape.max_positions, trained)
+    prompts, tallies = {}, defaultdict[str, Tally](Tally)
+    if settings.held_out:
+        prompts[HELD_OUT] = reader.held_out(experiment.sources, tallies[HELD_OUT])
     for source in experiment.evaluation_sources:
-        tally = tallies[source.name] = Tally()
-        groups[source.name] = [
-            Trial(source.name, prompt.text, Request(prompt.tokens, settings.max_new_tokens, (i,)))
-            for i, prompt in enumerate(
-                read_prompts(config, template, source, tally, trained, longest)
-            )
+        prompts[source.name] = reader.of_source(source, tallies[source.name])
+    groups = {
+        name: [
+            Trial(name, prompt.text, Request(prompt.tokens, settings.max_new_tokens, (index,)))
+            for index, prompt in enumerate(own)
         ]
+        for name, own in prompts.items()
+    }
     if not (trials := _first(groups, None)):
         reasons = "".join(tally.explain() for tally in tallies.values())
         raise UserError(f"No prompt is left to evaluate:{reasons}\nSet other evaluate.sources.")
@@ -91,6 +100,7 @@ def evaluate(experiment: Experiment) -> EvaluateRecord:
         slots = scoring.acceptance([t.reply for t in trials], speculative.block).slot_acceptance
         lengths = scoring.draft_lengths(speculative, timed[0].request, slots) if timed else []
         best_length, best = _time(timed, plain, speculative, lengths)
+        gain = _gain(experiment, trials, plain)
 
     decoded = {
         name: [Decoded(list(trial.request.prompt), trial.reply.tokens) for trial in group]
@@ -99,12 +109,19 @@ def evaluate(experiment: Experiment) -> EvaluateRecord:
     }
     replies = Replies(stop_tokens=sorted(template.stop_tokens), datasets=decoded)
     write_text(paths.replies, replies.model_dump_json())
+    asked, lead = (
+        sorted([*trial.request.prompt] for trial in trials),
+        groups.get(HELD_OUT) or trials,
+    )
     return EvaluateRecord(
         **dict(_score(trials, speculative)),
         datasets={
             name: DatasetScores(**dict(_score(group, speculative)), dropped=tallies[name].dropped)
             for name, group in groups.items()
         },
+        prompts_digest=short_hash(asked, settings.max_new_tokens, settings.temperature),
+        breakdown=break_down(template, [(trial.request.prompt, trial.reply) for trial in lead]),
+        gain=gain,
         draft_lengths=lengths,
         best_draft_length=best_length if best.speedup else None,
         best_speedup=best.speedup,
@@ -142,6 +159,18 @@ def _decode(
         trial.margin = scoring.divergence_margin(
             plain.target, trial.request.prompt, ours.tokens, theirs.tokens
         )
+
+
+def _gain(
+    experiment: Experiment, trials: list[Trial], plain: SpeculativeDecoder
+) -> Difference | None:
+    """Over a warm start as it was at step 0, on this target and these prompts."""
+    if not (experiment.config.train.steps and (folder := experiment.init_folder)):
+        return None
+    start = load_drafter(folder, plain.device, plain.target.dtype)
+    decoder = replace(plain, proposer=Proposer(start, plain.target))
+    before = decoder.decode([trial.request for trial in trials])
+    return scoring.difference([trial.reply for trial in trials], before)
 
 
 def _time(

@@ -1,14 +1,26 @@
-"""Stage export: write the drafter as vLLM, SGLang and llama.cpp read it, with a model card."""
+"""Stage export: write the drafter as vLLM, SGLang and llama.cpp read it, with a model card.
 
+A server may be reading results/<name>/drafter/. So the new one is written beside it, and takes its
+place whole.
+"""
+
+import filecmp
 import logging
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
 
 from dflash.drafter.spec import DrafterSpec
-from dflash.errors import UserError
+from dflash.errors import Damaged, UserError
 from dflash.formats.gguf import save_gguf
+from dflash.formats.provenance import Provenance, fingerprint
 from dflash.formats.weights import save_drafter
 from dflash.planning.experiment import Experiment
+from dflash.planning.paths import BEST, Paths
 from dflash.planning.records import ExportRecord, TrainRecord
-from dflash.reporting.card import write_card
+from dflash.reporting.card import find_licence, write_card
 from dflash.serving.interface import Deployment
 from dflash.sources import model_folder
 from dflash.stage import run_stage
@@ -20,30 +32,87 @@ log = logging.getLogger("dflash")
 
 def export(experiment: Experiment) -> ExportRecord:
     """Turn the last checkpoint into results/<name>/drafter/, and drafter.gguf beside it."""
-    paths = experiment.paths
-    steps, checkpoint = TrainRecord.read(paths).steps, checkpoints.latest(paths.folder("train"))
-    config = experiment.with_steps(steps).config
+    paths, trained = experiment.paths, TrainRecord.read(experiment.paths)
+    config, checkpoint = experiment.with_steps(trained.steps).config, _choose(paths, trained.steps)
+    staged, spec = paths.home / "drafter.next", DrafterSpec(**checkpoint.progress["spec"])
+    shutil.rmtree(staged, ignore_errors=True)
+    for folder in (paths.drafter, paths.home):
+        remove_partials(folder)
+
+    target_folder = model_folder(config.target.model, experiment.revision)
+    record = ExportRecord(
+        parameters=save_drafter(staged, spec, checkpoint.weights, experiment.dtype),
+        target=config.target.model_copy(update={"revision": experiment.revision}),
+        target_fingerprint=fingerprint(target_folder),
+        licence=find_licence(config, experiment.revision),
+        spec=spec,
+        step=checkpoint.progress["step"],
+        gguf_note=save_gguf(staged / "drafter.gguf", staged, target_folder, config.target),
+    )
+    if record.gguf_note:
+        log.info("%s", record.gguf_note)
+    # Report writes these two again, with what was measured.
+    Provenance(target_fingerprint=trained.trained_for(record.target_fingerprint)).write(staged)
+    deployment = Deployment.of(config, experiment.revision, spec, paths)
+    write_card(staged, config, deployment, record, trained.start)
+    record.replaced = _put_in_place(staged, paths)
+    paths.link_metrics()
+    record.files = paths.sizes("drafter/*.json", "drafter/model.safetensors", "drafter.gguf")
+    return record
+
+
+def _choose(paths: Paths, steps: int) -> checkpoints.Checkpoint:
+    """Training leaves the best validated one only if the last is clearly worse."""
+    if (path := paths.folder("train") / BEST).exists():
+        try:
+            best = checkpoints.load(path)
+            log.info(
+                "Exporting step %d, which validated better than the last.", best.progress["step"]
+            )
+            return best
+        except Damaged as error:
+            log.warning("%s Exporting the last step instead.", error)
+    checkpoint = checkpoints.latest(paths.folder("train"))
     if checkpoint is None or checkpoint.progress["step"] != steps:
         paths.reopen("train")
         raise UserError(
             "The final checkpoint is missing or damaged. Run the same command again, and training "
             "goes on from the one before it."
         )
-    for folder in (paths.drafter, paths.home):
-        remove_partials(folder)
-    spec = DrafterSpec(**checkpoint.progress["spec"])
-    parameters = save_drafter(paths.drafter, spec, checkpoint.weights, experiment.dtype)
-    target_folder = model_folder(config.target.model, experiment.revision)
-    if note := save_gguf(paths.drafter_gguf, paths.drafter, target_folder, config.target):
-        log.info("%s", note)
-    deployment = Deployment.of(config, experiment.revision, spec, paths)
-    write_card(config, spec, deployment, note)  # report writes it again, with what was measured
-    paths.link_metrics()
-    target = config.target.model_copy(update={"revision": experiment.revision})
-    files = paths.sizes("drafter/config.json", "drafter/model.safetensors", "drafter.gguf")
-    return ExportRecord(
-        parameters=parameters, target=target, spec=spec, gguf_note=note, files=files
-    )
+    return checkpoint
+
+
+def _put_in_place(staged: Path, paths: Paths) -> bool:
+    """Says whether another drafter was there. Files that the user has added stay."""
+    current, previous, gguf = paths.drafter, paths.previous_drafter, staged / "drafter.gguf"
+    if replaces := _holds_other_weights(current, staged):
+        for path in current.iterdir():
+            if path.is_file() and not (staged / path.name).exists():
+                shutil.copy2(path, staged)
+        shutil.rmtree(previous, ignore_errors=True)
+        current.rename(previous)
+        staged.rename(current)
+        gguf = current / gguf.name
+        if paths.drafter_gguf.exists():
+            paths.drafter_gguf.rename(previous / gguf.name)
+        log.warning("%s has been replaced. The one before is in %s.", current, previous)
+    if gguf.exists():
+        gguf.replace(paths.drafter_gguf)
+    else:
+        paths.drafter_gguf.unlink(missing_ok=True)
+    if not replaces:
+        current.mkdir(exist_ok=True)
+        for path in staged.iterdir():
+            path.replace(current / path.name)
+        staged.rmdir()
+    return replaces
+
+
+def _holds_other_weights(current: Path, staged: Path) -> bool:
+    old, new = current / "model.safetensors", staged / "model.safetensors"
+    with suppress(OSError, SafetensorError), safe_open(old, "np"):
+        return not filecmp.cmp(old, new, shallow=False)
+    return False
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from dflash.engines.store import write_prompt_hashes
 from dflash.errors import UserError
 from dflash.planning.experiment import Experiment
+from dflash.planning.origins import remember_origins
 from dflash.planning.paths import RESULTS, SAVED, Paths
 from dflash.planning.records import (
     ExportRecord,
@@ -31,6 +32,7 @@ UNREADABLE = OSError, ValueError, SafetensorError
 
 def mend(experiment: Experiment, forced_export: bool = False) -> None:
     paths = experiment.paths
+    remember_origins(experiment)
     if forced_export:
         paths.reopen("export")
     for kind in Record.__subclasses__():

@@ -4,7 +4,7 @@ import logging
 
 from dflash.config import DataConfig
 from dflash.data.conversations import ConversationParser
-from dflash.data.preparation import COPY, UNSAMPLED, Preparation
+from dflash.data.preparation import CHOSEN, COPY, Preparation
 from dflash.data.reader import Tally, read_conversations
 from dflash.data.shards import shard_path, write_shard
 from dflash.data.survey import Survey
@@ -26,10 +26,10 @@ def prepare(experiment: Experiment) -> PrepareRecord:
     """Tokenize the conversations of data.sources."""
     data, shards = experiment.config.data, 0
     template = Template.load(experiment.target_folder, experiment.config.target)
-    preparation, survey = (
-        Preparation(experiment.sources, data, template),
-        Survey(template.stop_tokens),
-    )
+    wanted, survey = experiment.config.evaluate.held_out, Survey(template.stop_tokens)
+    preparation = Preparation(experiment.sources, data, template, wanted)
+    if len(preparation.aside) < wanted:
+        log.warning("Only %d conversations are held out: half of them.", len(preparation.aside))
     tally, parser = preparation.tally, preparation.parser
     with Bar("prepare", None, "example") as bar:
         for documents in preparation.shards():
@@ -54,6 +54,7 @@ def prepare(experiment: Experiment) -> PrepareRecord:
         cut_off_fraction=survey.cut_off_fraction,
         duplicates=preparation.duplicates + tally.dropped[COPY],
         left_out=dict(preparation.left_out),
+        held_out=len(preparation.aside),
         unread_columns=unread,
     )
     if tally.read:
@@ -68,7 +69,7 @@ def prepare(experiment: Experiment) -> PrepareRecord:
 def check_dropped(tally: Tally, data: DataConfig) -> None:
     if tally.read and not tally.kept:
         raise UserError(f"Every example of data.sources was dropped:{tally.explain()}")
-    faulty = tally.dropped.total() - tally.dropped[COPY] - tally.dropped[UNSAMPLED]
+    faulty = tally.dropped.total() - sum(tally.dropped[reason] for reason in CHOSEN)
     if tally.read >= EXAMPLES_TO_JUDGE and faulty > data.max_dropped_fraction * tally.read:
         raise UserError(
             f"{faulty} of {tally.read} examples were dropped:{tally.explain()}\n"

@@ -3,9 +3,15 @@
 import logging
 import time
 from dataclasses import asdict, replace
+from typing import Any
 
+from dflash.config import Config
+from dflash.drafter.recipe import choose_schedule
+from dflash.drafter.spec import DrafterSpec
 from dflash.formats.config import read_spec
-from dflash.planning.experiment import Experiment
+from dflash.formats.provenance import Provenance
+from dflash.planning.experiment import Experiment, Point
+from dflash.planning.hashes import short_hash
 from dflash.planning.paths import RESULTS
 from dflash.planning.records import (
     SUMMARY_VERSION,
@@ -20,7 +26,8 @@ from dflash.reporting import advice
 from dflash.reporting.card import serve_commands, write_card
 from dflash.reporting.data import write_data
 from dflash.reporting.decision import decide, edits
-from dflash.reporting.pages import render_page, write_index
+from dflash.reporting.pages import flat, render_page, write_index
+from dflash.reporting.refresh import refresh_of
 from dflash.reporting.tables import build_tables, stage_figures, write_tables
 from dflash.reporting.templates import number
 from dflash.serving.interface import Deployment
@@ -42,6 +49,7 @@ FIGURES = {
     "lossless",
     "slot_acceptance",
     "datasets",
+    "breakdown",
 }
 
 
@@ -63,10 +71,16 @@ def report(experiment: Experiment) -> ReportRecord:
     edited = edits(export.spec, spec)
     tables, warnings = build_tables(records, metrics), advice.warnings(records, metrics, edited)
 
-    decision = decide(scores, records.served, spec, 2 * export.parameters, not edited)
+    refresh = refresh_of(records)
+    decision = decide(scores, records.served, spec, 2 * export.parameters, not edited, refresh)
     deployment = Deployment.of(config, experiment.revision, spec, paths)
     deployment = replace(deployment, draft_length=decision.draft_length)
-    write_card(config, spec, deployment, export.gguf_note, decision)
+    write_card(paths.drafter, config, deployment, export, train.start, scores, decision)
+    Provenance(
+        target_fingerprint=train.trained_for(export.target_fingerprint),
+        acceptance_length=scores.acceptance_length,
+        prompts_digest=scores.prompts_digest,
+    ).write(paths.drafter)
     commands = serve_commands(deployment, has_gguf=not export.gguf_note)
 
     write_data(config, paths, records.prepare, records.generate)
@@ -83,6 +97,11 @@ def report(experiment: Experiment) -> ReportRecord:
         "decision": asdict(decision),
         **scores.model_dump(include=FIGURES),
         "served": records.served and records.served.model_dump(),
+        "evaluation": short_hash(export.target_fingerprint, scores.prompts_digest),
+        "refresh": refresh and asdict(refresh),
+        "exported_step": export.step,
+        "resolved": (resolved := _resolved(config, experiment.dtype, spec)),
+        "sweep": _place_in_sweep(experiment.point, config, resolved),
         "warnings": warnings,
         "stages": stage_figures(records) | {"report": {"seconds": time.perf_counter() - start}},
         "config": config.model_dump(),
@@ -100,10 +119,31 @@ def report(experiment: Experiment) -> ReportRecord:
         "summary.json",
         "data.json",
         "drafter/README.md",
+        "drafter/provenance.json",
         "tables/*",
         str(events),
     )
     return ReportRecord(files=paths.sizes(*written))
+
+
+def _resolved(config: Config, dtype: str, spec: DrafterSpec) -> dict[str, Any]:
+    """What each setting that was `auto` came to."""
+    known = {f"drafter.{key}": value for key, value in vars(spec).items()}
+    known |= {"drafter.target_layers": spec.target_layer_ids, "dtype": dtype}
+    known |= {"train.lr": choose_schedule(config).recipe.lr}
+    return {
+        key: known[key]
+        for key, value in flat(config.model_dump()).items()
+        if value == "auto" and key in known
+    }
+
+
+def _place_in_sweep(point: Point | None, config: Config, resolved: dict[str, Any]) -> Any:
+    if not point:
+        return None
+    settings = flat(config.model_dump()) | resolved
+    values = {key: settings.get(key, given) for key, given in point.values.items()}
+    return {"values": values, "automatic": [key for key in values if key in resolved]}
 
 
 if __name__ == "__main__":

@@ -26,6 +26,7 @@ NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 SECOND_COPY = "consolidated*"  # of the weights, in Mistral's own layout
 MOST_SIBLINGS = 1000  # of a larger repository, the hub's summary names only some files
 
+HELD_OUT = "held_out"  # the name, in the results, of the conversations of evaluate.held_out
 BUNDLED = Path(__file__).parent / "prompts"
 DATA_FILE = re.compile(r".*\.(jsonl?|ndjson|parquet|arrow|csv|tsv|txt)(\.gz|\.zstd?)?")
 NOT_DATA = re.compile(
@@ -41,6 +42,14 @@ Listing = Callable[[HubData], dict[str, Any]]  # list_split, or what is remember
 
 def is_local(model: str) -> bool:
     return user_path(model).is_dir()
+
+
+def public_name(model: str) -> str:
+    """A hub id, or a folder's name without its path. An export goes by its experiment's."""
+    if not is_local(model):
+        return model
+    folder = user_path(model).absolute()
+    return folder.parent.name if folder.name.startswith("drafter") else folder.name
 
 
 def config_file(model: str, revision: str, key: str = "target.model") -> Path:
@@ -177,8 +186,8 @@ def find_sources(key: str, listed: list[str | HubData], listing: Listing) -> lis
     return list(found.values())
 
 
-def check_names(sources: list[Source]) -> None:
-    named: dict[str, Source] = {}
+def check_names(sources: list[Source], holds_out: bool = False) -> None:
+    named = {HELD_OUT: Source(name=HELD_OUT, paths=["evaluate.held_out"])} if holds_out else {}
     for source in sources:
         if (other := named.setdefault(source.name, source)) is not source:
             raise UserError(

@@ -7,13 +7,15 @@ import shutil
 import signal
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import IO, TypeVar
 
 from dflash.errors import STOPPED, Damaged, UserError, explain
 from dflash.planning.experiment import Experiment
+from dflash.planning.origins import remember_origins
 from dflash.planning.overlays import read_config
-from dflash.planning.paths import PROGRESS, STAGE_LOCK
+from dflash.planning.paths import LANE, PROGRESS, STAGE_LOCK
 from dflash.planning.records import Record
 from dflash.planning.resolve import check_inputs, plan_experiment
 from dflash.runtime.slurm import TimeLimit
@@ -23,7 +25,8 @@ from dflash.system.progress import Bar, start_log
 log = logging.getLogger(__name__)
 
 # Models are loaded as a stage starts, and data files are read all through it.
-MODELS_READ = {"warmup": ["target", "drafter"], "train": ["target", "drafter"], "report": []}
+BOTH = ["target", "drafter"]
+MODELS_READ = {"warmup": BOTH, "train": BOTH, "evaluate": BOTH, "report": []}
 FILES_READ = {"prepare": ["data"], "evaluate": ["evaluate"]}
 
 R = TypeVar("R", bound=Record)
@@ -48,11 +51,12 @@ def run_stage(
             config = read_config([Path("config/config.yaml"), *arguments.overlays])
             experiment = plan_experiment(config)
         stage, paths = kind.stage, experiment.paths
-        with _lock():
+        with nullcontext() if LANE else lock_folder():
             start_log(stage, paths.log(stage))
             Bar.board = stage, PROGRESS
             Bar.post()
             if not arguments.experiment:
+                remember_origins(experiment)
                 experiment.save()
             paths.clear_home_markers(stage)
             record = _reuse_or_run(kind, work, experiment)
@@ -70,8 +74,8 @@ def run_stage(
         os._exit(1)  # at once: threads may be waiting for a server that never answers
 
 
-def _lock() -> IO[bytes]:
-    """Ranks, their spool and the devices belong to one stage at a time."""
+def lock_folder() -> IO[bytes]:
+    """Ranks, their spool and the devices belong to one stage at a time, or to a sweep."""
     STAGE_LOCK.parent.mkdir(parents=True, exist_ok=True)
     if not (lock := try_lock(STAGE_LOCK)):
         raise UserError("Another stage is running in this folder. Wait for it, or stop it.")
@@ -91,10 +95,13 @@ def _reuse_or_run(kind: type[R], work: Callable[[Experiment], R], experiment: Ex
     folder.mkdir(parents=True, exist_ok=True)
     remove_partials(folder)
     start = time.perf_counter()
-    check_inputs(experiment, *MODELS_READ.get(stage, ["target"]), *FILES_READ.get(stage, []))
+    files = FILES_READ.get(stage, [])
+    if stage == "evaluate" and experiment.config.evaluate.held_out:
+        files = [*files, "data"]
+    check_inputs(experiment, *MODELS_READ.get(stage, ["target"]), *files)
     try:
         record = work(experiment)
-        check_inputs(experiment, *FILES_READ.get(stage, []))
+        check_inputs(experiment, *files)
     except Damaged as error:  # text that an earlier stage wrote
         for earlier in ("prepare", "generate"):
             if error.path.parent == paths.folder(earlier):

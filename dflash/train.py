@@ -8,18 +8,20 @@ import logging
 import math
 import shutil
 from dataclasses import asdict
-from pathlib import Path
 
 from dflash.drafter.spec import DrafterSpec
 from dflash.engines import builtin
-from dflash.engines.store import missing_shards, open_corpus, write_plan
+from dflash.engines.states import plan_states
+from dflash.engines.store import open_corpus
 from dflash.errors import STOPPED, Damaged, UserError
+from dflash.formats.provenance import Provenance
 from dflash.planning.experiment import Experiment
 from dflash.planning.keys import training_code
 from dflash.planning.records import (
     CaptureRecord,
     GenerateRecord,
     PrepareRecord,
+    Start,
     TrainRecord,
     Upstream,
     ValidateRecord,
@@ -30,10 +32,13 @@ from dflash.planning.topology import Layout, training_layout
 from dflash.runtime.job import Status, TrainTask, compiled_after_warmup, sides
 from dflash.runtime.spool import spool_capacity, spool_problem
 from dflash.runtime.supervisor import RankFailure, Stopped, clear_spools, launch
+from dflash.sources import public_name
 from dflash.stage import run_stage
 from dflash.system.files import remove_partials
+from dflash.training import lineage
 from dflash.training.metrics import read_metrics
 from dflash.training.sampler import RowSampler
+from dflash.training.trackers import tracking
 
 log = logging.getLogger("dflash")
 
@@ -51,16 +56,16 @@ def train(experiment: Experiment) -> TrainRecord:
     paths.clear_home_markers("export")  # so that going back to another config links its own again
     upstream = Upstream(validate=ValidateRecord.read(paths), prepare=PrepareRecord.read(paths))
     if not config.train.steps:
-        assert experiment.init_folder
-        _save_init_as_checkpoint(experiment.init_folder, paths.folder("train"))
-        return TrainRecord(steps=0, upstream=upstream)
+        _save_init_as_checkpoint(experiment)
+        return TrainRecord(steps=0, start=_start(experiment), upstream=upstream)
     upstream.warmup = warmup = WarmupRecord.read(paths)
     upstream.generate, upstream.capture = GenerateRecord.read(paths), CaptureRecord.read(paths)
     _check_corpus(experiment, upstream.generate.digest)
     shutil.copy(paths.folder("generate") / "prompts.u64", paths.folder("train"))
-    earlier, begun = read_metrics(paths.metrics), newest_state(paths)
     experiment = _with_its_steps(experiment)
-    config = experiment.config
+    if not newest_state(paths):
+        lineage.go_on_from_a_shorter_run(experiment, upstream.generate.digest)
+    config, earlier, begun = experiment.config, read_metrics(paths.metrics), newest_state(paths)
 
     streaming = upstream.capture.mode == "streaming" and config.topology.mode != "cached"
     clear_spools(config)
@@ -76,12 +81,15 @@ def train(experiment: Experiment) -> TrainRecord:
         spool_capacity=spool_capacity(config, experiment.token_bytes) if streaming else None,
         step_seconds=warmup.rates.step_seconds(layout, rows),
     )
-    ranks, restarts = _train_through_failures(experiment, layout, task)
+    with tracking(experiment):
+        ranks, restarts = _train_through_failures(experiment, layout, task)
 
     progress = next(rank.result.progress for rank in ranks if rank.result.progress)
     if progress.step < config.train.steps:
         raise Stopped(f"{STOPPED} Saved step {progress.step}.")
+    lineage.keep_best_if_clearly_better(paths.folder("train"), progress)
     return TrainRecord(
+        start=_start(experiment),
         mode="streaming" if streaming else "cached",
         topology=str(layout),
         steps=progress.step,
@@ -125,15 +133,24 @@ def _check_corpus(experiment: Experiment, digest: str) -> None:
     experiment.paths.metrics.write_bytes(b"")
 
 
-def _save_init_as_checkpoint(start: Path, folder: Path) -> None:
+def _start(experiment: Experiment) -> Start | None:
+    if not (experiment.start and (folder := experiment.init_folder)):
+        return None
+    name, revision = public_name(experiment.start.model), experiment.start.revision
+    return Start(name=name, revision=revision, provenance=Provenance.read(folder))
+
+
+def _save_init_as_checkpoint(experiment: Experiment) -> None:
     """With no steps to take, the drafter of drafter.init is the final checkpoint."""
     import torch
 
     from dflash.formats.weights import load_drafter
     from dflash.training import checkpoints
 
-    drafter = load_drafter(start, torch.device("cpu"), torch.float32)
-    progress = {"spec": asdict(drafter.spec), "step": 0}
+    assert experiment.init_folder
+    drafter = load_drafter(experiment.init_folder, torch.device("cpu"), torch.float32)
+    progress = {"spec": asdict(experiment.drafter_spec(experiment.target_shape)), "step": 0}
+    folder = experiment.paths.folder("train")
     checkpoints.save(folder, checkpoints.Checkpoint(progress, drafter.state_dict(), {}), keep=1)
     (folder / "prompts.u64").touch()
 
@@ -144,8 +161,7 @@ def _train_through_failures(
     paths, allowed, restarts = experiment.paths, experiment.config.topology.restarts, 0
     bar = "train", experiment.config.train.steps, "step"
     if not layout.targets:
-        write_plan(paths, experiment.token_bytes)
-        builtin.capture(experiment, missing_shards(paths))
+        builtin.capture(experiment, plan_states(experiment))
     while True:
         remove_partials(paths.folder("train"))
         try:
@@ -153,7 +169,7 @@ def _train_through_failures(
         except Damaged as damage:
             if damage.path.parent == paths.folder("generate"):
                 raise
-            if not layout.targets and (missing := missing_shards(paths, thorough=True)):
+            if not layout.targets and (missing := plan_states(experiment, thorough=True)):
                 builtin.capture(experiment, missing)
                 continue
             failure: UserError = damage  # in the spool, which a restart fills anew

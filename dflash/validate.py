@@ -19,7 +19,7 @@ from dflash.checks.network import all_reduce_bandwidth
 from dflash.checks.space import space_problems
 from dflash.config import DataConfig
 from dflash.data.conversations import ConversationParser
-from dflash.data.prompts import read_prompts
+from dflash.data.prompts import PromptReader
 from dflash.data.reader import Tally, read_conversations
 from dflash.data.template import Template
 from dflash.drafter.spec import DrafterSpec
@@ -43,6 +43,7 @@ def validate(experiment: Experiment) -> ValidateRecord:
     installed, gpus, settings = packages.installed(), machine.visible_gpus(), config.target
     problems = [*packages.problems(installed), *experiment.unresolved.values()]
     problems += devices.busy_problems(gpus, wanted, config.server.url or config.bench.url)
+    problems += packages.tracker_problems(config.train.tracker)
     problems += devices.tool_problems(wanted, experiment.compiles)
     problems += _file_problems(experiment.sources, config.data, config.data.replies == "keep")
     problems += _file_problems(experiment.evaluation_sources, config.data, keeps=False)
@@ -127,10 +128,11 @@ def _check_prompts(experiment: Experiment, template: Template, shape: TargetShap
     firsts = [
         one.model_copy(update={"paths": one.paths[:1]}) for one in experiment.evaluation_sources
     ]
-    tally, config = Tally(quiet=True), experiment.config
-    found = [
-        read_prompts(config, template, source, tally, (), shape.max_positions) for source in firsts
-    ]
+    tally, reader = (
+        Tally(quiet=True),
+        PromptReader(experiment.config, template, shape.max_positions),
+    )
+    found = [reader.of_source(source, tally) for source in firsts]
     if not any(found):
         raise UserError(
             f"No prompt is left to evaluate:{tally.explain()}\nSet other evaluate.sources."

@@ -14,6 +14,7 @@ from typing import Any
 import psutil
 
 from dflash.checks.space import space_problems
+from dflash.config import Config
 from dflash.errors import UserError, explain
 from dflash.mend import mend
 from dflash.planning.experiment import Experiment
@@ -23,6 +24,7 @@ from dflash.planning.overlays import parse_config, read_overlay
 from dflash.planning.paths import PROGRESS, RESULTS, RUN_LOCK, SAVED, STAGE_LOCK
 from dflash.planning.records import TrainRecord, ValidateRecord
 from dflash.planning.resolve import plan_experiment
+from dflash.planning.sweep import plan_sweep
 from dflash.runtime import slurm
 from dflash.system import machine
 from dflash.system.files import is_locked, try_lock
@@ -34,7 +36,7 @@ CHAIN = ("prepare", "generate", "capture", "train", "evaluate", "bench")  # each
 class Stages:
     def __init__(self, settings: Mapping[str, Any], snakemake: Any) -> None:
         """`snakemake` is the Snakefile's `workflow` object."""
-        self.snakemake = snakemake
+        self.snakemake, self.points = snakemake, list[Experiment]()
         try:
             for path in snakemake.configfiles:
                 read_overlay(Path(path))  # it refuses what Snakemake would misread
@@ -44,9 +46,14 @@ class Stages:
                 self.experiment = Experiment.model_validate_json(self.saved.read_bytes())
             else:
                 self.experiment = _rechecked(plan_experiment(config))
+                self._plan_sweep(config)
                 is_alive = is_locked(RUN_LOCK) or is_locked(STAGE_LOCK)
                 if not (is_alive or snakemake.output_settings.dryrun):
                     mend(self.experiment, _is_forced("export", sys.argv[1:]))
+                    for point in self.points:
+                        mend(point)
+                    if not all(p.paths.marker("report").exists() for p in self.points):
+                        self.experiment.paths.clear_home_markers("sweep")
         except (UserError, OSError) as error:
             sys.exit(f"Error: {explain(error) or error}")
         self.paths = self.experiment.paths
@@ -54,6 +61,13 @@ class Stages:
             self._warn_of_new_code()
         # Each stage takes them all. --dag and --report are given none.
         self.cores = snakemake.cores if snakemake.resource_settings.cores else 1
+
+    @property
+    def goals(self) -> list[Path]:
+        paths = self.paths
+        if self.experiment.points:
+            return [paths.marker("sweep")]
+        return [*map(paths.marker, ("train", "export", "report")), paths.home / "report.html"]
 
     @property
     def before_generation(self) -> list[str]:
@@ -111,7 +125,8 @@ class Stages:
                     "or SIGTERM; it saves first."
                 )
             PROGRESS.unlink(missing_ok=True)
-            self.experiment.model_copy(update={"forced": self._forced()}).save()
+            for experiment in (*self.points, self.experiment):
+                experiment.model_copy(update={"forced": self._forced()}).save()
         except (UserError, OSError) as error:
             sys.exit(f"Error: {explain(error) or error}")
         if self.snakemake.executor_plugin.name == "slurm":
@@ -125,6 +140,14 @@ class Stages:
         """Say again what the stage said, under Snakemake's own account of the failure."""
         if error := last_error(self.paths.home / "logs", self.saved):
             print("\n[{}] {}\n".format(*error), file=sys.stderr)
+
+    def _plan_sweep(self, config: Config) -> None:
+        self.points = [_rechecked(point) for point in plan_sweep(config)]
+        if self.points:
+            names = [point.config.name for point in self.points]
+            key = short_hash(names, [point.keys["report"] for point in self.points])
+            update = {"points": names, "keys": self.experiment.keys | {"sweep": key}}
+            self.experiment = self.experiment.model_copy(update=update)
 
     def _pending(self, stage: str) -> bool:
         output = self.paths.record(stage)

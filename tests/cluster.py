@@ -44,7 +44,15 @@ PartitionName=urgent Nodes=ALL PriorityTier=9 PreemptMode=OFF
 
 class Cluster:
     def __init__(self, folder):
-        self.env = {"SLURM_CONF": str(folder / "slurm.conf")}
+        """Snakemake's jobs drop SLURM_CONF, so each program gets a wrapper that sets it."""
+        settings, wrappers = folder / "slurm.conf", folder / "bin"
+        wrappers.mkdir()
+        for name in ("srun", "squeue", "scontrol"):
+            script = f'#!/bin/sh\nSLURM_CONF={settings} exec {shutil.which(name)} "$@"\n'
+            (wrappers / name).write_text(script)
+            (wrappers / name).chmod(0o755)
+        self.env = {"SLURM_CONF": str(settings), "PATH": f"{wrappers}:{os.environ['PATH']}"}
+        self.env["GLOO_SOCKET_IFNAME"] = "lo"
 
     def ask(self, *words):
         return subprocess.check_output(words, env=os.environ | self.env, text=True).strip()

@@ -109,7 +109,7 @@ def test_generate_streams_the_targets_own_answer(command, finished, monkeypatch)
     said = command(finished.path, "generate", "Count to 9.", "--max-new-tokens", "30")
     assert said.out == tokenizer.decode(tokens[0, len(prompt) :], skip_special_tokens=True) + "\n"
     assert "tiny: acceptance length" in said.err
-    with pytest.raises(SystemExit, match="Give --name one of: tiny"):
+    with pytest.raises(SystemExit, match="Those that have one: tiny"):
         command(finished.path, "generate", "Hi", "--name", "other")
 
 

@@ -18,6 +18,7 @@ from dflash.data.documents import to_documents
 from dflash.errors import UserError
 from dflash.planning.overlays import known_keys
 from dflash.planning.paths import Paths
+from dflash.planning.records import ExportRecord
 from dflash.reporting.card import write_card
 from dflash.serving.interface import Deployment
 
@@ -81,7 +82,9 @@ def test_a_folders_name_is_only_text_in_the_card(in_a_folder):
     name = "<img src=x onerror=a>\n<b>![i](u)|"
     Path(name).mkdir()
     config, spec = plans.config(target={"model": name}), tiny.spec()
-    write_card(config, spec, Deployment.of(config, "", spec, Paths("x", {}, False)), "")
+    export = ExportRecord(parameters=1, target=config.target, spec=spec)
+    deployment = Deployment.of(config, "", spec, Paths("x", {}, False))
+    write_card(Path("results/x/drafter"), config, deployment, export)
     lines = Path("results/x/drafter/README.md").read_text().splitlines()
     prose = "\n".join(line for line in lines if not line.startswith("    "))
     assert "&lt;img" in prose and "<" not in prose and "![i]" not in prose

@@ -18,6 +18,7 @@ from dflash.training import tensorboard
 SIDES = {"drafter": Side(ranks=1, busy_seconds=950, waiting_seconds=50)}
 SOUND = {
     "validate": {"served": True},
+    "export": {"step": 9},
     "train": {
         "steps": 9,
         "mode": "streaming",

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from importlib.metadata import Distribution, distributions
+from importlib.util import find_spec
 from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -29,6 +30,11 @@ def installed(folders: list[str] | None = None) -> Installed:
 def problems(packages: Installed) -> Iterator[str]:
     for check in (_versions, _other_dflash, _serving, _mixed_cuda, _missing_libraries):
         yield from check(packages)
+
+
+def tracker_problems(tracker: str) -> Iterator[str]:
+    if tracker != "none" and not find_spec(tracker):
+        yield f"train.tracker is {tracker}, which is not installed. Run `pip install {tracker}`."
 
 
 def _versions(packages: Installed) -> Iterator[str]:

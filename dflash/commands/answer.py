@@ -3,12 +3,11 @@
 import math
 import sys
 import time
-from pathlib import Path
 
 import torch
 from huggingface_hub.utils import disable_progress_bars
 
-from dflash.commands.folder import experiments
+from dflash.commands.folder import find_export
 from dflash.data.conversations import ConversationParser
 from dflash.data.template import Template
 from dflash.engines.decoder import Proposer, SpeculativeDecoder
@@ -27,7 +26,7 @@ def answer(prompt: str, name: str | None, max_new_tokens: int, temperature: floa
     prompt = sys.stdin.read() if prompt == "-" else prompt
     if not prompt.strip() or max_new_tokens < 1 or not 0 <= temperature < math.inf:
         raise UserError("Give a prompt, --max-new-tokens from 1, and a --temperature from 0.")
-    record = _export_record(name)
+    record = find_export(name)
     disable_progress_bars()  # the hub shows one even if it has nothing to fetch
     settings = ExportRecord.model_validate_json(record.read_bytes()).target
     folder, trusted = model_folder(settings.model, settings.revision), settings.trust_remote_code
@@ -63,16 +62,3 @@ def answer(prompt: str, name: str | None, max_new_tokens: int, temperature: floa
             f"{steps} verify steps, {sum(reply.commits) / decoder.step_seconds:.1f} tokens/s",
             file=sys.stderr,
         )
-
-
-def _export_record(name: str | None) -> Path:
-    found = {
-        home.name: path for home in experiments() for path in home.glob("stages/export-*.json")
-    }
-    if not found:
-        raise UserError("No experiment here has a drafter yet. Run `snakemake --cores all`.")
-    if name is None:
-        return max(found.values(), key=lambda path: path.stat().st_mtime)
-    if name not in found:
-        raise UserError(f"{name} has no drafter. Give --name one of: {', '.join(found)}.")
-    return found[name]

@@ -75,7 +75,8 @@ def _documents(experiment: Experiment, template: Template) -> Iterator[Document]
     for stage in ("generate", "prepare"):
         if shards := sorted(experiment.paths.folder(stage).glob("shard-*.arrow")):
             return itertools.chain.from_iterable(map(Shard, shards))
-    return _from_files(Preparation(experiment.sources, experiment.config.data, template))
+    data, held_out = experiment.config.data, experiment.config.evaluate.held_out
+    return _from_files(Preparation(experiment.sources, data, template, held_out))
 
 
 def _from_files(preparation: Preparation) -> Iterator[Document]:

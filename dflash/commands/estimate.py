@@ -13,7 +13,6 @@ from huggingface_hub.utils import disable_progress_bars
 from tabulate import tabulate
 
 from dflash.commands.folder import experiments
-from dflash.config import Config
 from dflash.data.conversations import ConversationParser
 from dflash.data.documents import to_documents
 from dflash.data.files import read_examples
@@ -41,7 +40,7 @@ def estimate(overlays: list[Path], gpu: str | None, as_json: bool) -> None:
     disable_progress_bars()
     config = read_config([Path("config/config.yaml"), *overlays])
     if gpu and config.topology.gpus in ("auto", 0):
-        config = _changed(config, topology={"gpus": max(1, len(machine.visible_gpus()))})
+        config = config.changed(topology={"gpus": max(1, len(machine.visible_gpus()))})
     experiment = plan_experiment(config)
     if problem := experiment.unresolved.get("target") or experiment.unresolved.get("data"):
         raise UserError(problem)
@@ -156,20 +155,12 @@ def _savings(model: Model, epochs: float) -> list[dict[str, Any]]:
     modelled, found = replace(model, measured=None), list[dict[str, Any]]()
     before = remaining(modelled)
     for text, change in ((text, change) for applies, text, change in changes if applies):
-        changed = model.experiment.model_copy(update={"config": _changed(config, **change)})
+        changed = model.experiment.model_copy(update={"config": config.changed(**change)})
         after = remaining(replace(modelled, experiment=changed))
         saved = {key: _total(before, key) - _total(after, key) for key in ("hours", "gpu_hours")}
         if saved["hours"] > 0.03 * _total(before, "hours"):
             found.append({"change": text, **saved})
     return sorted(found, key=lambda one: -one["hours"])[:2]
-
-
-def _changed(config: Config, **sections: dict[str, Any]) -> Config:
-    return config.model_copy(
-        update={
-            name: getattr(config, name).model_copy(update=own) for name, own in sections.items()
-        }
-    )
 
 
 def _total(costs: dict[str, Cost], key: str) -> float:

@@ -103,6 +103,20 @@ def experiments() -> list[Path]:
     return sorted(home for home in RESULTS.glob("*") if (home / "stages").is_dir())
 
 
+def find_export(name: str | None) -> Path:
+    """Its record: that of this experiment, or of the latest that has a drafter."""
+    found = {
+        home.name: path for home in experiments() for path in home.glob("stages/export-*.json")
+    }
+    if not found:
+        raise UserError("No experiment here has a drafter yet. Run `snakemake --cores all`.")
+    if name is None:
+        return max(found.values(), key=lambda path: path.stat().st_mtime)
+    if name not in found:
+        raise UserError(f"{name} has no drafter. Those that have one: {', '.join(found)}.")
+    return found[name]
+
+
 def _users() -> dict[Path, list[str]]:
     """An experiment uses the caches of its latest run, and those behind the results it shows."""
     used = {}
@@ -122,11 +136,10 @@ def state(home: Path) -> str:
     if latest == home / SAVED and (is_locked(RUN_LOCK) or is_locked(STAGE_LOCK)):
         progress = Progress.read(PROGRESS)
         return f"running {progress.stage}" if progress else "running, between stages"
-    key, has_results = (
-        _read(home / SAVED).get("keys", {}).get("report"),
-        (home / "summary.json").exists(),
-    )
-    if has_results and (home / f"stages/report-{key}.json").exists():
+    keys, has_results = _read(home / SAVED).get("keys", {}), (home / "summary.json").exists()
+    if "sweep" in keys and (home / f"stages/sweep-{keys['sweep']}.json").exists():
+        return "a finished sweep"
+    if has_results and (home / f"stages/report-{keys.get('report')}.json").exists():
         return "finished"
     said = "unfinished"
     if home / SAVED in saved and (error := last_error(home / "logs", home / SAVED)):
@@ -137,7 +150,7 @@ def state(home: Path) -> str:
 def _print_caches(users: dict[Path, list[str]]) -> None:
     sizes = {cache: folder_bytes(cache) for cache in users}
     table = [[c.name, size_text(sizes[c]), ", ".join(users[c]) or "none"] for c in users]
-    table.append(["total", size_text(sum(sizes.values())), ""])
+    table.append(["total", size_text(folder_bytes(*users)), ""])
     print(
         tabulate(
             table, ["cache", "size", "used by"], disable_numparse=True, colalign=["left", "right"]

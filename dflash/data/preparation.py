@@ -20,14 +20,20 @@ from dflash.sources import Source
 
 T = TypeVar("T")
 
-COPY, UNSAMPLED = "over data.max_copies", "outside data.max_rows"  # chosen, and no faults
+COPY, UNSAMPLED, SET_ASIDE = "over data.max_copies", "outside data.max_rows", "in evaluate.held_out"
+CHOSEN = COPY, UNSAMPLED, SET_ASIDE  # reasons that are no faults
 
 
 class Preparation:
-    def __init__(self, sources: list[Source], data: DataConfig, template: Template) -> None:
+    def __init__(
+        self, sources: list[Source], data: DataConfig, template: Template, held_out: int = 0
+    ) -> None:
         self.sources, self.data, self.template = sources, data, template
         self.parser = ConversationParser(data.columns, data.roles, data.replies == "keep")
         self.tally, self.left_out, self.duplicates = Tally(), Counter[str](), 0
+        self.aside: dict[int, Conversation] = {}  # by the hash of its first prompt
+        if held_out:
+            self.aside = self._set_aside(held_out)
 
     def shards(self) -> Iterator[list[Document]]:
         sample = self._sample(self.data.max_rows) if self.data.max_rows else None
@@ -42,6 +48,31 @@ class Preparation:
         documents = itertools.chain.from_iterable(self._read(convert, self.tally))
         while shard := list(itertools.islice(documents, SHARD_DOCUMENTS)):
             yield shard
+
+    def _set_aside(self, size: int) -> dict[int, Conversation]:
+        """The usable conversations whose first prompts hash highest, but at most half of all.
+
+        So as the data grows, one that was trained on is never set aside later.
+        """
+        seen, best = set[int](), list[tuple[int, Conversation]]()
+
+        def consider(number: int, conversation: Conversation, repeated: bool) -> None:
+            draw = self._opening(conversation)
+            if draw not in seen and (len(best) < size or draw > best[0][0]):
+                to_documents(self.template, self.data, conversation)
+                push = heapq.heappush if len(best) < size else heapq.heapreplace
+                push(best, (draw, conversation))
+            seen.add(draw)
+
+        for _ in self._read(consider, Tally(quiet=True)):
+            pass
+        usable = len(seen) if len(best) == size else len(best)
+        return dict(heapq.nlargest(usable // 2, best))
+
+    def _opening(self, conversation: Conversation) -> int:
+        asked = conversation.messages[: conversation.reply_turns()[0]]
+        text = ascii([asked, conversation.tools, conversation.variables])
+        return xxhash.xxh3_64_intdigest(text.encode(), self.data.seed)
 
     def _sample(self, size: int) -> set[int]:
         """The usable conversations with the highest random draws. Few others need tokenizing."""
@@ -62,6 +93,8 @@ class Preparation:
         numbers, copies = itertools.count(), Counter[int]()
 
         def counted(conversation: Conversation) -> T:
+            if self.aside and self._opening(conversation) in self.aside:
+                raise Unusable(SET_ASIDE)
             copies[identity := self._identity(conversation)] += 1
             if self.data.max_copies and copies[identity] > self.data.max_copies:
                 raise Unusable(COPY)

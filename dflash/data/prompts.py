@@ -2,10 +2,12 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import partial
 
 from dflash.config import Config
 from dflash.data.conversations import Conversation, ConversationParser
 from dflash.data.messages import says_something
+from dflash.data.preparation import Preparation
 from dflash.data.reader import Tally, read_conversations
 from dflash.data.shards import prompt_hash
 from dflash.data.template import Template
@@ -19,36 +21,47 @@ class Prompt:
     text: str  # of its last turn
 
 
-def read_prompts(
-    config: Config,
-    template: Template,
-    source: Source,
-    tally: Tally,
-    trained: Collection[int],  # the `prompt_hash` of every prompt in the training data
-    max_positions: int,
-) -> list[Prompt]:
-    """If there are more than evaluate.max_prompts, an even spread of them."""
-    settings, data = config.evaluate, config.data
-    room = max_positions - settings.max_new_tokens
+@dataclass(frozen=True)
+class PromptReader:
+    config: Config
+    template: Template
+    max_positions: int
+    trained: Collection[int] = ()  # the `prompt_hash` of every prompt in the training data
 
-    def convert(conversation: Conversation) -> Prompt:
+    def of_source(self, source: Source, tally: Tally) -> list[Prompt]:
+        """If there are more than evaluate.max_prompts, an even spread of them."""
+        parser = ConversationParser(self.config.data.columns, self.config.data.roles, keeps=False)
+        read = partial(read_conversations, convert=self._convert, tally=tally, parser=parser)
+        found = [prompt for path in source.files() for prompt in read(path)]
+        count = min(len(found), self.config.evaluate.max_prompts)
+        return [found[index * len(found) // count] for index in range(count)]
+
+    def held_out(self, sources: list[Source], tally: Tally) -> list[Prompt]:
+        """Those that prepare set aside from data.sources."""
+        wanted, found = self.config.evaluate.held_out, []
+        for one in Preparation(sources, self.config.data, self.template, wanted).aside.values():
+            try:
+                found.append(self._convert(one))
+            except Unusable as problem:
+                tally.drop("a held-out conversation", problem)
+        return found
+
+    def _convert(self, conversation: Conversation) -> Prompt:
+        template, most = self.template, self.max_positions
+        room = most - self.config.evaluate.max_new_tokens
         opening, asked = _questions(template.fitted(conversation))
-        first, tokens = (template.prompt(one, 2 * max_positions) for one in (opening, asked))
+        first, tokens = (template.prompt(one, 2 * most) for one in (opening, asked))
         text = asked.messages[-1]["content"]
         if conversation.plain:  # its first half is the prompt
-            first, tokens = first[: data.max_length // 2], tokens[: min(room, -(-len(tokens) // 2))]
+            first = first[: self.config.data.max_length // 2]
+            tokens = tokens[: min(room, -(-len(tokens) // 2))]
             text = template.decode(tokens)
         # Training may have rewritten all that follows the first prompt.
-        if prompt_hash(first) in trained or prompt_hash(tokens) in trained:
+        if prompt_hash(first) in self.trained or prompt_hash(tokens) in self.trained:
             raise Unusable("in the training data")
         if len(tokens) > room:
             raise Unusable("too long", "the target has no room for evaluate.max_new_tokens more")
         return Prompt(tokens, text)
-
-    parser = ConversationParser(data.columns, data.roles, keeps=False)
-    found = [p for path in source.files() for p in read_conversations(path, convert, tally, parser)]
-    count = min(len(found), settings.max_prompts)
-    return [found[index * len(found) // count] for index in range(count)]
 
 
 def _questions(conversation: Conversation) -> tuple[Conversation, Conversation]:

@@ -15,7 +15,6 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import xxhash
-from numpy.typing import ArrayLike
 
 from dflash.errors import Damaged, check_version
 from dflash.system.files import atomic
@@ -110,15 +109,11 @@ class Shard:
     def __len__(self) -> int:
         return len(self.lengths)
 
-    def has_text_of(self, documents: Sequence[Document]) -> bool:
-        """Without reading its states."""
-        pairs: list[tuple[np.ndarray, ArrayLike]] = [
-            (self.lengths, [len(document.tokens) for document in documents]),
-            (self.validation, [document.validation for document in documents]),
-            (self._tokens, np.concatenate([document.tokens for document in documents])),
-            (self._supervised, np.concatenate([document.supervised for document in documents])),
-        ]
-        return all(np.array_equal(own, theirs) for own, theirs in pairs)
+    def text_hashes(self) -> list[int]:
+        """Of each document's tokens and mask, without reading its states."""
+        spans = (slice(*pair) for pair in pairwise(self._offsets))
+        texts = (self._tokens[span].tobytes() + self._supervised[span].tobytes() for span in spans)
+        return list(map(xxhash.xxh3_128_intdigest, texts))
 
     def __iter__(self) -> Iterator[Document]:
         return (self[index] for index in range(len(self)))
@@ -140,34 +135,27 @@ class Shard:
         return document
 
 
-class Shards:
-    """Several shards read as one list of documents. `starts` numbers each shard's first one."""
+def shard_path(folder: Path, number: int) -> Path:
+    return folder / f"shard-{number:06d}.arrow"
 
-    def __init__(self, paths: Sequence[Path], starts: Sequence[int], kept_open: int = 4096) -> None:
+
+class Corpus:
+    """The shards of text that generate wrote, as one list of documents."""
+
+    def __init__(self, folder: Path, shards: int, kept_open: int = 128) -> None:
         """The pages that were read of an open shard count as this process's memory."""
-        self.paths, self.starts = paths, starts
+        self.paths = [shard_path(folder, number) for number in range(shards)]
+        lengths, validation = [], []
+        for shard in map(Shard, self.paths):
+            lengths.append(shard.lengths)
+            validation.append(shard.validation)
+        self.starts = np.cumsum([0, *map(len, lengths[:-1])]).tolist()  # each shard's first
+        self.lengths, self.validation = np.concatenate(lengths), np.concatenate(validation)
         self._open = lru_cache(kept_open)(Shard)
 
     def __getitem__(self, index: int) -> Document:
         shard = bisect.bisect_right(self.starts, index) - 1
         return self._open(self.paths[shard])[index - self.starts[shard]]
-
-
-def shard_path(folder: Path, number: int) -> Path:
-    return folder / f"shard-{number:06d}.arrow"
-
-
-class Corpus(Shards):
-    """The shards of text that generate wrote."""
-
-    def __init__(self, folder: Path, shards: int, kept_open: int = 128) -> None:
-        paths = [shard_path(folder, number) for number in range(shards)]
-        lengths, validation = [], []
-        for shard in map(Shard, paths):
-            lengths.append(shard.lengths)
-            validation.append(shard.validation)
-        super().__init__(paths, np.cumsum([0, *map(len, lengths[:-1])]).tolist(), kept_open)
-        self.lengths, self.validation = np.concatenate(lengths), np.concatenate(validation)
 
     def __iter__(self) -> Iterator[Document]:
         return (document for path in self.paths for document in Shard(path))

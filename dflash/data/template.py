@@ -19,10 +19,12 @@ from dflash.data.thoughts import (
     ANSWER,
     CALL,
     MARK,
+    MARKER,
     QUESTION,
     Thought,
     find_inline,
     learn_thought,
+    turn_text,
 )
 from dflash.data.transcripts import is_transcript
 from dflash.data.values import Unusable
@@ -174,6 +176,27 @@ class Template:
             stop = self.stop_pattern.match(rest, len(rest) - len(rest.lstrip()))
             found.append(rest[: stop.end()] if stop else "")
         return found[0], found[1]
+
+    @cached_property
+    def call_opening(self) -> str:
+        """What the target writes as it begins a tool call, if that is distinct enough to tell."""
+        sample, name = partial(self.sample, like=Conversation([])), f"{MARK}name"
+        call = CALL | {"function": CALL["function"] | {"name": name}}
+        text, answer = (
+            turn_text(sample, t) for t in (assistant("", None, [call]), assistant(ANSWER))
+        )
+        before, found, _ = (self.thought.without_empty(text) if self.thought else text).partition(
+            name
+        )
+        markers = [marker for marker in MARKER.findall(before) if marker not in answer]
+        opening = markers[0] if markers else before.strip()
+        return opening if found and len(opening) > 3 else ""
+
+    def frames(self, prompt: np.ndarray) -> bool:
+        """Whether these tokens are one message of the user's, as this template asks it."""
+        text = self.decode_raw(prompt.tolist())
+        frame = [self.decode_raw(self.encode(part)).strip() for part in self.around("user")]
+        return all(part in text for part in frame) and len(text) > len("".join(frame))
 
     def user_turn(self, opener: str) -> list[int]:
         """The tokens from which the target goes on writing a user's message."""

@@ -88,8 +88,9 @@ class Selector(nn.Module):
         top, tokens = (torch.cat(c).unflatten(0, labels.shape) for c in zip(*chunks, strict=True))
         if len(blocks.shortlist):
             tokens = blocks.shortlist[tokens]
-        previous = torch.cat([blocks.anchors[:, None], labels[:, :-1]], 1)
-        scores = self._scores(self._project(hidden), Candidates(top, tokens), previous)
+        scores = self._scores(
+            self._project(hidden), Candidates(top, tokens), blocks.previous_tokens
+        )
         return token_loss, -(scores.log_softmax(-1) * (tokens == labels[..., None])).sum(-1)
 
     def candidates(self, logits: Tensor) -> Candidates:

@@ -8,12 +8,14 @@ Only DFlash 2's draft head, its selector, has a loss of its own, and only `fast`
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from dflash.drafter.mask import Blocks
 from dflash.drafter.model import Drafter
@@ -26,6 +28,7 @@ OnLogits = Callable[[Tensor], None] | None  # shown each chunk's logits, before 
 # From hidden [slots, width] and labels [slots] to losses [slots]. With a shortlist of tokens, the
 # labels are indices into it. training/backends.py chooses one for the device.
 CrossEntropy = Callable[[Tensor, Tensor, Tensor | None, OnLogits], Tensor]
+Bias = tuple[Tensor, Tensor]  # [slots, rank] and [vocabulary, rank]: their product joins the logits
 
 
 class RowLoss(NamedTuple):
@@ -43,8 +46,9 @@ def row_loss(
     blocks: Blocks,
     weighting: str,
     cross_entropy: CrossEntropy,
+    lm_head: Tensor,
 ) -> RowLoss:
-    token_loss, head_loss = slot_losses(drafter, hidden, blocks, cross_entropy)
+    token_loss, head_loss = slot_losses(drafter, hidden, blocks, cross_entropy, lm_head)
     if weighting == "dpace":
         weights = dpace_weights(token_loss, blocks.valid)
     else:
@@ -57,17 +61,22 @@ def row_loss(
 
 
 def slot_losses(
-    drafter: Drafter, hidden: Tensor, blocks: Blocks, cross_entropy: CrossEntropy
+    drafter: Drafter, hidden: Tensor, blocks: Blocks, cross_entropy: CrossEntropy, lm_head: Tensor
 ) -> tuple[Tensor, Tensor | float]:
     """The cross-entropy through the target's LM head, and the draft head's own loss."""
     shortlist, multiplier = blocks.shortlist, drafter.spec.output_multiplier
     listed = shortlist if len(shortlist) else None
     labels = blocks.labels if listed is None else torch.searchsorted(listed, blocks.labels)
 
-    def of_labels(hidden: Tensor, on_logits: OnLogits = None) -> Tensor:
-        scaled = hidden if multiplier == 1 else hidden * multiplier
-        losses = cross_entropy(scaled.flatten(0, 1), labels.flatten(), listed, on_logits)
-        return losses.view_as(labels)
+    def of_labels(hidden: Tensor, on_logits: OnLogits = None, bias: Bias | None = None) -> Tensor:
+        x = (hidden if multiplier == 1 else hidden * multiplier).flatten(0, 1)
+        if bias is None:
+            return cross_entropy(x, labels.flatten(), listed, on_logits).view_as(labels)
+        head, table = (t if listed is None else t[listed] for t in (lm_head, bias[1]))
+        cap = drafter.spec.final_logit_softcapping
+        return biased_cross_entropy(x, head, (bias[0], table), labels.flatten(), cap).view_as(
+            labels
+        )
 
     return drafter.draft_head.loss(hidden, blocks, of_labels)
 
@@ -140,6 +149,22 @@ class ChunkedCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, weights: Tensor) -> tuple[Tensor | None, ...]:
         (gradient,) = ctx.saved_tensors
         return gradient * weights[:, None].to(gradient.dtype), *[None] * 5
+
+
+def biased_cross_entropy(
+    hidden: Tensor, lm_head: Tensor, bias: Bias, labels: Tensor, cap: float | None
+) -> Tensor:
+    """For DSpark. Its table's gradient needs the slots' weights, which follow from the losses. So
+    each chunk's logits are computed again in the backward pass."""
+    vectors, table = (part.to(hidden.dtype) for part in bias)
+
+    def of_chunk(x: Tensor, vector: Tensor, label: Tensor) -> Tensor:
+        logits = torch.addmm(soft_cap(x @ lm_head.T, cap), vector, table.T)
+        return F.cross_entropy(logits, label, reduction="none").float()
+
+    run = partial(checkpoint, of_chunk, use_reentrant=False, preserve_rng_state=False)
+    chunks = (tensor.split(chunk_size(lm_head)) for tensor in (hidden, vectors, labels))
+    return torch.cat([run(*chunk) for chunk in zip(*chunks, strict=True)])
 
 
 def chunk_size(lm_head: Tensor) -> int:

@@ -98,6 +98,11 @@ class Blocks:
         """[blocks] their tokens."""
         return self.tokens[1 : 1 + len(self.labels)]
 
+    @property
+    def previous_tokens(self) -> Tensor:
+        """[blocks, drafts] the true token before each label."""
+        return torch.cat([self.anchors[:, None], self.labels[:, :-1]], 1)
+
 
 def visible(kv_ranges: Tensor, slot: Tensor, key: Tensor) -> Tensor:
     """The mask itself: whether a slot attends to a key."""

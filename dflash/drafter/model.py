@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from dflash.drafter.dflash2 import Convolution, Selector
+from dflash.drafter.dspark import MarkovHead
 from dflash.drafter.mask import Blocks
 from dflash.drafter.spec import FIRST_DRAFT_SLOT, DrafterSpec, MaskSpec
 from dflash.kernels import fp8
@@ -40,6 +41,7 @@ class Drafter(nn.Module):
         self.layers = cast(list[Layer], nn.ModuleList(Layer(spec) for _ in range(spec.layers)))
         self.norm = RMSNorm(spec.hidden_size, spec.norm_eps)
         self.candidate_selector = Selector(spec) if spec.dflash2 else None
+        self.markov_head = MarkovHead(spec) if spec.markov_rank else None
         self.probe: Probe | None = None  # a recipe may add it
         # A fixed factor for each channel of the context. The export folds it into fc.
         self.register_buffer("context_scale", torch.ones(spec.context_width))
@@ -47,7 +49,7 @@ class Drafter(nn.Module):
 
     @property
     def draft_head(self) -> "DraftHead":
-        return self.candidate_selector or Argmax()
+        return self.candidate_selector or self.markov_head or Argmax()
 
     def forward(
         self,

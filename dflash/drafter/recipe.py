@@ -87,6 +87,11 @@ class Schedule:
     def phases(self) -> list[Phase]:
         return list(dict.fromkeys(phase for _, phase in self._phase_ends()))
 
+    @property
+    def last_flat_step(self) -> int:
+        """Up to this step a longer run would be the same, but for its warm-up. 0 under cosine."""
+        return self.steps // 2 if self.recipe.decay == "linear" else 0
+
     def phase_at(self, step: int) -> Phase:
         return next(phase for share, phase in self._phase_ends() if step <= share * self.steps)
 

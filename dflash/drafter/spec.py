@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from dflash.config import DrafterConfig
+from dflash.config import Architecture, DrafterConfig
 from dflash.errors import UserError
 from dflash.target.spec import TargetShape
 
 DESIGN = 2  # of what `auto` means for a shape. In the first, all was as in the target.
+TITLES = {"dflash": "DFlash", "dflash2": "DFlash 2", "dspark": "DSpark"}
 FIRST_DRAFT_SLOT = 1  # slot 0 of a block holds its anchor, and predicts nothing
 
 
@@ -44,6 +45,8 @@ class DrafterSpec:
     conv_group_size: int = 0
     selector_rank: int = 0
     selector_top_k: int = 0
+    # DSpark:
+    markov_rank: int = 0
     # Only in others' drafters:
     input_embedding_scale: float = 1.0
     output_multiplier: float = 1.0
@@ -54,6 +57,14 @@ class DrafterSpec:
     @property
     def dflash2(self) -> bool:
         return self.selector_rank > 0
+
+    @property
+    def architecture(self) -> Architecture:
+        return "dspark" if self.markov_rank else "dflash2" if self.dflash2 else "dflash"
+
+    def for_target(self, target: TargetShape) -> "DrafterSpec":
+        """Some trainers do not record the target's depth."""
+        return replace(self, num_target_layers=self.num_target_layers or target.layers)
 
     @property
     def mask_specs(self) -> list[MaskSpec]:
@@ -115,6 +126,8 @@ def design_drafter(
     )
     if config.architecture == "dflash":
         return spec
+    if config.architecture == "dspark":
+        return replace(spec, markov_rank=256)
     return replace(
         spec,
         conv_kernel_size=2,
@@ -174,4 +187,5 @@ def row_flops(
     attention = 2 * queries * block_size * (sum(contexts) + slots)
     # fc needs no gradient for its input, and the head none for its weight.
     ends = hidden * (tokens * spec.context_width + drafts * vocabulary)
-    return 6.0 * spec.layers * (weights + attention) + 4.0 * ends
+    markov = drafts * vocabulary * spec.markov_rank
+    return 6.0 * (spec.layers * (weights + attention) + markov) + 4.0 * ends

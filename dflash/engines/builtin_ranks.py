@@ -13,7 +13,8 @@ from dflash.drafter.spec import choose_taps
 from dflash.engines.decoder import SpeculativeDecoder
 from dflash.engines.interface import Request
 from dflash.engines.replies import Writer
-from dflash.engines.store import open_corpus, open_states
+from dflash.engines.states import States
+from dflash.engines.store import open_corpus
 from dflash.planning.experiment import Experiment
 from dflash.planning.records import GenerateRecord
 from dflash.runtime.job import RankResult, ShardTask
@@ -44,25 +45,22 @@ def generate(rank: Rank) -> RankResult:
         return [reply.tokens for reply in decoder(frozenset(stops), temperature).decode(asked)]
 
     template = Template.load(experiment.target_folder, experiment.config.target)
-    writer = Writer(experiment.paths, data, template, complete)
+    writer = Writer(experiment, template, complete)
     # As many shards at a time as fill the device. An interruption loses one such wave.
     replying = decoder(frozenset(template.stop_tokens), data.temperature)
     size = max(1, replying.max_batch_size(128 + data.max_new_tokens) // SHARD_DOCUMENTS)
-    own, start = _share(rank), time.perf_counter()
-    for first in range(0, len(own), size):
-        writer.write(own[first : first + size])
+    start = time.perf_counter()
+    for wave in writer.waves(_share(rank), size):
+        writer.write(wave)
     return RankResult(tokens=rank.status.done, seconds=time.perf_counter() - start)
 
 
 def capture(rank: Rank) -> RankResult:
     paths = rank.job.experiment.paths
     capturer, corpus = open_capturer(rank), open_corpus(paths, in_order=True)
-    bounds = [*open_states(paths).starts, len(corpus.lengths)]
+    states = States(paths)
     shards = (
-        (
-            shard_path(paths.folder("capture"), number),
-            [corpus[index] for index in range(*bounds[number : number + 2])],
-        )
+        (shard_path(states.folder, number), [corpus[index] for index in states.members(number)])
         for number in _share(rank)
     )
     start, tokens = time.perf_counter(), 0

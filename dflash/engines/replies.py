@@ -1,70 +1,164 @@
 """The target writes prompts for itself, and answers those and the user's, turn by turn."""
 
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
 import numpy as np
 
-from dflash.config import DataConfig
 from dflash.data.conversations import Conversation
 from dflash.data.dialogue import Dialogue
-from dflash.data.shards import SHARD_DOCUMENTS, Document, Shard, held_out, shard_path, write_shard
+from dflash.data.shards import (
+    SHARD_DOCUMENTS,
+    Document,
+    Shard,
+    held_out,
+    prompt_hash,
+    shard_path,
+    write_shard,
+)
 from dflash.data.template import Template
 from dflash.engines.interface import Complete, Request
-from dflash.planning.paths import Paths
+from dflash.engines.reuse import EarlierText
+from dflash.planning.experiment import Experiment
 from dflash.planning.records import PrepareRecord
+
+log = logging.getLogger(__name__)
 
 PROMPT_TEMPERATURE = 0.8
 PROMPT, REPLY = 0, 1  # two streams of random numbers
+OWN_COPIES = 2**32  # the target's own prompts are numbered from here, apart from the user's
+LEAST_SHARE = 1 / 16  # of a wave's room that a shard takes, so that few are in memory at once
+
+
+@dataclass
+class Entry:
+    """A conversation of a shard. Its sampled replies follow from its prompts and `copy` alone."""
+
+    dialogue: Dialogue
+    copy: int = 0  # how many before it have the same first prompt
+    is_first_turn: bool = True
+
+    def answer(self, reply: list[int]) -> None:
+        self.dialogue.answer(reply)
+        self.is_first_turn = False
 
 
 class Writer:
     """Shards are numbered with the prepared ones first, then those of the target's own prompts."""
 
-    def __init__(
-        self, paths: Paths, data: DataConfig, template: Template, complete: Complete
-    ) -> None:
-        self.paths, self.data, self.template, self.complete = paths, data, template, complete
-        self.prepared = PrepareRecord.read(paths).shards
+    def __init__(self, experiment: Experiment, template: Template, complete: Complete) -> None:
+        self.paths, self.data = experiment.paths, experiment.config.data
+        self.template, self.complete = template, complete
+        self.prepared = PrepareRecord.read(self.paths).shards
+        self.earlier = EarlierText(experiment, template)
+
+    def waves(self, numbers: list[int], size: int) -> Iterator[list[int]]:
+        """Groups of shards, each with about `size` shards' worth of replies that are new."""
+        wave: list[int] = []
+        load, reused = 0.0, 0.0
+        for number in numbers:
+            share = self._new_share(number)
+            if wave and load + max(share, LEAST_SHARE) > size:
+                yield wave
+                wave, load = [], 0.0
+            wave.append(number)
+            load, reused = load + max(share, LEAST_SHARE), reused + 1 - share
+        if reused:
+            log.info(
+                "%.0f%% of the text was written before, and is reused.", 100 * reused / len(numbers)
+            )
+        yield wave
 
     def write(self, numbers: list[int]) -> None:
         """Write these shards, together."""
-        shards = {
-            number: [Dialogue(self.template, prompt, self.data.max_length) for prompt in prompts]
-            for number, prompts in self._prompts(numbers).items()
-        }
-        going = {(n, i): one for n, dialogues in shards.items() for i, one in enumerate(dialogues)}
-        while going := {index: one for index, one in going.items() if one.open}:
-            requests = [self._request(one.document, index) for index, one in going.items()]
+        shards = {n: self._prepared(n) for n in numbers if n < self.prepared}
+        own = self._own([n for n in numbers if n >= self.prepared])
+        shards |= {number: entries for number, (_, entries) in own.items()}
+        going = [entry for entries in shards.values() for entry in entries]
+        while going := [entry for entry in going if self._catch_up(entry)]:
+            requests = [self._request(entry) for entry in going]
             replies = self.complete(requests, self.template.stop_tokens, self.data.temperature)
-            for dialogue, reply in zip(going.values(), replies, strict=True):
-                dialogue.answer(reply)
-        for number, dialogues in shards.items():
-            documents = [document for dialogue in dialogues for document in dialogue.documents]
-            write_shard(shard_path(self.paths.folder("generate"), number), documents)
+            for entry, reply in zip(going, replies, strict=True):
+                entry.answer(reply)
+        for number, entries in shards.items():
+            reused = own[number][0] if number in own else []
+            written = (document for entry in entries for document in entry.dialogue.documents)
+            write_shard(shard_path(self.paths.folder("generate"), number), [*reused, *written])
 
-    def _request(self, prompt: Document, index: tuple[int, int]) -> Request:
-        length = len(prompt.tokens)
-        room = min(self.data.max_new_tokens, self.data.max_length - length)
-        return Request(prompt.tokens.tolist(), room, (self.data.seed, REPLY, *index, length))
+    def _catch_up(self, entry: Entry) -> bool:
+        """Give it the replies that are stored. Says whether it needs another."""
+        while entry.dialogue.open and (reply := self._stored(entry)):
+            entry.answer(reply)
+        return entry.dialogue.open
 
-    def _prompts(self, numbers: list[int]) -> dict[int, list[Document]]:
-        data, template, source = self.data, self.template, self.paths.folder("prepare")
-        shards = {
-            number: list(Shard(shard_path(source, number))) if number < self.prepared else []
-            for number in numbers
-        }
+    def _stored(self, entry: Entry) -> list[int] | None:
+        prompt = entry.dialogue.document.tokens
+        return self.earlier.reply(prompt, self._room(prompt), entry.copy * entry.is_first_turn)
+
+    def _request(self, entry: Entry) -> Request:
+        prompt = entry.dialogue.document.tokens
+        seed = self.data.seed, REPLY, prompt_hash(prompt), entry.copy
+        return Request(prompt.tolist(), self._room(prompt), seed)
+
+    def _room(self, prompt: np.ndarray) -> int:
+        return min(self.data.max_new_tokens, self.data.max_length - len(prompt))
+
+    def _new_share(self, number: int) -> float:
+        if number >= self.prepared:
+            wanted = len(self._own_indices(number))
+            return 1 - self.earlier.own_documents(number - self.prepared, wanted)[1] / wanted
+        if self.earlier.is_empty:
+            return 1.0
+        entries = self._prepared(number)
+        return sum(not self._stored(entry) for entry in entries) / len(entries)
+
+    def _prepared(self, number: int) -> list[Entry]:
+        openings = Shard(shard_path(self.paths.folder("prepare"), number))
+        copies = self._copies[number] if self.data.temperature else [0] * len(openings)
+        return [self._entry(*pair) for pair in zip(openings, copies, strict=True)]
+
+    @cached_property
+    def _copies(self) -> list[list[int]]:
+        seen, copies = Counter[int](), []
+        for number in range(self.prepared):
+            copies.append(own := list[int]())
+            for opening in Shard(shard_path(self.paths.folder("prepare"), number)):
+                own.append(seen[identity := prompt_hash(opening.tokens)])
+                seen[identity] += 1
+        return copies
+
+    def _own(self, numbers: list[int]) -> dict[int, tuple[list[Document], list[Entry]]]:
+        """For each shard of the target's own prompts: the documents reused, and the new prompts."""
+        data, template = self.data, self.template
+        shards: dict[int, tuple[list[Document], list[Entry]]] = {}
         origins, requests = [], []
-        for number in (number for number in numbers if number >= self.prepared):
-            first = (number - self.prepared) * SHARD_DOCUMENTS
-            for index in range(first, min(first + SHARD_DOCUMENTS, data.self_prompts)):
+        for number in numbers:
+            indices = self._own_indices(number)
+            reused, count = self.earlier.own_documents(number - self.prepared, len(indices))
+            shards[number] = reused, []
+            for index in indices[count:]:
                 opener = data.openers[index % len(data.openers)]
-                origins.append((number, opener))
+                origins.append((number, index, opener))
                 seed = data.seed, PROMPT, index
                 requests.append(Request(template.user_turn(opener), data.self_prompt_tokens, seed))
         replies = self.complete(requests, template.user_stop_tokens(), PROMPT_TEMPERATURE)
-        for (number, opener), reply in zip(origins, replies, strict=True):
+        for (number, index, opener), reply in zip(origins, replies, strict=True):
             text = (opener + template.decode(reply)).strip()
             asked = Conversation([{"role": "user", "content": text}])
             tokens = np.array(template.prompt(asked), np.int32)
             if text and len(tokens) + 2 <= data.max_length:
                 validation = held_out(tokens, data.validation_fraction, data.seed)
-                shards[number].append(Document(tokens, np.zeros(len(tokens), bool), validation))
+                opening = Document(tokens, np.zeros(len(tokens), bool), validation)
+                copy = OWN_COPIES + index if data.temperature else 0
+                shards[number][1].append(self._entry(opening, copy))
         return shards
+
+    def _own_indices(self, number: int) -> range:
+        first = (number - self.prepared) * SHARD_DOCUMENTS
+        return range(first, min(first + SHARD_DOCUMENTS, self.data.self_prompts))
+
+    def _entry(self, opening: Document, copy: int) -> Entry:
+        return Entry(Dialogue(self.template, opening, self.data.max_length), copy)

@@ -10,7 +10,7 @@ import torch
 from dflash.engines.decoder import SpeculativeDecoder
 from dflash.engines.interface import Reply, Request
 from dflash.engines.intervals import interval, speedup
-from dflash.planning.records import Acceptance, DraftLength, Speed
+from dflash.planning.records import Acceptance, Difference, DraftLength, Speed
 from dflash.target.kv_cache import Prefill
 from dflash.target.model import Target
 
@@ -40,6 +40,25 @@ def acceptance(replies: Sequence[Reply], block_size: int) -> Acceptance:
         checks=steps,
         looping=sum(is_looping(reply.tokens) for reply in replies),
         acceptance_without_loops=float(np.mean(others)) if others else None,
+    )
+
+
+def difference(ours: Sequence[Reply], theirs: Sequence[Reply]) -> Difference | None:
+    """From two drafters' replies to the same prompts. None if none has a verify step."""
+    samples = np.array(
+        [
+            [sum(other.commits), len(other.commits), sum(own.commits), len(own.commits)]
+            for own, other in zip(ours, theirs, strict=True)
+            if own.commits and other.commits
+        ]
+    )
+    if not len(samples):
+        return None
+    totals, bounds = samples.sum(0), interval(samples, speedup)  # of ours over theirs
+    base = float(totals[0] / totals[1])
+    return Difference(
+        difference=float(totals[2] / totals[3]) - base,
+        interval=bounds and [(bound - 1) * base for bound in bounds],
     )
 
 

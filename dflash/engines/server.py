@@ -42,13 +42,14 @@ def generate(experiment: Experiment, shards: list[int]) -> Throughput:
     server = Server(
         config.server, config.target.model, template, experiment.target_shape.vocab_size
     )
-    writer = Writer(experiment.paths, config.data, template, server.complete)
+    writer = Writer(experiment, template, server.complete)
     # Enough shards at a time that the server stays full while one waits for its last replies.
     writers = ThreadPoolExecutor(config.server.concurrency // SHARD_DOCUMENTS + 2)
     share = partial(share_written, experiment.paths, shards)
     with closing(server), Bar("generate", None, "token", share) as bar:
         server.probe()
-        start, left = time.perf_counter(), {writers.submit(writer.write, [n]) for n in shards}
+        start = time.perf_counter()
+        left = {writers.submit(writer.write, wave) for wave in writer.waves(shards, 1)}
         try:
             while left:
                 done, left = futures.wait(left, 0.5, FIRST_EXCEPTION)

@@ -8,9 +8,15 @@ from pydantic import TypeAdapter
 
 from dflash.drafter.spec import DrafterSpec
 from dflash.errors import UserError, check_version
+from dflash.formats.imports import in_authors_layout, spread_taps
 from dflash.system.files import read_json
 
 VERSION = 1
+CLASSES = {
+    "dflash": "DFlashDraftModel",
+    "dflash2": "DFlash2DraftModel",
+    "dspark": "Qwen3DSparkModel",
+}
 KEYS = {  # config.json's name for each of the spec's fields
     "layers": "num_hidden_layers",
     "block_size": "block_size",
@@ -50,6 +56,8 @@ FIXED: dict[str, Any] = {
     "rope_is_neox_style": True,
     "mlp_bias": False,
     "use_aux_hidden_state": True,
+    "fc_norm": False,
+    "markov_head_type": "vanilla",
 }
 TARGETS_OWN = {
     "embed_tokens.weight": "embedding",
@@ -64,7 +72,7 @@ def serving_config(spec: DrafterSpec) -> dict[str, Any]:
     head = [key for key in HEAD_KEYS if getattr(spec, key) != getattr(DrafterSpec, key)]
     own = [*OWN_KEYS, *(DFLASH2_KEYS if spec.dflash2 else ()), *head]
     config: dict[str, Any] = {
-        "architectures": ["DFlash2DraftModel" if spec.dflash2 else "DFlashDraftModel"],
+        "architectures": [CLASSES[spec.architecture]],
         "model_type": "qwen3",
         **{key: getattr(spec, field) for field, key in KEYS.items()},
         # What to serve it in, whatever its tensors are. SGLang would run "float32" in float16.
@@ -81,6 +89,17 @@ def serving_config(spec: DrafterSpec) -> dict[str, Any]:
         "dflash_config": {key: getattr(spec, key) for key in own},
         "dflash_workflow_version": VERSION,
     }
+    if spec.markov_rank:
+        config |= {
+            "markov_rank": spec.markov_rank,
+            "markov_head_type": "vanilla",
+            "sample_from_anchor": False,
+            "dspark_bonus_anchor": True,  # the same, and all that vLLM 0.26 reads
+            "enable_confidence_head": False,
+            "confidence_head_with_markov": False,
+            "target_layer_ids": spec.target_layer_ids,  # NeMo reads these two here
+            "mask_token_id": spec.mask_token_id,
+        }
     if spec.is_causal is None:  # only its absence can say that the layers differ in this
         del config["is_causal"]
     else:
@@ -107,12 +126,13 @@ def read_spec(folder: Path) -> tuple[DrafterSpec, list[int]]:
     try:
         config = read_json(path)
         check_version(folder, config.get("dflash_workflow_version", VERSION), VERSION)
-        spec = _spec(config)
+        spec = _spec(in_authors_layout(config))
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else error
         raise UserError(
             f"{path} is not the config of a DFlash drafter that we can run ({cause}). Name a "
-            "folder such as results/<name>/drafter, or a release in the authors' format."
+            "folder such as results/<name>/drafter, or a DFlash, DFlash 2 or DSpark drafter of the "
+            "authors, speculators or TorchSpec."
         ) from None
     return replace(spec, target_layer_ids=sorted(set(spec.target_layer_ids))), spec.target_layer_ids
 
@@ -121,8 +141,10 @@ def _spec(config: dict[str, Any]) -> DrafterSpec:
     architectures = config.get("architectures") or ["DFlashDraftModel"]
     stated = config | (config.get("dflash_config") or {})
     values = DEFAULTS | {key: value for key, value in stated.items() if value is not None}
-    if architectures[0] not in ("DFlashDraftModel", "DFlash2DraftModel"):
+    if architectures[0] not in CLASSES.values():
         raise ValueError(f"it is a {architectures[0]}")
+    if is_dspark := architectures[0] == CLASSES["dspark"]:  # unless told, slot 0 drafts too
+        values.setdefault("sample_from_anchor", not values.get("dspark_bonus_anchor"))
     rope = dict(values.get("rope_scaling") or values.get("rope_parameters") or {})
     _refuse_unknown(config, values | rope)
     rope.pop("partial_rotary_factor", None)
@@ -130,21 +152,23 @@ def _spec(config: dict[str, Any]) -> DrafterSpec:
     rope["rope_type"] = rope.pop("type", None) or rope.get("rope_type", "default")
     if rope["rope_type"] not in ("default", *FIXED_ROPES):
         raise ValueError(f"its RoPE is {rope['rope_type']}, not one of {', '.join(FIXED_ROPES)}")
-    if "target_num_hidden_layers" in values:  # TorchSpec's, where num_target_layers counts taps
-        values["num_target_layers"] = values["target_num_hidden_layers"]
     values.setdefault("num_key_value_heads", values["num_attention_heads"])
-    values.setdefault("target_layer_ids", _authors_taps(values))
-    dflash2 = DFLASH2_KEYS if architectures[0] == "DFlash2DraftModel" else ()
+    taps = spread_taps(values["num_hidden_layers"], values["num_target_layers"])
+    values.setdefault("target_layer_ids", taps)
+    dflash2 = DFLASH2_KEYS if architectures[0] == CLASSES["dflash2"] else ()
     fields = {field: values[key] for field, key in KEYS.items() if key in values}
     fields |= {key: values[key] for key in (*OWN_KEYS, *HEAD_KEYS) if key in values}
-    fields |= {key: values[key] for key in ("mask_token_id", *dflash2)}
+    fields |= {
+        key: values[key] for key in ("mask_token_id", *dflash2, *["markov_rank"] * is_dspark)
+    }
     fields |= _masks(values) | {"rope_scaling": rope if rope["rope_type"] != "default" else {}}
     return TypeAdapter(DrafterSpec).validate_python(fields)
 
 
 def _refuse_unknown(config: dict[str, Any], values: dict[str, Any]) -> None:
     """A setting that we passed over would change what the drafter computes, without a sign."""
-    known = {*KEYS.values(), *OWN_KEYS, *DFLASH2_KEYS, *HEAD_KEYS, *FIXED, "causal"}
+    known = {*KEYS.values(), *OWN_KEYS, *DFLASH2_KEYS, *HEAD_KEYS, *FIXED}
+    known |= {"causal", "mask_token", "markov_rank"}
     if unknown := sorted((config.get("dflash_config") or {}).keys() - known):
         raise ValueError(
             f"its dflash_config has {', '.join(unknown)}, which this release does not know"
@@ -152,17 +176,12 @@ def _refuse_unknown(config: dict[str, Any], values: dict[str, Any]) -> None:
     for key, usual in FIXED.items():
         if values.get(key, usual) != usual:
             raise ValueError(f"its {key} is {values[key]}, and only {usual} is supported")
+    if values.get("target_hidden_size", values["hidden_size"]) != values["hidden_size"]:
+        raise ValueError("its target_hidden_size is not its own hidden_size")
     if values.get("draft_vocab_size", values["vocab_size"]) != values["vocab_size"]:
         raise ValueError("it has a head of its own, over draft_vocab_size tokens")
     if len({values[key] for key in ("causal", "is_causal") if key in values}) > 1:
         raise ValueError("its causal and is_causal differ, and servers read one or the other")
-
-
-def _authors_taps(values: dict[str, Any]) -> list[int]:
-    target, layers = values["num_target_layers"], values["num_hidden_layers"]
-    if layers == 1:
-        return [target // 2]
-    return [round(1 + i * (target - 4) / (layers - 1)) for i in range(layers)]
 
 
 def _masks(values: dict[str, Any]) -> dict[str, Any]:

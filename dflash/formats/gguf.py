@@ -34,6 +34,7 @@ RENAMES = {  # parts of the export's tensor names, and llama.cpp's for them
     r"kernel_projection": "proj",
     r"candidate_selector\.hidden_projection": "selector_hidden",
     r"candidate_selector\.(\w+)_codebook": r"selector_\1.weight",
+    r"markov_head\.": "",
 }
 
 
@@ -85,6 +86,8 @@ def _add_shape(
     writer.add_array(f"{ARCHITECTURE}.target_layers", [tap + 1 for tap in spec.target_layer_ids])
     for key in ("block_size", *(DFLASH2_KEYS if spec.dflash2 else ())):
         writer.add_uint32(f"{ARCHITECTURE}.{key}", getattr(spec, key))
+    for key in ("sample_from_anchor", "has_confidence_head") if spec.markov_rank else ():
+        writer.add_bool(f"{ARCHITECTURE}.{key}", False)
     if spec.sliding_window:
         writer.add_sliding_window(spec.sliding_window)
         writer.add_sliding_window_pattern([bool(mask.window) for mask in spec.mask_specs])

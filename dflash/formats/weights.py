@@ -11,7 +11,8 @@ from torch import Tensor
 from dflash.drafter.model import Drafter
 from dflash.drafter.spec import DrafterSpec
 from dflash.errors import UserError
-from dflash.formats.config import TARGETS_OWN, read_spec, serving_config
+from dflash.formats.config import read_spec, serving_config
+from dflash.formats.imports import tensor_name
 from dflash.sources import weight_files
 from dflash.system.files import atomic, write_json
 
@@ -34,10 +35,10 @@ def load_drafter(folder: Path, device: torch.device, dtype: torch.dtype) -> Draf
         drafter = Drafter(spec)
     try:
         weights = {
-            name.replace("codebook.weight", "codebook"): weight
+            ours: weight
             for path in weight_files(folder)
             for name, weight in load_file(path).items()
-            if name not in TARGETS_OWN
+            if (ours := tensor_name(name))
         }
         if taps != spec.target_layer_ids:
             weights["fc.weight"] = _by_ascending_taps(weights["fc.weight"], taps)

@@ -141,7 +141,7 @@ class Model:
         seconds = count_steps(experiment.config, self.text) * self._rates(False).step_seconds(
             layout, rows
         )
-        disk = train.keep_checkpoints * 10 * self._drafter_parameters / GIB
+        disk = (train.keep_checkpoints + 1) * 10 * self._drafter_parameters / GIB
         peak = max(self._train_gib, 1.2 * self._weight_bytes / GIB * experiment.streams)
         return self._cost(loading + seconds, disk, peak, shared=True)
 

@@ -4,7 +4,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, JsonValue
 
 from dflash.config import Config
 from dflash.drafter.spec import DESIGN, DrafterSpec, design_drafter
@@ -27,6 +27,13 @@ class InitDrafter(BaseModel):
     overrides: list[str] = []  # where its shape replaces another in the config
 
 
+class Point(BaseModel):
+    """One experiment of a sweep."""
+
+    sweep: str  # its name
+    values: dict[str, JsonValue]  # by dotted key
+
+
 class Experiment(BaseModel):
     model_config = ConfigDict(frozen=True)
 
@@ -45,6 +52,8 @@ class Experiment(BaseModel):
     inputs: dict[str, dict[str, str]] = {}
     # Stages that Snakemake was told to run again: afresh, if they had finished.
     forced: list[str] = []
+    point: Point | None = None  # of a sweep
+    points: list[str] = []  # their names, if this is the sweep itself
 
     @property
     def paths(self) -> Paths:
@@ -53,8 +62,8 @@ class Experiment(BaseModel):
     @property
     def streams(self) -> bool:
         """By the config or the GPU count. If not, `auto` may still stream for lack of disk."""
-        mode = self.config.topology.mode
-        return mode == "streaming" or (mode == "auto" and self.gpus >= STREAMING_GPUS)
+        mode, many = self.config.topology.mode, self.gpus >= STREAMING_GPUS and not self.point
+        return mode == "streaming" or (mode == "auto" and many)  # a sweep shares one capture
 
     @property
     def compiles(self) -> bool:
@@ -80,13 +89,12 @@ class Experiment(BaseModel):
 
     def drafter_spec(self, target: TargetShape, spare_token: int | None = 0) -> DrafterSpec:
         if self.start:
-            return self.start.spec
+            return self.start.spec.for_target(target)
         return design_drafter(self.config.drafter, target, spare_token, self.design)
 
     def with_steps(self, steps: int) -> "Experiment":
         """Once the corpus has shown what train.epochs comes to. The keys stay."""
-        train = self.config.train.model_copy(update={"steps": steps})
-        return self.model_copy(update={"config": self.config.model_copy(update={"train": train})})
+        return self.model_copy(update={"config": self.config.changed(train={"steps": steps})})
 
     def save(self) -> None:
         """For the stages to read, and for `dflash-workflow clean` to know what is in use."""

@@ -69,9 +69,10 @@ def cache_keys(experiment: Experiment, hashes: HashCache) -> dict[str, str]:
         experiment.gpus,
         missing,
         adapter,
+        config.train.tracker,
     )
     overrides = experiment.start.overrides if experiment.start else []
-    export = cheap("export", keys["train"], _non_defaults(config.target))
+    export = cheap("export", keys["train"], _non_defaults(config, {"target", "export"}))
     scored = missing.get("evaluate", prompts), _non_defaults(config.evaluate, exclude={"sources"})
     evaluate = cheap("evaluate", keys["train"], tools, scored)
     serving = _serving(config, hashes) if config.bench.wanted else None
@@ -89,13 +90,23 @@ def cache_keys(experiment: Experiment, hashes: HashCache) -> dict[str, str]:
         "export": export,
         "evaluate": evaluate,
         "bench": bench,
-        "report": cheap("report", evaluate, export, serving and bench),
+        "report": cheap(
+            "report", evaluate, export, serving and bench, _non_defaults(experiment, {"point"})
+        ),
     }
 
 
 def training_code() -> str:
     """A hash of the training code. It is in no key, so a change only gives a warning."""
     return code_hash("dflash.train")
+
+
+def run_of_any_length(experiment: Experiment) -> str:
+    """Train's key, without the number of steps."""
+    config = experiment.config
+    schedule = _non_defaults(config.train, ROW_SETTINGS | {"rows_per_step"})
+    lr = choose_schedule(config).recipe.lr
+    return short_hash(experiment.keys["capture"], config.seed, _drafter(experiment), schedule, lr)
 
 
 def _keys_of_this_reading(
@@ -126,6 +137,8 @@ def _costly_keys(experiment: Experiment, target: Any, sources: Any, *more: Any) 
     settings = _non_defaults(data, PREPARE_SETTINGS) | (
         {"template": template} if any(template) else {}
     )
+    if config.evaluate.held_out:
+        settings["held_out"] = config.evaluate.held_out
     prepare = short_hash(target, config.target.thinking, sources, settings, *more)
     writer = ["server", config.server.model] if served else experiment.dtype
     generate = short_hash(

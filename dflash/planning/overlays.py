@@ -30,7 +30,7 @@ def parse_config(settings: Mapping[str, Any]) -> Config:
 
 def read_config(paths: Sequence[Path]) -> Config:
     """Stack YAML files as Snakemake does: later ones win, key by key."""
-    return parse_config(reduce(_overlaid, map(read_overlay, paths), {}))
+    return parse_config(reduce(overlaid, map(read_overlay, paths), {}))
 
 
 def read_overlay(path: Path) -> dict[str, Any]:
@@ -71,10 +71,10 @@ class _NoRepeats(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def _overlaid(base: Any, overlay: Any) -> Any:
+def overlaid(base: Any, overlay: Any) -> Any:
     if not (isinstance(base, dict) and isinstance(overlay, dict)):
         return overlay
-    return base | {key: _overlaid(base.get(key), value) for key, value in overlay.items()}
+    return base | {key: overlaid(base.get(key), value) for key, value in overlay.items()}
 
 
 def known_keys(section: Any = Config) -> list[str]:

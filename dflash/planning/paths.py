@@ -5,6 +5,7 @@ knows of it. Snakemake deletes the markers of jobs that it takes for incomplete,
 also keeps its record in record.json, and is not done again while that is there.
 """
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,8 +14,16 @@ RESULTS = Path("results")
 SAVED = "stages/experiment.json"  # under results/<name>/
 RUN_LOCK, STAGE_LOCK = RESULTS / "cache/run.lock", RESULTS / "cache/stage.lock"
 HASHES, PINS = RESULTS / "cache/memory.json", RESULTS / "cache/pins.json"
-PROGRESS, RANKS = RESULTS / "cache/progress.json", RESULTS / "cache/ranks"  # of a living run
-UNCACHED = ("export", "report")  # these write under the experiment's name, and share nothing
+ORIGINS = RESULTS / "cache/origins.json"
+# A sweep runs stages side by side, each in a lane with its own GPUs. Otherwise there is none.
+LANE_VARIABLE = "DFLASH_LANE"
+LANE = os.environ.get(LANE_VARIABLE, "")
+PROGRESS, RANKS = (
+    RESULTS / "cache/progress.json",
+    RESULTS / f"cache/ranks{LANE.lstrip('0')}",
+)  # of a living run
+BEFORE_DECAY, BEST = "before-decay.safetensors", "best.safetensors"  # see training/lineage.py
+UNCACHED = ("export", "report", "sweep")  # these write under the experiment's name
 
 
 def checkpoint_name(step: int) -> str:
@@ -25,7 +34,7 @@ def checkpoint_name(step: int) -> str:
 class Paths:
     name: str
     keys: Mapping[str, str]  # each stage's cache key
-    streams: bool  # whether capture only plans its shards
+    streams: bool  # whether capture leaves the states to training
 
     @property
     def home(self) -> Path:
@@ -34,6 +43,10 @@ class Paths:
     @property
     def drafter(self) -> Path:
         return self.home / "drafter"
+
+    @property
+    def previous_drafter(self) -> Path:
+        return self.home / "drafter.previous"
 
     @property
     def drafter_gguf(self) -> Path:

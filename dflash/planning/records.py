@@ -16,6 +16,7 @@ from dflash.config import TargetConfig
 from dflash.data.survey import Lengths
 from dflash.drafter.spec import DrafterSpec
 from dflash.errors import UserError, check_version
+from dflash.formats.provenance import Provenance
 from dflash.planning.paths import Paths
 from dflash.planning.topology import Rates
 from dflash.system.files import read_json, write_json
@@ -105,6 +106,7 @@ class PrepareRecord(Record):
     cut_off_fraction: float | None = None  # of kept replies
     duplicates: int | None = None  # conversations that repeat an earlier one
     left_out: dict[str, int] = {}  # of conversations that were kept, by reason
+    held_out: int = 0  # conversations, for evaluate
     unread_columns: dict[str, str] = {}  # and the kind of column that each seems to be
 
 
@@ -159,15 +161,25 @@ class TrainState:
     high_in_a_row: int = 0  # steps whose loss was far above that and above chance
 
 
-def newest_state(paths: Paths) -> TrainState | None:
-    """From the newest checkpoint whose header can be read. Its tensors are not checked."""
-    for path in sorted(paths.folder("train").glob("step-*.safetensors"), reverse=True):
-        with (
-            suppress(OSError, SafetensorError, LookupError, TypeError, ValueError),
-            safe_open(path, "np") as file,
-        ):
-            return TrainState(**json.loads(file.metadata()["progress"]))
+def read_state(checkpoint: Path) -> TrainState | None:
+    """From its header. Its tensors are not checked."""
+    unreadable = OSError, SafetensorError, LookupError, TypeError, ValueError
+    with suppress(*unreadable), safe_open(checkpoint, "np") as file:
+        return TrainState(**json.loads(file.metadata()["progress"]))
     return None
+
+
+def newest_state(paths: Paths) -> TrainState | None:
+    newest_first = sorted(paths.folder("train").glob("step-*.safetensors"), reverse=True)
+    return next(filter(None, map(read_state, newest_first)), None)
+
+
+class Start(BaseModel):
+    """The drafter that training really started from. drafter.init may hold another by now."""
+
+    name: str  # without a local path
+    revision: str  # its commit, or a hash of its files
+    provenance: Provenance
 
 
 class Side(BaseModel):
@@ -190,6 +202,17 @@ class TrainRecord(Record, Throughput):
     restarts: int = 0
     sides: dict[str, Side] = {}
     code: str | None = None  # a hash of the code that trained
+    start: Start | None = None
+
+    def trained_for(self, target: str) -> str | None:
+        """The fingerprint of that target: this run's, unless it only measured a drafter."""
+        return (
+            target
+            if self.steps
+            else self.start.provenance.target_fingerprint
+            if self.start
+            else None
+        )
 
 
 class ExportRecord(Record):
@@ -197,6 +220,10 @@ class ExportRecord(Record):
     parameters: int
     target: TargetConfig  # for `dflash-workflow generate`, whatever becomes of the config
     spec: DrafterSpec | None = None  # as it was trained
+    step: int = 0  # of the checkpoint that was taken
+    target_fingerprint: str = ""
+    licence: str = ""
+    replaced: bool = False  # another drafter, which is now in drafter.previous/
     gguf_note: str = ""  # why there is no drafter.gguf
     files: dict[str, int] = {}  # the sizes of those that it wrote under results/<name>/
 
@@ -249,8 +276,33 @@ class Sample(BaseModel):
     blocks: list[Commit]
 
 
+class Share(BaseModel):
+    acceptance_length: float
+    checks: int  # verify steps
+
+
+class Breakdown(BaseModel):
+    context: dict[str, Share]  # by its length in tokens
+    part: dict[str, Share]  # of the reply: reasoning, tool call or answer
+
+
+class Difference(BaseModel):
+    """One drafter's acceptance length less another's, paired over the same prompts."""
+
+    difference: float
+    interval: list[float] | None
+
+    @property
+    def sign(self) -> int:
+        """0 if there is no clear difference."""
+        return (self.interval[0] > 0) - (self.interval[1] < 0) if self.interval else 0
+
+
 class EvaluateRecord(Record, Scores):
     stage = "evaluate"
+    prompts_digest: str  # of all that was asked: scores compare only where it is the same
+    breakdown: Breakdown  # of the held-out conversations, if there are any
+    gain: Difference | None = None  # over the drafter that training started from
     datasets: dict[str, DatasetScores]
     draft_lengths: list[DraftLength]  # estimates
     best_draft_length: int | None

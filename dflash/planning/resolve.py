@@ -1,5 +1,6 @@
 """Finding all that a config names, and what `auto` means on this machine."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,7 +9,8 @@ from dflash.config import Config, DrafterConfig
 from dflash.drafter.spec import DrafterSpec, default_taps
 from dflash.errors import HubFailure, UserError
 from dflash.formats.config import read_spec
-from dflash.planning.experiment import Experiment, InitDrafter
+from dflash.planning import upgrade
+from dflash.planning.experiment import Experiment, InitDrafter, Point
 from dflash.planning.hashes import HashCache
 from dflash.planning.keys import cache_keys
 from dflash.planning.paths import HASHES, RESULTS, Paths
@@ -26,8 +28,10 @@ from dflash.sources import (
 from dflash.system import machine
 from dflash.system.files import user_path
 
+OVERLAYS_HELD_OUT = 256
 
-def plan_experiment(config: Config) -> Experiment:
+
+def plan_experiment(config: Config, point: Point | None = None) -> Experiment:
     gpus = len(machine.visible_gpus()) if config.topology.gpus == "auto" else config.topology.gpus
     dtype = machine.fastest_dtype(gpus > 0) if config.dtype == "auto" else config.dtype
     hashes, unresolved = HashCache(HASHES), dict[str, str]()
@@ -55,7 +59,7 @@ def plan_experiment(config: Config) -> Experiment:
         evaluation_sources = find_sources(
             "evaluate.sources", config.evaluate.sources, hashes.listing
         )
-        check_names(evaluation_sources)
+        check_names(evaluation_sources, config.evaluate.held_out > 0)
 
     experiment = Experiment(
         config=config,
@@ -66,7 +70,9 @@ def plan_experiment(config: Config) -> Experiment:
         sources=sources,
         evaluation_sources=evaluation_sources,
         unresolved=unresolved,
+        point=point,
     )
+    experiment = _with_what_can_be_held_out(experiment, hashes)
     keys = cache_keys(experiment, hashes)
     inputs = {
         section: {str(path): hashes.content(path) for path in paths}
@@ -76,6 +82,24 @@ def plan_experiment(config: Config) -> Experiment:
     begun = newest_state(Paths("", keys, False))
     design = begun.design if begun else experiment.design
     return experiment.model_copy(update={"keys": keys, "inputs": inputs, "design": design})
+
+
+def _with_what_can_be_held_out(experiment: Experiment, hashes: HashCache) -> Experiment:
+    """The first release's overlays held nothing out. Today's must not have its work redone."""
+    config = experiment.config
+    whole = experiment.model_copy(update={"config": config.changed(evaluate={"held_out": 0})})
+    if not config.data.sources:
+        return whole
+    if config.evaluate.held_out == OVERLAYS_HELD_OUT and upgrade.is_of_earlier_reading(
+        Paths("", cache_keys(whole, hashes), False)
+    ):
+        print(
+            "Nothing is held out, since an earlier release began on all of this data. To hold some "
+            f"out and train again, set evaluate.held_out to any number but {OVERLAYS_HELD_OUT}.",
+            file=sys.stderr,
+        )
+        return whole
+    return experiment
 
 
 def check_inputs(experiment: Experiment, *sections: str) -> None:
@@ -124,7 +148,7 @@ def _as_settings(init: str, spec: DrafterSpec) -> DrafterConfig:
     )  # so that shards are shared
     return DrafterConfig.model_construct(
         init=init,
-        architecture="dflash2" if spec.dflash2 else "dflash",
+        architecture=spec.architecture,
         layers=spec.layers,
         block_size=spec.block_size,
         target_layers="auto" if usual else spec.target_layer_ids,
@@ -135,7 +159,6 @@ def _overrides(settings: DrafterConfig, spec: DrafterSpec) -> Iterator[str]:
     """No error: config.yaml sets a shape, and lies under every overlay."""
     full = [layer for layer in range(spec.layers) if layer not in spec.sliding_layers]
     own = {
-        "architecture": "dflash2" if spec.dflash2 else "dflash",
         "target_layers": spec.target_layer_ids,
         "sliding_window": spec.sliding_window or 0,
         "full_layers": full if spec.sliding_layers else [],

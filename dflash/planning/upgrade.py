@@ -63,11 +63,8 @@ def _is_the_same(experiment: Experiment, paths: Paths) -> bool:
             elif not _replays(template, prepared, stored, data.max_length):
                 return False
         shards += 1
-    before, after = template.around("user")
     for document in _written(paths, shards)[:1] if data.self_prompts else []:
-        prompt = template.decode_raw(document.tokens[~document.supervised].tolist())
-        frame = [template.decode_raw(template.encode(text)).strip() for text in (before, after)]
-        if not all(part in prompt for part in frame) or len(prompt) <= len("".join(frame)):
+        if not template.frames(document.tokens[~document.supervised]):
             return False
     return _earlier_digest(paths) in (None, str(digest))
 

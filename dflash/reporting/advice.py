@@ -6,8 +6,9 @@ from typing import Any
 from dflash.planning.records import BenchRecord, EvaluateRecord, Records, TrainRecord
 from dflash.reporting.data import agreement_warnings, prepare_warnings
 from dflash.reporting.decision import disagreement
+from dflash.training.lineage import FALL
 
-RISE, FALL = 1.02, 0.97  # of the validation acceptance length; less is noise
+RISE = 1.02  # of the validation acceptance length; less is noise
 STARVED = 0.1  # of a drafter's time
 FIRST_ROWS = 5.0  # seconds that any run may wait
 INFLATED = 1.05
@@ -26,7 +27,7 @@ def warnings(
         *agreement_warnings(records.capture.agreement if records.capture else None),
         *prepare_warnings(records.prepare),
         *_of_evaluation(records.evaluate),
-        *_of_curve(metrics),
+        *_of_curve(metrics, records.export.step),
     ]
     if records.train.steps:
         found += _of_training(records.train)
@@ -92,7 +93,7 @@ def _of_evaluation(scores: EvaluateRecord) -> Iterator[tuple[str, str]]:
         )
 
 
-def _of_curve(metrics: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:
+def _of_curve(metrics: list[dict[str, Any]], exported: int) -> Iterator[tuple[str, str]]:
     curve = [(s, line["step"]) for line in metrics if (s := line.get("val_acceptance_length"))]
     if len(curve) < 2:
         return
@@ -101,13 +102,14 @@ def _of_curve(metrics: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:
         yield (
             "Overfitting",
             f"Validation acceptance peaked at {best:.2f} at step {best_step:,}, and ended at "
-            f"{last:.2f}. Add data, or lower train.steps.",
+            f"{last:.2f}. The export is that of step {exported:,}. Add data, or lower train.steps.",
         )
     elif last > RISE * max(score for score, _ in curve[:-1]):
         yield (
             "Still improving",
             f"Validation acceptance rose from {before:.2f} to {last:.2f} after step {step:,}. "
-            "Raise train.steps or train.epochs, or go on from this drafter with drafter.init.",
+            "Raise train.steps or train.epochs. Under the fast recipe, training then goes on from "
+            "this run's halfway point.",
         )
 
 

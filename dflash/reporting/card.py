@@ -1,36 +1,75 @@
-"""The model card that goes with an export, and the commands that serve it."""
+"""The model card that goes with an export, and the commands that serve it.
+
+A card may be published. So it names no path outside the working folder, and no server.
+"""
 
 import json
 import shlex
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 
-from dflash.config import Config
-from dflash.drafter.spec import DrafterSpec
+from dflash.config import Config, ExportConfig
+from dflash.drafter.spec import TITLES
+from dflash.planning.records import EvaluateRecord, ExportRecord, Start
 from dflash.reporting.decision import Decision
 from dflash.reporting.templates import render
 from dflash.serving import llamacpp, sglang, vllm
 from dflash.serving.interface import Deployment
-from dflash.system.files import write_text
+from dflash.sources import is_local, public_name
+from dflash.system.files import user_path, write_text
+
+LOCAL_TARGET = "$TARGET"
 
 
 def write_card(
+    folder: Path,
     config: Config,
-    spec: DrafterSpec,
     deployment: Deployment,
-    gguf_note: str,
+    export: ExportRecord,
+    start: Start | None = None,
+    scores: EvaluateRecord | None = None,
     decision: Decision | None = None,
 ) -> None:
-    commands = serve_commands(deployment, has_gguf=not gguf_note)
+    assert export.spec
+    if config.engines.llama_cpp.model:
+        deployment = replace(deployment, target_gguf=Path("target.gguf"))
+    if not deployment.revision:
+        deployment = replace(deployment, model=LOCAL_TARGET)
+    commands = {
+        server: [line.replace(shlex.quote(LOCAL_TARGET), f'"{LOCAL_TARGET}"') for line in lines]
+        for server, lines in serve_commands(deployment, has_gguf=not export.gguf_note).items()
+    }
+    template = config.target.chat_template
     card = render(
         "card.md.jinja",
         config=config,
+        kind=TITLES[export.spec.architecture],
+        target=public_name(config.target.model),
+        template=template if "{" in template else Path(template).name,
         variables=json.dumps(config.target.variables, ensure_ascii=False),
-        spec=spec,
+        export=export,
+        start=start,
         deployment=deployment,
         commands=commands,
-        gguf_note=gguf_note,
+        scores=scores,
         decision=decision,
     )
-    write_text(deployment.home / "drafter/README.md", card)
+    write_text(folder / "README.md", card)
+
+
+def find_licence(config: Config, revision: str) -> str:
+    """export.license, or that in the target's own card. Empty if it has none that can be read."""
+    if config.export.license != "auto":
+        return config.export.license
+    from huggingface_hub import hf_hub_download, metadata_load
+
+    model = config.target.model
+    with suppress(Exception):  # the hub client and YAML have errors of many kinds
+        local = user_path(model) / "README.md"
+        card = local if is_local(model) else hf_hub_download(model, local.name, revision=revision)
+        return ExportConfig(license=(metadata_load(card) or {})["license"]).license
+    return ""
 
 
 def serve_commands(deployment: Deployment, has_gguf: bool) -> dict[str, list[str]]:

@@ -1,10 +1,13 @@
 """Whether to deploy the drafter, with how many drafts, and up to which load."""
 
 import statistics
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from dflash.drafter.spec import DrafterSpec
 from dflash.planning.records import EvaluateRecord, Served, ServedRun
+from dflash.reporting.refresh import Refresh
+from dflash.sources import HELD_OUT
 from dflash.system.files import size_text
 
 WORTHWHILE = 1.05  # a smaller speed-up does not repay a second model
@@ -26,12 +29,29 @@ def decide(
     spec: DrafterSpec,
     weight_bytes: int,
     is_as_trained: bool = True,
+    refresh: Refresh | None = None,
 ) -> Decision:
     decision = _by_speed(scores, served, spec, _memory(spec, weight_bytes, served))
-    if is_as_trained:
+    leading = [*([str(refresh)] if refresh else []), *_on_own_traffic(scores, served)]
+    decision = replace(decision, reasons=[*leading, *decision.reasons])
+    if not is_as_trained:
+        headline = "Do not deploy it yet: its config.json is not what was trained"
+    elif refresh and refresh.is_worse:
+        headline = "Training made it worse: keep the drafter that it started from"
+    else:
         return decision
-    headline = "Do not deploy it yet: its config.json is not what was trained"
     return replace(decision, deploy=False, headline=headline)
+
+
+def _on_own_traffic(scores: EvaluateRecord, served: Served | None) -> Iterator[str]:
+    if (own := scores.datasets.get(HELD_OUT)) and own.acceptance_length:
+        runs = [run for run in (served.best if served else []) if HELD_OUT in run.dataset_speedups]
+        loads = ", ".join(f"{r.dataset_speedups[HELD_OUT]:.2f} at {r.concurrency}" for r in runs)
+        speed = f", and the server's speed-up {loads}" if loads else ""
+        yield (
+            f"On {own.prompts:,} held-out conversations of the data, the acceptance length is "
+            f"{own.acceptance_length:.2f}{speed}."
+        )
 
 
 def edits(trained: DrafterSpec | None, exported: DrafterSpec) -> list[str]:
@@ -92,9 +112,9 @@ def _on_the_server(scores: EvaluateRecord, served: Served, memory: str) -> Decis
         f"{run.speedup:.2f} times at {run.concurrency}, with {_drafts(run.draft_length)}"
         for run in served.best
     )
+    device = "" if "://" in served.device else f" ({served.device})"  # the card may be published
     reasons = [
-        f"Speed-up on {served.engine} {served.version} ({served.device}), "
-        f"by requests in flight: {loads}."
+        f"Speed-up on {served.engine} {served.version}{device}, by requests in flight: {loads}."
     ]
     if not gaining:
         headline = "Do not deploy it"

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +11,18 @@ import pyarrow as pa
 import yaml
 
 from dflash.config import Config
+from dflash.drafter.spec import TITLES
 from dflash.errors import UserError, check_version
 from dflash.planning.paths import Paths
 from dflash.planning.records import SUMMARY_VERSION, Records
 from dflash.reporting.advice import ALARMS
 from dflash.reporting.data import data_figures
 from dflash.reporting.decision import Decision
-from dflash.reporting.plots import line_plot, speedup_by_load, throughput_by_latency
+from dflash.reporting.plots import line_plot, speedup_by_load, sweep_plot, throughput_by_latency
+from dflash.reporting.sweeps import read_sweeps, shown
 from dflash.reporting.tables import Tables, stage_figures
 from dflash.reporting.templates import render
+from dflash.sources import HELD_OUT
 from dflash.system.files import folder_bytes, read_json, write_text
 
 log = logging.getLogger(__name__)
@@ -39,6 +43,8 @@ def render_page(
         "page.html.jinja",
         config=config,
         dtype=dtype,
+        kind=TITLES[config.drafter.architecture],
+        held_out=HELD_OUT,
         records=records,
         data=data_figures(config, records.prepare, records.generate),
         stages=stage_figures(records),
@@ -68,7 +74,7 @@ def write_index(results: Path) -> None:
         try:
             summary, steps = read_json(path), pd.read_parquet(path.parent / "tables/steps.parquet")
             check_version(path, summary["version"], SUMMARY_VERSION)
-            summary["settings"] = _flat(summary["config"])
+            summary["settings"] = _shown_settings(summary)
         except (OSError, ValueError, LookupError, TypeError, pa.ArrowException) as error:
             log.warning(
                 "%s is left out of the index (%s). Run its report again.", path.parent, error
@@ -91,18 +97,37 @@ def write_index(results: Path) -> None:
             "Training throughput": line_plot(steps, "step", "tokens_per_s", "experiment"),
         }
     differing = _differing([summary["settings"] for summary in summaries.values()])
-    page = render("index.html.jinja", summaries=summaries, differing=differing, plots=plots)
+    alike = defaultdict(list)  # the first release did not record what was asked
+    for name, summary in summaries.items():
+        alike[summary.get("evaluation")].append(name)
+    sweeps = {name: (one, sweep_plot(one)) for name, one in read_sweeps(results).items()}
+    page = render(
+        "index.html.jinja",
+        summaries=summaries,
+        alike=alike,
+        sweeps=sweeps,
+        shown=shown,
+        differing=differing,
+        plots=plots,
+    )
     write_text(results / "index.html", page)
 
 
-def _flat(config: dict[str, Any]) -> dict[str, str]:
-    flat = {}
+def flat(config: dict[str, Any]) -> dict[str, Any]:
+    """By dotted keys."""
+    settings: dict[str, Any] = {}
     for name, section in config.items():
         pairs = section.items() if isinstance(section, dict) else [("", section)]
-        for key, value in pairs:
-            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-            flat[f"{name}.{key}".rstrip(".")] = text
-    return flat
+        settings |= {f"{name}.{key}".rstrip("."): value for key, value in pairs}
+    return settings
+
+
+def _shown_settings(summary: dict[str, Any]) -> dict[str, str]:
+    """`auto` is shown as its value."""
+    return {
+        key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        for key, value in (flat(summary["config"]) | summary.get("resolved", {})).items()
+    }
 
 
 def _differing(settings: list[dict[str, str]]) -> dict[str, list[str]]:

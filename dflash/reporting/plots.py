@@ -3,13 +3,15 @@
 import base64
 import io
 import warnings
-from typing import Any
+from typing import Any, cast
 
 import pandas as pd
 import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+
+from dflash.reporting.sweeps import SweepResult, shown
 
 LABELS = {
     "val_acceptance_length": "tokens a verify step",
@@ -69,6 +71,22 @@ def throughput_by_latency(served: pd.DataFrame) -> str | None:
     axes.set_ylim(bottom=0)
     axes.legend(title="draft length")
     return _image(axes, "ms for each token of a request", "tokens/s of the server")
+
+
+def sweep_plot(sweep: SweepResult) -> str:
+    """Against the first key, with a line for each combination of the others."""
+    first, *others = sweep.points[0].values
+    is_numeric = all(isinstance(point.values[first], int | float) for point in sweep.points)
+    points = (
+        sorted(sweep.points, key=lambda p: cast(float, p.values[first]))
+        if is_numeric
+        else sweep.points
+    )
+    x, y = [shown(point, first)[:30] for point in points], [point.score for point in points]
+    hue = [", ".join(f"{key}: {shown(point, key)}" for key in others)[:40] for point in points]
+    axes = _axes()
+    sns.pointplot(x=x, y=y, hue=hue if others else None, errorbar=None, ax=axes)
+    return _image(axes, first, sweep.measure)
 
 
 def _axes() -> Axes:

@@ -14,7 +14,7 @@ from pydantic import BaseModel, ValidationError
 
 from dflash.drafter.spec import DrafterSpec
 from dflash.planning.experiment import Experiment
-from dflash.planning.paths import RESULTS
+from dflash.planning.paths import LANE, RESULTS
 from dflash.planning.records import CompileTotals, Side, Throughput, TrainState
 from dflash.planning.topology import Layout
 from dflash.runtime.spool import spool_home
@@ -76,7 +76,7 @@ class Job(BaseModel):
 
 def spool_prefix() -> str:
     """The same for all runs of a working folder, so that each can clear what a killed one left."""
-    digest = hashlib.sha256(os.fsencode(RESULTS.resolve())).hexdigest()[:12]
+    digest = hashlib.sha256(os.fsencode(RESULTS.resolve() / LANE.lstrip("0"))).hexdigest()[:12]
     return f"dflash-spool-{digest}-"
 
 

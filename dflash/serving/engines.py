@@ -1,6 +1,6 @@
 """Which engine a config asks for, and whether it can be had."""
 
-import logging
+import time
 from pathlib import Path
 
 from dflash.config import Config
@@ -8,13 +8,13 @@ from dflash.drafter.spec import DrafterSpec
 from dflash.engines.interface import api_key, base_url
 from dflash.errors import UserError
 from dflash.serving.client import Client, ask, open_session
-from dflash.serving.interface import Launcher, Program
+from dflash.serving.interface import Deployment, Launcher, Program
 from dflash.serving.llamacpp import LlamaCpp, LlamaCppClient
+from dflash.serving.load import Measurement, Workload, measure
+from dflash.serving.process import serving
 from dflash.serving.sglang import SglangClient
 from dflash.serving.vllm import Vllm, VllmClient
 from dflash.target.spec import TargetShape
-
-log = logging.getLogger(__name__)
 
 LAUNCHERS: dict[str, type[Launcher]] = {"vllm": Vllm, "llama.cpp": LlamaCpp}
 CLIENTS: dict[str, type[Client]] = {  # by the `owned_by` of their models
@@ -36,6 +36,24 @@ def find_engine(
             "bench.engine or, to try all the same, `target: {allow_unserved: true}`."
         )
     return launcher, launcher.find(spec)
+
+
+def measure_server(
+    launcher: Launcher,
+    program: Program,
+    deployment: Deployment,
+    workload: Workload,
+    log_file: Path,
+    timed: bool = True,
+    scored: bool = False,
+) -> Measurement:
+    """Start one, put it under load, and end it."""
+    command = [*program.command, *launcher.arguments(deployment), *launcher.settings.args]
+    start = time.perf_counter()
+    with serving(launcher.name, command, log_file, launcher.remedy, program.env) as (url, line):
+        measured = measure(launcher.client(url), workload, timed, scored)
+    measured.command, measured.seconds = line, time.perf_counter() - start
+    return measured
 
 
 def connect(url: str, engine: str) -> Client:

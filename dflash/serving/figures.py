@@ -17,7 +17,9 @@ def summarise(
     device: str,
     workload: Workload,
     plain: Measurement | None,
-    drafted: Mapping[int, Measurement],  # by draft length; the longest has answered every prompt
+    drafted: Mapping[
+        int, Measurement
+    ],  # by draft length; the longest may have answered every prompt
 ) -> Served:
     runs = [
         _run(
@@ -33,13 +35,16 @@ def summarise(
     by_concurrency = itertools.groupby(runs, lambda run: run.concurrency)
     longest, ours = drafted[max(drafted)], workload.datasets
     measured = ({0: plain} if plain else {}) | dict(sorted(drafted.items()))
+    names = [name for name in ours if name in longest.datasets]
     return Served(
         engine=engine,
         version=version,
         device=device,
         draft_length=max(drafted),
-        **dict(_acceptance([longest.datasets[name] for name in ours], ours.values())),
-        datasets={name: _acceptance([longest.datasets[name]], [ours[name]]) for name in ours},
+        **dict(
+            _acceptance([longest.datasets[name] for name in names], map(ours.__getitem__, names))
+        ),
+        datasets={name: _acceptance([longest.datasets[name]], [ours[name]]) for name in names},
         runs=runs,
         best=[max(group, key=lambda run: run.tokens_per_s) for _, group in by_concurrency],
         commands={length: one.command for length, one in measured.items() if one.command},

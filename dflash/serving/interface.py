@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from dflash.config import Config, EngineConfig
 from dflash.drafter.spec import DrafterSpec
@@ -27,6 +27,7 @@ class Deployment:
     draft_length: int  # 0 serves the target alone
     context: int  # tokens of one request
     concurrency: int | None = None  # None leaves it to the engine
+    method: Literal["dflash", "dspark", "ngram"] = "dflash"  # ngram needs no drafter
 
     @classmethod
     def of(cls, config: Config, revision: str, spec: DrafterSpec, paths: Paths) -> "Deployment":
@@ -37,7 +38,8 @@ class Deployment:
         gguf = paths.target_gguf if "gguf" in paths.keys else Path("target.gguf")
         gguf = user_path(config.engines.llama_cpp.model or str(gguf))
         trusted, drafts = target.trust_remote_code, spec.block_size - 1
-        return cls(model, commit, trusted, paths.home, gguf, drafts, context)
+        method: Literal["dflash", "dspark"] = "dspark" if spec.markov_rank else "dflash"
+        return cls(model, commit, trusted, paths.home, gguf, drafts, context, method=method)
 
     @property
     def hub_flags(self) -> list[str]:

@@ -45,8 +45,11 @@ OWN_MODEL = "Name a GGUF of the target in engines.llama.cpp.model."
 def arguments(deployment: Deployment) -> list[str]:
     d, slots = deployment, deployment.concurrency or 1
     words = ["-m", str(d.target_gguf), "-c", str(d.context * slots), "-np", str(slots)]
-    if d.draft_length:
-        words += ["-md", str(d.home / "drafter.gguf"), "--spec-type", SPEC_TYPE]
+    if d.draft_length and d.method == "ngram":  # it drafts nothing if the match is the longer
+        words += ["--spec-type", "ngram-simple", "--spec-ngram-simple-size-m", str(d.draft_length)]
+        words += ["--spec-ngram-simple-size-n", str(min(3, d.draft_length))]
+    elif d.draft_length:
+        words += ["-md", str(d.home / "drafter.gguf"), "--spec-type", f"draft-{d.method}"]
         words += ["--spec-draft-n-max", str(d.draft_length)]
     return words
 

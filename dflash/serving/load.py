@@ -17,13 +17,18 @@ from typing import Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel
 
+from dflash.config import BenchConfig, Config
+from dflash.drafter.spec import DrafterSpec
 from dflash.engines.interface import Request
-from dflash.planning.records import Decoded
+from dflash.planning.records import Decoded, Replies
 from dflash.serving.client import Client, Counters, Sampling
+from dflash.serving.interface import Deployment
 from dflash.system.progress import Bar
 
 T = TypeVar("T")
 
+CONCURRENCY = {"gpu": [1, 8, 32, 128], "cpu": [1, 4]}
+PROMPTS = {"gpu": 8, "cpu": 4}  # of each data set, at least, for each timing
 WARM_UP_TOKENS = 32
 WAVES = 3  # each client sends at least about this many timed requests
 
@@ -35,6 +40,25 @@ class Workload:
     sampling: Sampling
     concurrency: list[int]
     least_prompts: int  # to time, of each data set
+
+    @classmethod
+    def of(cls, config: Config, replies: Replies, gpus: int) -> "Workload":
+        settings, device = config.bench, "gpu" if gpus else "cpu"
+        return cls(
+            replies.datasets,
+            config.evaluate.max_new_tokens,
+            Sampling(config.evaluate.temperature, replies.stop_tokens),
+            CONCURRENCY[device] if settings.concurrency == "auto" else settings.concurrency,
+            PROMPTS[device] if settings.prompts == "auto" else settings.prompts,
+        )
+
+    def fit(self, deployment: Deployment, spec: DrafterSpec, engine: str) -> Deployment:
+        """With room for this load."""
+        longest = max(len(one.prompt) for own in self.datasets.values() for one in own)
+        needed = min(spec.max_positions, longest + self.max_new_tokens + spec.block_size)
+        # llama.cpp allocates the whole context for every request in flight.
+        context = needed if engine == "llama.cpp" else max(needed, deployment.context)
+        return replace(deployment, context=context, concurrency=self.concurrency[-1])
 
     def request(self, decoded: Decoded) -> Request:
         return Request(decoded.prompt, self.max_new_tokens)
@@ -81,6 +105,13 @@ class Measurement(BaseModel):
     timings: dict[int, Timing]  # by concurrency
     datasets: dict[str, Answered]
     kv_cache_tokens: int | None
+
+
+def draft_lengths(settings: BenchConfig, spec: DrafterSpec) -> list[int]:
+    """Those to time."""
+    if settings.draft_lengths != "auto":
+        return settings.draft_lengths
+    return sorted({max(1, spec.block_size // part - 1) for part in (4, 2, 1)})
 
 
 def measure(client: Client, workload: Workload, timed: bool, scored: bool) -> Measurement:

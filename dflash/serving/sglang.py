@@ -11,17 +11,12 @@ from dflash.serving.interface import Deployment
 
 def arguments(deployment: Deployment) -> list[str]:
     d = deployment
-    return [
-        *["--model-path", d.model, *d.hub_flags],
-        *["--dtype", "bfloat16", "--context-length", str(d.context)],
-        *[
-            "--speculative-algorithm",
-            "DFLASH",
-            "--speculative-draft-model-path",
-            str(d.home / "drafter"),
-        ],
-        *["--speculative-num-draft-tokens", str(d.draft_length + 1)],  # it counts the anchor
-    ]
+    words = ["--model-path", d.model, *d.hub_flags, "--dtype", "bfloat16"]
+    words += ["--context-length", str(d.context), "--speculative-algorithm", d.method.upper()]
+    words += ["--speculative-draft-model-path", str(d.home / "drafter")]
+    if d.method == "dspark":
+        return [*words, "--speculative-dspark-block-size", str(d.draft_length)]
+    return [*words, "--speculative-num-draft-tokens", str(d.draft_length + 1)]  # with the anchor
 
 
 class SglangClient(Client):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from dflash.drafter.spec import DrafterSpec
+from dflash.drafter.spec import TITLES, DrafterSpec
 from dflash.engines.interface import Request
 from dflash.errors import UserError
 from dflash.serving import install
@@ -19,7 +19,7 @@ from dflash.serving.client import Client, Sampling
 from dflash.serving.interface import Deployment, Launcher, Program
 
 PINNED = "0.26.0"
-LEAST = {"DFlash": Version("0.26"), "DFlash 2": Version("0.28")}
+LEAST = {"dflash": Version("0.26"), "dflash2": Version("0.28"), "dspark": Version("0.26")}
 
 
 def arguments(deployment: Deployment) -> list[str]:
@@ -36,8 +36,10 @@ def arguments(deployment: Deployment) -> list[str]:
     if d.concurrency:
         words += ["--max-num-seqs", str(d.concurrency)]
     if d.draft_length:
-        drafter = str(d.home / "drafter")
-        drafting = {"method": "dflash", "model": drafter, "num_speculative_tokens": d.draft_length}
+        source = (
+            {"prompt_lookup_max": 4} if d.method == "ngram" else {"model": str(d.home / "drafter")}
+        )
+        drafting = {"method": d.method, **source, "num_speculative_tokens": d.draft_length}
         words += ["--speculative-config", json.dumps(drafting, ensure_ascii=False)]
     return words
 
@@ -132,9 +134,9 @@ def install_pinned() -> Path:
 
 
 def _check_version(version: str, spec: DrafterSpec) -> None:
-    kind = "DFlash 2" if spec.dflash2 else "DFlash"
-    if Version(".".join(re.findall(r"\d+", version)[:2])) < LEAST[kind]:
+    kind, least = TITLES[spec.architecture], LEAST[spec.architecture]
+    if Version(".".join(re.findall(r"\d+", version)[:2])) < least:
         raise UserError(
-            f"vLLM {version} cannot serve {kind}, which needs {LEAST[kind]} or later. Install one "
+            f"vLLM {version} cannot serve {kind}, which needs {least} or later. Install one "
             "in an environment of its own, and name it in engines.vllm.command."
         )

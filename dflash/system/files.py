@@ -73,14 +73,15 @@ def is_locked(path: Path) -> bool:
     return probe is None
 
 
-def folder_bytes(folder: Path) -> int:
-    """Without what links lead to. A run that is alive may remove files meanwhile."""
-    total = 0
-    for parent, _, names in os.walk(folder):
+def folder_bytes(*folders: Path) -> int:
+    """Hard links count once, and symbolic ones are not followed. Files may vanish meanwhile."""
+    sizes = {}
+    for parent, _, names in (level for folder in folders for level in os.walk(folder)):
         for name in names:
             with suppress(FileNotFoundError):
-                total += Path(parent, name).lstat().st_size
-    return total
+                status = Path(parent, name).lstat()
+                sizes[status.st_dev, status.st_ino] = status.st_size
+    return sum(sizes.values())
 
 
 def size_text(count: float) -> str:

@@ -54,6 +54,14 @@ def resume(folder: Path, drafter: Drafter, optimizer: Optimizer) -> TrainState |
 
 
 def save(folder: Path, checkpoint: Checkpoint, keep: int) -> None:
+    write(path := folder / checkpoint_name(checkpoint.progress["step"]), checkpoint)
+    # Any later file is one that a resume found damaged.
+    kept = [other for other in _newest_first(folder) if other <= path][:keep]
+    for other in set(_newest_first(folder)) - set(kept):
+        other.unlink()
+
+
+def write(path: Path, checkpoint: Checkpoint) -> None:
     tensors = {
         f"{kind}:{name}": tensor.detach().cpu()
         for kind in ("weights", "moments")
@@ -65,13 +73,8 @@ def save(folder: Path, checkpoint: Checkpoint, keep: int) -> None:
         "progress": progress,
         "checksum": _checksum(progress, tensors),
     }
-    path = folder / checkpoint_name(checkpoint.progress["step"])
     with atomic(path) as partial:
         save_file(tensors, partial, header)
-    # Any later file is one that a resume found damaged.
-    kept = [other for other in _newest_first(folder) if other <= path][:keep]
-    for other in set(_newest_first(folder)) - set(kept):
-        other.unlink()
 
 
 def latest(folder: Path) -> Checkpoint | None:

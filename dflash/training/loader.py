@@ -16,11 +16,12 @@ import torch
 from torch import Tensor
 
 from dflash.data.packing import PackedRow
-from dflash.data.shards import Document, Shard, Shards
+from dflash.data.shards import Document, Shard
 from dflash.data.states import decode_states
 from dflash.drafter.mask import Blocks
 from dflash.drafter.recipe import Phase
 from dflash.drafter.spec import DrafterSpec, row_flops, state_bytes
+from dflash.engines.states import States
 from dflash.errors import Damaged
 from dflash.runtime.spool import Spool
 from dflash.training.sampler import RowPlan
@@ -96,7 +97,7 @@ class Loader:
     def __init__(
         self,
         rows: Iterator[tuple[int, RowPlan]],  # this rank's, each with its number in the spool
-        source: Shards | Spool,
+        source: States | Spool,
         collator: Collator,
         waiting: Callable[[], AbstractContextManager],  # entered while a batch is awaited
     ) -> None:
@@ -114,7 +115,7 @@ class Loader:
             yield batch
 
     def _load(self, number: int, row: RowPlan) -> Batch:
-        if isinstance(self.source, Shards):
+        if isinstance(self.source, States):
             return self._collate([self.source[index] for index in row.documents], row)
         with self.source.take(number) as path:
             documents = list(Shard(path))

@@ -3,12 +3,14 @@
 import logging
 import math
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import torch
 
-from dflash.engines.store import open_corpus, open_states
+from dflash.engines.states import States
+from dflash.engines.store import open_corpus
 from dflash.errors import UserError
+from dflash.planning.paths import BEFORE_DECAY, BEST
 from dflash.planning.records import TrainState
 from dflash.runtime.job import RankResult, TrainTask
 from dflash.runtime.rank import Rank
@@ -17,6 +19,7 @@ from dflash.runtime.supervisor import START_UP_SECONDS
 from dflash.system.device import compile_counts, open_device, use_compile_cache_copy
 from dflash.target.head import load_embedding_and_head
 from dflash.training import checkpoints
+from dflash.training.lineage import best_score
 from dflash.training.loader import Loader
 from dflash.training.metrics import MetricsLogger, StepResult
 from dflash.training.sampler import RowSampler, node_rows
@@ -61,12 +64,11 @@ class Loop:
         resumed = checkpoints.resume(self.folder, self.trainer.drafter, self.trainer.optimizer)
         self.progress = resumed or TrainState(asdict(task.spec), design=experiment.design)
         self.progress.corpus, done = task.corpus, self.progress.step
+        self.best = best_score(self.folder, task.corpus)
 
         corpus = open_corpus(paths)
         self.sampler = RowSampler(config, corpus.lengths, corpus.validation)
-        source = (
-            Spool(rank.spool, task.spool_capacity) if task.spool_capacity else open_states(paths)
-        )
+        source = Spool(rank.spool, task.spool_capacity) if task.spool_capacity else States(paths)
         if isinstance(source, Spool) and rank.role_index == 0:
             source.start(done)
         rows = node_rows(self.sampler.groups(done), rank.node, layout)
@@ -101,8 +103,8 @@ class Loop:
                 self._show(result)
                 if step % settings.log_every == 0 or validates or last:
                     self.metrics.write(result, sampler.schedule, validates)
-                if (step % settings.checkpoint_every == 0 or last) and not progress.high_in_a_row:
-                    self._save()
+                if not progress.high_in_a_row:
+                    self._save(validates, last)
             if last:
                 break
 
@@ -167,7 +169,18 @@ class Loop:
         if not result.applied:
             log.warning("Step %d was not finite, and is left out.", step)
 
-    def _save(self) -> None:
+    def _save(self, validated: bool, last: bool) -> None:
+        """Whichever checkpoints are due. The one that a resume takes is written last."""
+        settings, step = self.config.train, self.progress.step
+        score = self.progress.val_acceptance_length or 0.0
+        if validated and score > self.best and step < settings.steps:
+            self.best = score
+            checkpoints.write(self.folder / BEST, replace(self._checkpoint(), moments={}))
+        if step == self.sampler.schedule.last_flat_step:
+            checkpoints.write(self.folder / BEFORE_DECAY, self._checkpoint())
+        if step % settings.checkpoint_every == 0 or last:
+            checkpoints.save(self.folder, self._checkpoint(), settings.keep_checkpoints)
+
+    def _checkpoint(self) -> checkpoints.Checkpoint:
         weights, moments = self.trainer.drafter.state_dict(), self.trainer.optimizer.state()
-        checkpoint = checkpoints.Checkpoint(asdict(self.progress), weights, moments)
-        checkpoints.save(self.folder, checkpoint, self.config.train.keep_checkpoints)
+        return checkpoints.Checkpoint(asdict(self.progress), weights, moments)

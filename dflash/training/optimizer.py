@@ -8,6 +8,7 @@ The learning rate and the gradients' scale are tensors on the device, so that a 
 capture an update. `Optimizer` puts them in every parameter group, as `lr` and `scale`.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -17,6 +18,7 @@ from torch import Tensor, nn
 
 from dflash.drafter.recipe import Coefficients, MuonSettings
 
+TOKEN_TABLES = re.compile("codebook|markov")  # a row for each token: they are left to AdamW
 Gram = Callable[..., Tensor]  # `gram`, or a kernel that computes the same
 
 
@@ -98,7 +100,7 @@ class Optimizer:
         matrices = {
             name: weight
             for name, weight in self.weights.items()
-            if muon and weight.ndim == 2 and not name.endswith("codebook")
+            if muon and weight.ndim == 2 and not TOKEN_TABLES.search(name)
         }
         others = [weight for name, weight in self.weights.items() if name not in matrices]
         self.parts = [adam(others), *([Muon(matrices, dtype, muon, gram)] if muon else [])]

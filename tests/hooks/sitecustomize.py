@@ -31,8 +31,10 @@ def note_source(event, arguments):
 
 
 def hang_in_all_reduce(event, arguments):
-    if event == "_thread.start_new_thread" and "dflash.checks.network" in sys.modules:
-        sys.modules["torch.distributed"].all_reduce = lambda _: time.sleep(600)
+    if event == "exec" and getattr(arguments[0], "co_filename", "").endswith("checks/network.py"):
+        import torch.distributed
+
+        torch.distributed.all_reduce = lambda _: time.sleep(600)
 
 
 sys.addaudithook(pause_at_trap)

@@ -19,9 +19,10 @@ rule export:
         train=paths.marker("train"),
     output:
         marker=paths.marker("export"),
-        config=home / "drafter/config.json",
-        weights=home / "drafter/model.safetensors",
-        card=home / "drafter/README.md",
+        # A server may be reading these. Without `update`, Snakemake would first delete them.
+        config=update(home / "drafter/config.json"),
+        weights=update(home / "drafter/model.safetensors"),
+        card=update(home / "drafter/README.md"),
     log:
         paths.log("export"),
     threads: stages.cores

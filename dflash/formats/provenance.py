@@ -1,0 +1,48 @@
+"""provenance.json, beside an export's weights: the target it was trained for, and its score."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import xxhash
+from pydantic import BaseModel
+from safetensors import safe_open
+
+from dflash.errors import check_version
+from dflash.sources import weight_files
+from dflash.system.files import read_json, write_text
+
+VERSION = 1
+NAME = "provenance.json"
+SAMPLED_VALUES = 256  # of each tensor
+
+
+class Provenance(BaseModel):
+    version: int = VERSION
+    target_fingerprint: str | None = None
+    acceptance_length: float | None = None
+    prompts_digest: str | None = None  # of the evaluation that gave that
+
+    @classmethod
+    def read(cls, folder: Path) -> "Provenance":
+        """Empty for others' drafters, and for those of the first release."""
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            stored = read_json(folder / NAME)
+            check_version(folder / NAME, stored["version"], VERSION)
+            return cls.model_validate(stored)
+        return cls()
+
+    def write(self, folder: Path) -> None:
+        write_text(folder / NAME, self.model_dump_json(indent=2) + "\n")
+
+
+def fingerprint(target: Path) -> str:
+    """Of a few values of every weight: the same in any folder or sharding, and new if tuned."""
+    digests = {}
+    for path in weight_files(target):
+        with safe_open(path, "pt") as file:
+            for name in file.offset_keys():
+                stored = file.get_slice(name)
+                values = stored[:1] if len(stored.get_shape()) > 1 else file.get_tensor(name)
+                sample = values.flatten()[:SAMPLED_VALUES].bfloat16().float()
+                digests[name] = xxhash.xxh3_64_hexdigest(sample.numpy().tobytes())
+    return xxhash.xxh3_64_hexdigest(str(sorted(digests.items())).encode())

@@ -1,0 +1,91 @@
+"""Which caches can lend work to another: replies, states, or a checkpoint from before the decay.
+
+A key cannot say, since it changes with any of its parts. So results/cache/origins.json holds, for
+each cache, a hash of only what must be equal. It is filled in from the experiments that are saved
+here, and so covers those of earlier releases. If it is lost, work is done again, and no more.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from dflash.errors import check_version
+from dflash.planning.experiment import Experiment
+from dflash.planning.hashes import short_hash
+from dflash.planning.keys import run_of_any_length
+from dflash.planning.paths import ORIGINS, RESULTS, SAVED
+from dflash.system.files import read_json, write_text
+
+VERSION = 1
+
+
+class Origin(BaseModel):
+    identity: str
+    # Only for generate:
+    wrote_replies: bool = False  # to the prompts of data.sources
+    own_identity: str = ""  # of the target's own prompts, with their replies
+    own_prompts: int = 0
+
+
+class Origins(BaseModel):
+    version: int = VERSION
+    caches: dict[str, Origin] = {}
+
+
+def origin(experiment: Experiment, stage: str) -> Origin:
+    config, data = experiment.config, experiment.config.data
+    if stage == "train":
+        return Origin(identity=run_of_any_length(experiment))
+    if stage == "capture":
+        stored = experiment.dtype, config.drafter.target_layers, config.capture.fp8
+        return Origin(identity=short_hash(experiment.revision, stored))
+    writer = ["server", config.server.model] if config.server.url else experiment.dtype
+    sampling = data.temperature, data.seed if data.temperature else None
+    own = data.openers, data.self_prompt_tokens, data.seed, data.max_new_tokens, data.max_length
+    return Origin(
+        identity=short_hash(experiment.revision, writer, sampling),
+        wrote_replies=data.replies == "generate",
+        own_identity=short_hash(own, config.target.variables, config.target.chat_template),
+        own_prompts=data.self_prompts,
+    )
+
+
+def remember_origins(*experiments: Experiment) -> None:
+    """Before these are saved over those that had their names."""
+    known = _read()
+    caches = {
+        one.paths.folder(stage).name: origin(one, stage)
+        for one in [*_saved(), *experiments]
+        for stage in ("generate", "capture", "train")
+        if not one.unresolved
+    }
+    if (updated := known.caches | caches) != known.caches:
+        write_text(ORIGINS, Origins(caches=updated).model_dump_json(), durable=False)
+
+
+def lenders(experiment: Experiment, stage: str) -> dict[Path, Origin]:
+    """The other caches of this stage whose work holds here, newest first. None under `-R`."""
+    own, identity = experiment.paths.folder(stage), origin(experiment, stage).identity
+    found = {
+        folder: other
+        for name, other in ({} if stage in experiment.forced else _read().caches).items()
+        if name.startswith(stage) and other.identity == identity
+        if (folder := own.with_name(name)) != own and folder.is_dir()
+    }
+    return {path: found[path] for path in sorted(found, key=lambda path: -path.stat().st_mtime)}
+
+
+def _saved() -> Iterator[Experiment]:
+    for path in RESULTS.glob(f"*/{SAVED}"):
+        with suppress(OSError, ValueError):
+            yield Experiment.model_validate_json(path.read_bytes())
+
+
+def _read() -> Origins:
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        stored = read_json(ORIGINS)
+        check_version(ORIGINS, stored["version"], VERSION)
+        return Origins.model_validate(stored)
+    return Origins()

@@ -1,5 +1,6 @@
 import os
 import shutil
+import sys
 from contextlib import suppress
 
 import psutil
@@ -7,6 +8,8 @@ import pytest
 import torch
 from filelock import FileLock
 from folders import Folder
+
+from dflash.__main__ import main
 
 torch.set_num_threads(1)
 if not torch.cuda.is_available():
@@ -89,3 +92,14 @@ def in_a_folder(tmp_path, monkeypatch):
     (tmp_path / "model").mkdir()
     (tmp_path / "model/config.json").write_text("{}")
     (tmp_path / "a.jsonl").write_text("one")
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    def run(folder, *words):
+        monkeypatch.chdir(folder)
+        monkeypatch.setattr(sys, "argv", ["dflash-workflow", *words])
+        main()
+        return capsys.readouterr()
+
+    return run

@@ -13,7 +13,9 @@ def serving(answer, port=0):
     class Handler(BaseHTTPRequestHandler):
         def respond(self):
             sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            status, body, headers = answer(self.path, self.headers, json.loads(sent or "null"))
+            is_json = self.headers.get("Content-Type") != "application/x-ndjson"
+            sent = json.loads(sent or "null") if is_json else sent
+            status, body, headers = answer(self.path, self.headers, sent)
             body = body if isinstance(body, bytes) else json.dumps(body).encode()
             with suppress(ConnectionError):  # the client has given up
                 self.send_response(status)

@@ -10,19 +10,7 @@ import tiny
 import torch
 from folders import ROOT, Folder
 
-from dflash.__main__ import main
 from dflash.system.files import try_lock
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    def run(folder, *words):
-        monkeypatch.chdir(folder)
-        monkeypatch.setattr(sys, "argv", ["dflash-workflow", *words])
-        main()
-        return capsys.readouterr()
-
-    return run
 
 
 def test_a_wheel_alone_gives_a_working_folder(tmp_path):

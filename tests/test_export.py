@@ -26,6 +26,7 @@ from dflash.formats.gguf import save_gguf
 from dflash.formats.weights import load_drafter, save_drafter
 
 AUTHORS = Path(os.environ.get("DFLASH_AUTHORS", Path(sys.prefix, "authors")))
+OF_THE_AUTHORS = [kind for kind in KINDS if kind != "dspark"]
 ASKED = requests(6) + requests(4, seed=1)
 
 
@@ -62,7 +63,7 @@ def compared(once, export, target_folder):
 
     def run(folder):
         assert AUTHORS.exists(), "`make test` installs the authors' package"
-        folders = {kind: str(export(kind)) for kind in KINDS}
+        folders = {kind: str(export(kind)) for kind in OF_THE_AUTHORS}
         folders["released"] = str(as_released(export("foreign"), folder / "released"))
         task = {
             "target_folder": str(target_folder),
@@ -84,7 +85,7 @@ def compared(once, export, target_folder):
     return json.loads((once("authors", run) / "drafts.json").read_text())
 
 
-@pytest.mark.parametrize("kind", [*KINDS, "released"])
+@pytest.mark.parametrize("kind", [*OF_THE_AUTHORS, "released"])
 def test_the_authors_package_drafts_the_same_tokens(kind, compared, target):
     folder, theirs = (table[kind] for table in compared)
     assert theirs["faults"] == []
@@ -161,7 +162,7 @@ def test_a_config_whose_num_target_layers_counts_taps(tmp_path):
     assert (spec.num_target_layers, spec.target_layer_ids) == (6, [1, 3])
 
 
-@pytest.mark.parametrize("kind", ["dflash2", "sliding", "causal"])
+@pytest.mark.parametrize("kind", ["dflash2", "dspark", "sliding", "causal"])
 def test_the_gguf_holds_every_weight_and_the_mask(kind, export, target_folder, tmp_path):
     assert not save_gguf(tmp_path / "a.gguf", export(kind), target_folder, TargetConfig(model="x"))
     file, stored = (

@@ -13,8 +13,10 @@ pytestmark = pytest.mark.full
 SUBJECTS = ["rivers", "cats", "bread", "rain", "trains", "music", "chess", "bees"]
 
 
-@pytest.mark.parametrize("architecture", ["dflash", "dflash2"])
-def test_the_server_accepts_what_we_do_and_a_wrong_export_raises_the_alarm(architecture, tmp_path):
+@pytest.mark.parametrize("architecture", ["dflash", "dflash2", "dspark"])
+def test_the_server_accepts_what_we_do_and_a_wrong_export_raises_the_alarm(
+    architecture, command, tmp_path
+):
     folder = Folder(tmp_path)
     for name in ("workflow", "config"):
         shutil.copytree(ROOT / name, tmp_path / name)
@@ -41,6 +43,15 @@ def test_the_server_accepts_what_we_do_and_a_wrong_export_raises_the_alarm(archi
     served = summary["served"]
     assert served["acceptance_length"] == pytest.approx(summary["acceptance_length"], rel=0.03)
     assert served["acceptance_length"] > 1.3 and ALARM not in summary["warnings"]
+
+    if architecture == "dflash":
+        words = ["--target", "HuggingFaceTB/SmolLM2-135M-Instruct", "--prompts", "held.jsonl"]
+        words += ["--engine", "llama.cpp", "--concurrency", "1", "--draft-lengths", "3"]
+        said = command(tmp_path, "compare", "tiny", *words, "--max-new-tokens", "32", "--json")
+        figures = json.loads(said.out)
+        (drafted,), (free,) = figures["drafters"][0]["served"]["best"], figures["ngram"]["best"]
+        assert drafted["acceptance_length"] == pytest.approx(served["acceptance_length"], rel=0.2)
+        assert free["plain_tokens_per_s"] == drafted["plain_tokens_per_s"] and free["speedup"] > 0
 
     config = folder.read("drafter/config.json")
     taps = config["dflash_config"]["target_layer_ids"]

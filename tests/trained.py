@@ -20,6 +20,7 @@ STOPS = [tiny.STOP, 5]
 KINDS = {
     "dflash": {},
     "dflash2": tiny.DFLASH2,
+    "dspark": {"markov_rank": 16},
     "sliding": {"sliding_layers": [0], "sliding_window": 5},
     "causal": {"is_causal": True},
     "foreign": tiny.DFLASH2

@@ -1,0 +1,133 @@
+"""Pricing a run, following one, and what changes at production size."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import plans
+import pytest
+import tiny
+import torch
+from transformers import AutoModelForCausalLM, Qwen3Config, Qwen3MoeConfig
+
+from dflash.config import DrafterConfig
+from dflash.drafter.spec import design_drafter
+from dflash.errors import explain
+from dflash.planning.cost import GPUS, Model, Text
+from dflash.planning.records import TrainState
+from dflash.target.head import blank_tokens
+from dflash.target.spec import shape_of
+from dflash.training import checkpoints
+
+QWEN3 = {"vocab_size": 151936, "head_dim": 128, "num_attention_heads": 32}
+DENSE = Qwen3Config(
+    hidden_size=4096, intermediate_size=12288, num_hidden_layers=36, num_key_value_heads=8, **QWEN3
+)
+MOE = Qwen3MoeConfig(
+    hidden_size=2048,
+    intermediate_size=768,
+    num_hidden_layers=48,
+    num_key_value_heads=4,
+    num_experts=128,
+    num_experts_per_tok=8,
+    moe_intermediate_size=768,
+    **QWEN3,
+)
+
+
+@pytest.mark.parametrize("config", [DENSE, MOE])
+def test_a_shapes_parameters_are_those_of_transformers_model(config):
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config)
+    assert shape_of(config).parameters == pytest.approx(model.num_parameters(), rel=0.01)
+
+
+def test_wide_heads_and_experts_get_a_drafter_that_suits_our_kernels():
+    def sizes(target, design=2, **settings):
+        spec = design_drafter(DrafterConfig(**settings), target, 0, design)
+        return spec.heads, spec.kv_heads, spec.head_dim, spec.intermediate_size
+
+    wide = replace(shape_of(DENSE), hidden_size=5120, heads=24, kv_heads=4, head_dim=256)
+    assert sizes(wide) == (32, 8, 128, 12288) and sizes(wide, design=1) == (24, 4, 256, 12288)
+    assert sizes(shape_of(MOE))[3] == 6144 and sizes(shape_of(MOE), design=1)[3] == 768
+    assert sizes(shape_of(DENSE), heads=12, head_dim=64) == (12, 4, 64, 12288)
+
+
+def test_training_that_began_under_the_first_design_keeps_it(in_a_folder):
+    planned = plans.experiment()
+    progress = {"spec": vars(tiny.spec()), "step": 1}
+    checkpoints.save(planned.paths.folder("train"), checkpoints.Checkpoint(progress, {}, {}), 1)
+    assert (planned.design, plans.experiment().design) == (2, TrainState(**progress).design)
+
+
+def test_the_model_gives_the_rates_that_were_measured_at_8b(in_a_folder):
+    """They are in docs/performance.md."""
+    data, drafter = {"max_new_tokens": 2048}, {"layers": 5, "block_size": 16}
+    train = {"recipe": "paper", "steps": 10**4}
+    experiment = plans.experiment(
+        dtype="bfloat16", topology={"gpus": 1}, data=data, drafter=drafter, train=train
+    )
+    costs = Model(experiment, shape_of(DENSE), GPUS["h100"], Text(1e6, 3e9, 0)).costs()
+    assert 3e9 / (3600 * costs["capture"].hours) == pytest.approx(40_600, rel=0.1)
+    assert 3600 * costs["train"].hours / 10**4 == pytest.approx(0.478, rel=0.1)
+    assert costs["train"].peak_gib == pytest.approx(35.3, rel=0.15)
+
+
+def test_estimate_needs_no_weights_counts_generation_and_knows_the_cache(
+    command, finished, target_folder
+):
+    shutil.copytree(
+        target_folder, finished.path / "bare", ignore=shutil.ignore_patterns("*.safetensors")
+    )
+    (finished.path / "mine.yaml").write_text("target: {model: bare}\ntrain: {steps: 1e6}")
+    figures = json.loads(
+        command(finished.path, "estimate", "mine.yaml", "--gpu", "H100", "--json").out
+    )
+    assert figures["gpu_hours"] > figures["stages"]["generate"]["gpu_hours"] > 0
+    assert figures["hours"] == pytest.approx(
+        sum(one["hours"] for one in figures["stages"].values())
+    )
+    assert figures["tokens"]["corpus"] == pytest.approx(
+        finished.read("data.json")["tokens"], rel=0.3
+    )
+    assert "passes and not" in figures["savings"][0]["change"] and figures["disk_gib"] > 0
+    (finished.path / "mine.yaml").write_text("train: {lr: 0.001}")
+    figures = json.loads(command(finished.path, "estimate", "mine.yaml", "--json").out)
+    cached = {stage for stage, cost in figures["stages"].items() if cost["cached"]}
+    assert cached >= {"prepare", "generate", "capture"} and "train" not in cached
+    assert figures["rates"] == "measured by warmup"
+    assert "cached" in command(finished.path, "estimate", "mine.yaml").out
+
+
+def test_status_and_ls_tell_a_live_run_from_a_failed_one_and_epochs_set_the_steps(
+    command, untrained
+):
+    untrained.configure(train={"epochs": 0.5})
+    untrained.trap("logging step 12")
+    run = untrained.start()
+    untrained.wait_for_trap(run)
+    said = command(untrained.path, "status").out
+    assert "tiny: running train" in said and "left for the whole run" in said
+    assert "at step 10" in said and "The drafters wait for rows" in said
+    assert "running train" in command(untrained.path, "ls").out
+    assert "steps make 0.5" in untrained.screen.read_text()
+    for process in untrained.processes():
+        process.kill()
+    run.wait()
+    assert "running" not in command(untrained.path, "status").out
+    (untrained.path / "held.jsonl").write_text("")
+    untrained.run(fails=True)
+    said = command(untrained.path, "status").out
+    assert "failed in validate" in said and "holds no conversation" in said
+
+
+def test_a_blank_embedding_is_never_the_mask(tmp_path):
+    model = tiny.language_model()
+    model.get_input_embeddings().weight.data[tiny.SPARE] = 1e-21
+    model.save_pretrained(tmp_path)
+    assert blank_tokens(tmp_path, False).nonzero()[0].tolist() == [tiny.SPARE]
+
+
+@pytest.mark.parametrize("role", ["generate", "capture", "evaluate", "drafter"])
+def test_advice_on_memory_names_the_stages_own_settings(role):
+    assert ("train." in explain(torch.OutOfMemoryError("x"), role)) == (role == "drafter")

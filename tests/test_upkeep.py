@@ -1,0 +1,318 @@
+"""A drafter over time: more data, more steps, a new target, sweeps, and held-out conversations."""
+
+import json
+import os
+import shutil
+import sqlite3
+import sys
+from pathlib import Path
+
+import numpy as np
+import plans
+import pytest
+import tiny
+import torch
+from chats import INPUTS, chat, jsonl
+
+from dflash import sweep
+from dflash.config import DataConfig
+from dflash.data.preparation import Preparation
+from dflash.data.shards import Corpus, Shard
+from dflash.data.template import Template
+from dflash.engines.breakdown import break_down
+from dflash.engines.interface import Reply
+from dflash.engines.replies import Writer
+from dflash.engines.states import States
+from dflash.errors import UserError
+from dflash.planning.experiment import Experiment
+from dflash.planning.origins import remember_origins
+from dflash.planning.records import GenerateRecord
+from dflash.planning.sweep import plan_sweep
+from dflash.prepare import prepare
+from dflash.sources import Source
+from dflash.stage import lock_folder
+from dflash.training import checkpoints
+
+COUNTS = [f"Count to {n}." for n in range(300)]
+
+
+def saved(folder, name="tiny"):
+    return Experiment.model_validate_json(
+        (folder.path / f"results/{name}/stages/experiment.json").read_bytes()
+    )
+
+
+def texts(documents):
+    return [(one.tokens.tolist(), one.supervised.tolist(), one.validation) for one in documents]
+
+
+@pytest.fixture
+def write(in_a_folder, target_folder):
+    """Generates in this process, with replies that follow from each request alone."""
+
+    def write(conversations, **data):
+        Path("a.jsonl").write_text(jsonl({"messages": one} for one in conversations))
+        data = {"max_new_tokens": 6, "max_length": 128, "openers": ["O"]} | data
+        experiment = plans.experiment(target={"model": str(target_folder)}, data=data)
+        vars(experiment)["target_folder"], asked, paths = target_folder, [], experiment.paths
+        remember_origins(experiment)
+        prepared = prepare(experiment)
+        prepared.write(paths.record("prepare"))
+
+        def complete(requests, stops, temperature):
+            asked.extend(requests)
+            draws = (np.random.default_rng(r.seed if temperature else r.prompt) for r in requests)
+            return [[*rng.integers(40, 60, 3).tolist(), tiny.STOP] for rng in draws]
+
+        writer = Writer(experiment, Template(target_folder, False), complete)
+        count = prepared.shards + -(-data.get("self_prompts", 0) // 256)
+        for wave in writer.waves(list(range(count)), 1):
+            writer.write(wave)
+        record = GenerateRecord(shards=count, conversations=0, tokens=0, digest="", spare_token=0)
+        record.write(paths.record("generate"))
+        return texts(Corpus(paths.folder("generate"), count)), len(asked)
+
+    return write
+
+
+@pytest.mark.parametrize("temperature", [0, 0.7])
+def test_only_new_conversations_are_written_and_a_cold_run_gives_the_same(temperature, write):
+    old = [chat(f"Q{n % 290}", "A", *["R", "B"] * (n % 7 == 0)) for n in range(300)]
+    new = [chat(f"N{n}", "A") for n in range(60)]
+    write(old, temperature=temperature, self_prompts=260)
+    changes = {"temperature": temperature, "self_prompts": 270, "validation_fraction": 0.3}
+    grown = [*old[:100], *new, *old[100:]]
+    warm, asked = write(grown, **changes)
+    assert asked == 60 + 2 * 10
+    shutil.rmtree("results")
+    cold, asked = write(grown, **changes)
+    assert warm == cold and asked > 360 + 2 * 270
+    assert len({str(text) for text in cold[:360]}) > 350 or not temperature
+
+
+def test_replies_are_not_reused_across_sampling_settings_or_from_kept_ones(write):
+    conversations = [chat(f"Q{n}", "A") for n in range(5)]
+    write(conversations, temperature=0.5)
+    assert write(conversations, temperature=0.5, seed=1)[1] == write(conversations)[1] == 5
+    assert write(conversations, max_new_tokens=9)[1] == 0
+
+
+def test_more_data_links_the_old_states_and_outlives_their_cache(finished, monkeypatch):
+    old, generated = finished.cache("capture"), finished.cache("generate")
+    finished.write_prompts("train.jsonl", [*COUNTS[:150], "New.", "Newer.", *COUNTS[150:]])
+    screen = finished.run("capture")
+    assert "99% of the text was written before" in screen and "states of 320 documents" in screen
+    monkeypatch.chdir(finished.path)
+    paths = saved(finished).paths
+    shards = sorted(paths.folder("capture").glob("*.arrow"))
+    assert [(p.stat().st_nlink, len(Shard(p))) for p in shards if p.stat().st_nlink == 1] == [
+        (1, 2)
+    ]
+    for folder in (old, generated):
+        shutil.rmtree(folder)
+    corpus, states = Corpus(paths.folder("generate"), 3), States(paths)
+    assert texts(states[index] for index in range(322)) == texts(corpus)
+
+
+def test_more_steps_go_on_from_before_the_decay_and_the_export_before_is_kept(finished, unbroken):
+    before = (finished.home / "drafter/model.safetensors").read_bytes()
+    (finished.home / "drafter/NOTICE").write_text("mine")
+    finished.configure(train={"steps": 48})
+    finished.trap("drafter.next/model.safetensors")
+    run = finished.start("export")
+    finished.wait_for_trap(run)
+    assert (finished.home / "drafter/model.safetensors").read_bytes() == before
+    finished.release()
+    assert run.wait(300) == 0
+    screen = finished.screen.read_text()
+    assert "Resuming after step 12" in screen and "drafter has been replaced" in screen
+    assert finished.metrics()[:12] == unbroken.metrics()[:12] and len(finished.metrics()) == 48
+    assert (finished.home / "drafter.previous/model.safetensors").read_bytes() == before
+    assert (finished.home / "drafter/model.safetensors").read_bytes() != before
+    assert (finished.home / "drafter/NOTICE").exists()
+
+
+def test_the_best_checkpoint_is_exported_if_the_last_is_clearly_worse(finished):
+    folder = finished.cache("train")
+    best = checkpoints.load(folder / "step-000000020.safetensors")
+    best.progress["val_acceptance_length"] = 9.0
+    checkpoints.write(folder / "best.safetensors", best)
+    finished.cache("train").joinpath("record.json").unlink()
+    finished.cache("train").joinpath("done.json").unlink()
+    assert "Exporting step 20" in finished.run("export")
+    assert "of which this is step 20" in (finished.home / "drafter/README.md").read_text()
+
+
+@pytest.mark.full
+def test_a_refresh_says_what_changed_and_whether_training_helped(finished, target_folder, tmp_path):
+    finished.write_prompts("held.jsonl", [f"Count to {n}." for n in range(400, 440)])
+    finished.run()
+    own = finished.read("summary.json")["acceptance_length"]
+    tuned, model = shutil.copytree(target_folder, tmp_path / "tuned"), tiny.language_model()
+    for weight in model.parameters():
+        weight.data += 0.02 * torch.randn_like(weight)
+    model.save_pretrained(tuned)
+    finished.configure(
+        name="again", target={"model": str(tuned)}, drafter={"init": "results/tiny/drafter"}
+    )
+    finished.run()
+    summary = finished.read("../again/summary.json")
+    refresh = summary["refresh"]
+    assert refresh["target_changed"] and refresh["began_at"] < own == refresh["own_score"]
+    assert f"down from {own:.2f}, and ends at" in summary["decision"]["reasons"][0]
+    card = (finished.path / "results/again/drafter/README.md").read_text()
+    assert "| started from | tiny, at " in card and str(tmp_path) not in card
+    assert "It cannot be compared" in (finished.path / "results/index.html").read_text()
+
+    finished.configure(target={"model": str(target_folder)}, train={"lr": 0.3, "steps": 2})
+    finished.run()
+    summary = finished.read("../again/summary.json")
+    assert summary["refresh"]["began_at"] == pytest.approx(own)
+    assert summary["decision"]["headline"].startswith("Training made it worse")
+
+
+def test_held_out_conversations_stay_out_as_the_data_grows(target_folder, tmp_path):
+    def split(count, size):
+        (tmp_path / "a.jsonl").write_text(
+            jsonl({"prompt": f"Q{n % count}"} for n in range(2 * count))
+        )
+        source, template = (
+            Source(name="", paths=[str(tmp_path / "a.jsonl")]),
+            Template(target_folder, False),
+        )
+        preparation = Preparation([source], DataConfig(), template, size)
+        trained = {
+            template.decode(d.tokens.tolist()).split()[1] for s in preparation.shards() for d in s
+        }
+        return {one.messages[0]["content"] for one in preparation.aside.values()}, trained
+
+    (aside, trained), (later, _) = split(50, 10), split(100, 10)
+    assert (len(aside), len(trained), len(later)) == (10, 40, 10)
+    assert not trained & (aside | later)
+    assert len(split(9, 256)[0]) == 4
+
+
+@pytest.mark.full
+def test_held_out_conversations_lead_the_report(finished):
+    finished.configure(evaluate={"held_out": 12})
+    finished.run()
+    summary, data = finished.read("summary.json"), finished.read("data.json")
+    own = summary["datasets"]["held_out"]
+    assert (own["prompts"], own["dropped"], data["rows_kept"], data["held_out"]) == (
+        12,
+        {},
+        288,
+        12,
+    )
+    assert summary["decision"]["reasons"][0].startswith("On 12 held-out conversations")
+    assert summary["breakdown"]["part"]["answer"]["acceptance_length"] == pytest.approx(
+        own["acceptance_length"]
+    )
+
+
+def test_acceptance_is_broken_down_by_context_and_by_part(tmp_path):
+    tiny.tokenizer(
+        (INPUTS / "templates/call_thought_hidden_later.jinja").read_text()
+    ).save_pretrained(tmp_path)
+    template = Template(tmp_path, True)
+    pieces = [
+        f"{template.thought.opening}abcd{template.thought.end}",
+        "Answer",
+        f"{template.call_opening}f(x)",
+    ]
+    thought, answer, call = map(template.encode, pieces)
+    commits = [len(thought) - 1, 2, 4, len(call) - 4, 1, 3]
+    found = break_down(
+        template, [([9] * (256 - len(thought)), Reply([*thought, *answer, *call], commits))]
+    )
+    assert {name: share.checks for name, share in found.part.items()} == {
+        "reasoning": 1,
+        "answer": 3,
+        "tool call": 2,
+    }
+    assert found.part["tool call"].acceptance_length == 2
+    assert {name: share.checks for name, share in found.context.items()} == {
+        "under 256": 1,
+        "under 1,024": 5,
+    }
+
+
+@pytest.mark.full
+def test_a_sweep_shares_one_capture_names_a_winner_and_outlasts_a_divergence(finished):
+    finished.configure(name="rates", sweep={"train.lr": ["auto", 1e-5, 1000]})
+    screen = finished.run(fails=True)
+    assert "rates-lr-1000 failed" in screen and finished.cache("capture")
+    finished.configure(sweep={"train.lr": ["auto", 1e-5]})
+    assert "[train]" not in finished.run() and "Nothing to be done" in finished.run()
+    result = finished.read("../rates/sweep.json")
+    assert result["winner"] == "rates-lr-auto" and "train.lr: 0.005 (auto)" in result["verdict"]
+    assert result["verdict"] in (finished.path / "results/index.html").read_text()
+    assert len(list(finished.path.glob("results/cache/train-*"))) == 3  # auto's was there
+
+
+@pytest.mark.full
+def test_lanes_train_side_by_side_as_they_would_alone(untrained, unbroken, monkeypatch):
+    monkeypatch.chdir(untrained.path)
+    monkeypatch.setattr(os, "environ", untrained.env)
+    config = saved(untrained).config.model_copy(update={"sweep": {"seed": [0, 1]}})
+    points = plan_sweep(config)
+    for point in points:
+        point.save()
+    with lock_folder() as lock:
+        (run := sweep.Sweep(points, lock)).run([[], []])
+    logs = [point.paths.log("train").read_text().splitlines() for point in points]
+    assert not run.failed and max(log[0] for log in logs) < min(log[-1] for log in logs)
+    untrained.home = untrained.path / "results/tiny-seed-0"
+    untrained.assert_trained_like(unbroken)
+
+
+@pytest.mark.parametrize(
+    ("topology", "count", "lanes"),
+    [
+        ({}, 3, ["01", "23", "45"]),
+        ({}, 9, [*"01234567"]),
+        ({"drafters": 3}, 4, ["0123", "4567"]),
+        ({"mode": "streaming"}, 4, ["01234567"]),
+    ],
+)
+def test_the_gpus_of_each_lane(topology, count, lanes, in_a_folder):
+    points = plan_sweep(
+        plans.config(topology=topology | {"gpus": 8}, sweep={"seed": [*range(count)]})
+    )
+    assert list(map("".join, sweep.divide_gpus(points, [*"01234567"]))) == lanes
+    assert points[0].streams == ("mode" in topology)
+
+
+@pytest.mark.parametrize(
+    ("listed", "cause"),
+    [
+        ({"train": {"rate": [1]}}, "train.rate is no setting"),
+        ({"train.lr": 1}, "a list of values"),
+        ({"train.lr": ["quick"]}, "train.lr: should be"),
+        ({"seed": [*range(20)], "train.steps": [*range(1, 21)]}, "400 combinations"),
+    ],
+)
+def test_a_bad_sweep_is_named(listed, cause, in_a_folder):
+    with pytest.raises(UserError, match=cause):
+        plan_sweep(plans.config(sweep=listed))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("tracker", ["wandb", "mlflow", "broken"])
+def test_a_tracker_gets_every_step_and_its_failure_stops_nothing(tracker, untrained, unbroken):
+    untrained.env["PYTHONPATH"] += f"{os.pathsep}{Path(sys.prefix, 'trackers')}"
+    store = "nonsense://" if tracker == "broken" else f"sqlite:///{untrained.path}/runs.db"
+    untrained.env |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+    untrained.env |= {"MLFLOW_TRACKING_URI": store, "MLFLOW_DISABLE_TELEMETRY": "true"}
+    untrained.configure(train={"tracker": tracker.replace("broken", "mlflow")})
+    assert ("Training goes on without it" in untrained.run("train")) == (tracker == "broken")
+    untrained.assert_trained_like(unbroken)
+    losses = [line["loss"] for line in untrained.metrics()]
+    if tracker == "mlflow":
+        rows = sqlite3.connect(untrained.path / "runs.db").execute(
+            "SELECT value FROM metrics WHERE key = 'loss' ORDER BY step"
+        )
+        assert [value for (value,) in rows] == losses
+    elif tracker == "wandb":
+        (stored,) = untrained.home.glob("wandb/offline-run-*/*.wandb")
+        assert sum(json.dumps(loss).encode() in stored.read_bytes() for loss in losses) >= 23

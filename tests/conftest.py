@@ -48,7 +48,13 @@ def target_folder(once):
 @pytest.fixture(scope="session")
 def unbroken(once, target_folder):
     """A finished run: cached, on one rank. Not to be changed."""
-    return Folder(once("unbroken", lambda path: Folder.create(path, target_folder).run()))
+
+    def run(path):
+        folder = Folder.create(path, target_folder)
+        folder.env["NOTE_SOURCES"] = "1"
+        folder.run()
+
+    return Folder(once("unbroken", run))
 
 
 @pytest.fixture

@@ -12,7 +12,8 @@ from transformers import AutoModelForCausalLM, Qwen3Config
 
 def with_speculators(export, target, target_folder, tokens, folder):
     """It is given the export's weights, and saves them as its own."""
-    for unused in ("openai", "datasets", "hs_connectors", "aiohttp", "httpx"):
+    clients = "openai openai.types.chat openai.types.completion aiohttp httpx"
+    for unused in (*clients.split(), "datasets", "hs_connectors"):
         sys.modules[unused] = MagicMock()
     from speculators import SpeculatorModel
 

@@ -138,6 +138,7 @@ def rewrite_first_document(folder, change):
             (folder.cache(stage) / name).unlink()
 
 
+@pytest.mark.full
 def test_a_resume_on_other_text_is_refused_and_loses_nothing(finished):
     rewrite_first_document(finished, lambda token: token ^ 1)
     before = {name: time for name, time in costly(finished).items() if "step-" in name.name}
@@ -176,6 +177,7 @@ def test_a_limit_on_file_size_is_explained(finished):
     assert stage.returncode and "ulimit -f" in stage.stderr and "Traceback" not in stage.stderr
 
 
+@pytest.mark.full
 def test_a_run_that_diverges_stops_and_keeps_its_last_good_checkpoint(untrained):
     untrained.configure(train={"lr": 1000, "checkpoint_every": 1})
     screen = untrained.run(fails=True)

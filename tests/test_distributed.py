@@ -189,6 +189,7 @@ def test_ranks_end_with_their_launcher(untrained):
     assert not list(folder.path.glob("tmp/dflash-*"))
 
 
+@pytest.mark.full
 def test_damaged_shards_and_checkpoints_are_replaced(finished, unbroken):
     folder = finished
     truncated, flipped = (folder.cache("capture") / f"shard-00000{n}.arrow" for n in (0, 1))
@@ -203,6 +204,7 @@ def test_damaged_shards_and_checkpoints_are_replaced(finished, unbroken):
     folder.assert_tidy()
 
 
+@pytest.mark.full
 def test_a_checkpoint_without_a_probe_resumes_with_a_warning(finished):
     home = finished.cache("train")
     earlier = checkpoints.load(min(home.glob("step-*")))
@@ -215,6 +217,7 @@ def test_a_checkpoint_without_a_probe_resumes_with_a_warning(finished):
     assert "probe.weight" in checkpoints.latest(home).weights
 
 
+@pytest.mark.full
 def test_a_full_disk(untrained, unbroken, tmp_path):
     folder, results = untrained, untrained.path / "results"
     results.rename(tmp_path / "results")

@@ -8,6 +8,7 @@ import plans
 import pytest
 import tiny
 import torch
+from folders import wait_until
 from transformers import AutoModelForCausalLM, Qwen3Config, Qwen3MoeConfig
 
 from dflash.config import DrafterConfig
@@ -79,7 +80,7 @@ def test_estimate_needs_no_weights_counts_generation_and_knows_the_cache(
     shutil.copytree(
         target_folder, finished.path / "bare", ignore=shutil.ignore_patterns("*.safetensors")
     )
-    (finished.path / "mine.yaml").write_text("target: {model: bare}\ntrain: {steps: 1e6}")
+    (finished.path / "mine.yaml").write_text("target: {model: bare}\ntrain: {steps: 1e8}")
     figures = json.loads(
         command(finished.path, "estimate", "mine.yaml", "--gpu", "H100", "--json").out
     )
@@ -99,6 +100,7 @@ def test_estimate_needs_no_weights_counts_generation_and_knows_the_cache(
     assert "cached" in command(finished.path, "estimate", "mine.yaml").out
 
 
+@pytest.mark.full
 def test_status_and_ls_tell_a_live_run_from_a_failed_one_and_epochs_set_the_steps(
     command, untrained
 ):
@@ -114,6 +116,7 @@ def test_status_and_ls_tell_a_live_run_from_a_failed_one_and_epochs_set_the_step
     for process in untrained.processes():
         process.kill()
     run.wait()
+    wait_until(lambda: not untrained.processes(), 30)
     assert "running" not in command(untrained.path, "status").out
     (untrained.path / "held.jsonl").write_text("")
     untrained.run(fails=True)

@@ -112,6 +112,7 @@ def test_torchspecs_names_and_head_size(export, tmp_path):
     assert all(loaded[name].equal(weight) for name, weight in ours.items())
 
 
+@pytest.mark.full
 def test_compare_ranks_as_the_report_does_and_finds_a_copy_no_different(
     command, finished, target_folder, tmp_path
 ):
@@ -138,7 +139,8 @@ def test_compare_ranks_as_the_report_does_and_finds_a_copy_no_different(
     reported = finished.read("summary.json")["acceptance_length"]
     assert figures["drafters"][1]["acceptance_length"] == reported and figures["winner"] == "tiny"
     low, high = figures["differences"][0]["interval"]
-    assert 0 < low < reported - figures["drafters"][0]["acceptance_length"] < high
+    difference = reported - figures["drafters"][0]["acceptance_length"]
+    assert low > 0 and (low + high) / 2 == pytest.approx(difference, rel=0.05)
     said = compare("results/tiny/drafter", copy)
     assert "+0.00" in said and "no clear difference" in said
     with pytest.raises(SystemExit, match=r"is for another target: its vocabulary"):

@@ -159,7 +159,7 @@ def source(monkeypatch):
         ("drafter/loss.py", {"validate", "warmup"}, True),
         ("data/template.py", {"validate", "warmup", "export", "evaluate", "bench", "report"}, True),
         ("engines/scoring.py", {"evaluate", "bench", "report"}, False),
-        ("serving/load.py", {"bench"}, False),
+        ("serving/load.py", {"validate", "bench"}, False),
         ("reporting/pages.py", {"report"}, False),
         ("reporting/card.md.jinja", {"export", "bench", "report"}, False),
     ],

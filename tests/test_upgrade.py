@@ -60,15 +60,6 @@ def test_finished_work_is_reused_and_interrupted_training_resumes(release, targe
     assert not new.rules() & COSTLY
     assert stored(new) == before and new.read("summary.json")["lossless"]
 
-    grown = new.copy(tmp_path / "grown")
-    shutil.copy(interrupted.home / "stages/experiment.json", grown.home / "stages")
-    (grown.path / "results/cache/origins.json").unlink()
-    grown.write_prompts("train.jsonl", ["New.", *(f"Count to {n}." for n in range(300))])
-    assert "states of 320 documents were captured before" in grown.run("capture")
-    assert "of the text was written before" in grown.screen.read_text()
-    assert not new.rules("-n", "--config", "evaluate={held_out: 256}") & COSTLY
-    assert new.rules("-n", "--config", "evaluate={held_out: 9}") >= COSTLY
-
     (target / "notes.txt").unlink()
     interrupted.forget("train")
     interrupted.trap("logging step 7")
@@ -82,6 +73,19 @@ def test_finished_work_is_reused_and_interrupted_training_resumes(release, targe
     assert new.rules("train") & COSTLY == {"train"}
     assert "Resuming after step 4" in new.screen.read_text()
     assert losses(new) == unbroken
+
+
+@pytest.mark.full
+def test_replies_and_states_are_lent_to_more_data(release, target_folder, tmp_path):
+    old = init(tmp_path / "work", release).make_tiny(target_folder)
+    old.run("train")
+    new = Folder(old.path)
+    grown = new.copy(tmp_path / "grown")
+    grown.write_prompts("train.jsonl", ["New.", *(f"Count to {n}." for n in range(300))])
+    assert "states of 320 documents were captured before" in grown.run("capture")
+    assert "of the text was written before" in grown.screen.read_text()
+    assert not new.rules("-n", "--config", "evaluate={held_out: 256}") & COSTLY
+    assert new.rules("-n", "--config", "evaluate={held_out: 9}") >= COSTLY
 
 
 @pytest.mark.full

@@ -97,6 +97,7 @@ def test_replies_are_not_reused_across_sampling_settings_or_from_kept_ones(write
     assert write(conversations, max_new_tokens=9)[1] == 0
 
 
+@pytest.mark.full
 def test_more_data_links_the_old_states_and_outlives_their_cache(finished, monkeypatch):
     old, generated = finished.cache("capture"), finished.cache("generate")
     finished.write_prompts("train.jsonl", [*COUNTS[:150], "New.", "Newer.", *COUNTS[150:]])
@@ -114,6 +115,7 @@ def test_more_data_links_the_old_states_and_outlives_their_cache(finished, monke
     assert texts(states[index] for index in range(322)) == texts(corpus)
 
 
+@pytest.mark.full
 def test_more_steps_go_on_from_before_the_decay_and_the_export_before_is_kept(finished, unbroken):
     before = (finished.home / "drafter/model.safetensors").read_bytes()
     (finished.home / "drafter/NOTICE").write_text("mine")
@@ -132,14 +134,16 @@ def test_more_steps_go_on_from_before_the_decay_and_the_export_before_is_kept(fi
     assert (finished.home / "drafter/NOTICE").exists()
 
 
+@pytest.mark.full
 def test_the_best_checkpoint_is_exported_if_the_last_is_clearly_worse(finished):
     folder = finished.cache("train")
     best = checkpoints.load(folder / "step-000000020.safetensors")
     best.progress["val_acceptance_length"] = 9.0
     checkpoints.write(folder / "best.safetensors", best)
-    finished.cache("train").joinpath("record.json").unlink()
-    finished.cache("train").joinpath("done.json").unlink()
-    assert "Exporting step 20" in finished.run("export")
+    for name in ("record.json", "done.json"):
+        (folder / name).unlink()
+    finished.run("train")
+    assert "Exporting step 20" in finished.run("export", "-R", "export")
     assert "of which this is step 20" in (finished.home / "drafter/README.md").read_text()
 
 
@@ -164,7 +168,7 @@ def test_a_refresh_says_what_changed_and_whether_training_helped(finished, targe
     assert "| started from | tiny, at " in card and str(tmp_path) not in card
     assert "It cannot be compared" in (finished.path / "results/index.html").read_text()
 
-    finished.configure(target={"model": str(target_folder)}, train={"lr": 0.3, "steps": 2})
+    finished.configure(target={"model": str(target_folder)}, train={"lr": 30, "steps": 2})
     finished.run()
     summary = finished.read("../again/summary.json")
     assert summary["refresh"]["began_at"] == pytest.approx(own)

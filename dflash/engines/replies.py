@@ -67,9 +67,8 @@ class Writer:
             wave.append(number)
             load, reused = load + max(share, LEAST_SHARE), reused + 1 - share
         if reused:
-            log.info(
-                "%.0f%% of the text was written before, and is reused.", 100 * reused / len(numbers)
-            )
+            percent = int(100 * reused / len(numbers))
+            log.info("%d%% of the text was written before, and is reused.", percent)
         yield wave
 
     def write(self, numbers: list[int]) -> None:

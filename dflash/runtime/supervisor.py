@@ -105,7 +105,7 @@ def _supervise(job: Job, launchers: list[subprocess.Popen], bar: Bar, asked: Eve
                 raise RankFailure(f"Ranks {watch.absent()} died as they started. See {log_file()}.")
             raise Stopped(STOPPED)
         if ended:
-            raise RankFailure(f"torchrun ended before its ranks did. {log_file()} has its output.")
+            raise RankFailure(f"The ranks ended before their work did. See {log_file()}.")
         time.sleep(POLL_SECONDS)
 
 
@@ -192,6 +192,8 @@ def node_commands(job: Job) -> list[list[str]]:
     layout, topology = job.layout, job.experiment.config.topology
     settings = ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT=600"]
     settings.append(f"OMP_NUM_THREADS={max(1, job.cores // layout.ranks)}")
+    if layout.nodes * layout.ranks == 1:  # it has none to meet, and torchrun takes seconds to start
+        return [["env", *settings, "RANK=0", sys.executable, "-m", rank.__name__, str(job.folder)]]
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nnodes={layout.nodes}"]
     torchrun += [f"--nproc-per-node={layout.ranks}", "--rdzv-backend=c10d", "--rdzv-id=dflash"]
     torchrun += [f"--rdzv-endpoint={job.folder.resolve() / 'nodes.store'}"]

@@ -37,10 +37,11 @@ def hang_in_all_reduce(event, arguments):
         torch.distributed.all_reduce = lambda _: time.sleep(600)
 
 
-sys.addaudithook(pause_at_trap)
+if Path("trap").exists() or Path("sprung").exists():  # a hook slows every import
+    sys.addaudithook(pause_at_trap)
 if os.environ.get("RANK", "none") == os.environ.get("HANG_AT_RANK"):
     sys.addaudithook(hang_in_all_reduce)
-if "--experiment" in sys.orig_argv:  # a stage, whose ranks inherit the variable
-    os.environ["STAGE"] = sys.orig_argv[2]
+if "--experiment" in sys.orig_argv and "NOTE_SOURCES" in os.environ:
+    os.environ["STAGE"] = sys.orig_argv[2]  # its ranks inherit the variable
 if "STAGE" in os.environ:
     sys.addaudithook(note_source)

@@ -1,4 +1,4 @@
-# Every stage on the real default target, in about two minutes on two cores. The drafter is useless.
+# Every stage on the real default target, in a few minutes on two cores. The drafter is useless.
 name: smoke
 dtype: float32
 data: {self_prompts: 24, self_prompt_tokens: 16, max_new_tokens: 24, max_length: 256}

@@ -175,6 +175,7 @@ def test_sigterm_saves_and_a_resume_may_have_more_ranks_than_rows(untrained, unb
     folder.assert_tidy()
 
 
+@pytest.mark.full
 def test_ranks_end_with_their_launcher(untrained):
     folder = untrained
     folder.configure(topology=STREAMING | {"drafters": 1})

@@ -183,6 +183,7 @@ def test_only_plain_attention_is_packed():
     assert plain == {"llama", "mistral", "qwen3", "gemma4", "gpt2", "phi", "granite", "cohere"}
 
 
+@pytest.mark.full
 def test_the_real_distilgpt2_on_plain_text(tmp_path):
     folder = model_folder("distilbert/distilgpt2", "main")
     template, data = Template(folder, thinking=False), DataConfig(max_length=64)

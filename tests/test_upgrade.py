@@ -47,6 +47,7 @@ def losses(folder):
     return [line["loss"] for line in folder.metrics()]
 
 
+@pytest.mark.full
 def test_finished_work_is_reused_and_interrupted_training_resumes(release, target_folder, tmp_path):
     target = shutil.copytree(target_folder, tmp_path / "target")
     (target / "trainer_state.json").write_text("{}")  # it was in that release's keys

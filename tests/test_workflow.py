@@ -93,6 +93,7 @@ def test_new_evaluation_prompts_are_validated_and_rerun_no_training(finished):
     assert summary["datasets"]["held"]["prompts"] == 1 and summary["speedup"] is None
 
 
+@pytest.mark.full
 def test_validate_runs_again_if_the_machine_or_the_prompts_have_turned_bad(untrained):
     untrained.configure(topology={"mode": "streaming", "spool_dir": "spool"})
     (untrained.path / "spool").mkdir()
@@ -105,6 +106,7 @@ def test_validate_runs_again_if_the_machine_or_the_prompts_have_turned_bad(untra
     assert not list(untrained.path.glob("results/cache/train-*/*"))
 
 
+@pytest.mark.full
 def test_a_second_experiment_shares_the_shards(finished):
     shards = stamps(finished, "*/shard-*")
     drafter = {"architecture": "dflash2", "sliding_window": 16, "full_layers": [1]}
@@ -126,6 +128,7 @@ def test_a_second_experiment_shares_the_shards(finished):
     assert other == ours | {"passes": pytest.approx(ours["passes"] * 3 / 24)}
 
 
+@pytest.mark.full
 def test_what_is_wrong_with_kept_data_is_said_before_training(finished):
     rows = [{"ask": f"Q{n % 3}", "say": "Another model's words.", "sys": "S"} for n in range(9)]
     (finished.path / "train.jsonl").write_text("\n".join(map(json.dumps, rows)))
@@ -164,6 +167,7 @@ def test_finished_training_outlives_other_ranks_logging_and_deleted_shards(finis
     assert finished.rules("-n") == set()
 
 
+@pytest.mark.full
 def test_training_starts_afresh_when_forced_or_deleted(finished):
     before = stamps(finished, "train-*/step-*")
     assert finished.rules("-n", "-R", "train") == FROM_TRAIN

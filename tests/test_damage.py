@@ -19,6 +19,8 @@ DAMAGES = {
     "cut": lambda path: path.write_bytes(path.read_bytes()[: path.stat().st_size // 2 - 1]),
 }
 REMEDY = "Run the same command again"
+# Only when a stage needs them, as in an interrupted run, or in a longer one.
+READ_ON_DEMAND = r"\.log$|\.lock$|\.arrow$|plan\.json$|done\.json$|stages/prepare|before-decay"
 
 
 def kinds(folder, pattern):
@@ -51,7 +53,7 @@ def run_on(folder, *words):
 @pytest.mark.full
 @pytest.mark.parametrize("damage", DAMAGES)
 def test_every_file_of_a_finished_run(damage, unbroken, tmp_path):
-    found = kinds(unbroken, "**/*")
+    found, unnoticed = kinds(unbroken, "**/*"), []
     assert len(found) > 40
     for number, (kind, name) in enumerate(found.items()):
         folder = unbroken.copy(tmp_path / str(number))
@@ -62,14 +64,14 @@ def test_every_file_of_a_finished_run(damage, unbroken, tmp_path):
         assert costly(folder).items() >= {n: t for n, t in before.items() if n != name}.items(), (
             kind
         )
-        # These are looked at only when a stage needs them: see the next test.
-        unneeded = r"\.log$|\.lock$|\.arrow$|plan\.json$|done\.json$|stages/prepare"
         whole = path.exists() and path.stat().st_size > 0.9 * size
-        assert whole or str(name) in screen or re.search(unneeded, kind), kind
+        if not (whole or str(name) in screen or re.search(READ_ON_DEMAND, kind)):
+            unnoticed.append(kind)
         assert folder.read("summary.json")["lossless"]
         assert [line["loss"] for line in folder.metrics()] == pytest.approx(
             [line["loss"] for line in unbroken.metrics()]
         ), kind
+    assert not unnoticed
 
 
 @pytest.mark.full

@@ -135,6 +135,16 @@ def test_more_steps_go_on_from_before_the_decay_and_the_export_before_is_kept(fi
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("damage", [lambda b: b[: len(b) // 2], lambda b: b[:-1] + b"?"])
+def test_more_steps_start_afresh_if_that_checkpoint_is_damaged(damage, finished):
+    path = finished.cache("train") / "before-decay.safetensors"
+    path.write_bytes(damage(path.read_bytes()))
+    finished.configure(train={"steps": 26})
+    assert "Resuming" not in finished.run("train")
+    assert [line["step"] for line in finished.metrics()] == [*range(1, 27)]
+
+
+@pytest.mark.full
 def test_the_best_checkpoint_is_exported_if_the_last_is_clearly_worse(finished):
     folder = finished.cache("train")
     best = checkpoints.load(folder / "step-000000020.safetensors")

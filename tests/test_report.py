@@ -12,6 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from dflash.planning.records import CompileTotals, Side
 from dflash.reporting import advice
+from dflash.reporting.data import agreement_warnings
 from dflash.reporting.pages import write_index
 from dflash.training import tensorboard
 
@@ -137,3 +138,16 @@ def test_an_export_whose_layer_ids_were_shifted_raises_the_alarm(finished):
     assert "is [2, 3, 4], and was [1, 2, 3]" in summary["warnings"][advice.WRONG_EXPORT]
     assert summary["decision"]["deploy"] is False
     assert 'class="warning alarm"' in (finished.home / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("agreement", "headings"),
+    [
+        (None, []),
+        (0.98, []),
+        (0.84, ["Perhaps not the target's text"]),  # as SmolLM2-135M scores 360M's replies
+        (0.71, ["Not the target's text"]),
+    ],
+)
+def test_a_related_models_text_is_warned_of(agreement, headings):
+    assert list(dict(agreement_warnings(agreement))) == headings

@@ -14,6 +14,7 @@ from dflash.system.files import write_json
 
 DUPLICATED = 0.2  # of the conversations
 LEAST_AGREEMENT = 0.75
+SURE_AGREEMENT = 0.9  # below it, a related model's text looks like the target's own sampled text
 HOLDS = {"tools": "tools", "system": "a system prompt", "response": "a reply"}
 
 
@@ -71,11 +72,17 @@ def prepare_warnings(prepared: PrepareRecord) -> Iterator[tuple[str, str]]:
 
 
 def agreement_warnings(agreement: float | None) -> Iterator[tuple[str, str]]:
-    if agreement is not None and agreement < LEAST_AGREEMENT:
-        yield (
-            "Not the target's text",
-            f"The target would have chosen only {agreement:.0%} of the replies' tokens. "
-            "Another model wrote them, or this one under another template or a high temperature. "
-            "A drafter learns to draft what it is shown, so have this target write them: set "
-            "`data: {replies: generate}`, and check the model behind any server.url.",
-        )
+    if agreement is None or agreement >= SURE_AGREEMENT:
+        return
+    if agreement < LEAST_AGREEMENT:
+        heading = "Not the target's text"
+        cause = "Another model wrote them, or this one under another template or a high temperature"
+    else:
+        heading = "Perhaps not the target's text"
+        cause = "That is usual for its own sampled replies. Greedy ones came from another model"
+    yield (
+        heading,
+        f"The target would have chosen only {agreement:.0%} of the replies' tokens. {cause}. "
+        "A drafter learns to draft what it is shown, so have this target write them: set "
+        "`data: {replies: generate}`, and check the model behind any server.url.",
+    )

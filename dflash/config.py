@@ -164,11 +164,26 @@ class DataConfig(Section):
 
 
 class ServerConfig(Section):
-    url: Url = ""
+    url: str | list[str] = ""  # one server, or replicas
     model: str = ""
     concurrency: int = Field(default=64, ge=1, le=4096)
     timeout_seconds: Seconds = 600.0
     retries: FewOrNone = 8
+
+    @property
+    def urls(self) -> list[str]:
+        return self.url if isinstance(self.url, list) else [self.url] * bool(self.url)
+
+    @field_validator("url")
+    @classmethod
+    def _plain(cls, url: str | list[str]) -> str | list[str]:
+        return [_plain_url(one) for one in url if one] if isinstance(url, list) else _plain_url(url)
+
+    @model_validator(mode="after")
+    def _few_enough_threads(self) -> Self:
+        if self.concurrency * len(self.urls) > 8192:
+            raise ValueError("has over 8,192 requests in flight in all: lower concurrency")
+        return self
 
 
 class CaptureConfig(Section):

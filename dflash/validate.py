@@ -42,7 +42,7 @@ def validate(experiment: Experiment) -> ValidateRecord:
     config, dtype, wanted = experiment.config, experiment.dtype, experiment.gpus
     installed, gpus, settings = packages.installed(), machine.visible_gpus(), config.target
     problems = [*packages.problems(installed), *experiment.unresolved.values()]
-    problems += devices.busy_problems(gpus, wanted, config.server.url or config.bench.url)
+    problems += devices.busy_problems(gpus, wanted, bool(config.server.url or config.bench.url))
     problems += packages.tracker_problems(config.train.tracker)
     problems += devices.tool_problems(wanted, experiment.compiles)
     problems += _file_problems(experiment.sources, config.data, config.data.replies == "keep")

@@ -1,20 +1,31 @@
 """Replies from a server: a mock that answers as vLLM and SGLang do, and fails as servers do."""
 
+import json
+import re
 import threading
 import time
-from contextlib import closing, contextmanager
+from collections import Counter
+from contextlib import ExitStack, closing, contextmanager
 from email.utils import formatdate
+from pathlib import Path
 
+import plans
 import pytest
 import tiny
+from chats import chat
 from mocks import serving
 
 from dflash.config import ServerConfig
-from dflash.data.shards import Shard
+from dflash.data import preparation
+from dflash.data.shards import Corpus, Shard, shard_path
 from dflash.data.template import Template
-from dflash.engines import server as client
+from dflash.engines import completions as client
 from dflash.engines.interface import Request
+from dflash.engines.journal import Journal
+from dflash.engines.replies import Writer
+from dflash.engines.server import write_all
 from dflash.errors import UserError
+from dflash.prepare import prepare
 
 KEY = "sk-not-a-real-key"
 ASKED = [Request([40, 41, n], 8) for n in range(60, 66)]
@@ -25,6 +36,10 @@ def completion(body, **changes):
     tokens = [body["prompt"][-1]] * 3 + [tiny.STOP]
     choice = {"text": "", "finish_reason": "stop", "token_ids": tokens} | changes
     return 200, {"choices": [choice], "usage": {"prompt_tokens": len(body["prompt"])}}, {}
+
+
+def complete(server, asked):
+    return list(server.pool.map(lambda one: server.ask(one, {tiny.STOP}, 0.0), asked))
 
 
 def late(body):
@@ -52,12 +67,11 @@ def connect(target_folder, monkeypatch):
     monkeypatch.setenv(client.KEY_VARIABLE, KEY)
 
     @contextmanager
-    def connect(answer, **settings):
-        with serving(answer) as url:
-            config = ServerConfig(url=f"{url}/v1/", **settings)
-            with closing(
-                client.Server(config, "tiny", Template(target_folder, False), tiny.VOCABULARY)
-            ) as server:
+    def connect(*answers, **settings):
+        with ExitStack() as stack:
+            urls = [f"{stack.enter_context(serving(answer))}/v1/" for answer in answers]
+            config, template = ServerConfig(url=urls, **settings), Template(target_folder, False)
+            with closing(client.Client(config, "tiny", template, tiny.VOCABULARY)) as server:
                 yield server
 
     return connect
@@ -72,7 +86,7 @@ def test_requests_run_side_by_side_and_keep_their_token_ids(connect):
         return completion(body)
 
     with connect(answer, concurrency=3) as server:
-        replies = server.complete(ASKED, {tiny.STOP}, 0.0)
+        replies = complete(server, ASKED)
     assert replies == [[request.prompt[-1]] * 3 + [tiny.STOP] for request in ASKED]
     assert set(seen) == {("/v1/completions", f"Bearer {KEY}", True, 8)}
 
@@ -85,10 +99,10 @@ def test_a_passing_fault_is_tried_again_and_a_lasting_one_is_named(fault, connec
         return (faults.pop() if faults else completion)(body)
 
     with connect(answer, timeout_seconds=patience, retries=4) as server:
-        assert server.complete(ASKED[:1], {tiny.STOP}, 0.0) == [[60, 60, 60, tiny.STOP]]
+        assert complete(server, ASKED[:1]) == [[60, 60, 60, tiny.STOP]]
         faults += [FAULTS[fault]] * 5
         with pytest.raises(UserError, match=f"failed 5 times in a row.*{fault}") as caught:
-            server.complete(ASKED[:1], {tiny.STOP}, 0.0)
+            complete(server, ASKED[:1])
     assert KEY not in str(caught.value)
 
 
@@ -97,7 +111,7 @@ def test_waits_grow_and_follow_retry_after(connect, monkeypatch):
     with connect(lambda *_: (503, b"", {"Retry-After": next(afters, "")}), retries=5) as server:
         monkeypatch.setattr(server._closed, "wait", waits.append)
         with pytest.raises(UserError):
-            server.complete(ASKED[:1], [], 0.0)
+            complete(server, ASKED[:1])
     assert waits[0] <= waits[1] <= waits[2] < 1 and waits[2] >= 2 * waits[0]
     assert waits[3:] == [7, pytest.approx(25, abs=5)]
 
@@ -111,7 +125,7 @@ def test_a_server_without_token_ids_gets_text(connect):
 
     with connect(answer) as server:
         server.probe()
-        replies = server.complete([ASKED[0], Request([40], 2)], {tiny.STOP}, 0.0)
+        replies = complete(server, [ASKED[0], Request([40], 2)])
         assert list(map(server.template.decode_raw, replies)) == [
             "ok</s>",
             "ok",
@@ -137,6 +151,102 @@ def test_a_refusal_is_not_tried_again(response, message, connect):
     assert len(calls) == 1 and KEY not in str(caught.value)
 
 
+def test_each_replica_is_kept_full(connect):
+    together, seen = threading.Barrier(6, timeout=20), Counter()
+
+    def answer(path, headers, body):
+        seen[headers["Host"]] += 1
+        together.wait()
+        return completion(body)
+
+    with connect(answer, answer, concurrency=3) as server:
+        complete(server, ASKED)
+    assert list(seen.values()) == [3, 3]
+
+
+def test_a_replica_that_fails_is_passed_over_until_it_has_rested(connect):
+    calls, fault = [], [FAULTS["ChunkedEncodingError"]]
+
+    def frail(path, headers, body):
+        calls.append(1)
+        return (fault.pop() if fault else completion)(body)
+
+    with connect(frail, lambda *asked: completion(asked[2]), concurrency=1, retries=0) as server:
+        server._thread.number = 0  # this thread belongs to the frail one
+        for _ in range(3):
+            assert server.ask(ASKED[0], {tiny.STOP}, 0.0) == [60, 60, 60, tiny.STOP]
+        assert len(calls) == 1
+        server.replicas[0].rests_until -= client.REST
+        server.ask(ASKED[0], {tiny.STOP}, 0.0)
+        assert len(calls) == 2
+
+
+def test_a_replica_with_another_model_is_named(connect):
+    answers = (lambda *asked: completion(asked[2])), (lambda *_: completion({"prompt": [1]}))
+    with connect(*answers) as server, pytest.raises(UserError, match=server.replicas[1].url):
+        server.probe()
+
+
+@pytest.fixture
+def writer(target_folder, tmp_path, monkeypatch):
+    """For 20 conversations of two turns, in shards of four."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(preparation, "SHARD_DOCUMENTS", 4)
+    rows = [json.dumps({"messages": chat(f"Q{n}", "A", "More", "B")}) for n in range(20)]
+    Path("chats.jsonl").write_text("\n".join(rows))
+    data = {"sources": ["chats.jsonl"], "self_prompts": 0, "max_new_tokens": 6, "max_length": 128}
+    experiment = plans.experiment(target={"model": str(target_folder)}, data=data)
+    vars(experiment)["target_folder"] = target_folder
+    experiment.paths.folder("generate").mkdir(parents=True)
+    prepare(experiment).write(experiment.paths.record("prepare"))
+    return Writer(experiment, Template(target_folder, False))
+
+
+def write(server, writer):
+    folder = writer.paths.folder("generate")
+    missing = [number for number in range(5) if not shard_path(folder, number).exists()]
+    write_all(server, Journal(folder), writer, missing, lambda: None)
+    return [document.tokens.tolist() for document in Corpus(folder, 5)]
+
+
+def test_long_replies_hold_up_no_other_turn_and_no_later_shard(connect, writer):
+    others, all_others_came = [], threading.Event()
+
+    def answer(path, headers, body):
+        if re.search(r"Q(0|4|8)\D", writer.template.decode_raw(body["prompt"])):
+            assert all_others_came.wait(30)
+        else:
+            others.append(1)
+            if len(others) == 2 * 17:
+                all_others_came.set()
+        return completion(body)
+
+    with connect(answer, concurrency=4, retries=0) as server:
+        served = write(server, writer)
+    writer.write(list(range(5)), lambda asked, *_: [[198, 198, 198, tiny.STOP] for _ in asked])
+    assert served == [d.tokens.tolist() for d in Corpus(writer.paths.folder("generate"), 5)]
+
+
+def test_no_reply_is_asked_for_again_after_a_stop_but_one_cut_short(connect, writer):
+    folder, answered, room = writer.paths.folder("generate"), [], [5]
+
+    def answer(path, headers, body):
+        if len(answered) == room[0]:
+            return 500, b"", {}
+        answered.append(body["prompt"])
+        return completion(body)
+
+    with connect(answer, concurrency=1, retries=0) as server, pytest.raises(UserError):
+        write(server, writer)
+    journal = min(folder.iterdir())
+    journal.write_bytes(journal.read_bytes()[:-3])
+    room[0] = None
+    with connect(answer) as server:
+        assert len(write(server, writer)) == 20
+    assert len(answered) == 2 * 20 + 1
+    assert {path.suffix for path in folder.iterdir()} == {".arrow"}
+
+
 def test_generation_by_a_server_resumes_and_stores_no_key(finished):
     first, bodies, broken = finished.cache("generate"), [], [True]
 
@@ -156,7 +266,7 @@ def test_generation_by_a_server_resumes_and_stores_no_key(finished):
     with serving(answer) as url:
         finished.configure(server={"url": url, "retries": 0, "concurrency": 32})
         finished.env[client.KEY_VARIABLE] = KEY
-        assert "Finished shards are kept" in finished.run("generate", fails=True)
+        assert "Finished replies are kept" in finished.run("generate", fails=True)
         broken.clear()
         bodies.clear()
         finished.run("generate")

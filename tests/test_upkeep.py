@@ -64,10 +64,10 @@ def write(in_a_folder, target_folder):
             draws = (np.random.default_rng(r.seed if temperature else r.prompt) for r in requests)
             return [[*rng.integers(40, 60, 3).tolist(), tiny.STOP] for rng in draws]
 
-        writer = Writer(experiment, Template(target_folder, False), complete)
+        writer = Writer(experiment, Template(target_folder, False))
         count = prepared.shards + -(-data.get("self_prompts", 0) // 256)
         for wave in writer.waves(list(range(count)), 1):
-            writer.write(wave)
+            writer.write(wave, complete)
         record = GenerateRecord(shards=count, conversations=0, tokens=0, digest="", spare_token=0)
         record.write(paths.record("generate"))
         return texts(Corpus(paths.folder("generate"), count)), len(asked)

@@ -125,9 +125,9 @@ def test_busy_gpus_as_nvidia_smi_lists_them(monkeypatch):
     monkeypatch.setenv("PATH", str(Path.cwd()))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     gpus = machine.visible_gpus.__wrapped__
-    assert "export CUDA_VISIBLE_DEVICES=1" in next(devices.busy_problems(gpus(), 1, ""))
+    assert "export CUDA_VISIBLE_DEVICES=1" in next(devices.busy_problems(gpus(), 1, False))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
-    assert len(gpus()) == 1 and not list(devices.busy_problems(gpus(), 1, ""))
+    assert len(gpus()) == 1 and not list(devices.busy_problems(gpus(), 1, False))
 
 
 def test_no_compiler_and_too_little_shared_memory(monkeypatch):

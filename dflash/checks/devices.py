@@ -79,9 +79,9 @@ def gpu_problems(
         yield "Uncompiled attention runs out of memory on a GPU. Set `train: {compile: auto}`."
 
 
-def busy_problems(gpus: list[Gpu], wanted: int, server_url: str) -> Iterator[str]:
+def busy_problems(gpus: list[Gpu], wanted: int, has_server: bool) -> Iterator[str]:
     busy = [gpu.id for gpu in gpus[:wanted] if gpu.is_busy]
-    if busy and server_url:
+    if busy and has_server:
         log.warning("GPUs %s are busy. If that is your server, stop it before training.", busy)
     elif busy:
         free = ",".join(gpu.id for gpu in gpus if gpu.id not in busy)

@@ -45,13 +45,13 @@ def generate(rank: Rank) -> RankResult:
         return [reply.tokens for reply in decoder(frozenset(stops), temperature).decode(asked)]
 
     template = Template.load(experiment.target_folder, experiment.config.target)
-    writer = Writer(experiment, template, complete)
+    writer = Writer(experiment, template)
     # As many shards at a time as fill the device. An interruption loses one such wave.
     replying = decoder(frozenset(template.stop_tokens), data.temperature)
     size = max(1, replying.max_batch_size(128 + data.max_new_tokens) // SHARD_DOCUMENTS)
     start = time.perf_counter()
     for wave in writer.waves(_share(rank), size):
-        writer.write(wave)
+        writer.write(wave, complete)
     return RankResult(tokens=rank.status.done, seconds=time.perf_counter() - start)
 
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -46,12 +47,28 @@ class Entry:
         self.is_first_turn = False
 
 
+class Draft(NamedTuple):
+    """A shard that is being written."""
+
+    reused: list[Document]
+    entries: list[Entry]
+
+
+@dataclass
+class Wave:
+    shards: dict[int, Draft]
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [entry for draft in self.shards.values() for entry in draft.entries]
+
+
 class Writer:
     """Shards are numbered with the prepared ones first, then those of the target's own prompts."""
 
-    def __init__(self, experiment: Experiment, template: Template, complete: Complete) -> None:
+    def __init__(self, experiment: Experiment, template: Template) -> None:
         self.paths, self.data = experiment.paths, experiment.config.data
-        self.template, self.complete = template, complete
+        self.template = template
         self.prepared = PrepareRecord.read(self.paths).shards
         self.earlier = EarlierText(experiment, template)
 
@@ -71,19 +88,26 @@ class Writer:
             log.info("%d%% of the text was written before, and is reused.", percent)
         yield wave
 
-    def write(self, numbers: list[int]) -> None:
-        """Write these shards, together."""
-        shards = {n: self._prepared(n) for n in numbers if n < self.prepared}
-        own = self._own([n for n in numbers if n >= self.prepared])
-        shards |= {number: entries for number, (_, entries) in own.items()}
-        going = [entry for entries in shards.values() for entry in entries]
-        while going := [entry for entry in going if self._catch_up(entry)]:
-            requests = [self._request(entry) for entry in going]
-            replies = self.complete(requests, self.template.stop_tokens, self.data.temperature)
-            for entry, reply in zip(going, replies, strict=True):
+    def write(self, numbers: list[int], complete: Complete) -> None:
+        """Write these shards, with each turn of all their conversations as one batch."""
+        wave = self.begin(numbers, complete)
+        self.converse(wave.entries, complete)
+        self.store(wave)
+
+    def begin(self, numbers: list[int], complete: Complete) -> Wave:
+        """`complete` writes the target's own prompts."""
+        prepared = {n: Draft([], self._prepared(n)) for n in numbers if n < self.prepared}
+        return Wave(prepared | self._own([n for n in numbers if n >= self.prepared], complete))
+
+    def converse(self, entries: list[Entry], complete: Complete) -> None:
+        while entries := [entry for entry in entries if self._catch_up(entry)]:
+            requests = [self._request(entry) for entry in entries]
+            replies = complete(requests, self.template.stop_tokens, self.data.temperature)
+            for entry, reply in zip(entries, replies, strict=True):
                 entry.answer(reply)
-        for number, entries in shards.items():
-            reused = own[number][0] if number in own else []
+
+    def store(self, wave: Wave) -> None:
+        for number, (reused, entries) in wave.shards.items():
             written = (document for entry in entries for document in entry.dialogue.documents)
             write_shard(shard_path(self.paths.folder("generate"), number), [*reused, *written])
 
@@ -129,21 +153,20 @@ class Writer:
                 seen[identity] += 1
         return copies
 
-    def _own(self, numbers: list[int]) -> dict[int, tuple[list[Document], list[Entry]]]:
-        """For each shard of the target's own prompts: the documents reused, and the new prompts."""
+    def _own(self, numbers: list[int], complete: Complete) -> dict[int, Draft]:
         data, template = self.data, self.template
-        shards: dict[int, tuple[list[Document], list[Entry]]] = {}
+        shards: dict[int, Draft] = {}
         origins, requests = [], []
         for number in numbers:
             indices = self._own_indices(number)
             reused, count = self.earlier.own_documents(number - self.prepared, len(indices))
-            shards[number] = reused, []
+            shards[number] = Draft(reused, [])
             for index in indices[count:]:
                 opener = data.openers[index % len(data.openers)]
                 origins.append((number, index, opener))
                 seed = data.seed, PROMPT, index
                 requests.append(Request(template.user_turn(opener), data.self_prompt_tokens, seed))
-        replies = self.complete(requests, template.user_stop_tokens(), PROMPT_TEMPERATURE)
+        replies = complete(requests, template.user_stop_tokens(), PROMPT_TEMPERATURE)
         for (number, index, opener), reply in zip(origins, replies, strict=True):
             text = (opener + template.decode(reply)).strip()
             asked = Conversation([{"role": "user", "content": text}])
@@ -152,7 +175,7 @@ class Writer:
                 validation = held_out(tokens, data.validation_fraction, data.seed)
                 opening = Document(tokens, np.zeros(len(tokens), bool), validation)
                 copy = OWN_COPIES + index if data.temperature else 0
-                shards[number][1].append(self._entry(opening, copy))
+                shards[number].entries.append(self._entry(opening, copy))
         return shards
 
     def _own_indices(self, number: int) -> range:

@@ -1,0 +1,50 @@
+"""A server's replies, each kept as it comes until its shard is written, for a run that stops."""
+
+import json
+import threading
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from pathlib import Path
+
+import xxhash
+from pydantic import TypeAdapter, ValidationError
+
+from dflash.engines.interface import Request
+
+NAME = "journal-v1-{}.jsonl"
+LINE = TypeAdapter(tuple[str, list[int]])  # a request's hash, and the reply
+
+
+class Journal:
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._writing = folder, threading.Lock()
+        self._earlier: dict[str, list[int]] = {}
+        for path in folder.glob(NAME.format("*")):
+            for line in path.read_bytes().splitlines():
+                with suppress(ValidationError):  # a line that was cut short is asked for again
+                    self._earlier.update([LINE.validate_json(line)])
+
+    def reply(
+        self,
+        shard: int,
+        ask: Callable[[Request, Collection[int], float], list[int]],
+        request: Request,
+        stops: Collection[int],
+        temperature: float,
+    ) -> list[int]:
+        """From an earlier run, or else from `ask`."""
+        asked = list(request.prompt), request.max_new_tokens, request.seed, temperature
+        key = xxhash.xxh3_128_hexdigest(json.dumps(asked).encode())
+        if key in self._earlier:
+            return self._earlier[key]
+        tokens = ask(request, stops, temperature)
+        with self._writing, (self._folder / NAME.format(shard)).open("ab") as file:
+            file.write(b"\n" + LINE.dump_json((key, tokens)))
+        return tokens
+
+    def drop(self, shard: int) -> None:
+        (self._folder / NAME.format(shard)).unlink(missing_ok=True)
+
+    def clear(self) -> None:
+        for path in self._folder.glob(NAME.format("*")):
+            path.unlink()

@@ -26,13 +26,16 @@ run: install
 	$(BIN)/pip install --no-deps --target $@ speculators==0.9.0 nemo-automodel==0.7.0 \
 		transformers==5.18.0 loguru pydantic-settings python-dotenv
 
+.venv/peft: | .venv/installed
+	$(BIN)/pip install --no-deps --target $@ peft==0.22.0 accelerate==1.16.0
+
 .venv/trackers: | .venv/installed
 	$(BIN)/pip install --constraint constraints.txt --target $@ wandb mlflow-skinny alembic
 
 test: install .venv/authors
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not full'
 
-test-full: install .venv/authors .venv/trl .venv/peers .venv/trackers
+test-full: install .venv/authors .venv/trl .venv/peers .venv/peft .venv/trackers
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: install

@@ -95,6 +95,7 @@ class Section(BaseModel):
 class TargetConfig(Section):
     model: str = Field(min_length=1)
     revision: str = "main"
+    adapter: str = ""
     thinking: bool = False
     trust_remote_code: bool = False
     allow_unserved: bool = False
@@ -361,6 +362,11 @@ class Config(Section):
             raise ValueError("train.steps is 0, and train.epochs is set: leave one of them out")
         if self.train.steps and not data.sources and not data.self_prompts:
             raise ValueError("there is no data: set data.sources, or data.self_prompts above 0")
+        if self.target.adapter and self.server.url and not self.server.model:
+            raise ValueError(
+                "with target.adapter, set server.model to the adapter's name on the server: "
+                "a request for target.model would get the base's reply"
+            )
         if data.max_length > self.train.row_tokens:
             raise ValueError(
                 f"a conversation (data.max_length: {data.max_length}) must fit in a row "

@@ -39,10 +39,12 @@ def export(experiment: Experiment) -> ExportRecord:
     for folder in (paths.drafter, paths.home):
         remove_partials(folder)
 
-    target_folder = model_folder(config.target.model, experiment.revision)
+    merged = experiment.target_folder if config.target.adapter else None
+    target_folder = merged or model_folder(config.target.model, experiment.revision)
     record = ExportRecord(
         parameters=save_drafter(staged, spec, checkpoint.weights, experiment.dtype),
         target=config.target.model_copy(update={"revision": experiment.revision}),
+        merged_target=str(merged or ""),
         target_fingerprint=fingerprint(target_folder),
         licence=find_licence(config, experiment.revision),
         spec=spec,

@@ -37,6 +37,8 @@ def mend(experiment: Experiment, forced_export: bool = False) -> None:
         paths.reopen("export")
     for kind in Record.__subclasses__():
         _mend_record(kind, paths)
+    if "merged" in paths.keys:
+        _check_merged_target(paths)
     shown = paths.home_marker("prepare")
     if shown.exists() and not _is_whole(shown):
         shown.unlink()
@@ -77,6 +79,15 @@ def _check_files(paths: Paths, stage: str, sizes: dict[str, int], *others: Path)
         if not _is_whole(path, size):
             _reopen(paths, stage, path)
             return
+
+
+def _check_merged_target(paths: Paths) -> None:
+    folder = paths.merged_target
+    files = [folder / "config.json", *folder.glob("tokenizer*"), *folder.glob("model*")]
+    if damaged := [path for path in files if not _is_whole(path)]:
+        shutil.rmtree(folder, ignore_errors=True)
+        if paths.marker("validate").exists():
+            _reopen(paths, "validate", damaged[0])
 
 
 def _is_whole(path: Path, size: int = 0) -> bool:

@@ -22,6 +22,7 @@ LOADED = re.compile(  # by the model or its tokenizer, beside the weights and an
     r"|(tokenizer|vocab|special_tokens_map|added_tokens|tekken)\.json|(merges|vocab)\.txt"
     r"|.*\.(model|tiktoken)"
 )
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 SECOND_COPY = "consolidated*"  # of the weights, in Mistral's own layout
 MOST_SIBLINGS = 1000  # of a larger repository, the hub's summary names only some files
@@ -52,6 +53,12 @@ def public_name(model: str) -> str:
     return folder.parent.name if folder.name.startswith("drafter") else folder.name
 
 
+def split_revision(name: str) -> tuple[str, str]:
+    """A folder, or a hub id with an optional @revision."""
+    model, _, revision = (name, "", "") if is_local(name) else name.partition("@")
+    return model, revision or "main"
+
+
 def config_file(model: str, revision: str, key: str = "target.model") -> Path:
     """The model's config.json. On the hub, its folder is named after the commit."""
     if is_local(model):
@@ -63,10 +70,26 @@ def config_file(model: str, revision: str, key: str = "target.model") -> Path:
                 "config.json and weights, or to a hub id."
             )
         return path
+    return _from_hub(model, "config.json", revision, key)
+
+
+def adapter_file(adapter: str, revision: str, name: str) -> Path:
+    """On the hub, its folder is named after the commit."""
+    if not is_local(adapter):
+        return _from_hub(adapter, name, revision, "target.adapter")
+    if not (path := user_path(adapter) / name).is_file():
+        raise UserError(
+            f"target.adapter: {adapter} has no {name}. Name the folder that peft's "
+            "`save_pretrained` wrote, or a hub id."
+        )
+    return path
+
+
+def _from_hub(model: str, name: str, revision: str, key: str) -> Path:
     from huggingface_hub import hf_hub_download
 
     try:
-        return Path(hf_hub_download(model, "config.json", revision=revision))
+        return Path(hf_hub_download(model, name, revision=revision))
     except Exception as error:  # the hub client passes on those of several libraries
         raise hub_failure(f"{key}: {model} is not a folder, and", revision, error) from None
 
@@ -130,14 +153,11 @@ def loaded_files(folder: Path) -> list[Path]:
 
 
 def adapter_problem(folder: Path) -> str | None:
-    if not (
-        found := sorted([*folder.glob("adapter_config.json"), *folder.glob("adapter_model.*")])
-    ):
+    if not (found := sorted([*folder.glob(ADAPTER_CONFIG), *folder.glob("adapter_model.*")])):
         return None
     return (
-        f"{folder} holds an adapter ({found[0].name}), which would not be applied. Merge it into "
-        "its base with peft's `merge_and_unload()`, save that to a new folder, and name that "
-        "folder. To use the base alone, move the adapter's files away."
+        f"{folder} holds an adapter ({found[0].name}), which would not be applied. Keep it and "
+        "its base in separate folders, and set `target: {model: BASE, adapter: ADAPTER}`."
     )
 
 

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 # Models are loaded as a stage starts, and data files are read all through it.
 BOTH = ["target", "drafter"]
 MODELS_READ = {"warmup": BOTH, "train": BOTH, "evaluate": BOTH, "report": []}
-FILES_READ = {"prepare": ["data"], "evaluate": ["evaluate"]}
+FILES_READ = {"validate": ["adapter"], "prepare": ["data"], "evaluate": ["evaluate"]}
 
 R = TypeVar("R", bound=Record)
 

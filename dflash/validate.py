@@ -27,7 +27,15 @@ from dflash.errors import UserError
 from dflash.planning.experiment import Experiment
 from dflash.planning.records import ValidateRecord
 from dflash.serving.engines import find_engine
-from dflash.sources import Source, config_file, model_folder
+from dflash.sources import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    Source,
+    adapter_file,
+    config_file,
+    model_folder,
+    split_revision,
+)
 from dflash.stage import run_stage
 from dflash.system import machine
 from dflash.target.spec import TargetShape, read_config, shape_of
@@ -44,6 +52,7 @@ def validate(experiment: Experiment) -> ValidateRecord:
     problems = [*packages.problems(installed), *experiment.unresolved.values()]
     problems += devices.busy_problems(gpus, wanted, bool(config.server.url or config.bench.url))
     problems += packages.tracker_problems(config.train.tracker)
+    problems += packages.adapter_problems(settings.adapter)
     problems += devices.tool_problems(wanted, experiment.compiles)
     problems += _file_problems(experiment.sources, config.data, config.data.replies == "keep")
     problems += _file_problems(experiment.evaluation_sources, config.data, keeps=False)
@@ -67,6 +76,9 @@ def validate(experiment: Experiment) -> ValidateRecord:
         folder = model_folder(settings.model, experiment.revision)
         for weights in filter(None, (folder, experiment.init_folder)):
             problems += target.weight_problems(weights)
+        if settings.adapter and not problems:
+            folder = _with_adapter(experiment, folder)
+            shape = shape_of(read_config(folder, settings.trust_remote_code))  # it may be untied
         if experiment.init_folder and not problems:
             problems += target.own_head_problems(experiment.init_folder, folder, shape)
         _check_prompts(experiment, Template.load(folder, settings), shape)
@@ -90,6 +102,21 @@ def validate(experiment: Experiment) -> ValidateRecord:
     return ValidateRecord(
         target=shape, target_folder=str(folder), served=served, environment=environment
     )
+
+
+def _with_adapter(experiment: Experiment, base: Path) -> Path:
+    settings, merged = experiment.config.target, experiment.paths.merged_target
+    if any(target.weight_problems(merged)):
+        import torch
+
+        from dflash.target.adapter import merge
+
+        log.info("Merging %s into %s.", settings.adapter, merged)
+        name, revision = split_revision(settings.adapter)[0], experiment.adapter_revision
+        files = [adapter_file(name, revision, file) for file in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)]
+        dtype = getattr(torch, experiment.dtype)
+        merge(base, files[0].parent, merged, dtype, settings.trust_remote_code)
+    return merged
 
 
 def _check_engine(

@@ -275,7 +275,7 @@ def test_an_adapter_is_refused_alone_and_beside_its_base():
     before = experiment().keys
     Path("model/adapter_config.json").write_text("{}")
     assert experiment().keys["validate"] != before["validate"]
-    assert "merge_and_unload" in next(weight_problems(Path("model")))
+    assert "adapter: ADAPTER" in next(weight_problems(Path("model")))
     Path("model/config.json").unlink()
     with pytest.raises(UserError, match="holds an adapter"):
         experiment()

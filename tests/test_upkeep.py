@@ -178,7 +178,10 @@ def test_a_refresh_says_what_changed_and_whether_training_helped(finished, targe
     assert "| started from | tiny, at " in card and str(tmp_path) not in card
     assert "It cannot be compared" in (finished.path / "results/index.html").read_text()
 
-    finished.configure(target={"model": str(target_folder)}, train={"lr": 30, "steps": 2})
+    foreign = ({"prompt": f"Count to {n}.", "response": "z" * 40} for n in range(300))
+    (finished.path / "train.jsonl").write_text(jsonl(foreign))
+    data = {"replies": "keep", "self_prompts": 0}
+    finished.configure(target={"model": str(target_folder)}, data=data)
     finished.run()
     summary = finished.read("../again/summary.json")
     assert summary["refresh"]["began_at"] == pytest.approx(own)

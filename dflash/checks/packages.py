@@ -37,6 +37,11 @@ def tracker_problems(tracker: str) -> Iterator[str]:
         yield f"train.tracker is {tracker}, which is not installed. Run `pip install {tracker}`."
 
 
+def adapter_problems(adapter: str) -> Iterator[str]:
+    if adapter and not find_spec("peft"):
+        yield "target.adapter needs peft, which is not installed. Run `pip install peft`."
+
+
 def _versions(packages: Installed) -> Iterator[str]:
     for name, wanted in SUPPORTED.items():
         command = f"Run `pip install '{name}{wanted}'`."

@@ -3,6 +3,7 @@
 import math
 import sys
 import time
+from pathlib import Path
 
 import torch
 from huggingface_hub.utils import disable_progress_bars
@@ -28,8 +29,11 @@ def answer(prompt: str, name: str | None, max_new_tokens: int, temperature: floa
         raise UserError("Give a prompt, --max-new-tokens from 1, and a --temperature from 0.")
     record = find_export(name)
     disable_progress_bars()  # the hub shows one even if it has nothing to fetch
-    settings = ExportRecord.model_validate_json(record.read_bytes()).target
-    folder, trusted = model_folder(settings.model, settings.revision), settings.trust_remote_code
+    export = ExportRecord.model_validate_json(record.read_bytes())
+    settings, trusted = export.target, export.target.trust_remote_code
+    if export.merged_target and not Path(export.merged_target).exists():
+        raise UserError(f"{export.merged_target} is missing. Run `snakemake validate`.")
+    folder = model_folder(export.merged_target or settings.model, settings.revision)
     template = Template.load(folder, settings)
     tokens = template.prompt(
         ConversationParser({}, {}).conversation([{"role": "user", "content": prompt}])

@@ -35,7 +35,7 @@ from dflash.serving.engines import find_engine, measure_server
 from dflash.serving.figures import summarise
 from dflash.serving.interface import Deployment
 from dflash.serving.load import Workload, draft_lengths
-from dflash.sources import find_sources, is_local, list_split, model_folder
+from dflash.sources import find_sources, list_split, model_folder, split_revision
 from dflash.system import machine
 from dflash.system.device import open_device
 from dflash.system.progress import Bar
@@ -86,7 +86,7 @@ def _as_config(target: str, prompts: list[str], engine: str | None, **options: A
     def section(*keys: str) -> dict[str, Any]:
         return {key: given[key] for key in keys if key in given}
 
-    model, revision = _split_revision(target)
+    model, revision = split_revision(target)
     serving = {"command": given["engine_command"]} if "engine_command" in given else {}
     return parse_config(
         {
@@ -103,14 +103,9 @@ def _as_config(target: str, prompts: list[str], engine: str | None, **options: A
     )
 
 
-def _split_revision(name: str) -> tuple[str, str]:
-    model, _, revision = (name, "", "") if is_local(name) else name.partition("@")
-    return model, revision or "main"
-
-
 def _find(name: str, config: Config, target: Path, shape: TargetShape) -> Entrant:
     exported = Paths(name, {}, False).drafter  # an experiment's name will do
-    model, revision = _split_revision(str(exported) if exported.is_dir() else name)
+    model, revision = split_revision(str(exported) if exported.is_dir() else name)
     folder = model_folder(model, revision, "A drafter")
     spec = read_spec(folder)[0].for_target(shape)
     if differences := mismatches(spec, shape):

@@ -42,6 +42,7 @@ class Experiment(BaseModel):
     gpus: int  # on each node
     dtype: Literal["bfloat16", "float32"]
     revision: str  # the target's commit, or a hash of its folder
+    adapter_revision: str = ""  # the same of target.adapter
     design: int = DESIGN  # an earlier one, if training began under it
     start: InitDrafter | None = None
     sources: list[Source] = []
@@ -69,6 +70,11 @@ class Experiment(BaseModel):
     def compiles(self) -> bool:
         return self.gpus > 0 or self.config.train.compile is True
 
+    @property
+    def weights(self) -> str:
+        """What stands for the target's weights in a key."""
+        return "+".join(filter(None, [self.revision, self.adapter_revision]))
+
     @cached_property
     def target_shape(self) -> TargetShape:
         return ValidateRecord.read(self.paths).target
@@ -76,7 +82,9 @@ class Experiment(BaseModel):
     @cached_property
     def target_folder(self) -> Path:
         folder = Path(ValidateRecord.read(self.paths).target_folder)
-        return folder if folder.exists() else model_folder(self.config.target.model, self.revision)
+        if folder.exists() or self.config.target.adapter:
+            return folder
+        return model_folder(self.config.target.model, self.revision)
 
     @property
     def init_folder(self) -> Path | None:

@@ -14,9 +14,12 @@ from dflash.config import HubData
 from dflash.errors import HubFailure
 from dflash.planning.pins import pins_in_use, read_pins, write_pins
 from dflash.sources import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
     MODEL_FILES,
     NAMED_TEMPLATES,
     Source,
+    adapter_file,
     config_file,
     is_local,
     list_split,
@@ -86,6 +89,17 @@ class HashCache:
         if name not in self.pins:
             self.pins[name] = (
                 pins_in_use().get(name) or config_file(model, revision, key).parent.name
+            )
+        return self.pins[name]
+
+    def adapter_revision(self, adapter: str, revision: str) -> str:
+        if is_local(adapter):
+            files = (adapter_file(adapter, revision, n) for n in (ADAPTER_CONFIG, ADAPTER_WEIGHTS))
+            return short_hash(*map(self.content, files))
+        if (name := f"{adapter}@{revision}") not in self.pins:
+            self.pins[name] = (
+                pins_in_use().get(name)
+                or adapter_file(adapter, revision, ADAPTER_CONFIG).parent.name
             )
         return self.pins[name]
 

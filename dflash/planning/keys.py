@@ -37,7 +37,7 @@ def cache_keys(experiment: Experiment, hashes: HashCache) -> dict[str, str]:
     config = experiment.config
     # What the hub did not give stands in the keys by name, and only in those that it affects.
     missing = {section: _non_defaults(config, {section}) for section in experiment.unresolved}
-    target = experiment.revision, missing.get("target", "")
+    target = experiment.weights, missing.get("target", "")
     sources = missing.get("data") or [hashes.identity(one) for one in experiment.sources]
     prompts = {one.name: hashes.identity(one) for one in experiment.evaluation_sources}
     keys = _keys_of_this_reading(experiment, hashes, target, sources)
@@ -78,6 +78,8 @@ def cache_keys(experiment: Experiment, hashes: HashCache) -> dict[str, str]:
     serving = _serving(config, hashes) if config.bench.wanted else None
     if config.bench.launcher == "llama.cpp":
         keys["gguf"] = short_hash(target, experiment.dtype)
+    if config.target.adapter:
+        keys["merged"] = short_hash(target, experiment.dtype)
     bench = cheap("bench", evaluate, export, serving, experiment.gpus > 0)
     asked = prompts, config.evaluate.max_new_tokens
     validate = cheap(

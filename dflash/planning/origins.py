@@ -40,12 +40,12 @@ def origin(experiment: Experiment, stage: str) -> Origin:
         return Origin(identity=run_of_any_length(experiment))
     if stage == "capture":
         stored = experiment.dtype, config.drafter.target_layers, config.capture.fp8
-        return Origin(identity=short_hash(experiment.revision, stored))
+        return Origin(identity=short_hash(experiment.weights, stored))
     writer = ["server", config.server.model] if config.server.url else experiment.dtype
     sampling = data.temperature, data.seed if data.temperature else None
     own = data.openers, data.self_prompt_tokens, data.seed, data.max_new_tokens, data.max_length
     return Origin(
-        identity=short_hash(experiment.revision, writer, sampling),
+        identity=short_hash(experiment.weights, writer, sampling),
         wrote_replies=data.replies == "generate",
         own_identity=short_hash(own, config.target.variables, config.target.chat_template),
         own_prompts=data.self_prompts,

@@ -58,6 +58,11 @@ class Paths:
         return self.folder("gguf") / "target.gguf"
 
     @property
+    def merged_target(self) -> Path:
+        """The target with its adapter, cached likewise."""
+        return self.folder("merged") / "model"
+
+    @property
     def replies(self) -> Path:
         return self.folder("evaluate") / "replies.json"
 

@@ -41,6 +41,8 @@ def pins_in_use() -> dict[str, Any]:
 def _used_by(saved: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     config = saved["config"]
     yield f"{config['target']['model']}@{config['target']['revision']}", saved["revision"]
+    if adapter := config["target"].get("adapter"):
+        yield adapter if "@" in adapter else f"{adapter}@main", saved["adapter_revision"]
     if start := saved.get("start"):
         init = config["drafter"]["init"]
         yield init if "@" in init else f"{init}@main", start["revision"]

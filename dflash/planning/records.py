@@ -219,6 +219,7 @@ class ExportRecord(Record):
     stage = "export"
     parameters: int
     target: TargetConfig  # for `dflash-workflow generate`, whatever becomes of the config
+    merged_target: str = ""  # its folder, if it has an adapter
     spec: DrafterSpec | None = None  # as it was trained
     step: int = 0  # of the checkpoint that was taken
     target_fingerprint: str = ""

@@ -16,6 +16,8 @@ from dflash.planning.keys import cache_keys
 from dflash.planning.paths import HASHES, RESULTS, Paths
 from dflash.planning.records import newest_state
 from dflash.sources import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
     NAMED_TEMPLATES,
     Source,
     check_names,
@@ -23,6 +25,7 @@ from dflash.sources import (
     find_sources,
     is_local,
     loaded_files,
+    split_revision,
     template_text,
 )
 from dflash.system import machine
@@ -44,8 +47,11 @@ def plan_experiment(config: Config, point: Point | None = None) -> Experiment:
             unresolved[section] = str(error)
 
     revision, start, sources, evaluation_sources = config.target.revision, None, [], []
+    adapter_revision = ""
     with on_the_hub("target"):
         revision = hashes.revision(config.target.model, revision)
+        if config.target.adapter:
+            adapter_revision = hashes.adapter_revision(*split_revision(config.target.adapter))
     with on_the_hub("drafter"):
         if config.drafter.init:
             start = _find_init(config.drafter.init, RESULTS / config.name / "drafter", hashes)
@@ -66,6 +72,7 @@ def plan_experiment(config: Config, point: Point | None = None) -> Experiment:
         gpus=gpus,
         dtype=dtype,
         revision=revision,
+        adapter_revision=adapter_revision,
         start=start,
         sources=sources,
         evaluation_sources=evaluation_sources,
@@ -124,7 +131,9 @@ def _local_inputs(experiment: Experiment) -> dict[str, list[Path]]:
 
     target = experiment.config.target
     is_file = template_text(target.chat_template) != target.chat_template
+    adapter = [user_path(target.adapter) / name for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)]
     return {
+        "adapter": adapter if target.adapter and is_local(target.adapter) else [],
         "data": of_sources(experiment.sources),
         "evaluate": of_sources(experiment.evaluation_sources),
         "target": of_model(target.model) + [user_path(target.chat_template)] * is_file,
@@ -135,8 +144,8 @@ def _local_inputs(experiment: Experiment) -> dict[str, list[Path]]:
 def _find_init(init: str, own_drafter: Path, hashes: HashCache) -> InitDrafter:
     if user_path(init).resolve() == own_drafter.resolve():
         raise UserError(f"This run would overwrite {init}, its drafter.init. Give it another name.")
-    model, _, revision = (init, "", "") if is_local(init) else init.partition("@")
-    revision = hashes.revision(model, revision or "main", "drafter.init")
+    model, revision = split_revision(init)
+    revision = hashes.revision(model, revision, "drafter.init")
     spec, _ = read_spec(config_file(model, revision, "drafter.init").parent)
     return InitDrafter(model=model, revision=revision, spec=spec)
 

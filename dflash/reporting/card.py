@@ -46,6 +46,7 @@ def write_card(
         config=config,
         kind=TITLES[export.spec.architecture],
         target=public_name(config.target.model),
+        adapter=config.target.adapter and public_name(config.target.adapter),
         template=template if "{" in template else Path(template).name,
         variables=json.dumps(config.target.variables, ensure_ascii=False),
         export=export,

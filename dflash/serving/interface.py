@@ -19,7 +19,7 @@ LEAST_CONTEXT = 4096  # an engine's own default is the target's longest, which o
 
 @dataclass(frozen=True)
 class Deployment:
-    model: str  # target.model
+    model: str  # target.model, or the folder in which its adapter is merged
     revision: str | None  # its commit, if it is on the hub
     trusted: bool
     home: Path  # results/<name>/
@@ -35,6 +35,8 @@ class Deployment:
         commit = None if is_local(target.model) else revision
         context = min(spec.max_positions, max(LEAST_CONTEXT, config.data.max_length))
         model = target.model if commit else str(user_path(target.model))
+        if target.adapter:
+            model, commit = str(paths.merged_target), None
         gguf = paths.target_gguf if "gguf" in paths.keys else Path("target.gguf")
         gguf = user_path(config.engines.llama_cpp.model or str(gguf))
         trusted, drafts = target.trust_remote_code, spec.block_size - 1

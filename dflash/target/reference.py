@@ -23,10 +23,10 @@ TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 def checked_target(model: Any, taps: Sequence[int], prompts: Sequence[Sequence[int]]) -> Target:
     """The same weights run first as transformers has them, so this needs no more memory."""
     inputs = [torch.tensor([prompt], device=model.device) for prompt in prompts]
-    theirs = torch.cat([model(tokens, use_cache=False).logits[0] for tokens in inputs]).float()
+    theirs = torch.cat([model(tokens, use_cache=False).logits[0] for tokens in inputs])
     target = Target(model, taps)
-    ours = torch.cat([_logits(target, tokens) for tokens in inputs]).float()
-    error = float(((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1)).median())
+    ours = torch.cat([_logits(target, tokens) for tokens in inputs])
+    error = logit_error(ours, theirs)
     if not theirs.isfinite().all():
         raise UserError(
             "The target's logits are not finite, even in transformers. Check that its files are "
@@ -39,6 +39,12 @@ def checked_target(model: Any, taps: Sequence[int], prompts: Sequence[Sequence[i
             "families in docs/targets.md."
         )
     return target
+
+
+def logit_error(ours: Tensor, theirs: Tensor) -> float:
+    """Relative, at the median token."""
+    ours, theirs = ours.float(), theirs.float()
+    return float(((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1)).median())
 
 
 def _logits(target: Target, tokens: Tensor) -> Tensor:

@@ -65,7 +65,8 @@ def test_every_file_of_a_finished_run(damage, unbroken, tmp_path):
             kind
         )
         whole = path.exists() and path.stat().st_size > 0.9 * size
-        if not (whole or str(name) in screen or re.search(READ_ON_DEMAND, kind)):
+        named = path.resolve().relative_to(folder.path)  # a link goes by its file
+        if not (whole or str(named) in screen or re.search(READ_ON_DEMAND, kind)):
             unnoticed.append(kind)
         assert folder.read("summary.json")["lossless"]
         assert [line["loss"] for line in folder.metrics()] == pytest.approx(

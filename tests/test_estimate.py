@@ -116,8 +116,8 @@ def test_status_and_ls_tell_a_live_run_from_a_failed_one_and_epochs_set_the_step
     for process in untrained.processes():
         process.kill()
     run.wait()
-    wait_until(lambda: not untrained.processes(), 30)
-    assert "running" not in command(untrained.path, "status").out
+    # A killed process keeps its lock until its last thread has ended.
+    wait_until(lambda: "running" not in command(untrained.path, "status").out, 30)
     (untrained.path / "held.jsonl").write_text("")
     untrained.run(fails=True)
     said = command(untrained.path, "status").out

@@ -39,7 +39,7 @@ def export(experiment: Experiment) -> ExportRecord:
     for folder in (paths.drafter, paths.home):
         remove_partials(folder)
 
-    merged = experiment.target_folder if config.target.adapter else None
+    merged = paths.merged_target if config.target.adapter else None
     target_folder = merged or model_folder(config.target.model, experiment.revision)
     record = ExportRecord(
         parameters=save_drafter(staged, spec, checkpoint.weights, experiment.dtype),

@@ -114,6 +114,9 @@ def test_an_adapter_goes_from_validate_to_the_report(adapted, adapters, command)
     adapted.forget("merged")
     adapted.configure(evaluate={"temperature": 0.5})
     assert not adapted.rules() & {"generate", "capture", "train"} and folder.exists()
+    adapted.forget("merged")
+    adapted.configure(export={"license": "mit"})
+    assert adapted.rules("export") == {"validate", "export"}
 
 
 @pytest.mark.full

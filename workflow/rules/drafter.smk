@@ -17,6 +17,7 @@ rule export:
     """Write the drafter for vLLM, SGLang and llama.cpp."""
     input:
         train=paths.marker("train"),
+        merged=stages.needs("export", *["validate"] * ("merged" in paths.keys)),
     output:
         marker=paths.marker("export"),
         # A server may be reading these. Without `update`, Snakemake would first delete them.

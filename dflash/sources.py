@@ -85,6 +85,10 @@ def adapter_file(adapter: str, revision: str, name: str) -> Path:
     return path
 
 
+def adapter_files(adapter: str, revision: str) -> list[Path]:
+    return [adapter_file(adapter, revision, name) for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)]
+
+
 def _from_hub(model: str, name: str, revision: str, key: str) -> Path:
     from huggingface_hub import hf_hub_download
 

@@ -27,15 +27,7 @@ from dflash.errors import UserError
 from dflash.planning.experiment import Experiment
 from dflash.planning.records import ValidateRecord
 from dflash.serving.engines import find_engine
-from dflash.sources import (
-    ADAPTER_CONFIG,
-    ADAPTER_WEIGHTS,
-    Source,
-    adapter_file,
-    config_file,
-    model_folder,
-    split_revision,
-)
+from dflash.sources import Source, adapter_files, config_file, model_folder, split_revision
 from dflash.stage import run_stage
 from dflash.system import machine
 from dflash.target.spec import TargetShape, read_config, shape_of
@@ -112,8 +104,7 @@ def _with_adapter(experiment: Experiment, base: Path) -> Path:
         from dflash.target.adapter import merge
 
         log.info("Merging %s into %s.", settings.adapter, merged)
-        name, revision = split_revision(settings.adapter)[0], experiment.adapter_revision
-        files = [adapter_file(name, revision, file) for file in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)]
+        files = adapter_files(split_revision(settings.adapter)[0], experiment.adapter_revision)
         dtype = getattr(torch, experiment.dtype)
         merge(base, files[0].parent, merged, dtype, settings.trust_remote_code)
     return merged

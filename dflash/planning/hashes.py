@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -15,11 +16,11 @@ from dflash.errors import HubFailure
 from dflash.planning.pins import pins_in_use, read_pins, write_pins
 from dflash.sources import (
     ADAPTER_CONFIG,
-    ADAPTER_WEIGHTS,
     MODEL_FILES,
     NAMED_TEMPLATES,
     Source,
     adapter_file,
+    adapter_files,
     config_file,
     is_local,
     list_split,
@@ -83,25 +84,16 @@ class HashCache:
 
     def revision(self, model: str, revision: str, key: str = "target.model") -> str:
         """A branch keeps the commit that it had at first, so an upload retrains nothing unasked."""
-        name = f"{model}@{revision}"
         if is_local(model):
             return self._of_folder(config_file(model, revision, key).parent)
-        if name not in self.pins:
-            self.pins[name] = (
-                pins_in_use().get(name) or config_file(model, revision, key).parent.name
-            )
-        return self.pins[name]
+        return self._commit(model, revision, lambda: config_file(model, revision, key))
 
     def adapter_revision(self, adapter: str, revision: str) -> str:
         if is_local(adapter):
-            files = (adapter_file(adapter, revision, n) for n in (ADAPTER_CONFIG, ADAPTER_WEIGHTS))
-            return short_hash(*map(self.content, files))
-        if (name := f"{adapter}@{revision}") not in self.pins:
-            self.pins[name] = (
-                pins_in_use().get(name)
-                or adapter_file(adapter, revision, ADAPTER_CONFIG).parent.name
-            )
-        return self.pins[name]
+            return short_hash(*map(self.content, adapter_files(adapter, revision)))
+        return self._commit(
+            adapter, revision, lambda: adapter_file(adapter, revision, ADAPTER_CONFIG)
+        )
 
     def save(self) -> None:
         with suppress(OSError):  # a dry run may be in a folder that it cannot write
@@ -109,6 +101,12 @@ class HashCache:
                 write_pins(self.pins)
             if self.known | self.pins != self.loaded[0]:
                 write_json(self.path, self.known | self.pins, durable=False)
+
+    def _commit(self, repository: str, revision: str, fetch: Callable[[], Path]) -> str:
+        """`fetch` gives any of its files, whose folder is named after the commit."""
+        if (name := f"{repository}@{revision}") not in self.pins:
+            self.pins[name] = pins_in_use().get(name) or fetch().parent.name
+        return self.pins[name]
 
     def _of_folder(self, folder: Path) -> str:
         """The first release hashed other files too. Where its hash is in use, that one stays."""

@@ -16,10 +16,9 @@ from dflash.planning.keys import cache_keys
 from dflash.planning.paths import HASHES, RESULTS, Paths
 from dflash.planning.records import newest_state
 from dflash.sources import (
-    ADAPTER_CONFIG,
-    ADAPTER_WEIGHTS,
     NAMED_TEMPLATES,
     Source,
+    adapter_files,
     check_names,
     config_file,
     find_sources,
@@ -131,9 +130,9 @@ def _local_inputs(experiment: Experiment) -> dict[str, list[Path]]:
 
     target = experiment.config.target
     is_file = template_text(target.chat_template) != target.chat_template
-    adapter = [user_path(target.adapter) / name for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)]
+    has_local_adapter = target.adapter and is_local(target.adapter)
     return {
-        "adapter": adapter if target.adapter and is_local(target.adapter) else [],
+        "adapter": adapter_files(target.adapter, "") if has_local_adapter else [],
         "data": of_sources(experiment.sources),
         "evaluate": of_sources(experiment.evaluation_sources),
         "target": of_model(target.model) + [user_path(target.chat_template)] * is_file,

@@ -29,15 +29,14 @@ def merge(base: Path, adapter: Path, merged: Path, dtype: torch.dtype, trusted: 
     staged = merged.with_suffix(".next")
     for folder in (staged, merged):
         shutil.rmtree(folder, ignore_errors=True)
-    for path in [*loaded_files(base), *base.glob(NAMED_TEMPLATES)]:
-        if ".safetensors" not in path.suffixes:
-            (copy := staged / path.relative_to(base)).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, copy)
     model.generation_config = type(model.generation_config)()  # saving refuses many real ones
     model.save_pretrained(staged)
     (staged / "generation_config.json").unlink()
-    if (own := base / "generation_config.json").exists():
-        shutil.copyfile(own, staged / own.name)
+    for path in [*loaded_files(base), *base.glob(NAMED_TEMPLATES)]:
+        copy = staged / path.relative_to(base)
+        if ".safetensors" not in path.suffixes and not copy.exists():
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, copy)
     staged.rename(merged)
 
 

@@ -27,7 +27,7 @@ run: install
 		transformers==5.18.0 loguru pydantic-settings python-dotenv
 
 .venv/peft: | .venv/installed
-	$(BIN)/pip install --no-deps --target $@ peft==0.22.0 accelerate==1.16.0
+	$(BIN)/pip install --no-deps --target $@ peft==0.22.0
 
 .venv/trackers: | .venv/installed
 	$(BIN)/pip install --constraint constraints.txt --target $@ wandb mlflow-skinny alembic

@@ -69,7 +69,9 @@ def _own_servers(
     hashes = HashCache(HASHES)
     export = short_hash(*map(hashes.content, files))
 
-    deployment = Deployment.of(config, experiment.revision, spec, paths)
+    deployment = Deployment.of(
+        config, experiment.revision, spec, paths, experiment.engines.tensor_parallel
+    )
     deployment = workload.fit(deployment, spec, launcher.name)
 
     measured, reused_seconds = {}, 0.0

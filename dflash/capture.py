@@ -2,7 +2,7 @@
 
 import logging
 
-from dflash.engines import builtin
+from dflash.engines import on_ranks
 from dflash.engines.states import plan_states
 from dflash.planning.estimate import lack_of_space
 from dflash.planning.experiment import Experiment
@@ -17,7 +17,8 @@ def capture(experiment: Experiment) -> CaptureRecord:
     """Write the shards of hidden states that are missing. In streaming mode, none."""
     config = experiment.config
     foreign = config.server.url or (config.data.replies == "keep" and experiment.sources)
-    agreement = builtin.agreement(experiment) if foreign else None
+    is_held = experiment.engines.evaluate == "builtin"
+    agreement = on_ranks.agreement(experiment) if foreign and is_held else None
     if agreement is not None:
         log.info(
             "The target would have chosen %.0f%% of a sample of reply tokens.", 100 * agreement
@@ -31,7 +32,7 @@ def capture(experiment: Experiment) -> CaptureRecord:
     if config.topology.mode == "auto" and lack_of_space(needed):
         log.info("The hidden states would not fit the disk, so they will be streamed.")
         return CaptureRecord(mode="streaming", agreement=agreement)
-    speed = builtin.capture(experiment, missing)
+    speed = on_ranks.capture(experiment, missing)
     return CaptureRecord(mode="cached", agreement=agreement, **speed.model_dump(exclude_unset=True))
 
 

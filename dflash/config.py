@@ -25,6 +25,7 @@ from pydantic import (
 
 Auto = Literal["auto"]
 Architecture = Literal["dflash", "dflash2", "dspark"]
+EngineChoice = Literal["auto", "builtin", "vllm"]
 Texts = Annotated[list[str], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]
 # Every size has an upper limit, far above real use. config/README.md lists them.
 MOST_TOKENS, MOST_COUNT = 2**22, 10**9
@@ -96,6 +97,8 @@ class TargetConfig(Section):
     model: str = Field(min_length=1)
     revision: str = "main"
     adapter: str = ""
+    engine: EngineChoice = "auto"
+    tensor_parallel: Auto | Several = "auto"
     thinking: bool = False
     trust_remote_code: bool = False
     allow_unserved: bool = False
@@ -188,6 +191,7 @@ class ServerConfig(Section):
 
 
 class CaptureConfig(Section):
+    engine: EngineChoice = "auto"
     fp8: bool = False
 
 

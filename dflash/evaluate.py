@@ -2,6 +2,7 @@
 
 All prompts are decoded in batches, with and without the drafter. A few are then timed one at a
 time, which is where speculative decoding pays: with whole blocks, and at the best draft length.
+For a target that our engine cannot hold, vLLM gives the acceptance alone.
 """
 
 import logging
@@ -38,6 +39,7 @@ from dflash.planning.records import (
     Scores,
     Speed,
 )
+from dflash.replicas.scores import score_on_vllm, scores_of
 from dflash.sources import HELD_OUT
 from dflash.stage import run_stage
 from dflash.system import machine
@@ -58,7 +60,7 @@ class Trial:
     dataset: str
     text: str
     request: Request
-    reply: Reply = field(init=False)
+    reply: Reply = field(default=Reply([], []), init=False)
     margin: float | None = None  # see scoring.divergence_margin
     timing: Sequence[float] = ()  # tokens and seconds: plain, and then with the drafter
 
@@ -85,7 +87,34 @@ def evaluate(experiment: Experiment) -> EvaluateRecord:
     if not (trials := _first(groups, None)):
         reasons = "".join(tally.explain() for tally in tallies.values())
         raise UserError(f"No prompt is left to evaluate:{reasons}\nSet other evaluate.sources.")
-    device = open_device(experiment.gpus > 0, machine.cores())
+    asked = sorted([*trial.request.prompt] for trial in trials)
+    decode = _on_vllm if experiment.engines.evaluate == "vllm" else _in_our_engine
+    record, replies = decode(experiment, template, groups)
+    record.prompts_digest = short_hash(asked, settings.max_new_tokens, settings.temperature)
+    for name, scores in record.datasets.items():
+        scores.dropped = dict(tallies[name].dropped)
+    write_text(paths.replies, replies.model_dump_json())
+    return record
+
+
+def _on_vllm(
+    experiment: Experiment, template: Template, groups: dict[str, list[Trial]]
+) -> tuple[EvaluateRecord, Replies]:
+    overall, each, replies = score_on_vllm(experiment, _replies(template, groups))
+    record = EvaluateRecord(
+        **dict(overall),
+        datasets={name: DatasetScores(**dict(each.get(name) or scores_of([]))) for name in groups},
+        device=machine.device_name(experiment.gpus),
+        engine="vllm",
+    )
+    return record, replies
+
+
+def _in_our_engine(
+    experiment: Experiment, template: Template, groups: dict[str, list[Trial]]
+) -> tuple[EvaluateRecord, Replies]:
+    config, paths, settings = experiment.config, experiment.paths, experiment.config.evaluate
+    trials, device = _first(groups, None), open_device(experiment.gpus > 0, machine.cores())
     drafter = load_drafter(paths.drafter, device, getattr(torch, experiment.dtype))
     unwarmed = not config.train.steps  # otherwise warmup has checked it
     target = load_target(experiment, device, drafter.spec.target_layer_ids, check=unwarmed)
@@ -102,24 +131,13 @@ def evaluate(experiment: Experiment) -> EvaluateRecord:
         best_length, best = _time(timed, plain, speculative, lengths)
         gain = _gain(experiment, trials, plain)
 
-    decoded = {
-        name: [Decoded(list(trial.request.prompt), trial.reply.tokens) for trial in group]
-        for name, group in groups.items()
-        if group
-    }
-    replies = Replies(stop_tokens=sorted(template.stop_tokens), datasets=decoded)
-    write_text(paths.replies, replies.model_dump_json())
-    asked, lead = (
-        sorted([*trial.request.prompt] for trial in trials),
-        groups.get(HELD_OUT) or trials,
-    )
-    return EvaluateRecord(
+    lead = groups.get(HELD_OUT) or trials
+    record = EvaluateRecord(
         **dict(_score(trials, speculative)),
         datasets={
-            name: DatasetScores(**dict(_score(group, speculative)), dropped=tallies[name].dropped)
+            name: DatasetScores(**dict(_score(group, speculative)))
             for name, group in groups.items()
         },
-        prompts_digest=short_hash(asked, settings.max_new_tokens, settings.temperature),
         breakdown=break_down(template, [(trial.request.prompt, trial.reply) for trial in lead]),
         gain=gain,
         draft_lengths=lengths,
@@ -129,6 +147,16 @@ def evaluate(experiment: Experiment) -> EvaluateRecord:
         samples=[_sample(trial, template) for trial in _first(groups, SAMPLES)],
         device=machine.device_name(experiment.gpus),
     )
+    return record, _replies(template, groups)
+
+
+def _replies(template: Template, groups: dict[str, list[Trial]]) -> Replies:
+    decoded = {
+        name: [Decoded(list(trial.request.prompt), trial.reply.tokens) for trial in group]
+        for name, group in groups.items()
+        if group
+    }
+    return Replies(stop_tokens=sorted(template.stop_tokens), datasets=decoded)
 
 
 def _check_export(paths: Paths) -> None:

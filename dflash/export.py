@@ -55,7 +55,8 @@ def export(experiment: Experiment) -> ExportRecord:
         log.info("%s", record.gguf_note)
     # Report writes these two again, with what was measured.
     Provenance(target_fingerprint=trained.trained_for(record.target_fingerprint)).write(staged)
-    deployment = Deployment.of(config, experiment.revision, spec, paths)
+    size = trained.upstream.validate.engines.tensor_parallel
+    deployment = Deployment.of(config, experiment.revision, spec, paths, size)
     write_card(staged, config, deployment, record, trained.start)
     record.replaced = _put_in_place(staged, paths)
     paths.link_metrics()

@@ -18,7 +18,8 @@ from dflash.data.shards import (
 )
 from dflash.data.survey import Survey
 from dflash.data.template import Template
-from dflash.engines import builtin, server
+from dflash.engines import on_ranks, server
+from dflash.engines.journal import clear_journals
 from dflash.engines.store import write_prompt_hashes
 from dflash.errors import Damaged, UserError
 from dflash.planning.estimate import foreseen_lack_of_space
@@ -28,8 +29,6 @@ from dflash.reporting.data import write_data
 from dflash.stage import run_stage
 
 log = logging.getLogger("dflash")
-
-ENGINES = {"builtin": builtin.generate, "server": server.generate}
 
 
 def generate(experiment: Experiment) -> GenerateRecord:
@@ -46,7 +45,8 @@ def generate(experiment: Experiment) -> GenerateRecord:
     speed = Throughput()
     if missing := [number for number in range(count) if not shard_path(folder, number).exists()]:
         log.info("Writing %d of %d shards.", len(missing), count)
-        speed = ENGINES["server" if config.server.url else "builtin"](experiment, missing)
+        speed = (server if config.server.url else on_ranks).generate(experiment, missing)
+    clear_journals(folder)
 
     corpus, template = Corpus(folder, count), Template.load(experiment.target_folder, config.target)
     survey = Survey(template.stop_tokens)

@@ -50,6 +50,7 @@ FIGURES = {
     "slot_acceptance",
     "datasets",
     "breakdown",
+    "engine",
 }
 
 
@@ -73,7 +74,8 @@ def report(experiment: Experiment) -> ReportRecord:
 
     refresh = refresh_of(records)
     decision = decide(scores, records.served, spec, 2 * export.parameters, not edited, refresh)
-    deployment = Deployment.of(config, experiment.revision, spec, paths)
+    size = records.validate.engines.tensor_parallel
+    deployment = Deployment.of(config, experiment.revision, spec, paths, size)
     deployment = replace(deployment, draft_length=decision.draft_length)
     write_card(paths.drafter, config, deployment, export, train.start, scores, decision)
     Provenance(

@@ -40,12 +40,13 @@ class Sweep:
         self.running: set[subprocess.Popen] = set()
         self.stopping, self.failed = threading.Event(), list[str]()
 
-    def run(self, lanes: list[list[str]]) -> None:
-        """Each lane is a list of GPUs. An experiment that fails to train stops no other."""
+    def run(self, gpus: list[str]) -> None:
+        """An experiment that fails to train stops no other."""
         for point in self.points:
             if not self._stages(point, SHARED):
                 raise UserError(f"{point.config.name} failed before training, as it says above.")
-        free = queue.SimpleQueue[int]()
+        each = max(point.engines.gpus_each(point.engines.evaluate) for point in self.points)
+        lanes, free = divide_gpus(self.points, gpus, each), queue.SimpleQueue[int]()
         for lane in range(len(lanes)):
             free.put(lane)
 
@@ -120,12 +121,15 @@ def is_due(point: Experiment, stage: str) -> bool:
     return stage in before and written < paths.marker(before[stage]).stat().st_mtime
 
 
-def divide_gpus(points: list[Experiment], gpus: list[str]) -> list[list[str]]:
-    """As many lanes as there are experiments and GPUs for. Streaming and nodes take one."""
+def divide_gpus(points: list[Experiment], gpus: list[str], each: int = 1) -> list[list[str]]:
+    """As many lanes as there are experiments and GPUs for. Streaming and nodes take one.
+
+    `each` is the GPUs that evaluate needs.
+    """
     topologies = [point.config.topology for point in points]
     if any(one.mode == "streaming" or one.nodes > 1 for one in topologies):
         return [gpus]
-    least = max(1 if one.drafters == "auto" else one.drafters for one in topologies)
+    least = max(each, *(1 if one.drafters == "auto" else one.drafters for one in topologies))
     count = max(1, min(len(points), len(gpus) // least))
     size = len(gpus) // count
     return [gpus[lane * size : (lane + 1) * size] for lane in range(count)]
@@ -145,7 +149,7 @@ def main() -> None:
             for number in (signal.SIGTERM, signal.SIGINT):
                 signal.signal(number, sweep.stop)
             paths.clear_home_markers("sweep")
-            sweep.run(divide_gpus(points, [gpu.id for gpu in machine.visible_gpus()[: base.gpus]]))
+            sweep.run([gpu.id for gpu in machine.visible_gpus()[: base.gpus]])
             write_index(RESULTS)
         if result := read_sweeps(RESULTS).get(name):
             write_json(paths.home / "sweep.json", result.model_dump())

@@ -10,7 +10,7 @@ import shutil
 from dataclasses import asdict
 
 from dflash.drafter.spec import DrafterSpec
-from dflash.engines import builtin
+from dflash.engines import on_ranks
 from dflash.engines.states import plan_states
 from dflash.engines.store import open_corpus
 from dflash.errors import STOPPED, Damaged, UserError
@@ -71,8 +71,9 @@ def train(experiment: Experiment) -> TrainRecord:
     clear_spools(config)
     if streaming and (problem := spool_problem(config, experiment.token_bytes)):
         raise UserError(problem)
-    rows = config.train.rows_per_step
-    layout = training_layout(config.topology, experiment.gpus, streaming, rows, warmup.rates)
+    rows, engine = config.train.rows_per_step, experiment.engines.capture
+    each = experiment.engines.gpus_each(engine)
+    layout = training_layout(config.topology, experiment.gpus, streaming, rows, warmup.rates, each)
     task = TrainTask(
         spec=DrafterSpec(**begun.spec)
         if begun
@@ -92,6 +93,7 @@ def train(experiment: Experiment) -> TrainRecord:
         start=_start(experiment),
         mode="streaming" if streaming else "cached",
         topology=str(layout),
+        engine=engine if streaming else None,
         steps=progress.step,
         seconds=earlier[-1]["seconds"] if earlier else 0.0,  # this run's are added
         tokens_per_s=progress.tokens / progress.seconds,
@@ -161,7 +163,7 @@ def _train_through_failures(
     paths, allowed, restarts = experiment.paths, experiment.config.topology.restarts, 0
     bar = "train", experiment.config.train.steps, "step"
     if not layout.targets:
-        builtin.capture(experiment, plan_states(experiment))
+        on_ranks.capture(experiment, plan_states(experiment))
     while True:
         remove_partials(paths.folder("train"))
         try:
@@ -170,7 +172,7 @@ def _train_through_failures(
             if damage.path.parent == paths.folder("generate"):
                 raise
             if not layout.targets and (missing := plan_states(experiment, thorough=True)):
-                builtin.capture(experiment, missing)
+                on_ranks.capture(experiment, missing)
                 continue
             failure: UserError = damage  # in the spool, which a restart fills anew
         except RankFailure as error:

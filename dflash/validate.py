@@ -15,6 +15,7 @@ import psutil
 
 from dflash.checks import devices, packages, target
 from dflash.checks.devices import probe_torch
+from dflash.checks.engines import engine_problems, obtain
 from dflash.checks.network import all_reduce_bandwidth
 from dflash.checks.space import space_problems
 from dflash.config import DataConfig
@@ -24,6 +25,7 @@ from dflash.data.reader import Tally, read_conversations
 from dflash.data.template import Template
 from dflash.drafter.spec import DrafterSpec
 from dflash.errors import UserError
+from dflash.planning.engines import Fit, choose_engines
 from dflash.planning.experiment import Experiment
 from dflash.planning.records import ValidateRecord
 from dflash.serving.engines import find_engine
@@ -61,7 +63,11 @@ def validate(experiment: Experiment) -> ValidateRecord:
         problems += space_problems(experiment, shape)
         sizes = [gpu.bytes for gpu in gpus[:wanted] if gpu.bytes]
         memory = min(sizes, default=psutil.virtual_memory().total)
-        problems += target.fit_problems(model_config, settings.trust_remote_code, dtype, memory)
+        parameters = target.count_parameters(model_config, settings.trust_remote_code)
+        itemsize, is_hopper = 2 if dtype == "bfloat16" else 4, torch.capability == [9, 0]
+        fit = Fit(shape, parameters, itemsize, wanted, memory, is_hopper)
+        engines = choose_engines(config, fit)
+        problems += engine_problems(experiment, engines, fit)
     _refuse(problems)
     with _noting(problems):
         log.info("Fetching %s, unless it is here already.", settings.model)
@@ -71,13 +77,18 @@ def validate(experiment: Experiment) -> ValidateRecord:
         if settings.adapter and not problems:
             folder = _with_adapter(experiment, folder)
             shape = shape_of(read_config(folder, settings.trust_remote_code))  # it may be untied
+        if shape.needs_vllm and not problems:
+            target.check_embedding_and_head(folder, shape)
         if experiment.init_folder and not problems:
             problems += target.own_head_problems(experiment.init_folder, folder, shape)
         _check_prompts(experiment, Template.load(folder, settings), shape)
     _refuse(problems)
     for line in experiment.start.overrides if experiment.start else []:
         log.warning("drafter.init has %s.", line)
-    _check_engine(experiment, shape, spec, folder)
+    with _noting(problems):  # last, since installing an engine takes minutes
+        engines = obtain(experiment, engines, fit, spec)
+    _refuse(problems)
+    _check_bench(experiment, shape, spec, folder)
     environment: dict[str, str | int] = {
         "host": socket.gethostname(),
         "system": platform.platform(),
@@ -88,11 +99,17 @@ def validate(experiment: Experiment) -> ValidateRecord:
         "python": platform.python_version(),
         **{name: installed[name].version for name in RECORDED if name in installed},
     }
+    if engines.vllm_version:
+        environment["vllm"] = engines.vllm_version
     if bandwidth := all_reduce_bandwidth(experiment):
         environment["all-reduce"] = f"{bandwidth:.3g} GB/s"
     served = target.is_served(shape)
     return ValidateRecord(
-        target=shape, target_folder=str(folder), served=served, environment=environment
+        target=shape,
+        target_folder=str(folder),
+        served=served,
+        engines=engines,
+        environment=environment,
     )
 
 
@@ -110,10 +127,9 @@ def _with_adapter(experiment: Experiment, base: Path) -> Path:
     return merged
 
 
-def _check_engine(
+def _check_bench(
     experiment: Experiment, shape: TargetShape, spec: DrafterSpec, folder: Path
 ) -> None:
-    """Last, since it may install bench's engine, which takes minutes."""
     config, logs = experiment.config, experiment.paths.home / "logs"
     if not config.bench.launcher:
         return

@@ -18,16 +18,20 @@ import torch
 from dflash.config import Config
 from dflash.data.shards import Document
 from dflash.drafter.recipe import choose_schedule
-from dflash.engines.builtin_ranks import load_capturer
+from dflash.engines.builtin_ranks import load_capturer, load_plain_model, trial_prompts
 from dflash.planning.experiment import Experiment
 from dflash.planning.records import PeakFlops, WarmupRecord
 from dflash.planning.topology import Rates
+from dflash.replicas.extraction import check_states, extracting
+from dflash.replicas.launch import Launch
+from dflash.runtime.spool import spool_home
 from dflash.stage import run_stage
 from dflash.system import machine
 from dflash.system.device import compile_counts, open_device, synchronize, use_compile_cache
 from dflash.system.progress import Bar
-from dflash.target.capture import Capturer
 from dflash.target.head import load_embedding_and_head
+from dflash.target.reference import checked_target, state_cosines
+from dflash.target.storing import Capturing
 from dflash.training.loader import Collator
 from dflash.training.step import Trainer, build_trainer
 
@@ -37,12 +41,14 @@ LISTED_FLOPS = {"H100 80GB HBM3": 989e12, "A100": 312e12}
 
 
 def warmup(experiment: Experiment) -> WarmupRecord:
-    """Check the target's logits, fill the compile cache, and time both sides on one row."""
+    """Check the target's engine, fill the compile cache, and time both sides on one row."""
     shutil.rmtree(
         experiment.paths.folder("warmup") / "compiled", ignore_errors=True
     )  # may be cut short
+    device, cosine = open_device(experiment.gpus > 0, machine.cores()), None
+    if experiment.engines.capture == "vllm":  # first, so that it inherits none of our compile cache
+        capture_row, cosine = _try_vllm(experiment, device)
     use_compile_cache(experiment.paths.folder("warmup"))
-    device = open_device(experiment.gpus > 0, machine.cores())
     config, shape, dtype = (
         experiment.config,
         experiment.target_shape,
@@ -50,9 +56,10 @@ def warmup(experiment: Experiment) -> WarmupRecord:
     )
     if experiment.compiles:
         log.info("Compiling. This takes a minute or two, once for each shape.")
-    capture_row = _time_target(
-        load_capturer(experiment, device, check=True), config, shape.vocab_size
-    )
+    if experiment.engines.capture == "builtin":
+        capture_row = _time_target(
+            load_capturer(experiment, device, check=True), experiment, device
+        )
     target_graphs = compile_counts()["graphs"]
     gc.collect()
     if experiment.gpus:
@@ -71,6 +78,7 @@ def warmup(experiment: Experiment) -> WarmupRecord:
         graphs={"target": target_graphs, "drafter": compiled - target_graphs},
         peak_gib=peak_gib,
         peak_flops=_peak_flops(device, dtype),
+        state_cosine=cosine,
     )
 
 
@@ -85,14 +93,35 @@ def _peak_flops(device: torch.device, dtype: torch.dtype) -> PeakFlops:
     return PeakFlops(rate=2 * size**3 / seconds, basis="a large matmul on this device")
 
 
-def _time_target(capturer: Capturer, config: Config, vocabulary: int) -> float:
-    """The seconds of capturing a row."""
+def _try_vllm(experiment: Experiment, device: torch.device) -> tuple[float, float | None]:
+    """The seconds of a row, and its states' cosine with transformers', if that can hold them."""
+    gpus = machine.visible_gpus()[: min(experiment.gpus, experiment.engines.tensor_parallel)]
+    prompts = trial_prompts(experiment)
+    documents = [Document(np.array(own, np.int32), np.ones(len(own), bool)) for own in prompts]
+    with extracting(Launch(experiment, gpus), spool_home(experiment.config), "warmup") as extractor:
+        seconds = _time_target(extractor, experiment, torch.device("cpu"), extractor.writers)
+        states, taps = extractor.states(documents), extractor.taps
+    if experiment.engines.evaluate == "vllm":
+        log.info("transformers cannot hold the target, so vLLM's states are compared with none.")
+        return seconds, None
+    model = load_plain_model(experiment, device)
+    cosine = check_states(state_cosines(model, taps, prompts, states), taps)
+    checked_target(model, taps, prompts)  # for evaluate
+    log.info("vLLM's states have a cosine of %.5f or more with transformers'.", cosine)
+    return seconds, cosine
+
+
+def _time_target(
+    capturer: Capturing, experiment: Experiment, device: torch.device, rows: int = 1
+) -> float:
+    """The seconds of capturing a row, if it is given `rows` at a time."""
+    config, vocabulary = experiment.config, experiment.target_shape.vocab_size
     rng, row_tokens = np.random.default_rng(0), config.train.row_tokens
 
     def seconds_a_token(lengths: Sequence[int]) -> float:
         tokens = (rng.integers(vocabulary, size=length, dtype=np.int32) for length in lengths)
         documents = [Document(own, np.ones(len(own), bool)) for own in tokens]
-        return _seconds(lambda: capturer.states(documents), capturer.target.device) / sum(lengths)
+        return _seconds(lambda: capturer.states(documents), device) / sum(lengths)
 
     longest = config.data.max_length
     seconds_a_token([longest] * (row_tokens // longest))  # it compiles, and shows that those fit
@@ -100,7 +129,7 @@ def _time_target(capturer: Capturer, config: Config, vocabulary: int) -> float:
     drawn = np.clip(
         rng.lognormal(np.log(min(550, longest / 2)), 0.7, row_tokens), 2, longest
     ).astype(int)
-    lengths = drawn[drawn.cumsum() <= row_tokens].tolist()
+    lengths = drawn[drawn.cumsum() <= rows * row_tokens].tolist()
     return row_tokens * min(seconds_a_token(lengths) for _ in range(2))
 
 

@@ -26,7 +26,12 @@ class FakeVllm:
                 for name, count in counts.items()
                 for engine in (0, 1)
             )
-            return 200, "".join(lines).encode(), {}
+            slots = (
+                f'vllm:spec_decode_num_accepted_tokens_per_pos_total{{position="{slot}"}} '
+                f"{self.steps * (slot == 0)}\n"
+                for slot in range(self.drafts)
+            )
+            return 200, "".join([*lines, *slots]).encode(), {}
         if path != "/v1/completions":
             return 200, {"version": "0.26.0", "data": [{"owned_by": "vllm"}]}, {}
         if self.fault == "die":

@@ -30,7 +30,7 @@ def serving(answer, port=0):
             """Quietly."""
 
     class Server(ThreadingHTTPServer):
-        request_queue_size = 128  # or requests that come together are refused
+        request_queue_size = 1024  # or requests that come together are refused
 
     with Server(("127.0.0.1", port), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()

@@ -20,6 +20,7 @@ LAYERS = [
     "runtime",
     "engines",
     "serving",
+    "replicas",
     "training",
     "checks",
     "reporting",

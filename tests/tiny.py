@@ -1,7 +1,10 @@
 """Tiny models with random weights, and data for them."""
 
+import json
+
 import numpy as np
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import (
     AutoConfig,
@@ -176,3 +179,15 @@ def documents(lengths, seed=0, dtype=torch.float32):
 
 def collator(row_tokens=128, row_slots=128, dtype=torch.float32, device=CPU):
     return Collator(spec(), row_tokens, row_slots, device, dtype)
+
+
+def quantize(folder):
+    """Turn a saved target into an FP8 checkpoint, with one scale for each matrix of its layers."""
+    weights = load_file(folder / "model.safetensors")
+    for name in [name for name in weights if name.endswith("proj.weight")]:
+        scale = weights[f"{name}_scale"] = weights[name].abs().max().float() / 448
+        weights[name] = (weights[name] / scale).to(torch.float8_e4m3fn)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+    (folder / "config.json").write_text(json.dumps(config))

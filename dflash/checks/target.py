@@ -1,4 +1,4 @@
-"""The target: whether we can run it, servers can tap it, and it fits the config and the device."""
+"""The target: whether we can run it, servers can tap it, and it fits the config."""
 
 import logging
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from dflash.drafter.spec import DrafterSpec, mismatches
 from dflash.errors import UserError
 from dflash.formats.config import TARGETS_OWN
 from dflash.sources import adapter_problem, weight_files
-from dflash.target.spec import TargetShape, model_class, quantization
+from dflash.target.spec import TargetShape, model_class
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,6 @@ SERVED = ("llama", "mistral", "ministral", "phi3", "qwen2", "qwen3", "gemma4", "
 UNSERVED = ("gemma3",)
 RECURRENT = ("qwen3_5",)
 FAMILIES = "Set `target: {model: ...}` to one of the families in docs/targets.md."
-GIB = 2**30
 
 
 def family_problems(settings: TargetConfig, config: Any, shape: TargetShape) -> Iterator[str]:
@@ -31,11 +30,6 @@ def family_problems(settings: TargetConfig, config: Any, shape: TargetShape) -> 
         yield f"The target's {', '.join(sorted(others))} layers are not supported. {FAMILIES}"
     if getattr(config.get_text_config(), "attn_logit_softcapping", None):
         yield f"The target caps its attention scores, which is not supported. {FAMILIES}"
-    if (quantized := quantization(config)) not in (None, "mxfp4"):
-        yield (
-            f"The target is quantized ({quantized}). Set `target: {{model: ...}}` to its bf16 "
-            "original; the drafter can then serve beside either."
-        )
     if shape.model_type.startswith(UNSERVED) and not settings.allow_unserved:
         yield (
             f"Neither vLLM, SGLang nor llama.cpp can tap a {shape.model_type} model for DFlash. "
@@ -75,7 +69,7 @@ def drafter_problems(config: Config, spec: DrafterSpec, shape: TargetShape) -> I
         yield f"FP8 needs sizes in multiples of 16, not {sizes}. Set `train: {{fp8: false}}`."
 
 
-def fit_problems(config: Any, trusted: bool, dtype: str, memory: int) -> Iterator[str]:
+def count_parameters(config: Any, trusted: bool) -> int:
     """Before any weights are downloaded: from a model without storage."""
     import torch
 
@@ -87,14 +81,7 @@ def fit_problems(config: Any, trusted: bool, dtype: str, memory: int) -> Iterato
         raise UserError(
             f"The target is not a causal language model ({cause}). {FAMILIES}"
         ) from None
-    size = model.num_parameters() * getattr(torch, dtype).itemsize
-    if size > 0.9 * memory:
-        smaller = ", set `dtype: bfloat16`" if dtype == "float32" else ""
-        yield (
-            f"The target's weights take {size / GIB:,.1f} GiB, and a device here has "
-            f"{memory / GIB:,.1f}. Use a larger device{smaller}, or set `target: {{model: ...}}` "
-            "to a smaller model."
-        )
+    return int(model.num_parameters())
 
 
 def weight_problems(folder: Path) -> Iterator[str]:
@@ -111,6 +98,15 @@ def weight_problems(folder: Path) -> Iterator[str]:
                 f"{path} is missing or damaged ({error}). Fetch it again, with "
                 "`hf download --force-download` or `git lfs pull`."
             )
+
+
+def check_embedding_and_head(folder: Path, shape: TargetShape) -> None:
+    """Some quantized builds have packed those too."""
+    import torch
+
+    from dflash.target.head import load_embedding_and_head
+
+    load_embedding_and_head(folder, shape.tied_head, torch.device("cpu"), torch.bfloat16)
 
 
 def own_head_problems(init: Path, target: Path, shape: TargetShape) -> Iterator[str]:

@@ -4,20 +4,21 @@ import random
 import time
 from collections.abc import Collection, Sequence
 from functools import cache
+from typing import Any
 
 import torch
 
-from dflash.data.shards import SHARD_DOCUMENTS, shard_path
+from dflash.data.shards import SHARD_DOCUMENTS
 from dflash.data.template import Template
 from dflash.drafter.spec import choose_taps
 from dflash.engines.decoder import SpeculativeDecoder
 from dflash.engines.interface import Request
 from dflash.engines.replies import Writer
-from dflash.engines.states import States
+from dflash.engines.states import capture_share
 from dflash.engines.store import open_corpus
 from dflash.planning.experiment import Experiment
 from dflash.planning.records import GenerateRecord
-from dflash.runtime.job import RankResult, ShardTask
+from dflash.runtime.job import RankResult
 from dflash.runtime.rank import Rank
 from dflash.system.device import compile_counts, open_device, use_compile_cache_copy
 from dflash.target.agreement import count_agreement
@@ -50,23 +51,15 @@ def generate(rank: Rank) -> RankResult:
     replying = decoder(frozenset(template.stop_tokens), data.temperature)
     size = max(1, replying.max_batch_size(128 + data.max_new_tokens) // SHARD_DOCUMENTS)
     start = time.perf_counter()
-    for wave in writer.waves(_share(rank), size):
+    for wave in writer.waves(rank.shards, size):
         writer.write(wave, complete)
     return RankResult(tokens=rank.status.done, seconds=time.perf_counter() - start)
 
 
 def capture(rank: Rank) -> RankResult:
-    paths = rank.job.experiment.paths
-    capturer, corpus = open_capturer(rank), open_corpus(paths, in_order=True)
-    states = States(paths)
-    shards = (
-        (shard_path(states.folder, number), [corpus[index] for index in states.members(number)])
-        for number in _share(rank)
-    )
-    start, tokens = time.perf_counter(), 0
-    for count in capturer.write(shards):
-        rank.report(tokens := tokens + count)
-    return RankResult(tokens=tokens, seconds=time.perf_counter() - start, compile=compile_counts())
+    result = capture_share(rank, open_capturer(rank))
+    result.compile = compile_counts()
+    return result
 
 
 def agreement(rank: Rank) -> RankResult:
@@ -103,14 +96,15 @@ def load_target(
     experiment: Experiment, device: torch.device, taps: Sequence[int] = (), check: bool = False
 ) -> Target:
     """With `check`, it is refused unless its logits are transformers' own."""
-    folder, settings = experiment.target_folder, experiment.config.target
-    model = load_model(folder, device, getattr(torch, experiment.dtype), settings.trust_remote_code)
-    if not check:
-        return Target(model, taps)
-    encode, most = Template.load(folder, settings).encode, experiment.target_shape.max_positions
-    return checked_target(model, taps, [encode(prompt)[:most] for prompt in PROMPTS])
+    model = load_plain_model(experiment, device)
+    return checked_target(model, taps, trial_prompts(experiment)) if check else Target(model, taps)
 
 
-def _share(rank: Rank) -> list[int]:
-    assert isinstance(rank.job.task, ShardTask)
-    return rank.job.task.shards[rank.index :: rank.peers]
+def load_plain_model(experiment: Experiment, device: torch.device) -> Any:
+    dtype, trusted = getattr(torch, experiment.dtype), experiment.config.target.trust_remote_code
+    return load_model(experiment.target_folder, device, dtype, trusted)
+
+
+def trial_prompts(experiment: Experiment) -> list[list[int]]:
+    encode = Template.load(experiment.target_folder, experiment.config.target).encode
+    return [encode(prompt)[: experiment.config.data.max_length] for prompt in PROMPTS]

@@ -1,4 +1,4 @@
-"""A client for /v1/completions on the user's OpenAI-compatible servers.
+"""A client for /v1/completions on OpenAI-compatible servers: the user's, or our replicas.
 
 We apply the chat template ourselves, so a server sees exactly the tokens that training will. vLLM
 and SGLang take and return token ids. Any other server gets text, and its text is encoded again.
@@ -8,9 +8,10 @@ import itertools
 import logging
 import math
 import random
+import resource
 import threading
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -20,7 +21,7 @@ from urllib3.exceptions import InvalidHeader
 
 from dflash.config import ServerConfig
 from dflash.data.template import Template
-from dflash.engines.interface import KEY_VARIABLE, Request, api_key, base_url
+from dflash.engines.interface import KEY_VARIABLE, Request, api_key, base_url, open_session
 from dflash.errors import STOPPED, UserError
 
 log = logging.getLogger(__name__)
@@ -49,9 +50,17 @@ class Client:
     """
 
     def __init__(
-        self, settings: ServerConfig, model: str, template: Template, vocabulary: int
+        self,
+        settings: ServerConfig,
+        model: str,
+        template: Template,
+        vocabulary: int,
+        revive: Callable[[], None] = lambda: None,  # after a try has failed, if the server is ours
     ) -> None:
+        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # a socket a request
         self.template, self.retries, self.tokens = template, settings.retries, 0
+        self._revive = revive
         self.replicas = [
             Replica(url, settings, model, template, vocabulary) for url in settings.urls
         ]
@@ -112,6 +121,7 @@ class Client:
                 with self._counting:
                     self.tokens += len(reply)
                 return reply, answer
+            self._revive()
             if tries < self.retries:
                 self._closed.wait(min(LONGEST_WAIT, pause))
         raise UserError(
@@ -165,7 +175,7 @@ class Replica:
 
     def _post(self, body: dict[str, Any]) -> Any:
         if not hasattr(self._sessions, "own"):
-            self._sessions.own = requests.Session()
+            self._sessions.own = open_session(self.url)
         try:
             response = self._sessions.own.post(
                 self.url,

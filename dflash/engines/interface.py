@@ -1,14 +1,16 @@
 """What is asked of the target, and what it answers.
 
 An engine writes the corpus: it is a function from an experiment and the numbers of the missing
-shards to a `Throughput`, listed in generate.py. It gives replies.Writer a `Complete`.
+shards to a `Throughput`, called in generate.py. It gives replies.Writer a `Complete`.
 """
 
 import os
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from urllib.parse import urlsplit
 
 import numpy as np
+import requests
 
 from dflash.errors import UserError
 
@@ -38,6 +40,12 @@ Complete = Callable[[Sequence[Request], Collection[int], float], list[list[int]]
 
 def base_url(url: str) -> str:
     return url.rstrip("/").removesuffix("/v1")
+
+
+def open_session(url: str) -> requests.Session:
+    session = requests.Session()
+    session.trust_env = urlsplit(url).hostname not in ("127.0.0.1", "localhost")  # no proxy there
+    return session
 
 
 def api_key() -> str:

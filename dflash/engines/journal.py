@@ -20,9 +20,13 @@ class Journal:
         self._folder, self._writing = folder, threading.Lock()
         self._earlier: dict[str, list[int]] = {}
         for path in folder.glob(NAME.format("*")):
-            for line in path.read_bytes().splitlines():
-                with suppress(ValidationError):  # a line that was cut short is asked for again
-                    self._earlier.update([LINE.validate_json(line)])
+            with suppress(FileNotFoundError):  # another rank has just finished its shard
+                self._read(path.read_bytes())
+
+    def _read(self, lines: bytes) -> None:
+        for line in lines.splitlines():
+            with suppress(ValidationError):  # a line that was cut short is asked for again
+                self._earlier.update([LINE.validate_json(line)])
 
     def reply(
         self,
@@ -45,6 +49,8 @@ class Journal:
     def drop(self, shard: int) -> None:
         (self._folder / NAME.format(shard)).unlink(missing_ok=True)
 
-    def clear(self) -> None:
-        for path in self._folder.glob(NAME.format("*")):
-            path.unlink()
+
+def clear_journals(folder: Path) -> None:
+    """Once all shards are written. Another engine may have written some, and dropped no journal."""
+    for path in folder.glob(NAME.format("*")):
+        path.unlink()

@@ -1,14 +1,13 @@
-"""The engine that has the user's servers write the text, and keeps them full.
+"""Having servers write the text, and keeping them full.
 
 Each conversation goes through its turns at its own pace. The next shard is begun as soon as the
 last conversation of one has started, so a long reply holds up nothing but its own shard's file.
 """
 
-import resource
 import threading
 import time
 from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from contextlib import closing
 from functools import partial
 
@@ -27,11 +26,10 @@ TICK = 0.5  # seconds between looks at the progress
 
 
 def generate(experiment: Experiment, shards: list[int]) -> Throughput:
+    """By those of server.url."""
     config, paths = experiment.config, experiment.paths
     template = Template.load(experiment.target_folder, config.target)
     vocabulary = experiment.target_shape.vocab_size
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # a socket a request
     client = Client(config.server, config.target.model, template, vocabulary)
     journal, writer = Journal(paths.folder("generate")), Writer(experiment, template)
     share = partial(share_written, paths, shards)
@@ -51,7 +49,7 @@ def write_all(
     waves = ThreadPoolExecutor(queued + client.concurrency)
 
     def check(seconds: float) -> None:
-        for ended in wait(running, seconds).done:
+        for ended in wait(running, seconds, FIRST_EXCEPTION).done:
             running.remove(ended)
             ended.result()
         show()
@@ -66,7 +64,6 @@ def write_all(
             check(TICK)
     finally:
         waves.shutdown(wait=False, cancel_futures=True)
-    journal.clear()
 
 
 def _write(

@@ -6,11 +6,13 @@ into this one. So it takes no more disk, and stays when that cache is removed.
 
 import itertools
 import logging
+import time
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from pydantic import BaseModel
@@ -22,7 +24,12 @@ from dflash.planning.experiment import Experiment
 from dflash.planning.origins import lenders
 from dflash.planning.paths import Paths
 from dflash.planning.records import GenerateRecord
+from dflash.runtime.job import RankResult
+from dflash.runtime.rank import Rank
 from dflash.system.files import read_json, write_text
+
+if TYPE_CHECKING:
+    from dflash.target.storing import Capturing
 
 log = logging.getLogger(__name__)
 
@@ -107,6 +114,20 @@ def plan_states(experiment: Experiment, thorough: bool = False) -> dict[int, int
     plan = Plan(digest=GenerateRecord.read(paths).digest, homes=[homes[d] for d in sorted(homes)])
     write_text(folder / "plan.json", plan.model_dump_json(exclude={"starts"}))
     return missing
+
+
+def capture_share(rank: Rank, capturer: "Capturing") -> RankResult:
+    """Write this rank's share of the shards that the plan lacks."""
+    paths = rank.job.experiment.paths
+    corpus, states = open_corpus(paths, in_order=True), States(paths)
+    shards = (
+        (shard_path(states.folder, number), [corpus[index] for index in states.members(number)])
+        for number in rank.shards
+    )
+    start, tokens = time.perf_counter(), 0
+    for count in capturer.write(shards):
+        rank.report(tokens := tokens + count)
+    return RankResult(tokens=tokens, seconds=time.perf_counter() - start)
 
 
 def _divide(documents: list[int], sizes: np.ndarray) -> Iterator[list[int]]:

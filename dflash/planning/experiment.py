@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, JsonValue
 
 from dflash.config import Config
 from dflash.drafter.spec import DESIGN, DrafterSpec, design_drafter
+from dflash.planning.engines import Engines
 from dflash.planning.estimate import bytes_per_token
 from dflash.planning.paths import SAVED, Paths
 from dflash.planning.records import ValidateRecord
@@ -78,6 +79,10 @@ class Experiment(BaseModel):
     @cached_property
     def target_shape(self) -> TargetShape:
         return ValidateRecord.read(self.paths).target
+
+    @cached_property
+    def engines(self) -> Engines:
+        return ValidateRecord.read(self.paths).engines
 
     @cached_property
     def target_folder(self) -> Path:

@@ -31,6 +31,7 @@ SHARD_FORMAT = 1  # raised only if shards that exist can no longer serve
 PREPARE_SETTINGS = {"columns", "roles", "replies", "max_length", "validation_fraction", "seed"}
 PREPARE_SETTINGS |= {"max_copies", "max_rows"}
 ROW_SETTINGS = {"recipe", "row_tokens", "row_slots", "fp8"}
+ENGINE_SETTINGS = {"engine", "tensor_parallel"}
 
 
 def cache_keys(experiment: Experiment, hashes: HashCache) -> dict[str, str]:
@@ -62,6 +63,7 @@ def cache_keys(experiment: Experiment, hashes: HashCache) -> dict[str, str]:
         shapes,
         experiment.compiles,
         config.data.max_length,
+        _engines(config, hashes),
     )
     adapter = is_local(config.target.model) and adapter_problem(user_path(config.target.model))
     checked = (
@@ -72,7 +74,8 @@ def cache_keys(experiment: Experiment, hashes: HashCache) -> dict[str, str]:
         config.train.tracker,
     )
     overrides = experiment.start.overrides if experiment.start else []
-    export = cheap("export", keys["train"], _non_defaults(config, {"target", "export"}))
+    exported = _non_defaults(config.target, exclude=ENGINE_SETTINGS), _non_defaults(config.export)
+    export = cheap("export", keys["train"], exported)
     scored = missing.get("evaluate", prompts), _non_defaults(config.evaluate, exclude={"sources"})
     evaluate = cheap("evaluate", keys["train"], tools, scored)
     serving = _serving(config, hashes) if config.bench.wanted else None
@@ -146,7 +149,8 @@ def _costly_keys(experiment: Experiment, target: Any, sources: Any, *more: Any) 
     generate = short_hash(
         prepare, writer, _non_defaults(data, exclude={"sources", "max_dropped_fraction"})
     )
-    storing = _non_defaults(config.capture) | ({"dtype": experiment.dtype} if served else {})
+    storing = _non_defaults(config.capture, exclude=ENGINE_SETTINGS)
+    storing |= {"dtype": experiment.dtype} if served else {}
     capture = short_hash(generate, config.drafter.target_layers, storing, SHARD_FORMAT)
     lr, length = choose_schedule(config).recipe.lr, "epochs" if config.train.epochs else "steps"
     schedule = _non_defaults(config.train, ROW_SETTINGS | {length, "rows_per_step"}), lr
@@ -159,13 +163,24 @@ def _costly_keys(experiment: Experiment, target: Any, sources: Any, *more: Any) 
 
 
 def _serving(config: Config, hashes: HashCache) -> list[Any]:
-    """bench's settings, and the files that they name: an upgraded program is measured again."""
     engine = (
         config.engines.named(config.bench.launcher) if config.bench.launcher else EngineConfig()
     )
+    return [_non_defaults(config.bench), config.target.tensor_parallel, _program(engine, hashes)]
+
+
+def _engines(config: Config, hashes: HashCache) -> list[Any]:
+    chosen = [
+        _non_defaults(section, ENGINE_SETTINGS) for section in (config.target, config.capture)
+    ]
+    return [chosen, _program(config.engines.vllm, hashes)]
+
+
+def _program(engine: EngineConfig, hashes: HashCache) -> list[Any]:
+    """Its settings, and the files that they name, so that an upgraded one is tried again."""
     named = [engine.model, *(shutil.which(user_path(word)) or "" for word in engine.command[:1])]
     files = [hashes.content(path) for path in map(user_path, named) if path.is_file()]
-    return [_non_defaults(config.bench), _non_defaults(engine), files]
+    return [_non_defaults(engine), files]
 
 
 def _drafter(experiment: Experiment) -> dict[str, Any]:

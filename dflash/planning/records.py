@@ -17,6 +17,7 @@ from dflash.data.survey import Lengths
 from dflash.drafter.spec import DrafterSpec
 from dflash.errors import UserError, check_version
 from dflash.formats.provenance import Provenance
+from dflash.planning.engines import Engine, Engines
 from dflash.planning.paths import Paths
 from dflash.planning.topology import Rates
 from dflash.system.files import read_json, write_json
@@ -68,6 +69,7 @@ class Throughput(BaseModel):
 
     tokens_per_s: float | None = None
     topology: str | None = None
+    engine: Engine | None = None  # that ran the target
     compile: CompileTotals | None = None
 
 
@@ -76,6 +78,7 @@ class ValidateRecord(Record):
     target: TargetShape
     target_folder: str
     served: bool = True  # whether some server is known to tap this family
+    engines: Engines = Engines()
     environment: dict[str, str | int]
 
 
@@ -90,6 +93,7 @@ class WarmupRecord(Record):
     graphs: dict[str, int]  # how many were compiled, by role
     peak_gib: float | None
     peak_flops: PeakFlops
+    state_cosine: float | None = None  # between vLLM's and transformers', at the worst tap
 
 
 class PrepareRecord(Record):
@@ -248,13 +252,13 @@ class Speed(BaseModel):
 class Scores(Acceptance, Speed):
     prompts: int
     timed_prompts: int
-    lossless: bool
+    lossless: bool | None  # None if a server decoded
     identical: int  # replies that equal plain decoding's
     widest_parting: float | None  # the largest scoring.divergence_margin
 
 
 class DatasetScores(Scores):
-    dropped: dict[str, int]
+    dropped: dict[str, int] = {}
 
 
 class DraftLength(BaseModel):
@@ -283,8 +287,8 @@ class Share(BaseModel):
 
 
 class Breakdown(BaseModel):
-    context: dict[str, Share]  # by its length in tokens
-    part: dict[str, Share]  # of the reply: reasoning, tool call or answer
+    context: dict[str, Share] = {}  # by its length in tokens
+    part: dict[str, Share] = {}  # of the reply: reasoning, tool call or answer
 
 
 class Difference(BaseModel):
@@ -301,16 +305,17 @@ class Difference(BaseModel):
 
 class EvaluateRecord(Record, Scores):
     stage = "evaluate"
-    prompts_digest: str  # of all that was asked: scores compare only where it is the same
-    breakdown: Breakdown  # of the held-out conversations, if there are any
+    prompts_digest: str = ""  # of all that was asked: scores compare only where it is the same
+    breakdown: Breakdown = Breakdown()  # of the held-out conversations, if there are any
     gain: Difference | None = None  # over the drafter that training started from
     datasets: dict[str, DatasetScores]
-    draft_lengths: list[DraftLength]  # estimates
-    best_draft_length: int | None
-    best_speedup: float | None  # timed at that length
-    best_speedup_interval: list[float] | None
-    samples: list[Sample]
+    draft_lengths: list[DraftLength] = []  # estimates
+    best_draft_length: int | None = None
+    best_speedup: float | None = None  # timed at that length
+    best_speedup_interval: list[float] | None = None
+    samples: list[Sample] = []
     device: str
+    engine: Engine = "builtin"
 
 
 class Decoded(NamedTuple):

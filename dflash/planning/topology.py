@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 
@@ -19,10 +20,24 @@ class Layout:
     gpus: int
     nodes: int = 1
     one_machine: bool = True  # which then stands in for every node
+    target_gpus: int = 1  # of each target rank: more under tensor parallel
 
     @property
     def ranks(self) -> int:
         return self.targets + self.drafters
+
+    def gpus_of(self, local_rank: int) -> list[int]:
+        """By their places among the node's."""
+        before = min(local_rank, self.targets)
+        first = before * self.target_gpus + local_rank - before
+        count = self.target_gpus if local_rank < self.targets else 1
+        return [place % self.gpus for place in range(first, first + count) if self.gpus]
+
+    def sharers(self, local_rank: int) -> int:
+        """The most ranks on any of its GPUs, with itself."""
+        load = Counter(gpu for rank in range(self.ranks) for gpu in self.gpus_of(rank))
+        most = max((load[gpu] for gpu in self.gpus_of(local_rank)), default=self.ranks)
+        return most * (self.nodes if self.one_machine else 1)
 
     @property
     def drafter_devices(self) -> int:
@@ -39,6 +54,9 @@ class Layout:
         counts = {"target": self.targets, "drafter": self.drafters}
         ranks = " + ".join(f"{count} {role}" for role, count in counts.items() if count)
         device = f"{self.gpus} GPU{'s' * (self.gpus > 1)}" if self.gpus else "the CPU"
+        device += (
+            f", {self.target_gpus} to a target" if self.targets and self.target_gpus > 1 else ""
+        )
         nodes = f", on each of {self.nodes} nodes" if self.nodes > 1 else ""
         nodes += " of this machine" if nodes and self.one_machine else ""
         return f"{ranks} rank{'s' * (self.ranks > 1)} on {device}{nodes}"
@@ -46,7 +64,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class Rates:
-    """Seconds that warmup measured on one device."""
+    """Seconds that warmup measured, for one rank."""
 
     capture_row: float
     train_row: float
@@ -57,7 +75,8 @@ class Rates:
         longest = math.ceil(rows_per_step / (layout.drafters * layout.nodes))
         rows = min(rows_per_step, longest * layout.drafters)  # of the busiest node
         capture = rows * self.capture_row if layout.targets else 0.0
-        work = capture + max(rows, layout.drafters) * self.train_row + layout.drafters * self.update
+        drafting = max(rows, layout.drafters) * self.train_row + layout.drafters * self.update
+        work = capture * layout.target_gpus + drafting
         return max(
             longest * self.train_row + self.update,
             capture / max(layout.targets, 1),
@@ -65,10 +84,14 @@ class Rates:
         )
 
 
-def target_layout(topology: TopologyConfig, gpus: int, streams: bool, shards: int) -> Layout:
-    """For generate and capture: a rank on every device, but no more than there is work for."""
-    ranks = max(gpus, 1) if topology.targets == "auto" or streams else topology.targets
-    return _layout(topology, gpus, min(ranks, math.ceil(shards / topology.nodes)), 0)
+def target_layout(
+    topology: TopologyConfig, gpus: int, streams: bool, shards: int, each: int = 1
+) -> Layout:
+    """For generate and capture: ranks of `each` GPUs on all of them, if all have work."""
+    ranks = max(gpus // each, 1)
+    if topology.targets != "auto" and not streams:
+        ranks = topology.targets if each == 1 else min(ranks, topology.targets)
+    return _layout(topology, gpus, min(ranks, math.ceil(shards / topology.nodes)), 0, each)
 
 
 def widest_layout(topology: TopologyConfig, gpus: int) -> Layout:
@@ -77,29 +100,33 @@ def widest_layout(topology: TopologyConfig, gpus: int) -> Layout:
 
 
 def training_layout(
-    topology: TopologyConfig, gpus: int, streaming: bool, rows_per_step: int, rates: Rates
+    topology: TopologyConfig,
+    gpus: int,
+    streaming: bool,
+    rows_per_step: int,
+    rates: Rates,
+    each: int = 1,  # GPUs of a target rank
 ) -> Layout:
-    targets, drafters, layout = (
-        topology.targets,
-        topology.drafters,
-        partial(_layout, topology, gpus),
-    )
+    targets, drafters = topology.targets, topology.drafters
+    layout = partial(_layout, topology, gpus, each=each)
     if not streaming:
         useful = max(1, min(gpus, math.ceil(rows_per_step / topology.nodes)))
         return layout(0, useful if drafters == "auto" else drafters)
     if targets != "auto":
-        return layout(targets, max(1, gpus - targets) if drafters == "auto" else drafters)
+        return layout(targets, max(1, gpus - targets * each) if drafters == "auto" else drafters)
     if drafters != "auto":
-        return layout(max(1, gpus - drafters), drafters)
-    splits = [layout(count, gpus - count) for count in range(1, gpus)]
+        return layout(max(1, (gpus - drafters) // each), drafters)
+    splits = [layout(count, gpus - count * each) for count in range(1, (gpus - 1) // each + 1)]
     if not splits:
         return layout(1, 1)
     seconds = partial(rates.step_seconds, rows_per_step=rows_per_step)
-    usual = min(splits, key=lambda split: abs(split.targets - gpus * 5 / 8))
+    usual = min(splits, key=lambda split: abs(split.targets * each - gpus * 5 / 8))
     best = min(splits, key=seconds)
     return best if seconds(usual) / seconds(best) >= WORTH_DEPARTING else usual
 
 
-def _layout(topology: TopologyConfig, gpus: int, targets: int, drafters: int) -> Layout:
+def _layout(
+    topology: TopologyConfig, gpus: int, targets: int, drafters: int, each: int = 1
+) -> Layout:
     spread = topology.nodes > 1 and bool(topology.node_command or "SLURM_JOB_ID" in os.environ)
-    return Layout(targets, drafters, gpus, topology.nodes, one_machine=not spread)
+    return Layout(targets, drafters, gpus, topology.nodes, not spread, each)

@@ -72,7 +72,15 @@ def _of_bench(bench: BenchRecord | None, scores: EvaluateRecord) -> Iterator[tup
 
 
 def _of_evaluation(scores: EvaluateRecord) -> Iterator[tuple[str, str]]:
-    if not scores.lossless:
+    if scores.engine == "vllm":
+        yield (
+            "Measured by vLLM alone",
+            "The built-in engine cannot hold this target, so the acceptance is by vLLM's counters. "
+            "The report therefore lacks its intervals and breakdown, the check of losslessness, "
+            "samples, a warm start's gain, and the target's agreement with text that it did not "
+            "write. Speed comes from bench alone.",
+        )
+    elif not scores.lossless:
         yield (
             "Not lossless",
             "Some replies diverge from plain decoding by more than rounding explains.",
@@ -84,7 +92,8 @@ def _of_evaluation(scores: EvaluateRecord) -> Iterator[tuple[str, str]]:
             "draft length. Train longer, on more data.",
         )
     honest = scores.acceptance_without_loops
-    if scores.looping and (scores.acceptance_length or 0) > INFLATED * (honest or 0):
+    is_known = scores.engine == "builtin" or scores.looping == scores.prompts
+    if scores.looping and is_known and (scores.acceptance_length or 0) > INFLATED * (honest or 0):
         rest = f"Without them the acceptance length is {honest:.2f}." if honest else "All do."
         yield (
             "Inflated by looping replies",

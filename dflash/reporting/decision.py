@@ -94,7 +94,7 @@ def _by_speed(
 
 def disagreement(scores: EvaluateRecord, served: Served) -> float | None:
     """The server's acceptance length over ours, less 1, if that is too far from 0."""
-    comparable = served.draft_length == len(scores.slot_acceptance)
+    comparable = served.draft_length == len(scores.slot_acceptance) and scores.engine == "builtin"
     if not (comparable and scores.acceptance_length):
         return None
     gap = (served.acceptance_length or 1.0) / scores.acceptance_length - 1

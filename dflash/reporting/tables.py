@@ -41,6 +41,7 @@ STAGE_FIGURES = {
     "flop_utilisation",
     "mode",
     "topology",
+    "engine",
     "sides",
     "compile",
     "restarts",

@@ -13,6 +13,7 @@ from typing import Literal
 from pydantic import BaseModel, ValidationError
 
 from dflash.drafter.spec import DrafterSpec
+from dflash.planning.engines import Engine
 from dflash.planning.experiment import Experiment
 from dflash.planning.paths import LANE, RESULTS
 from dflash.planning.records import CompileTotals, Side, Throughput, TrainState
@@ -108,9 +109,9 @@ class Status(BaseModel):
             return None
 
 
-def throughput(layout: Layout, ranks: list[Status]) -> Throughput:
+def throughput(layout: Layout, ranks: list[Status], engine: Engine) -> Throughput:
     tokens, seconds = sum(r.result.tokens for r in ranks), max(r.result.seconds for r in ranks)
-    return Throughput(tokens_per_s=tokens / seconds, topology=str(layout))
+    return Throughput(tokens_per_s=tokens / seconds, topology=str(layout), engine=engine)
 
 
 def sides(ranks: list[Status]) -> dict[str, Side]:

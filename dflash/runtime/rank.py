@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from dflash.errors import Damaged, explain
-from dflash.runtime.job import Job, Status, TrainTask, spool_prefix
+from dflash.runtime.job import Job, ShardTask, Status, TrainTask, spool_prefix
 from dflash.system import machine
 from dflash.system.files import is_locked, try_lock
 
@@ -48,6 +48,19 @@ class Rank:
         self.status = Status(role=self.role, name=f"{self.role} rank {self.index} ({where})")
         self._idle, self._since = False, time.monotonic()
         self._clock = threading.Lock()
+
+    @property
+    def gpus(self) -> list[machine.Gpu]:
+        """Its own."""
+        layout = self.job.layout
+        found = machine.visible_gpus()[: layout.gpus]
+        return [found[place % len(found)] for place in layout.gpus_of(self.local_rank) if found]
+
+    @property
+    def shards(self) -> list[int]:
+        """Its share of those to write."""
+        assert isinstance(self.job.task, ShardTask)
+        return self.job.task.shards[self.index :: self.peers]
 
     @property
     def asked_to_stop(self) -> bool:
@@ -118,7 +131,7 @@ def main() -> NoReturn:
         writes = job.entry_points[rank.role].endswith(":generate")
         work = "drafter" if rank.role == "drafter" else "generate" if writes else "capture"
         message = explain(error, work)
-        status.error = (message or f"{type(error).__name__}: {error}")[:2000]
+        status.error = _shortened(message or f"{type(error).__name__}: {error}")
         status.mendable = message is not None
         status.damaged = error.path if isinstance(error, Damaged) else None
         status.state = "failed"
@@ -132,21 +145,26 @@ def main() -> NoReturn:
     raise AssertionError
 
 
+def _shortened(message: str) -> str:
+    """To fit the status. A server's log may stand between the cause and the remedy."""
+    return message if len(message) <= 2600 else f"{message[:600]} …\n{message[-2000:]}"
+
+
 def _set_up(rank: Rank) -> None:
     print(f"Started {rank.status.name}.", flush=True)
     logger = logging.getLogger("dflash")
     logger.setLevel(logging.INFO)
     logger.addHandler(logging.FileHandler(rank.job.messages_file(rank.number), encoding="utf-8"))
-    if rank.job.layout.gpus and (
-        gpus := [gpu.id for gpu in machine.visible_gpus()[: rank.job.layout.gpus]]
-    ):
+    if rank.gpus:
         # Compiled graphs name their device. So each rank's GPU is its cuda:0, as in warmup.
-        own = rank.local_rank % len(gpus)
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[own:] + gpus[:own])
-    if rank.job.layout.targets and rank.job.layout.drafters:
+        gpus = machine.visible_gpus()[: rank.job.layout.gpus]
+        own = gpus.index(rank.gpus[0])
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.id for gpu in gpus[own:] + gpus[:own])
+    if rank.job.layout.targets:
         for stale in rank.spool.parent.glob(f"{spool_prefix()}*"):
             if not stale.name.endswith(rank.job.folder.name):
                 shutil.rmtree(stale, ignore_errors=True)
+    if rank.job.layout.targets and rank.job.layout.drafters:
         rank.spool.mkdir(mode=0o700, parents=True, exist_ok=True)
 
 

@@ -7,12 +7,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, TypeVar
-from urllib.parse import urlsplit
 
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
-from dflash.engines.interface import KEY_VARIABLE, Request, base_url
+from dflash.engines.interface import KEY_VARIABLE, Request, base_url, open_session
 from dflash.errors import UserError
 
 TIMEOUT_SECONDS = 1800.0  # for one reply, which may be long, under load, and on a CPU
@@ -67,6 +66,14 @@ class Client(ABC):
         names = "drafts_total", "draft_tokens_total", "accepted_tokens_total"
         return Counters(*(totals[name] for name in names))
 
+    def accepted_by_slot(self) -> list[float]:
+        """Likewise, the drafts that it accepted in each slot. Empty if it does not count those."""
+        totals = Counter[int]()
+        for sample in self.metrics():
+            if sample.name.endswith(":spec_decode_num_accepted_tokens_per_pos_total"):
+                totals[int(sample.labels["position"])] += sample.value
+        return [totals[slot] for slot in sorted(totals)]
+
     def kv_cache_tokens(self) -> int | None:
         """If the server gives the KV cache whatever memory the weights leave."""
         return None
@@ -108,13 +115,7 @@ def ask(
         raise RequestFailure(f"{url} gave no usable answer ({type(error).__name__}).") from None
 
 
-def open_session(url: str) -> requests.Session:
-    session = requests.Session()
-    session.trust_env = urlsplit(url).hostname not in ("127.0.0.1", "localhost")  # no proxy there
-    return session
-
-
-def is_healthy(url: str) -> bool:
+def is_healthy(url: str, seconds: float = 5.0) -> bool:
     with suppress(requests.RequestException), open_session(url) as session:
-        return session.get(f"{url}/health", timeout=5).ok
+        return session.get(f"{url}/health", timeout=seconds).ok
     return False

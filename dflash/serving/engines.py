@@ -5,9 +5,9 @@ from pathlib import Path
 
 from dflash.config import Config
 from dflash.drafter.spec import DrafterSpec
-from dflash.engines.interface import api_key, base_url
+from dflash.engines.interface import api_key, base_url, open_session
 from dflash.errors import UserError
-from dflash.serving.client import Client, ask, open_session
+from dflash.serving.client import Client, ask
 from dflash.serving.interface import Deployment, Launcher, Program
 from dflash.serving.llamacpp import LlamaCpp, LlamaCppClient
 from dflash.serving.load import Measurement, Workload, measure

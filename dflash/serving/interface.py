@@ -28,9 +28,17 @@ class Deployment:
     context: int  # tokens of one request
     concurrency: int | None = None  # None leaves it to the engine
     method: Literal["dflash", "dspark", "ngram"] = "dflash"  # ngram needs no drafter
+    tensor_parallel: int = 1
 
     @classmethod
-    def of(cls, config: Config, revision: str, spec: DrafterSpec, paths: Paths) -> "Deployment":
+    def of(
+        cls,
+        config: Config,
+        revision: str,
+        spec: DrafterSpec,
+        paths: Paths,
+        tensor_parallel: int = 1,
+    ) -> "Deployment":
         target = config.target
         commit = None if is_local(target.model) else revision
         context = min(spec.max_positions, max(LEAST_CONTEXT, config.data.max_length))
@@ -41,7 +49,9 @@ class Deployment:
         gguf = user_path(config.engines.llama_cpp.model or str(gguf))
         trusted, drafts = target.trust_remote_code, spec.block_size - 1
         method: Literal["dflash", "dspark"] = "dspark" if spec.markov_rank else "dflash"
-        return cls(model, commit, trusted, paths.home, gguf, drafts, context, method=method)
+        return cls(
+            model, commit, trusted, paths.home, gguf, drafts, context, None, method, tensor_parallel
+        )
 
     @property
     def hub_flags(self) -> list[str]:

@@ -94,6 +94,7 @@ class Answered(BaseModel):
 
     replies: list[list[int]]
     counters: Counters
+    accepted_by_slot: list[float] = []
 
 
 class Measurement(BaseModel):
@@ -139,12 +140,14 @@ def measure(client: Client, workload: Workload, timed: bool, scored: bool) -> Me
                 requests=requests, counters=client.counters().since(before)
             )
         for name, own in workload.datasets.items() if scored else []:
-            before, answers = (
-                client.counters(),
-                _send_all(send, list(map(workload.request, own)), most),
+            before, slots = client.counters(), client.accepted_by_slot()
+            answers = _send_all(send, list(map(workload.request, own)), most)
+            by_slot = itertools.zip_longest(client.accepted_by_slot(), slots, fillvalue=0.0)
+            datasets[name] = Answered(
+                replies=[tokens for tokens, _ in answers],
+                counters=client.counters().since(before),
+                accepted_by_slot=[now - then for now, then in by_slot],
             )
-            replies = [tokens for tokens, _ in answers]
-            datasets[name] = Answered(replies=replies, counters=client.counters().since(before))
     return Measurement(timings=timings, datasets=datasets, kv_cache_tokens=client.kv_cache_tokens())
 
 

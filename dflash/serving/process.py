@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from dflash.errors import UserError
@@ -26,10 +26,10 @@ POLL_SECONDS = 0.25
 
 class Process:
     def __init__(self, command: Sequence[str], log_file: Path, env: Mapping[str, str]) -> None:
-        self.log_file, self.started = log_file, time.monotonic()
+        self.command, self.log_file, self.started = shlex.join(command), log_file, time.monotonic()
         log_file.parent.mkdir(parents=True, exist_ok=True)
         with log_file.open("w", encoding="utf-8") as output:
-            print(f"$ {shlex.join(command)}", file=output, flush=True)
+            print(f"$ {self.command}", file=output, flush=True)
             self.guard = subprocess.Popen(
                 [sys.executable, "-m", guard.__name__, *command],
                 stdin=subprocess.PIPE,
@@ -40,7 +40,9 @@ class Process:
             )
 
     def close(self) -> None:
-        self.guard.communicate()  # closes its input
+        assert self.guard.stdin
+        self.guard.stdin.close()
+        self.guard.wait()
 
     def wait_until(self, title: str, ready: Callable[[], bool]) -> bool:
         """Show the log's last line meanwhile. False if the process ends first."""
@@ -87,29 +89,48 @@ def run(
         return process.output()
 
 
+def free_url() -> str:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return f"http://127.0.0.1:{probe.getsockname()[1]}"
+
+
+def start_server(
+    name: str,
+    command: Sequence[str],
+    url: str,
+    log_file: Path,
+    remedy: str,
+    env: Mapping[str, str],
+    on_poll: Callable[[], None] = lambda: None,
+) -> Process:
+    """Returns once it is ready."""
+    port = url.rpartition(":")[2]
+    process = Process([*command, "--host", "127.0.0.1", "--port", port], log_file, env)
+
+    def ready() -> bool:
+        on_poll()
+        if process.seconds > START_SECONDS:
+            raise process.failure(f"{name} was not ready within {START_SECONDS:.0f} s", remedy)
+        return is_healthy(url)
+
+    with ExitStack() as unless_ready:
+        unless_ready.callback(process.close)
+        if not process.wait_until(f"Starting {name}", ready):
+            raise process.failure(f"{name} ended as it started", remedy)
+        unless_ready.pop_all()
+    log.info("%s was ready after %.0f s.", name, process.seconds)
+    return process
+
+
 @contextmanager
 def serving(
     name: str, command: Sequence[str], log_file: Path, remedy: str, env: Mapping[str, str]
 ) -> Iterator[tuple[str, str]]:
     """Start a server on a free loopback port. Yields its URL and its whole command."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    url, command = (
-        f"http://127.0.0.1:{port}",
-        [*command, "--host", "127.0.0.1", "--port", str(port)],
-    )
-    with closing(Process(command, log_file, env)) as process:
-
-        def ready() -> bool:
-            if process.seconds > START_SECONDS:
-                raise process.failure(f"{name} was not ready within {START_SECONDS:.0f} s", remedy)
-            return is_healthy(url)
-
-        if not process.wait_until(f"Starting {name}", ready):
-            raise process.failure(f"{name} ended as it started", remedy)
-        log.info("%s was ready after %.0f s.", name, process.seconds)
+    url = free_url()
+    with closing(start_server(name, command, url, log_file, remedy, env)) as process:
         try:
-            yield url, shlex.join(command)
+            yield url, process.command
         except RequestFailure as error:
             with suppress(subprocess.TimeoutExpired):  # it may be on its way down
                 process.guard.wait(3)

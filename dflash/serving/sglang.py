@@ -12,6 +12,7 @@ from dflash.serving.interface import Deployment
 def arguments(deployment: Deployment) -> list[str]:
     d = deployment
     words = ["--model-path", d.model, *d.hub_flags, "--dtype", "bfloat16"]
+    words += ["--tp-size", str(d.tensor_parallel)] * (d.tensor_parallel > 1)
     words += ["--context-length", str(d.context), "--speculative-algorithm", d.method.upper()]
     words += ["--speculative-draft-model-path", str(d.home / "drafter")]
     if d.method == "dspark":
@@ -52,6 +53,9 @@ class SglangClient(Client):
 
     def counters(self) -> Counters:
         return Counters(*map(sum, zip(*self._counted, strict=True)))
+
+    def accepted_by_slot(self) -> list[float]:
+        return []
 
     def version(self) -> str:
         return self.ask("/server_info", lambda r: r.json()["version"])

@@ -14,6 +14,7 @@ from packaging.version import Version
 from dflash.drafter.spec import TITLES, DrafterSpec
 from dflash.engines.interface import Request
 from dflash.errors import UserError
+from dflash.planning.engines import VLLM_FAMILIES
 from dflash.serving import install
 from dflash.serving.client import Client, Sampling
 from dflash.serving.interface import Deployment, Launcher, Program
@@ -33,6 +34,8 @@ def arguments(deployment: Deployment) -> list[str]:
         "--max-model-len",
         str(d.context),
     ]
+    if d.tensor_parallel > 1:
+        words += ["--tensor-parallel-size", str(d.tensor_parallel)]
     if d.concurrency:
         words += ["--max-num-seqs", str(d.concurrency)]
     if d.draft_length:
@@ -69,6 +72,9 @@ class VllmClient(Client):
     def version(self) -> str:
         return self.ask("/version", lambda r: r.json()["version"])
 
+    def tokens_written(self) -> float:
+        return sum(s.value for s in self.metrics() if s.name == "vllm:generation_tokens_total")
+
     def kv_cache_tokens(self) -> int | None:
         for sample in self.metrics():
             sizes = [sample.labels.get(name, "") for name in ("num_gpu_blocks", "block_size")]
@@ -79,35 +85,44 @@ class VllmClient(Client):
 
 class Vllm(Launcher):
     client = VllmClient
-    families = ("llama", "mistral", "ministral", "qwen2", "qwen3", "gemma4", "gpt_oss")
+    families = VLLM_FAMILIES
     remedy = (
-        "If memory ran out, lower bench.concurrency, or add --gpu-memory-utilization or "
-        "--tensor-parallel-size to engines.vllm.args. For another vLLM, set engines.vllm.command."
+        "If memory ran out, lower bench.concurrency, raise target.tensor_parallel, or add "
+        "--gpu-memory-utilization to engines.vllm.args. For another vLLM, set engines.vllm.command."
     )
 
-    def find(self, spec: DrafterSpec) -> Program:
+    def find(self, spec: DrafterSpec | None) -> Program:
+        """With no `spec`, for the target alone."""
+        version = self._own_version() if self.own_command else PINNED
+        if spec:
+            _check_version(version, TITLES[spec.architecture], LEAST[spec.architecture])
+        _check_version(version, "this workflow", min(LEAST.values()))
+        return self.program(version)
+
+    def program(self, version: str) -> Program:
+        """That `find` has found. Asking it for its version again would take ten seconds."""
         if command := self.own_command:
             env = dict(os.environ)
-            versions = re.findall(
-                r"(?m)^(?:vllm )?(\d+\.\d+\S*)$", self.ask_program(command, "--version", env)
-            )
-            if not versions:
-                raise UserError(
-                    f"`{shlex.join(command)} --version` prints no version. Set "
-                    "engines.vllm.command to the program `vllm`, without `serve`."
-                )
-            version = versions[-1]
-            _check_version(version, spec)
         else:
-            version = PINNED
-            _check_version(version, spec)
             venv = self._install()
             command, env = [str(venv / "bin/vllm")], install.isolated(venv)
         env.pop("VLLM_API_KEY", None)
         # Its inner sockets would otherwise listen on the network.
-        return Program(
-            command, version, env | {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
-        )
+        inner = {
+            "VLLM_HOST_IP": "127.0.0.1",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "NCCL_SOCKET_IFNAME": "lo",
+        }
+        return Program(command, version, env | inner | {"VLLM_NO_USAGE_STATS": "1"})
+
+    def _own_version(self) -> str:
+        said = self.ask_program(self.own_command, "--version", os.environ)
+        if not (versions := re.findall(r"(?m)^(?:vllm )?(\d+\.\d+\S*)$", said)):
+            raise UserError(
+                f"`{shlex.join(self.own_command)} --version` prints no version. Set "
+                "engines.vllm.command to the program `vllm`, without `serve`."
+            )
+        return str(versions[-1])
 
     def arguments(self, deployment: Deployment) -> list[str]:
         if self.settings.model:
@@ -120,8 +135,9 @@ class Vllm(Launcher):
     def _install(self) -> Path:
         if not self.gpus:
             raise UserError(
-                "vLLM's wheel needs a GPU, and this run has none. Set `bench: {engine: "
-                "llama.cpp}`, or name a CPU build in engines.vllm.command."
+                "vLLM's wheel needs a GPU, and this run has none. Name a CPU build in "
+                "engines.vllm.command, or another engine: llama.cpp for bench.engine, and builtin "
+                "for target.engine and capture.engine."
             )
         return install_pinned()
 
@@ -133,8 +149,7 @@ def install_pinned() -> Path:
     return install.once(install.home(f"vllm-{PINNED}"), fill) / "venv"
 
 
-def _check_version(version: str, spec: DrafterSpec) -> None:
-    kind, least = TITLES[spec.architecture], LEAST[spec.architecture]
+def _check_version(version: str, kind: str, least: Version) -> None:
     if Version(".".join(re.findall(r"\d+", version)[:2])) < least:
         raise UserError(
             f"vLLM {version} cannot serve {kind}, which needs {least} or later. Install one "

@@ -1,4 +1,4 @@
-"""Capture: the target's tapped hidden states for whole documents, into shards.
+"""Capture in our own engine: the target's tapped hidden states for whole documents.
 
 Where our attention kernel suits the target, documents are packed end to end and its layers are
 compiled. Only the number of tokens then varies, so one graph with that one dynamic size serves
@@ -6,11 +6,7 @@ every layer and call. Any other target gets padded batches.
 """
 
 import math
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +15,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from dflash.data.packing import TILE, PackedRow, pad, token_budget
-from dflash.data.shards import Document, write_shard
+from dflash.data.shards import Document
 from dflash.data.states import encode_states
 from dflash.errors import UserError
 from dflash.system.device import (
@@ -30,67 +26,36 @@ from dflash.system.device import (
 from dflash.target.kv_cache import AttentionOptions, Prefill
 from dflash.target.linear_attention import is_recurrent
 from dflash.target.model import Target, unsupported
-
-Destination = Path | Callable[[], Path]  # where a shard goes, or a function that waits for room
-
-WRITERS = 4  # one thread cannot write as fast as a GPU captures
+from dflash.target.storing import Begun, Capturing, are_sound
 
 
-class Capturer:
+class Capturer(Capturing):
     def __init__(self, target: Target, fp8: bool = False) -> None:
-        self.target, self.fp8, self.packs = target, fp8, can_pack(target)
-        self.on_batch: Callable[[], None] = lambda: None
-        self.waiting: Callable[[], AbstractContextManager] = nullcontext
+        super().__init__(target.dtype, fp8)
+        self.target, self.packs = target, can_pack(target)
         if self.packs:
             compile_layers(target)
 
     @torch.no_grad()
     def states(self, documents: Sequence[Document]) -> Tensor:
-        """The documents' states end to end: [tokens, taps * hidden], on the device."""
         return torch.cat(list(self._packed(documents) if self.packs else self._padded(documents)))
 
-    def write(self, shards: Iterable[tuple[Destination, Sequence[Document]]]) -> Iterator[int]:
-        """Capture each shard while earlier ones are written. Yields each one's tokens."""
-        writing: deque[Future] = deque()
-        writers = ThreadPoolExecutor(WRITERS)  # not joined on an error: some may wait for ever
-        for destination, documents in shards:
-            writing.append(writers.submit(self._start(documents), destination))
-            while writing and (len(writing) > WRITERS or writing[0].done()):
-                yield self._finished(writing.popleft())
-        yield from map(self._finished, writing)
-
-    def _finished(self, future: Future) -> int:
-        if not future.done():
-            synchronize(self.target.device)  # from here on the device is idle
-        with self.waiting():
-            return future.result()
-
-    def _start(self, documents: Sequence[Document]) -> Callable[[Destination], int]:
-        """Set the device to work on a shard. The function that is given stores it."""
+    def begin(self, documents: Sequence[Document]) -> Begun:
         states, taps = self.states(documents), self.target.taps
-        peaks = states.unflatten(1, (len(taps), -1)).norm(torch.inf, 2)
-        # One zero state can be real: a padding token's embedding may be zero, and stay so.
-        sound = peaks.isfinite().all(0) & ((peaks > 0).float().mean(0) > 0.5)
-        fetch = _fetch_later(sound, encode_states(states, len(taps), self.fp8))
-        dtype = "float8_e4m3fn" if self.fp8 else str(states.dtype).removeprefix("torch.")
+        sound = are_sound(states.unflatten(1, (len(taps), -1)).norm(torch.inf, 2))
+        copy = _fetch_later(sound, encode_states(states, len(taps), self.fp8))
 
-        def finish(destination: Destination) -> int:
-            sound, stored = fetch()
+        def fetch() -> np.ndarray:
+            sound, stored = copy()
             if not sound.all():  # a drafter would train on these without complaint
                 raise UserError(
                     f"The output of the target's layer {taps[sound.tolist().index(False)]} is zero "
                     "or not finite, so it was not stored. Check that the target's files are whole, "
                     "or set `dtype: float32`."
                 )
-            write_shard(
-                destination if isinstance(destination, Path) else destination(),
-                documents,
-                stored.numpy(),
-                dtype,
-            )
-            return len(stored)
+            return stored.numpy()
 
-        return finish
+        return Begun(lambda: synchronize(self.target.device), fetch)
 
     def _packed(self, documents: Sequence[Document]) -> Iterator[Tensor]:
         batch: list[Document] = []

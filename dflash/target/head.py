@@ -40,7 +40,13 @@ def load_embedding_and_head(
         # A multimodal wrapper has other towers, and some models an extra prediction layer.
         name = min(names, key=lambda name: ("language_model" not in name, "mtp" in name, len(name)))
         with safe_open(homes[name], "pt") as file:
-            return file.get_tensor(name).to(device, dtype)
+            table = file.get_tensor(name)
+        if not table.is_floating_point() or table.itemsize < 2:
+            raise UserError(
+                f"The target's {name} is quantized, and the drafter shares it. Set target.model to "
+                "a build that leaves the embedding and the head as they are."
+            )
+        return table.to(device, dtype)
 
     embedding, head = load(".embed_tokens.weight", ".wte.weight"), load(".lm_head.weight")
     if tied and (embedding is None or head is None):  # only one of the two is saved
@@ -48,7 +54,8 @@ def load_embedding_and_head(
     if embedding is None or head is None:
         raise UserError(
             f"The safetensors files in {folder} lack an embed_tokens or an lm_head weight. "
-            "Set target.model to a causal language model saved with its output head."
+            "Set target.model to a causal language model saved with its output head, "
+            "unquantized."
         )
     return EmbeddingAndHead(embedding, head)
 

@@ -140,14 +140,20 @@ class Target:
 
 
 def load_model(folder: Path, device: torch.device, dtype: torch.dtype, trusted: bool) -> Any:
-    """As transformers has it."""
+    """As transformers has it. Each weight goes straight to the device, not all through the host."""
     transformers_logging.disable_progress_bar()
     config, options = read_config(folder, trusted), {}
     if quantization(config) == "mxfp4":  # gpt-oss
         options["quantization_config"] = Mxfp4Config(dequantize=True)
+    elif method := quantization(config):
+        raise UserError(
+            f"The target is quantized ({method}), and this runs it in the built-in engine. Name "
+            "its bf16 original, or use the workflow, which runs such a target in vLLM."
+        )
     model, loading = model_class(config).from_pretrained(
         folder,
         dtype=dtype,
+        device_map=device,
         use_safetensors=True,
         trust_remote_code=trusted,
         output_loading_info=True,
@@ -160,7 +166,7 @@ def load_model(folder: Path, device: torch.device, dtype: torch.dtype, trusted: 
             f"The target's files lack {len(missing)} weights, such as {missing[0]}, which "
             f"would be random. Fetch all of {folder} again."
         )
-    return model.to(device)
+    return model
 
 
 class _LastTap(Exception):

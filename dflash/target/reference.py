@@ -1,9 +1,10 @@
-"""Checking our forward pass against transformers' own. Both sides of `lossless` are ours."""
+"""Checking an engine against transformers' forward pass. Both sides of `lossless` are ours."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from dflash.errors import UserError
@@ -50,3 +51,15 @@ def logit_error(ours: Tensor, theirs: Tensor) -> float:
 def _logits(target: Target, tokens: Tensor) -> Tensor:
     positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
     return target.logits(target.forward(tokens, positions, Prefill())[0][0])
+
+
+@torch.no_grad()
+def state_cosines(
+    model: Any, taps: Sequence[int], prompts: Sequence[Sequence[int]], states: Tensor
+) -> Tensor:
+    """[taps, layers]: at the median token, between each tap of `states` and each layer's output."""
+    inputs = (torch.tensor([prompt], device=model.device) for prompt in prompts)
+    runs = (model(tokens, use_cache=False, output_hidden_states=True) for tokens in inputs)
+    theirs = torch.cat([torch.cat(run.hidden_states[1:]) for run in runs], 1).float()
+    by_tap = states.to(model.device).float().unflatten(1, (len(taps), -1)).unbind(1)
+    return torch.stack([F.cosine_similarity(tap, theirs, -1).median(1).values for tap in by_tap])

@@ -24,6 +24,13 @@ class TargetShape:
     active_experts: int = 0  # for each token
     expert_size: int = 0
     recurrent_layers: int = 0
+    quantization: str = ""  # its method
+    weight_bits: int = 0  # if it is quantized
+
+    @property
+    def needs_vllm(self) -> bool:
+        """Our own engine unpacks gpt-oss's weights, and no others."""
+        return self.quantization not in ("", "mxfp4")
 
     @property
     def parameters(self) -> int:
@@ -42,6 +49,11 @@ class TargetShape:
     def cache_values(self) -> int:
         """Of one token's keys and values."""
         return 2 * self.kv_heads * self.head_dim * (self.layers - self.recurrent_layers)
+
+    @property
+    def recurrent_bytes(self) -> int:
+        """Of one sequence's recurrent states: heads of 128, in fp32, with a server's padding."""
+        return 3 * self.recurrent_layers * self.hidden_size * 128 * 4 // 2
 
     @property
     def packs(self) -> bool:
@@ -100,6 +112,8 @@ def shape_of(config: Any) -> TargetShape:
             recurrent_layers=list(getattr(text, "layer_types", None) or []).count(
                 "linear_attention"
             ),
+            quantization=quantization(config),
+            weight_bits=_weight_bits(config),
         )
     except (ValueError, AttributeError) as error:
         raise UserError(
@@ -113,8 +127,25 @@ def layer_config(text: Any, layer: int) -> Any:
     return text.per_layer_config[layer] if getattr(text, "is_heterogeneous", False) else text
 
 
-def quantization(config: Any) -> str | None:
-    return dict(getattr(config, "quantization_config", None) or {}).get("quant_method")
+def quantization(config: Any) -> str:
+    settings = _quantization_config(config)
+    return str(settings.get("quant_method", "of no known kind")) if settings else ""
+
+
+def _weight_bits(config: Any) -> int:
+    """AWQ and GPTQ state them, and compressed-tensors does for each group of layers."""
+    if not (settings := _quantization_config(config)):
+        return 0
+    groups = [
+        group for group in (settings.get("config_groups") or {}).values() if "weights" in group
+    ]
+    stated = [settings.get("bits"), *((group["weights"] or {}).get("num_bits") for group in groups)]
+    return max(filter(None, stated), default=4 if "fp4" in quantization(config) else 8)
+
+
+def _quantization_config(config: Any) -> dict[str, Any]:
+    found = (getattr(c, "quantization_config", None) for c in (config, config.get_text_config()))
+    return dict(next(filter(None, found), {}))
 
 
 def model_class(config: Any) -> Any:

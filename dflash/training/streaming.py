@@ -9,15 +9,19 @@ from functools import partial
 from dflash.data.shards import Document
 from dflash.engines.builtin_ranks import open_capturer
 from dflash.engines.store import open_corpus
+from dflash.replicas.ranks import open_extractor
 from dflash.runtime.job import RankResult, TrainTask
 from dflash.runtime.rank import Rank
 from dflash.runtime.spool import Spool
 from dflash.system.device import compile_counts
-from dflash.target.capture import Destination
+from dflash.target.storing import Destination
 from dflash.training.sampler import RowSampler, node_rows
 
 
 def capture(rank: Rank) -> RankResult:
+    if rank.job.experiment.engines.capture == "vllm":
+        with open_extractor(rank, "train") as extractor:
+            return RankResult(tokens=sum(extractor.write(_rows(rank))))
     for _ in open_capturer(rank).write(_rows(rank)):
         # Kept up to date, since the job ends with its drafters and may not wait for this rank.
         rank.status.result = RankResult(compile=compile_counts())

@@ -1,9 +1,10 @@
-"""Our own engine: the target in transformers' layers, with a rank on every device."""
+"""Running the target on ranks: one for each device with our own engine, or each vLLM replica."""
 
 from functools import partial
 
 from dflash.engines.store import share_written
 from dflash.errors import UserError
+from dflash.planning.engines import Engine
 from dflash.planning.estimate import lack_of_space
 from dflash.planning.experiment import Experiment
 from dflash.planning.records import Throughput, WarmupRecord
@@ -11,39 +12,42 @@ from dflash.planning.topology import Layout, target_layout
 from dflash.runtime.job import ShardTask, compiled_after_warmup, throughput
 from dflash.runtime.supervisor import launch
 
+MODULES = {"builtin": "dflash.engines.builtin_ranks", "vllm": "dflash.replicas.ranks"}
+
 
 def generate(experiment: Experiment, shards: list[int]) -> Throughput:
-    entry_points = {"target": "dflash.engines.builtin_ranks:generate"}
-    layout, bar = _layout(experiment, len(shards)), ("generate", None, "token")
+    engine = experiment.engines.generate
+    entry_points = {"target": f"{MODULES[engine]}:generate"}
+    layout, bar = _layout(experiment, engine, len(shards)), ("generate", None, "token")
     share = partial(share_written, experiment.paths, shards)
-    return throughput(
-        layout, launch(experiment, layout, entry_points, ShardTask(shards=shards), bar, share)
-    )
+    ranks = launch(experiment, layout, entry_points, ShardTask(shards=shards), bar, share)
+    return throughput(layout, ranks, engine)
 
 
 def capture(experiment: Experiment, missing: dict[int, int]) -> Throughput:
     """`missing` has the number and the tokens of each shard of states to write."""
     if not missing:
         return Throughput()
-    tokens, layout = sum(missing.values()), _layout(experiment, len(missing))
+    engine, tokens = experiment.engines.capture, sum(missing.values())
     if problem := lack_of_space(tokens * experiment.token_bytes):
         raise UserError(problem)
-    entry_points = {"target": "dflash.engines.builtin_ranks:capture"}
-    task, bar = ShardTask(shards=list(missing)), ("capture", tokens, "token")
-    ranks = launch(experiment, layout, entry_points, task, bar)
-    speed = throughput(layout, ranks)
+    entry_points = {"target": f"{MODULES[engine]}:capture"}
+    layout, task = _layout(experiment, engine, len(missing)), ShardTask(shards=list(missing))
+    ranks = launch(experiment, layout, entry_points, task, ("capture", tokens, "token"))
+    speed = throughput(layout, ranks, engine)
     speed.compile = compiled_after_warmup(ranks, WarmupRecord.read(experiment.paths).graphs)
     return speed
 
 
 def agreement(experiment: Experiment) -> float | None:
     """The share of reply tokens that the target would have chosen, in a sample of the corpus."""
-    entry_points = {"target": "dflash.engines.builtin_ranks:agreement"}
+    entry_points = {"target": f"{MODULES['builtin']}:agreement"}
     task, bar = ShardTask(shards=[]), ("agreement", None, "token")
-    ranks = launch(experiment, _layout(experiment, 1), entry_points, task, bar)
+    ranks = launch(experiment, _layout(experiment, "builtin", 1), entry_points, task, bar)
     result = max((rank.result for rank in ranks), key=lambda result: result.tokens)
     return result.agreed / result.tokens if result.tokens else None
 
 
-def _layout(experiment: Experiment, shards: int) -> Layout:
-    return target_layout(experiment.config.topology, experiment.gpus, experiment.streams, shards)
+def _layout(experiment: Experiment, engine: Engine, shards: int) -> Layout:
+    topology, each = experiment.config.topology, experiment.engines.gpus_each(engine)
+    return target_layout(topology, experiment.gpus, experiment.streams, shards, each)

@@ -1,0 +1,106 @@
+"""The engines that a config comes to: whether they can hold the target, and can be had."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
+
+from dflash.config import Config
+from dflash.drafter.spec import DrafterSpec
+from dflash.errors import UserError
+from dflash.planning.cost import PADDING, SERVER_GAIN
+from dflash.planning.engines import GIB, VLLM_FAMILIES, Engines, Fit
+from dflash.planning.experiment import Experiment
+from dflash.serving.vllm import Vllm
+
+log = logging.getLogger(__name__)
+
+
+def engine_problems(experiment: Experiment, engines: Engines, fit: Fit) -> Iterator[str]:
+    config = experiment.config
+    if fit.obstacle and "builtin" in (config.target.engine, config.capture.engine):
+        yield (
+            f"{fit.obstacle}, so only vLLM can run it. Set target.engine and capture.engine to "
+            f"auto. {_without_vllm(fit)}"
+        )
+    elif fit.obstacle and not (fit.gpus or config.engines.vllm.command):
+        yield f"{fit.obstacle}, so only vLLM can run it, on GPUs. {_without_vllm(fit)}"
+    elif _insists(config, engines):
+        yield from _vllm_problems(experiment, engines, fit)
+    if config.target.adapter and fit.shape.needs_vllm:
+        yield (
+            "An adapter cannot be merged into quantized weights. Set target.model to the bf16 "
+            "original; the drafter can then serve beside either."
+        )
+
+
+def obtain(experiment: Experiment, engines: Engines, fit: Fit, spec: DrafterSpec) -> Engines:
+    """Find or install vLLM. If it cannot be had and was only the quicker, fall back to ours."""
+    config = experiment.config
+    if not engines.use_vllm:
+        return engines
+    try:
+        if problem := next(_vllm_problems(experiment, engines, fit), None):
+            raise UserError(problem)
+        launcher = Vllm(config.engines.vllm, experiment.gpus, experiment.paths.home / "logs")
+        version = launcher.find(spec if engines.evaluate == "vllm" else None).version
+    except UserError as error:
+        if fit.obstacle:
+            raise UserError(f"{fit.obstacle}, so only vLLM can run it. {error}") from None
+        if _insists(config, engines):
+            raise
+        costs = [f"generate about {SERVER_GAIN:.0f} times"] * (engines.generate == "vllm")
+        costs += [f"capture about {PADDING:.0f} times"] * (engines.capture == "vllm")
+        log.warning(
+            "vLLM cannot be had, so the built-in engine will run the target. That makes %s as "
+            "long and as dear. %s Then add `-R validate`.",
+            " and ".join(costs),
+            error,
+        )
+        return Engines()
+    stages = [s for s in ("generate", "capture", "evaluate") if getattr(engines, s) == "vllm"]
+    log.info("vLLM %s will run the target in %s.", version, " and ".join(stages))
+    return replace(engines, vllm_version=version)
+
+
+def _insists(config: Config, engines: Engines) -> bool:
+    named = "vllm" in (config.target.engine, config.capture.engine)
+    named |= config.target.tensor_parallel != "auto"
+    return engines.use_vllm and (named or engines.evaluate == "vllm")
+
+
+def _vllm_problems(experiment: Experiment, engines: Engines, fit: Fit) -> Iterator[str]:
+    config, size, sizes = experiment.config, engines.tensor_parallel, fit.tensor_parallel_sizes
+    if not sizes:
+        yield (
+            f"The target's weights take {fit.weight_bytes / GIB:,.1f} GiB, too much for vLLM on "
+            f"{max(fit.gpus, 1)} x {fit.device_bytes / GIB:,.1f} GiB. Use more GPUs on a node, or "
+            "set `target: {model: ...}` to a quantized build."
+        )
+    elif size not in sizes:
+        yield (
+            f"target.tensor_parallel is {size}. It must divide the target's heads, give its "
+            f"weights room, and be at most the GPUs of a node: set it to auto, or one of {sizes}."
+        )
+    taps = "vllm" in (engines.capture, engines.evaluate)
+    is_known = fit.shape.model_type.startswith(VLLM_FAMILIES) or config.target.allow_unserved
+    if taps and not is_known:
+        yield (
+            f"vLLM is not known to give the states of a {fit.shape.model_type} model. To try all "
+            "the same, set `target: {allow_unserved: true}`."
+        )
+    topology = config.topology
+    targets, drafters = (1 if n == "auto" else n for n in (topology.targets, topology.drafters))
+    streams = experiment.streams and engines.capture == "vllm"
+    if streams and size > 1 and targets * size + drafters > fit.gpus:
+        yield (
+            f"{targets} targets of {size} GPUs each and {drafters} drafters need more than "
+            f"{fit.gpus} GPUs. Set `topology: {{targets: auto, drafters: auto}}` or, if one target "
+            "takes them all, `topology: {mode: cached}`."
+        )
+
+
+def _without_vllm(fit: Fit) -> str:
+    if fit.shape.needs_vllm:
+        return "Or set `target: {model: ...}` to its bf16 original; a drafter serves beside either."
+    smaller = ", set `dtype: bfloat16`" if fit.itemsize > 2 else ""
+    return f"Or use a larger device{smaller}, or set `target: {{model: ...}}` to a smaller model."

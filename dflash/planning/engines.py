@@ -1,0 +1,101 @@
+"""Which engine runs the target in each stage, and on how many GPUs."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from dflash.config import Config
+from dflash.target.spec import TargetShape
+
+Engine = Literal["builtin", "vllm"]
+
+GIB = 2**30
+REPAYS_START = 10**9  # parameters; a smaller target has written its text before vLLM has started
+# The shares of a device that weights may take. vLLM wants more beside them, for its KV cache.
+BUILTIN_SHARE, VLLM_SHARE = 0.9, 0.85
+# The model types whose states vLLM gives, by how they begin.
+VLLM_FAMILIES = ("llama", "mistral", "ministral", "qwen2", "qwen3", "gemma4", "gpt_oss")
+
+
+@dataclass(frozen=True)
+class Engines:
+    """No cache key holds these: work is reused, whichever engine did it."""
+
+    generate: Engine = "builtin"
+    capture: Engine = "builtin"
+    evaluate: Engine = "builtin"  # vLLM only for a target that ours cannot hold
+    tensor_parallel: int = 1  # the GPUs of one vLLM
+    weight_bytes: int = 0  # as vLLM holds them
+    vllm_version: str = ""
+
+    @property
+    def use_vllm(self) -> bool:
+        return "vllm" in (self.generate, self.capture, self.evaluate)
+
+    def gpus_each(self, engine: Engine) -> int:
+        return self.tensor_parallel if engine == "vllm" else 1
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A target, beside the devices of a node."""
+
+    shape: TargetShape
+    parameters: int
+    itemsize: int
+    gpus: int
+    device_bytes: int
+    is_hopper: bool
+
+    @property
+    def weight_bytes(self) -> int:
+        """As they are stored. The embedding and the head are never quantized."""
+        shape = self.shape
+        tables = shape.vocab_size * shape.hidden_size * (2 - shape.tied_head)
+        bits = shape.weight_bits or 8 * self.itemsize
+        return tables * self.itemsize + (self.parameters - tables) * bits // 8
+
+    @property
+    def obstacle(self) -> str:
+        """Why our own engine cannot hold it, if it cannot."""
+        if self.shape.needs_vllm:
+            return f"The target is quantized ({self.shape.quantization})"
+        if (size := self.parameters * self.itemsize) > BUILTIN_SHARE * self.device_bytes:
+            return (
+                f"The target's weights take {size / GIB:,.1f} GiB, and a device here has "
+                f"{self.device_bytes / GIB:,.1f}"
+            )
+        return ""
+
+    @property
+    def tensor_parallel_sizes(self) -> list[int]:
+        """Those that divide its heads, and give it room."""
+        return [
+            size
+            for size in range(1, max(self.gpus, 1) + 1)
+            if self.shape.heads % size == 0
+            and (self.shape.kv_heads % size == 0 or size % self.shape.kv_heads == 0)
+            and self.weight_bytes / size <= VLLM_SHARE * self.device_bytes
+        ]
+
+
+def choose_engines(config: Config, fit: Fit) -> Engines:
+    """What the config comes to, if vLLM can be had."""
+    asked, data, size = config.target.engine, config.data, config.target.tensor_parallel
+    is_known = fit.shape.model_type.startswith(VLLM_FAMILIES)
+    repays = fit.gpus > 0 and is_known and fit.parameters >= REPAYS_START
+    writes = not config.server.url and bool(data.self_prompts or data.replies == "generate")
+    needed = bool(fit.obstacle) and asked != "builtin"
+    generates = needed or asked == "vllm" or (asked == "auto" and repays)
+    # Ours is the quicker where it packs documents, and stops at the last tap.
+    quicker = asked != "builtin" and repays and not (fit.shape.packs and fit.is_hopper)
+    captures = config.capture.engine == "vllm" or (
+        config.capture.engine == "auto" and (needed or quicker)
+    )
+    trains = config.train.steps > 0
+    return Engines(
+        generate="vllm" if generates and writes and trains else "builtin",
+        capture="vllm" if captures and trains else "builtin",
+        evaluate="vllm" if needed else "builtin",
+        tensor_parallel=min(fit.tensor_parallel_sizes, default=1) if size == "auto" else size,
+        weight_bytes=fit.weight_bytes,
+    )

@@ -1,0 +1,1 @@
+"""The target in vLLM servers that the workflow starts: for text, states and acceptance."""

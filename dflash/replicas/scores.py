@@ -1,0 +1,63 @@
+"""Evaluation by vLLM's own counters, for a target that our engine cannot hold."""
+
+import numpy as np
+
+from dflash.engines.scoring import is_looping, speed
+from dflash.formats.config import read_spec
+from dflash.planning.experiment import Experiment
+from dflash.planning.records import Decoded, Replies, Scores
+from dflash.serving.engines import measure_server
+from dflash.serving.interface import Deployment
+from dflash.serving.load import Answered, Workload
+from dflash.serving.vllm import Vllm
+
+
+def score_on_vllm(
+    experiment: Experiment, asked: Replies
+) -> tuple[Scores, dict[str, Scores], Replies]:
+    """Of all prompts, and of each data set. Also gives `asked` with the server's replies."""
+    config, paths, engines = experiment.config, experiment.paths, experiment.engines
+    spec, _ = read_spec(paths.drafter)
+    launcher = Vllm(config.engines.vllm, experiment.gpus, paths.home / "logs")
+    workload = Workload.of(config, asked, experiment.gpus)
+    deployment = Deployment.of(config, experiment.revision, spec, paths, engines.tensor_parallel)
+    answered = measure_server(
+        launcher,
+        launcher.program(engines.vllm_version),
+        workload.fit(deployment, spec, launcher.name),
+        workload,
+        paths.log("vllm-evaluate"),
+        timed=False,
+        scored=True,
+    ).datasets
+    decoded = {
+        name: [
+            Decoded(one.prompt, reply)
+            for one, reply in zip(own, answered[name].replies, strict=True)
+        ]
+        for name, own in asked.datasets.items()
+    }
+    each = {name: scores_of([one]) for name, one in answered.items()}
+    return scores_of([*answered.values()]), each, asked.model_copy(update={"datasets": decoded})
+
+
+def scores_of(answered: list[Answered]) -> Scores:
+    """The counters are sums over prompts, so they give no interval."""
+    replies = [reply for one in answered for reply in one.replies]
+    steps = sum(one.counters.verify_steps for one in answered)
+    accepted = sum(one.counters.accepted for one in answered)
+    by_slot = np.sum([one.accepted_by_slot for one in answered], 0)
+    return Scores(
+        acceptance_length=1 + accepted / steps if steps else None,
+        acceptance_interval=None,
+        slot_acceptance=(by_slot / steps).tolist() if steps else [],
+        checks=int(steps),
+        looping=sum(map(is_looping, replies)),
+        acceptance_without_loops=None,
+        **dict(speed([])),
+        prompts=len(replies),
+        timed_prompts=0,
+        lossless=None,
+        identical=0,
+        widest_parting=None,
+    )

@@ -1,0 +1,72 @@
+"""What capture does on any engine: states are checked, and stored while later ones are computed."""
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dflash.data.shards import Document, write_shard
+
+Destination = Path | Callable[[], Path]  # where a shard goes, or a function that waits for room
+
+
+class Begun(NamedTuple):
+    """A shard that the engine is working on."""
+
+    wait: Callable[[], object]  # until the engine has done its part
+    fetch: Callable[[], np.ndarray]  # its states as stored bytes, once they are checked
+
+
+class Capturing(ABC):
+    writers = 4  # one thread cannot write as fast as a GPU captures
+
+    def __init__(self, dtype: torch.dtype, fp8: bool) -> None:
+        self.fp8 = fp8
+        self.stored_as = "float8_e4m3fn" if fp8 else str(dtype).removeprefix("torch.")
+        self.on_batch: Callable[[], None] = lambda: None
+        self.waiting: Callable[[], AbstractContextManager] = nullcontext
+
+    @abstractmethod
+    def states(self, documents: Sequence[Document]) -> Tensor:
+        """The documents' states end to end: [tokens, taps * hidden]."""
+
+    @abstractmethod
+    def begin(self, documents: Sequence[Document]) -> Begun: ...
+
+    def write(self, shards: Iterable[tuple[Destination, Sequence[Document]]]) -> Iterator[int]:
+        """Capture each shard while earlier ones are written. Yields each one's tokens."""
+        writing: deque[tuple[Begun, Future[int]]] = deque()
+        writers = ThreadPoolExecutor(self.writers)  # not joined on an error: some may wait for ever
+        for destination, documents in shards:
+            begun = self.begin(documents)
+            writing.append((begun, writers.submit(self._store, begun, destination, documents)))
+            while writing and (len(writing) > self.writers or writing[0][1].done()):
+                yield self._finished(*writing.popleft())
+        yield from (self._finished(*pair) for pair in writing)
+
+    def _finished(self, begun: Begun, stored: Future[int]) -> int:
+        if not stored.done():
+            begun.wait()  # what follows is idle time
+        with self.waiting():
+            return stored.result()
+
+    def _store(self, begun: Begun, destination: Destination, documents: Sequence[Document]) -> int:
+        states = begun.fetch()
+        path = destination if isinstance(destination, Path) else destination()
+        write_shard(path, documents, states, self.stored_as)
+        return len(states)
+
+
+def are_sound(peaks: Tensor) -> Tensor:
+    """For each tap, from the states' largest magnitudes: [tokens, taps].
+
+    One zero state can be real: a padding token's embedding may be zero, and stay so.
+    """
+    return peaks.isfinite().all(0) & ((peaks > 0).float().mean(0) > 0.5)

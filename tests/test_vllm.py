@@ -1,0 +1,139 @@
+"""The target on a real vLLM: the one that TEST_VLLM names, or on a GPU the pinned one."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from folders import Folder, wait_until
+from transformers import AutoModelForCausalLM
+
+from dflash.data.shards import Shard
+from dflash.target.capture import Capturer
+from dflash.target.model import Target
+
+COMMAND, GPU = os.getenv("TEST_VLLM", ""), torch.cuda.is_available()
+pytestmark = [pytest.mark.full, pytest.mark.skipif(not (COMMAND or GPU), reason="needs vLLM")]
+
+# Small, so that several can share a GPU, and uncompiled, so that they start soon.
+ARGS = "--enforce-eager --gpu-memory-utilization 0.04 --kv-cache-memory-bytes 500000000"
+SHAPE = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64, "initializer_range": 0.04}
+OF_FAMILY = {
+    "qwen3_moe": {"moe_intermediate_size": 128},
+    "qwen3_5": {
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "rope_parameters": tiny.HYBRID["rope_parameters"] | {"mrope_section": [6, 5, 5]},
+    },
+}
+
+
+def on_vllm(path, family="llama", args="", **changes):
+    model = tiny.language_model(family, **SHAPE | OF_FAMILY.get(family, {}))
+    model.bfloat16().save_pretrained(path / "target")
+    tiny.tokenizer().save_pretrained(path / "target")
+    folder = Folder.create(path / "work", path / "target")
+    folder.configure(
+        dtype="bfloat16",
+        target={"engine": "vllm"},
+        capture={"engine": "vllm"},
+        engines={"vllm": {"command": COMMAND, "args": f"{ARGS} --max-num-seqs 32 {args}"}},
+        topology={"gpus": int(GPU)},
+    )
+    folder.configure(**changes)
+    folder.env["SPT_NOENV"] = "1"  # so that its processes keep their environment, and are found
+    return folder
+
+
+def documents(folder, stage):
+    return [one for path in sorted(folder.cache(stage).glob("*.arrow")) for one in Shard(path)]
+
+
+def agreement(target, written):
+    """The share of tokens that transformers would choose too. Random weights have many ties."""
+    model, same = AutoModelForCausalLM.from_pretrained(target, dtype=torch.float32), []
+    for one in written[::10]:
+        tokens = torch.tensor(one.tokens).long()
+        chosen = model(tokens[None]).logits[0, :-1].argmax(-1)
+        same += (chosen == tokens[1:])[torch.tensor(one.supervised[1:])].tolist()
+    return sum(same) / len(same)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "qwen3_5"])
+def test_its_stored_states_are_ours(family, tmp_path):
+    args = "--gdn-prefill-backend triton" * (family == "qwen3_5")
+    folder = on_vllm(tmp_path, family, args, drafter={"target_layers": [0, 2, 4]})
+    folder.configure(target={"engine": "builtin"})
+    folder.run("capture", seconds=1800)
+    stored = documents(folder, "capture")[::10]
+    ours = Capturer(Target.load(tmp_path / "target", tiny.CPU, torch.float32, [0, 2, 4]))
+    theirs = torch.cat([torch.tensor(one.states).view(torch.bfloat16) for one in stored]).float()
+    by_tap = (states.unflatten(1, (3, -1)) for states in (theirs, ours.states(stored)))
+    cosines = torch.cosine_similarity(*by_tap, 2).mean(0)
+    print(family, "mean cosine of each tap:", cosines.tolist())
+    assert cosines.min() > 0.999 and folder.record("capture")["engine"] == "vllm"
+    folder.assert_tidy()
+
+
+def kill_the_engine(folder, run, when):
+    wait_until(lambda: when() or run.poll() is not None, 1800)
+    assert run.poll() is None, folder.screen.read_text()
+    (engine,) = [one for one in folder.processes() if one.name().startswith("VLLM::Engine")]
+    engine.send_signal(signal.SIGKILL)
+
+
+def test_a_killed_replica_loses_nothing_in_generate_or_in_streaming(tmp_path):
+    folder = on_vllm(tmp_path, topology={"mode": "streaming", "spool_gib": 0.002})
+    folder.write_prompts("train.jsonl", [f"Count to {n}." for n in range(700)])
+    folder.trap("logging step 3")
+    run = folder.start()
+    kill_the_engine(folder, run, lambda: any(folder.path.glob("results/cache/*/journal-*")))
+    kill_the_engine(folder, run, (folder.path / "sprung").exists)
+    folder.release()
+    assert run.wait(1800) == 0, folder.screen.read_text()
+    restarted = re.findall(r"\[(\w+)\] vLLM replica 0 died", folder.screen.read_text())
+    assert restarted == ["generate", "train"] and folder.record("train")["restarts"] == 0
+    assert [line["step"] for line in folder.metrics()] == list(range(1, 25))
+    assert folder.read("summary.json")["lossless"]
+
+    written = documents(folder, "generate")
+    assert len(written) >= 700 + 15  # an empty prompt of its own is left out
+    assert agreement(tmp_path / "target", written) > 0.9
+    folder.assert_tidy()
+
+
+@pytest.mark.skipif(not GPU, reason="needs a GPU")
+def test_an_fp8_checkpoint_goes_from_validate_to_the_report(tmp_path):
+    folder = on_vllm(tmp_path, target={"engine": "auto"}, capture={"engine": "auto"})
+    tiny.quantize(tmp_path / "target")
+    folder.run(seconds=1800)
+    summary = folder.read("summary.json")
+    engines = [summary["stages"][stage]["engine"] for stage in ("generate", "capture", "evaluate")]
+    assert engines == ["vllm"] * 3 and "Measured by vLLM alone" in summary["warnings"]
+    assert len(summary["slot_acceptance"]) == 7
+    assert summary["acceptance_length"] == pytest.approx(1 + sum(summary["slot_acceptance"]))
+
+
+ADAPT = """
+import sys, peft, transformers
+model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
+settings = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+peft.get_peft_model(model, settings).save_pretrained(sys.argv[2])
+"""
+
+
+def test_an_adapter_goes_from_validate_to_the_report(tmp_path):
+    folder = on_vllm(tmp_path, target={"adapter": "adapter"})
+    folder.env["PYTHONPATH"] += os.pathsep + str(Path(sys.prefix, "peft"))
+    words = [sys.executable, "-c", ADAPT, tmp_path / "target", folder.path / "adapter"]
+    subprocess.run(words, env=folder.env, check=True)
+    folder.run(seconds=1800)
+    assert folder.read("summary.json")["stages"]["generate"]["engine"] == "vllm"
+    written = documents(folder, "generate")
+    assert agreement(folder.cache("merged") / "model", written) > 0.9
+    assert agreement(tmp_path / "target", written) < 0.7

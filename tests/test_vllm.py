@@ -26,6 +26,7 @@ SHAPE = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64, "initiali
 OF_FAMILY = {
     "qwen3_moe": {"moe_intermediate_size": 128},
     "qwen3_5": {
+        "mamba_ssm_dtype": "float32",
         "linear_key_head_dim": 128,
         "linear_value_head_dim": 128,
         "rope_parameters": tiny.HYBRID["rope_parameters"] | {"mrope_section": [6, 5, 5]},

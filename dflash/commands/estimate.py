@@ -129,12 +129,12 @@ def _sample(experiment: Experiment, template: Template, source: Source) -> Itera
 
 def _savings(model: Model, epochs: float) -> list[dict[str, Any]]:
     """The two changes that would save most."""
-    config, on_gpu = model.experiment.config, model.device.is_gpu
+    config = model.experiment.config
     changes: list[tuple[bool, str, dict[str, Any]]] = [
         (
-            on_gpu and model.target.hidden_size >= 2048,
-            "Have vLLM write the replies: set server.url",
-            {"server": {"url": "http://localhost:8000"}},
+            config.target.engine == "builtin",
+            "Let vLLM run the target: `target: {engine: auto}`",
+            {"target": {"engine": "auto"}},
         ),
         (
             model.experiment.streams,

@@ -2,22 +2,24 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 from statistics import NormalDist
 
 from dflash.config import Config
 from dflash.drafter.recipe import choose_schedule
 from dflash.drafter.spec import DrafterSpec, row_flops
+from dflash.planning.engines import GIB, Engine, Engines, Fit, choose_engines
 from dflash.planning.estimate import bytes_per_token
 from dflash.planning.experiment import Experiment
 from dflash.planning.topology import Rates, training_layout
 from dflash.target.spec import TargetShape
 
-GIB = 2**30
 # Shares of a device's peak: of its arithmetic, and for decoding of its memory's bandwidth.
 CAPTURE_SHARE, TRAIN_SHARE, DECODE_SHARE = 0.54, 0.61, 0.25
 NARROW = 600  # a model of this width reaches half of those shares of a GPU's arithmetic
 PADDING = 1.75  # of capture, where documents cannot be packed
 FP8_GAIN, SERVER_GAIN = 1.5, 6.2
+VLLM_START_SECONDS = 90.0
 ROW_FILL = 0.97
 REPLY_TOKENS = NormalDist(math.log(450), 0.8)  # their logarithm, before they are cut off
 EVALUATION_PROMPTS = 60
@@ -30,6 +32,7 @@ class Device:
     gib: float
     start_seconds: float = 25.0  # of a stage: imports, and its ranks' start
     compile_seconds: float = 90.0
+    is_hopper: bool = False
 
     @property
     def is_gpu(self) -> bool:
@@ -39,8 +42,8 @@ class Device:
 GPUS = {
     "a100": Device(312e12, 2.0e12, 80),
     "l40s": Device(362e12, 0.86e12, 45),
-    "h100": Device(989e12, 3.35e12, 80),
-    "h200": Device(989e12, 4.8e12, 140),
+    "h100": Device(989e12, 3.35e12, 80, is_hopper=True),
+    "h200": Device(989e12, 4.8e12, 140, is_hopper=True),
     "b200": Device(2250e12, 8.0e12, 179),
 }
 
@@ -72,6 +75,10 @@ def mean_reply(most: int) -> float:
     return sum(min(length, most) for length in lengths) / 100
 
 
+def _start(engine: Engine) -> float:
+    return VLLM_START_SECONDS if engine == "vllm" else 0.0
+
+
 def count_steps(config: Config, text: Text) -> int:
     train = config.train
     step_tokens = ROW_FILL * train.rows_per_step * train.row_tokens
@@ -91,9 +98,10 @@ class Model:
         config, text = self.experiment.config, self.text
         loading = self.device.start_seconds + self._weight_bytes / 1e9
         weights, drafter = self._weight_bytes / GIB, self._drafter_parameters / GIB
+        warming = self.device.compile_seconds + _start(self._engines.capture)
         costs = {
             "validate": replace(self._cost(self.device.start_seconds), disk_gib=weights),
-            "warmup": self._cost(loading + self.device.compile_seconds, peak=self._train_gib),
+            "warmup": self._cost(loading + warming, peak=self._train_gib),
             "prepare": Cost(
                 text.documents * 6e-4 / 3600, disk_gib=5 * (text.tokens - text.written) / GIB
             ),
@@ -114,14 +122,16 @@ class Model:
             return Cost(disk_gib=disk)
         length = 128 + config.data.max_new_tokens
         cache = self.target.cache_values * self._itemsize * length
-        free = max(self.device.gib * GIB - self._weight_bytes, 0)
-        batch = max(1, min(free / 2 / cache, self.text.documents / self._devices, 4096))
+        each = self._engines.gpus_each(engine := self._engines.generate)
+        free = max(each * self.device.gib * GIB - self._weight_bytes, 0)
+        batch = max(1, min(free / 2 / cache, each * self.text.documents / self._devices, 4096))
         reading = (self._weight_bytes / batch + cache) / self.device.bandwidth / DECODE_SHARE
         computing = 2 * self.target.active_parameters / self._flops(CAPTURE_SHARE)
         seconds = self.text.written * reading + self.text.tokens * computing
-        seconds /= SERVER_GAIN if config.server.url else 1
-        peak = (self._weight_bytes + batch * cache) / GIB
-        return self._cost(loading + seconds / self._devices, disk, peak, shared=True)
+        seconds /= SERVER_GAIN if config.server.url or engine == "vllm" else 1
+        peak = (self._weight_bytes + batch * cache) / each / GIB
+        seconds = loading + _start(engine) + seconds / self._devices
+        return self._cost(seconds, disk, peak, shared=True)
 
     def _capture(self, loading: float) -> Cost:
         experiment = self.experiment
@@ -129,21 +139,26 @@ class Model:
             return Cost()
         rows = self.text.tokens / experiment.config.train.row_tokens
         disk = self.text.tokens * bytes_per_token(experiment.config, experiment.dtype, self.target)
-        seconds = loading + rows * self._rates(whole_blocks=True).capture_row / self._devices
-        return self._cost(seconds, disk / GIB, 1.2 * self._weight_bytes / GIB, shared=True)
+        engine = self._engines.capture
+        ranks = max(1, self._devices // self._engines.gpus_each(engine))
+        seconds = _start(engine) + rows * self._rates(whole_blocks=True).capture_row / ranks
+        return self._cost(loading + seconds, disk / GIB, self._target_gib(engine), shared=True)
 
     def _train(self, loading: float) -> Cost:
         experiment, train = self.experiment, self.experiment.config.train
         rows, topology = train.rows_per_step, experiment.config.topology
+        each = self._engines.gpus_each(engine := self._engines.capture)
         layout = training_layout(
-            topology, experiment.gpus, experiment.streams, rows, self._rates(True)
+            topology, experiment.gpus, experiment.streams, rows, self._rates(True), each
         )
         seconds = count_steps(experiment.config, self.text) * self._rates(False).step_seconds(
             layout, rows
         )
         disk = (train.keep_checkpoints + 1) * 10 * self._drafter_parameters / GIB
-        peak = max(self._train_gib, 1.2 * self._weight_bytes / GIB * experiment.streams)
-        return self._cost(loading + seconds, disk, peak, shared=True)
+        peak = max(self._train_gib, self._target_gib(engine) * experiment.streams)
+        return self._cost(
+            loading + _start(engine) * experiment.streams + seconds, disk, peak, shared=True
+        )
 
     def _evaluate(self, loading: float) -> Cost:
         """Two passes in batches, and a few prompts three times alone."""
@@ -154,7 +169,8 @@ class Model:
         )
         alone = 9 * settings.timed_prompts * step
         seconds = mean_reply(settings.max_new_tokens) * (alone + 2 * step + 6 * batched)
-        return self._cost(loading + seconds, peak=1.2 * self._weight_bytes / GIB)
+        engine = self._engines.evaluate
+        return self._cost(loading + _start(engine) + seconds, peak=self._target_gib(engine))
 
     def _rates(self, whole_blocks: bool) -> Rates:
         """Of the last phase, which warmup times, or else the mean over the recipe's phases."""
@@ -170,13 +186,16 @@ class Model:
                 spec, train.row_tokens, contexts, size, listed if shortlist else spec.vocab_size
             )
 
-        depth = (spec.target_layer_ids[-1] + 1) / target.layers
         body = target.active_parameters - target.vocab_size * target.hidden_size
-        padding = PADDING if self.device.is_gpu and not target.packs else 1
+        if self._engines.capture == "vllm":
+            passes = 1 / self._engines.tensor_parallel
+        else:
+            passes = (spec.target_layer_ids[-1] + 1) / target.layers
+            passes *= PADDING if self.device.is_gpu and not target.packs else 1
         is_wide = train.fp8 and target.hidden_size >= 2048
         muon = 25 * target.hidden_size * bool(schedule.recipe.muon) / self._flops(1)
         rates = self.measured or Rates(
-            capture_row=2 * body * depth * train.row_tokens * padding / self._flops(CAPTURE_SHARE),
+            capture_row=2 * body * passes * train.row_tokens / self._flops(CAPTURE_SHARE),
             train_row=flops(100) / self._flops(TRAIN_SHARE) / (FP8_GAIN if is_wide else 1),
             update=self._drafter_parameters * (40 / self.device.bandwidth + muon),
         )
@@ -193,6 +212,16 @@ class Model:
         """A stage holds all of a node's GPUs. One that is `shared` holds every node."""
         gpus = self.experiment.gpus * (self.experiment.config.topology.nodes if shared else 1)
         return Cost(seconds / 3600, gpus * seconds / 3600, disk, peak)
+
+    def _target_gib(self, engine: Engine) -> float:
+        return 1.2 * self._weight_bytes / self._engines.gpus_each(engine) / GIB
+
+    @cached_property
+    def _engines(self) -> Engines:
+        """As if vLLM can be had."""
+        target, gpus, memory = self.target, self.experiment.gpus, int(self.device.gib * GIB)
+        fit = Fit(target, target.parameters, self._itemsize, gpus, memory, self.device.is_hopper)
+        return choose_engines(self.experiment.config, fit)
 
     @property
     def _train_gib(self) -> float:
@@ -221,7 +250,8 @@ class Model:
 
     @property
     def _weight_bytes(self) -> int:
-        return self.target.parameters * self._itemsize
+        is_packed = self.target.needs_vllm
+        return self._engines.weight_bytes if is_packed else self.target.parameters * self._itemsize
 
     @property
     def _devices(self) -> int:

@@ -68,7 +68,7 @@ class Process:
         status = self.guard.poll()
         ended = "" if status is None else f" (exit status {status})"
         # vLLM's last lines are those of its front end. The cause is its engine's, further up.
-        errors = re.findall(r"\b\w+Error: .*", self.output())
+        errors = re.findall(r"(?m)^(?!.*WARNING).*?\b(\w+Error: .*)", self.output())
         first = f"\nIts first error: {errors[0][:600]}" if errors else ""
         lines = "".join(f"\n  | {line[:300]}" for line in self.tail(TAIL_LINES).splitlines())
         return UserError(f"{what}{ended}. {self.log_file} ends with:{lines}{first}\n{remedy}")

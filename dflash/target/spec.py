@@ -52,8 +52,8 @@ class TargetShape:
 
     @property
     def recurrent_bytes(self) -> int:
-        """Of one sequence's recurrent states: heads of 128, in fp32, with a server's padding."""
-        return 3 * self.recurrent_layers * self.hidden_size * 128 * 4 // 2
+        """Of one sequence's recurrent states: heads of 128 in fp32, a little wider than the model."""
+        return 5 * self.recurrent_layers * self.hidden_size * 128 * 4 // 4
 
     @property
     def packs(self) -> bool:

@@ -21,8 +21,9 @@ class Folder:
     def __init__(self, path, code=ROOT):
         self.path, self.home = path, path / "results" / "tiny"
         (path / "tmp").mkdir(parents=True, exist_ok=True)
+        places = [str(code), str(ROOT / "tests" / "hooks"), os.getenv("PYTHONPATH")]
         self.env = os.environ | {
-            "PYTHONPATH": os.pathsep.join([str(code), str(ROOT / "tests" / "hooks")]),
+            "PYTHONPATH": os.pathsep.join(filter(None, places)),
             "TMPDIR": str(path / "tmp"),
         }
 

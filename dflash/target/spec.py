@@ -52,7 +52,7 @@ class TargetShape:
 
     @property
     def recurrent_bytes(self) -> int:
-        """Of one sequence's recurrent states: heads of 128 in fp32, a little wider than the model."""
+        """Of one sequence's recurrent states: fp32 heads of 128, a bit wider than the model."""
         return 5 * self.recurrent_layers * self.hidden_size * 128 * 4 // 4
 
     @property

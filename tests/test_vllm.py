@@ -22,6 +22,7 @@ pytestmark = [pytest.mark.full, pytest.mark.skipif(not (COMMAND or GPU), reason=
 
 # Small, so that several can share a GPU, and uncompiled, so that they start soon.
 ARGS = "--enforce-eager --gpu-memory-utilization 0.04 --kv-cache-memory-bytes 500000000"
+ARGS += " --max-num-seqs 32 --max-num-batched-tokens 2048"
 SHAPE = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64, "initializer_range": 0.04}
 OF_FAMILY = {
     "qwen3_moe": {"moe_intermediate_size": 128},
@@ -43,7 +44,7 @@ def on_vllm(path, family="llama", args="", **changes):
         dtype="bfloat16",
         target={"engine": "vllm"},
         capture={"engine": "vllm"},
-        engines={"vllm": {"command": COMMAND, "args": f"{ARGS} --max-num-seqs 32 {args}"}},
+        engines={"vllm": {"command": COMMAND, "args": f"{ARGS} {args}"}},
         topology={"gpus": int(GPU)},
     )
     folder.configure(**changes)

@@ -98,11 +98,11 @@ class Launch:
         """A later flag wins. So the user's come after our advice, and before what must hold."""
         experiment, config = self.experiment, self.experiment.config
         folder, trusted = experiment.target_folder, config.target.trust_remote_code
-        model = read_config(folder, trusted)
+        model, batch = read_config(folder, trusted), min(BATCH_TOKENS, self.sequences * context)
         return [
             *self.program.command,
             *["serve", str(folder), "--max-num-seqs", str(self.sequences)],
-            *["--max-num-batched-tokens", str(BATCH_TOKENS)] * bool(self.gpus),
+            *["--max-num-batched-tokens", str(batch)] * bool(self.gpus),
             *["--trust-remote-code"] * trusted,
             *["--language-model-only"] * (model.get_text_config() is not model),
             *["--skip-tokenizer-init", "--disable-uvicorn-access-log"],

@@ -49,7 +49,7 @@ from dflash.target.spec import model_class, read_config, shape_of
 
 HERE = Path(__file__).resolve().parent
 WORK = ["generate", "capture", "peer", "builtin-generate", "builtin-capture"]
-CAPTURED, WARM_UP = 192, 32  # conversations, as in peer_engine.py
+WARM_UP = 32  # conversations, as in peer_engine.py
 BUILTIN_SECONDS = 30.0  # of generation: the whole load would take many minutes
 
 
@@ -172,12 +172,12 @@ def builtin_capture(rank: Rank) -> RankResult:
     return capture_share(rank, capturer)
 
 
-def rate(experiment: Experiment, work: str, count: int) -> float:
+def rate(experiment: Experiment, work: str, count: int, captured: int) -> float:
     if work.endswith("generate"):
         prompts = [prompt for prompt, _ in shapes.requests(count)]
         shards = list(range(write_text(experiment, "prepare", prompts)))
     else:
-        write_text(experiment, "generate", shapes.conversations(CAPTURED))
+        write_text(experiment, "generate", shapes.conversations(captured))
         shards = list(plan_states(experiment))
     entry_points = {"target": f"engines:{work.replace('-', '_')}"}
     task, bar = ShardTask(shards=shards), (work, None, "token")
@@ -192,6 +192,7 @@ def main() -> None:
     parser.add_argument("--vllm", type=Path, required=True, help="has its `vllm` and `python`")
     parser.add_argument("--args", default="", help="as engines.vllm.args")
     parser.add_argument("--count", type=int, default=800, help="requests to generate for")
+    parser.add_argument("--captured", type=int, default=768, help="conversations to capture")
     parser.add_argument("--work", nargs="+", choices=WORK, default=WORK)
     options = parser.parse_args()
     engine, shape, count = options.vllm.absolute(), options.shape, options.count
@@ -206,7 +207,7 @@ def main() -> None:
             command = [engine / "python", HERE / "peer_engine.py", shape, str(count)]
             subprocess.run(command, check=True)
         else:
-            figure = round(rate(experiment, work, count))
+            figure = round(rate(experiment, work, count, options.captured))
             print(json.dumps({"shape": shape, "work": work, "tokens_per_s": figure}), flush=True)
 
 

@@ -91,9 +91,12 @@ def test_recorded_decoding_equals_decoding_on_the_cpu(family):
         assert [r.tokens for r in engine.decode(asked)] == [r.tokens for r in expected]
 
 
-@pytest.mark.parametrize(("fp8", "tolerance"), [(False, 0.05), (True, 0.25)])
+@pytest.mark.parametrize(("fp8", "tolerance"), [(False, 0.05), (True, 0.35)])
 def test_a_whole_step_with_the_hopper_kernels_equals_the_plain_path(fp8, tolerance):
-    """Ours in bf16 on the GPU, against dense attention and torch's own loss in fp32 on the CPU."""
+    """Ours in bf16 on the GPU, against dense attention and torch's own loss in fp32 on the CPU.
+
+    Rounding alone, emulated on a CPU, moves this drafter's gradient by 2% in bf16 and 24% in FP8.
+    """
     if not is_hopper():
         pytest.skip("needs an H100 or an H200")
     torch._dynamo.reset()
@@ -116,8 +119,8 @@ def test_a_whole_step_with_the_hopper_kernels_equals_the_plain_path(fp8, toleran
         results.append((gradient, before, before - trainer.update(lr=0.0).loss))
     (gradient, loss, fall), (plain_gradient, plain_loss, plain_fall) = results
     assert (gradient - plain_gradient).norm() < tolerance * plain_gradient.norm()
-    assert loss == pytest.approx(plain_loss, rel=tolerance / 5)
-    assert fall == pytest.approx(plain_fall, rel=2 * tolerance) and fall > 0
+    assert loss == pytest.approx(plain_loss, rel=tolerance / 10)
+    assert fall == pytest.approx(plain_fall, rel=tolerance) and fall > 0
 
 
 def test_training_compiles_nothing_after_warmup(tmp_path):

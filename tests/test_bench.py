@@ -22,10 +22,10 @@ from dflash.config import BenchConfig
 from dflash.engines.interface import Request
 from dflash.errors import UserError
 from dflash.planning.paths import Paths
-from dflash.planning.records import Decoded, Served, ServedRun
+from dflash.planning.records import Decoded, EvaluateRecord, Served, ServedRun
 from dflash.reporting.advice import ALARM
 from dflash.reporting.card import serve_commands
-from dflash.reporting.decision import decide
+from dflash.reporting.decision import decide, disagreement
 from dflash.serving import install, process
 from dflash.serving.client import Counters, Sampling
 from dflash.serving.engines import find_engine
@@ -96,6 +96,14 @@ def test_the_figures_of_known_timings():
     assert (run.plain_tokens_per_s, run.speedup) == pytest.approx((400 / 3, 3))
     assert run.dataset_speedups == {"a": 2, "b": 4}
     assert run.speedup_interval[0] < 3 < run.speedup_interval[1]
+
+
+def test_drafts_accepted_past_a_replys_end_are_left_out_of_the_comparison():
+    drafted = {7: measurement([1, 1, 1, 1], (10, 70, 20))}  # 56 tokens came of its 20 steps
+    served = summarise("e", "1", "d", WORKLOAD, None, drafted)
+    assert (served.acceptance_length, served.delivered_length) == (3.0, 2.8)
+    ours = EvaluateRecord.model_construct(acceptance_length=2.8, slot_acceptance=[0.0] * 7)
+    assert disagreement(ours, served) is None
 
 
 def verdict(speedups, acceptance=3.0):

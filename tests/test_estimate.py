@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import plans
 import pytest
+import shapes
 import tiny
 import torch
 from folders import wait_until
@@ -134,3 +135,10 @@ def test_a_blank_embedding_is_never_the_mask(tmp_path):
 @pytest.mark.parametrize("role", ["generate", "capture", "evaluate", "drafter"])
 def test_advice_on_memory_names_the_stages_own_settings(role):
     assert ("train." in explain(torch.OutOfMemoryError("x"), role)) == (role == "drafter")
+
+
+def test_the_model_gives_vllms_rate_with_a_full_batch_at_27b(in_a_folder):
+    experiment = plans.experiment(dtype="bfloat16", topology={"gpus": 1})
+    text = Text(documents=1e6, tokens=7.3e8, written=6e8)
+    costs = Model(experiment, shape_of(shapes.config("27b")), GPUS["h100"], text).costs()
+    assert text.written / (3600 * costs["generate"].hours) == pytest.approx(2440, rel=0.1)

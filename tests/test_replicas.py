@@ -78,7 +78,7 @@ def fit(name, gpus=8):
 )
 def test_the_engines_that_are_chosen(name, changes, on_vllm, size):
     engines = choose_engines(plans.config(**changes), fit(name))
-    assert [stage for stage, one in vars(engines).items() if one == "vllm"] == on_vllm.split()
+    assert engines.on_vllm == on_vllm.split()
     assert engines.tensor_parallel == size
 
 
@@ -118,7 +118,7 @@ def test_without_vllm_ours_is_used_where_it_can_be_and_was_not_ruled_out(caplog)
         chosen = choose_engines(experiment.config, fit(name))
         return obtain(experiment, chosen, fit(name), tiny.spec())
 
-    assert not engines("27b").use_vllm and "times as long and as dear" in caplog.text
+    assert not engines("27b").on_vllm and "times as long and as dear" in caplog.text
     with pytest.raises(UserError, match=r"engines\.vllm\.command"):
         engines("8b", target={"engine": "vllm"})
     with pytest.raises(UserError, match=r"quantized \(fp8\), so only vLLM"):

@@ -7,12 +7,13 @@ from dataclasses import replace
 from dflash.config import Config
 from dflash.drafter.spec import DrafterSpec
 from dflash.errors import UserError
-from dflash.planning.cost import PADDING, SERVER_GAIN
 from dflash.planning.engines import GIB, VLLM_FAMILIES, Engines, Fit
 from dflash.planning.experiment import Experiment
 from dflash.serving.vllm import Vllm
 
 log = logging.getLogger(__name__)
+
+FALLBACK_COSTS = {"generate": "generate about 6 times", "capture": "capture up to 2 times"}
 
 
 def engine_problems(experiment: Experiment, engines: Engines, fit: Fit) -> Iterator[str]:
@@ -36,7 +37,7 @@ def engine_problems(experiment: Experiment, engines: Engines, fit: Fit) -> Itera
 def obtain(experiment: Experiment, engines: Engines, fit: Fit, spec: DrafterSpec) -> Engines:
     """Find or install vLLM. If it cannot be had and was only the quicker, fall back to ours."""
     config = experiment.config
-    if not engines.use_vllm:
+    if not engines.on_vllm:
         return engines
     try:
         if problem := next(_vllm_problems(experiment, engines, fit), None):
@@ -48,24 +49,22 @@ def obtain(experiment: Experiment, engines: Engines, fit: Fit, spec: DrafterSpec
             raise UserError(f"{fit.obstacle}, so only vLLM can run it. {error}") from None
         if _insists(config, engines):
             raise
-        costs = [f"generate about {SERVER_GAIN:.0f} times"] * (engines.generate == "vllm")
-        costs += [f"capture about {PADDING:.0f} times"] * (engines.capture == "vllm")
+        costs = [cost for stage, cost in FALLBACK_COSTS.items() if stage in engines.on_vllm]
         log.warning(
             "vLLM cannot be had, so the built-in engine will run the target. That makes %s as "
-            "long and as dear. %s Then add `-R validate`.",
+            "long and as dear. %s Then add `-R validate warmup`.",
             " and ".join(costs),
             error,
         )
         return Engines()
-    stages = [s for s in ("generate", "capture", "evaluate") if getattr(engines, s) == "vllm"]
-    log.info("vLLM %s will run the target in %s.", version, " and ".join(stages))
+    log.info("vLLM %s will run the target in %s.", version, " and ".join(engines.on_vllm))
     return replace(engines, vllm_version=version)
 
 
 def _insists(config: Config, engines: Engines) -> bool:
     named = "vllm" in (config.target.engine, config.capture.engine)
     named |= config.target.tensor_parallel != "auto"
-    return engines.use_vllm and (named or engines.evaluate == "vllm")
+    return bool(engines.on_vllm) and (named or engines.evaluate == "vllm")
 
 
 def _vllm_problems(experiment: Experiment, engines: Engines, fit: Fit) -> Iterator[str]:

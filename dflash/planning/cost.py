@@ -8,18 +8,27 @@ from statistics import NormalDist
 from dflash.config import Config
 from dflash.drafter.recipe import choose_schedule
 from dflash.drafter.spec import DrafterSpec, row_flops
-from dflash.planning.engines import GIB, Engine, Engines, Fit, choose_engines
+from dflash.planning.engines import (
+    GIB,
+    VLLM_USABLE,
+    Engine,
+    Engines,
+    Fit,
+    choose_engines,
+    vllm_cache_bytes,
+    vllm_sequences,
+)
 from dflash.planning.estimate import bytes_per_token
 from dflash.planning.experiment import Experiment
 from dflash.planning.topology import Rates, training_layout
 from dflash.target.spec import TargetShape
 
 # Shares of a device's peak: of its arithmetic, and for decoding of its memory's bandwidth.
-CAPTURE_SHARE, TRAIN_SHARE, DECODE_SHARE = 0.54, 0.61, 0.25
+CAPTURE_SHARE, TRAIN_SHARE, DECODE_SHARE, VLLM_DECODE_SHARE = 0.54, 0.61, 0.25, 0.85
 NARROW = 600  # a model of this width reaches half of those shares of a GPU's arithmetic
 PADDING = 1.75  # of capture, where documents cannot be packed
-FP8_GAIN, SERVER_GAIN = 1.5, 6.2
-VLLM_START_SECONDS = 90.0
+FP8_GAIN = 1.5
+VLLM_START_SECONDS = 120.0
 ROW_FILL = 0.97
 REPLY_TOKENS = NormalDist(math.log(450), 0.8)  # their logarithm, before they are cut off
 EVALUATION_PROMPTS = 60
@@ -120,18 +129,31 @@ class Model:
         config, disk = self.experiment.config, 5 * self.text.tokens / GIB
         if not self.text.written:
             return Cost(disk_gib=disk)
-        length = 128 + config.data.max_new_tokens
-        cache = self.target.cache_values * self._itemsize * length
-        each = self._engines.gpus_each(engine := self._engines.generate)
-        free = max(each * self.device.gib * GIB - self._weight_bytes, 0)
-        batch = max(1, min(free / 2 / cache, each * self.text.documents / self._devices, 4096))
-        reading = (self._weight_bytes / batch + cache) / self.device.bandwidth / DECODE_SHARE
+        engine = self._engines.generate
+        on_server = self.device.is_gpu and (config.server.url or engine == "vllm")
+        reading, peak = self._decoding_on_vllm() if on_server else self._decoding_in_ours()
         computing = 2 * self.target.active_parameters / self._flops(CAPTURE_SHARE)
         seconds = self.text.written * reading + self.text.tokens * computing
-        seconds /= SERVER_GAIN if config.server.url or engine == "vllm" else 1
-        peak = (self._weight_bytes + batch * cache) / each / GIB
         seconds = loading + _start(engine) + seconds / self._devices
-        return self._cost(seconds, disk, peak, shared=True)
+        return self._cost(seconds, disk, peak / GIB, shared=True)
+
+    def _decoding_in_ours(self) -> tuple[float, float]:
+        """The device seconds of reading memory for one token, and the bytes that a device holds."""
+        length = 128 + self.experiment.config.data.max_new_tokens
+        cache = self.target.cache_values * self._itemsize * length
+        free = max(self.device.gib * GIB - self._weight_bytes, 0)
+        batch = max(1, min(free / 2 / cache, self.text.documents / self._devices, 4096))
+        read = self._weight_bytes / batch + cache
+        return read / self.device.bandwidth / DECODE_SHARE, self._weight_bytes + batch * cache
+
+    def _decoding_on_vllm(self) -> tuple[float, float]:
+        """The same. It reads only the tokens that are there, and rewrites recurrent states."""
+        target, each, memory = self.target, self._engines.tensor_parallel, self.device.gib * GIB
+        batch = vllm_sequences(target, each * vllm_cache_bytes(memory, self._weight_bytes / each))
+        context = 0.7 * self.text.tokens / self.text.documents
+        read = self._weight_bytes / batch + target.cache_values * self._itemsize * context
+        read += 2 * target.recurrent_bytes
+        return read / self.device.bandwidth / VLLM_DECODE_SHARE, VLLM_USABLE * memory
 
     def _capture(self, loading: float) -> Cost:
         experiment = self.experiment

@@ -12,6 +12,9 @@ GIB = 2**30
 REPAYS_START = 10**9  # parameters; a smaller target has written its text before vLLM has started
 # The shares of a device that weights may take. vLLM wants more beside them, for its KV cache.
 BUILTIN_SHARE, VLLM_SHARE = 0.9, 0.85
+VLLM_USABLE, VLLM_WORKSPACE = 0.92, 4 * GIB  # of a GPU: all that it takes, and its activations
+USUAL_TOKENS = 512  # that a sequence holds in the cache, over its life
+FEWEST_SEQUENCES, MOST_SEQUENCES = 16, 512
 # The model types whose states vLLM gives, by how they begin.
 VLLM_FAMILIES = ("llama", "mistral", "ministral", "qwen2", "qwen3", "gemma4", "gpt_oss")
 
@@ -28,8 +31,8 @@ class Engines:
     vllm_version: str = ""
 
     @property
-    def use_vllm(self) -> bool:
-        return "vllm" in (self.generate, self.capture, self.evaluate)
+    def on_vllm(self) -> list[str]:
+        return [stage for stage, engine in vars(self).items() if engine == "vllm"]
 
     def gpus_each(self, engine: Engine) -> int:
         return self.tensor_parallel if engine == "vllm" else 1
@@ -99,3 +102,14 @@ def choose_engines(config: Config, fit: Fit) -> Engines:
         tensor_parallel=min(fit.tensor_parallel_sizes, default=1) if size == "auto" else size,
         weight_bytes=fit.weight_bytes,
     )
+
+
+def vllm_cache_bytes(gpu_bytes: float, weight_bytes: float) -> int:
+    """What is left for its KV cache, on one GPU."""
+    return max(GIB, int(VLLM_USABLE * gpu_bytes - weight_bytes) - VLLM_WORKSPACE)
+
+
+def vllm_sequences(shape: TargetShape, cache_bytes: int) -> int:
+    """How many it is to decode at once: about as many as its cache holds."""
+    each = 2 * shape.cache_values * USUAL_TOKENS + shape.recurrent_bytes
+    return max(FEWEST_SEQUENCES, min(MOST_SEQUENCES, cache_bytes // each // 16 * 16))

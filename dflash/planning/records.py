@@ -348,6 +348,7 @@ class ServedRun(BaseModel):
 
 class ServedAcceptance(BaseModel):
     acceptance_length: float | None
+    delivered_length: float | None = None  # the same, without drafts accepted past a reply's end
     prompts: int
     identical: int  # replies that equal our own engine's
 

@@ -7,7 +7,13 @@ from functools import cached_property
 from pathlib import Path
 
 from dflash.drafter.spec import choose_taps
-from dflash.planning.engines import GIB
+from dflash.planning.engines import (
+    FEWEST_SEQUENCES,
+    GIB,
+    VLLM_USABLE,
+    vllm_cache_bytes,
+    vllm_sequences,
+)
 from dflash.planning.experiment import Experiment
 from dflash.serving import install
 from dflash.serving.interface import Program
@@ -16,10 +22,7 @@ from dflash.system import machine
 from dflash.target.spec import read_config
 
 MODEL = "target"  # its name on a replica
-USABLE, WORKSPACE = 0.92, 4 * GIB  # of a GPU: vLLM's own share, and what activations take of it
 SHARED_CACHE = 8 * GIB  # the largest KV cache on a GPU that other ranks use too
-USUAL_TOKENS = 512  # that a sequence holds in the cache, over its life
-MOST_SEQUENCES, FEWEST_SEQUENCES = 512, 16
 BATCH_TOKENS = 16384
 OPENER_TOKENS = 1024  # room for what comes before a prompt that the target writes
 # With torchrun's variables, vLLM would look for that job's store.
@@ -56,13 +59,9 @@ class Launch:
 
     @property
     def sequences(self) -> int:
-        """That it decodes at once: about as many as its cache holds."""
         if not self.gpus:
             return FEWEST_SEQUENCES
-        shape = self.experiment.target_shape
-        each = 2 * shape.cache_values * USUAL_TOKENS + shape.recurrent_bytes
-        held = int(self._cache_bytes * len(self.gpus) / each) // 16 * 16
-        return max(FEWEST_SEQUENCES, min(MOST_SEQUENCES, held))
+        return vllm_sequences(self.experiment.target_shape, self._cache_bytes * len(self.gpus))
 
     def for_text(self) -> list[str]:
         data, most = self.experiment.config.data, self.experiment.target_shape.max_positions
@@ -122,15 +121,15 @@ class Launch:
             return []
         share = (self._weight_bytes + self._cache_bytes) / self._gpu_bytes
         return [
-            *["--gpu-memory-utilization", f"{min(USABLE, share + 0.01):.2f}"],
+            *["--gpu-memory-utilization", f"{min(VLLM_USABLE, share + 0.01):.2f}"],
             *["--kv-cache-memory-bytes", str(self._cache_bytes)],
         ]
 
     @property
     def _cache_bytes(self) -> int:
         """On each GPU."""
-        free = int(USABLE * self._gpu_bytes / self.sharers) - self._weight_bytes - WORKSPACE
-        return max(GIB, free if self.sharers == 1 else min(free, SHARED_CACHE))
+        free = vllm_cache_bytes(self._gpu_bytes / self.sharers, self._weight_bytes)
+        return free if self.sharers == 1 else min(free, SHARED_CACHE)
 
     @property
     def _weight_bytes(self) -> int:

@@ -18,7 +18,8 @@ def score_on_vllm(
     """Of all prompts, and of each data set. Also gives `asked` with the server's replies."""
     config, paths, engines = experiment.config, experiment.paths, experiment.engines
     spec, _ = read_spec(paths.drafter)
-    launcher = Vllm(config.engines.vllm, experiment.gpus, paths.home / "logs")
+    settings = config.engines.vllm.model_copy(update={"model": ""})  # that build is for bench
+    launcher = Vllm(settings, experiment.gpus, paths.home / "logs")
     workload = Workload.of(config, asked, experiment.gpus)
     deployment = Deployment.of(config, experiment.revision, spec, paths, engines.tensor_parallel)
     answered = measure_server(

@@ -56,7 +56,7 @@ def _of_bench(bench: BenchRecord | None, scores: EvaluateRecord) -> Iterator[tup
     if gap := disagreement(scores, served):
         yield (
             ALARM,
-            f"{served.engine} has an acceptance length of {served.acceptance_length or 1:.2f}, "
+            f"{served.engine} has an acceptance length of {served.delivered_length or 1:.2f}, "
             f"{gap:+.1%} from our own engine's {scores.acceptance_length:.2f} on the same "
             f"{served.prompts:,} prompts. This is how a wrong export shows. Add `-R export` if its "
             "files were changed, and check that the server runs the same target. With few "

@@ -97,7 +97,8 @@ def disagreement(scores: EvaluateRecord, served: Served) -> float | None:
     comparable = served.draft_length == len(scores.slot_acceptance) and scores.engine == "builtin"
     if not (comparable and scores.acceptance_length):
         return None
-    gap = (served.acceptance_length or 1.0) / scores.acceptance_length - 1
+    theirs = served.delivered_length or served.acceptance_length or 1.0
+    gap = theirs / scores.acceptance_length - 1
     return gap if abs(gap) > AGREEMENT else None
 
 

@@ -55,13 +55,20 @@ def summarise(
 
 def _acceptance(answered: Iterable[Answered], ours: Iterable[list[Decoded]]) -> ServedAcceptance:
     """Of one data set or of all, beside our own engine's replies to the same prompts."""
-    counters, same = [], []
+    counters, same, tokens = [], [], 0
     for theirs, own in zip(answered, ours, strict=True):
         counters.append(theirs.counters)
+        tokens += sum(len(reply) - 1 for reply in theirs.replies)  # the prefill gives one
         same += [reply == one.reply for reply, one in zip(theirs.replies, own, strict=True)]
     total = Counters(*map(sum, zip(*counters, strict=True)))
+    counted = total.acceptance_length
+    # vLLM counts all that its last step accepts, and llama.cpp has steps that it does not count.
+    delivered = counted and min(counted, tokens / total.verify_steps)
     return ServedAcceptance(
-        acceptance_length=total.acceptance_length, prompts=len(same), identical=sum(same)
+        acceptance_length=counted,
+        delivered_length=delivered,
+        prompts=len(same),
+        identical=sum(same),
     )
 
 

@@ -123,7 +123,9 @@ def verdict(speedups, acceptance=3.0):
         engine="e", version="1", device="d", draft_length=7, acceptance_length=acceptance,
         runs=runs, best=best, commands={3: "three", 7: "seven"}, kv_cache_tokens=None,
     )  # fmt: skip
-    scores = SimpleNamespace(acceptance_length=3.0, slot_acceptance=[0.3] * 7, datasets={})
+    scores = SimpleNamespace(
+        engine="builtin", acceptance_length=3.0, slot_acceptance=[0.3] * 7, datasets={}
+    )
     return decide(scores, served, tiny.spec(), 2**20)
 
 

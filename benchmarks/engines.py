@@ -61,7 +61,7 @@ def set_up(shape: str, engine: Path, args: str) -> Experiment:
     letters = Tokenizer(models.BPE({c: i for i, c in enumerate(string.ascii_letters + ".")}, []))
     PreTrainedTokenizerFast(tokenizer_object=letters, eos_token=".").save_pretrained("target")
     (model := shapes.config(shape)).save_pretrained("target")
-    args = f"--load-format dummy {'--gdn-prefill-backend triton' * (shape == '27b')} {args}"
+    args = f"--load-format dummy {args}"
     config = parse_config(
         {
             "name": shape,

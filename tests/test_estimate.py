@@ -10,7 +10,7 @@ import shapes
 import tiny
 import torch
 from folders import wait_until
-from transformers import AutoModelForCausalLM, Qwen3Config, Qwen3MoeConfig
+from transformers import AutoModelForCausalLM
 
 from dflash.config import DrafterConfig
 from dflash.drafter.spec import design_drafter
@@ -21,20 +21,8 @@ from dflash.target.head import blank_tokens
 from dflash.target.spec import shape_of
 from dflash.training import checkpoints
 
-QWEN3 = {"vocab_size": 151936, "head_dim": 128, "num_attention_heads": 32}
-DENSE = Qwen3Config(
-    hidden_size=4096, intermediate_size=12288, num_hidden_layers=36, num_key_value_heads=8, **QWEN3
-)
-MOE = Qwen3MoeConfig(
-    hidden_size=2048,
-    intermediate_size=768,
-    num_hidden_layers=48,
-    num_key_value_heads=4,
-    num_experts=128,
-    num_experts_per_tok=8,
-    moe_intermediate_size=768,
-    **QWEN3,
-)
+DENSE, MOE = shapes.config("8b"), shapes.config("30b-moe")
+MOE.intermediate_size = 768  # as narrow as an expert
 
 
 @pytest.mark.parametrize("config", [DENSE, MOE])

@@ -162,7 +162,7 @@ def source(monkeypatch):
         ("drafter/loss.py", {"validate", "warmup"}, True),
         ("data/template.py", {"validate", "warmup", "export", "evaluate", "bench", "report"}, True),
         ("engines/scoring.py", {"evaluate", "bench", "report"}, False),
-        ("serving/load.py", {"validate", "bench"}, False),
+        ("serving/load.py", {"validate", "evaluate", "bench", "report"}, False),
         ("reporting/pages.py", {"report"}, False),
         ("reporting/card.md.jinja", {"export", "bench", "report"}, False),
     ],

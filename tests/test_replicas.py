@@ -125,6 +125,15 @@ def test_without_vllm_ours_is_used_where_it_can_be_and_was_not_ruled_out(caplog)
         engines("8b-fp8")
 
 
+def test_a_driver_too_old_for_the_wheel_is_seen_before_it_is_installed(monkeypatch, caplog):
+    monkeypatch.setattr(machine, "visible_gpus", lambda: [machine.Gpu("0", "H100", "550.54")])
+    monkeypatch.setattr("dflash.serving.vllm.install_pinned", pytest.fail)
+    experiment = plans.experiment(topology={"gpus": 1})
+    chosen = choose_engines(experiment.config, fit("8b"))
+    assert not obtain(experiment, chosen, fit("8b"), tiny.spec()).on_vllm
+    assert "driver is 550.54" in caplog.text
+
+
 def test_no_engine_changes_a_costly_key_or_the_export():
     chosen = {"target": {"engine": "vllm", "tensor_parallel": 2}, "capture": {"engine": "vllm"}}
     before, after = plans.experiment().keys, plans.experiment(**chosen, **ON_FAKE).keys

@@ -29,6 +29,7 @@ SOUND = {
         "compile": CompileTotals(),
     },
     "evaluate": {
+        "engine": "builtin",
         "lossless": True,
         "best_speedup": 1.5,
         "acceptance_length": 3.0,
@@ -58,6 +59,7 @@ SOUND = {
         ("evaluate", {"lossless": False}, [], "Not lossless"),
         ("evaluate", {"acceptance_without_loops": 2.0}, [], "Inflated by looping replies"),
         ("evaluate", {"acceptance_without_loops": None}, [], "Inflated by looping replies"),
+        ("evaluate", {"engine": "vllm", "lossless": None}, [], "Measured by vLLM alone"),
         ("validate", {"served": False}, [], "May not be servable"),
     ],
 )

@@ -35,7 +35,7 @@ OF_FAMILY = {
 }
 
 
-def on_vllm(path, family="llama", args="", **changes):
+def on_vllm(path, family="llama", **changes):
     model = tiny.language_model(family, **SHAPE | OF_FAMILY.get(family, {}))
     model.bfloat16().save_pretrained(path / "target")
     tiny.tokenizer().save_pretrained(path / "target")
@@ -44,7 +44,7 @@ def on_vllm(path, family="llama", args="", **changes):
         dtype="bfloat16",
         target={"engine": "vllm"},
         capture={"engine": "vllm"},
-        engines={"vllm": {"command": COMMAND, "args": f"{ARGS} {args}"}},
+        engines={"vllm": {"command": COMMAND, "args": ARGS}},
         topology={"gpus": int(GPU)},
     )
     folder.configure(**changes)
@@ -68,8 +68,7 @@ def agreement(target, written):
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "qwen3_5"])
 def test_its_stored_states_are_ours(family, tmp_path):
-    args = "--gdn-prefill-backend triton" * (family == "qwen3_5")
-    folder = on_vllm(tmp_path, family, args, drafter={"target_layers": [0, 2, 4]})
+    folder = on_vllm(tmp_path, family, drafter={"target_layers": [0, 2, 4]})
     folder.configure(target={"engine": "builtin"})
     folder.run("capture", seconds=1800)
     stored = documents(folder, "capture")[::10]

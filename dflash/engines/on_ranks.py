@@ -12,12 +12,19 @@ from dflash.planning.topology import Layout, target_layout
 from dflash.runtime.job import ShardTask, compiled_after_warmup, throughput
 from dflash.runtime.supervisor import launch
 
-MODULES = {"builtin": "dflash.engines.builtin_ranks", "vllm": "dflash.replicas.ranks"}
+GENERATE = {
+    "builtin": "dflash.engines.builtin_ranks:generate",
+    "vllm": "dflash.replicas.ranks:generate",
+}
+CAPTURE = {
+    "builtin": "dflash.engines.builtin_ranks:capture",
+    "vllm": "dflash.replicas.ranks:capture",
+}
 
 
 def generate(experiment: Experiment, shards: list[int]) -> Throughput:
     engine = experiment.engines.generate
-    entry_points = {"target": f"{MODULES[engine]}:generate"}
+    entry_points = {"target": GENERATE[engine]}
     layout, bar = _layout(experiment, engine, len(shards)), ("generate", None, "token")
     share = partial(share_written, experiment.paths, shards)
     ranks = launch(experiment, layout, entry_points, ShardTask(shards=shards), bar, share)
@@ -31,7 +38,7 @@ def capture(experiment: Experiment, missing: dict[int, int]) -> Throughput:
     engine, tokens = experiment.engines.capture, sum(missing.values())
     if problem := lack_of_space(tokens * experiment.token_bytes):
         raise UserError(problem)
-    entry_points = {"target": f"{MODULES[engine]}:capture"}
+    entry_points = {"target": CAPTURE[engine]}
     layout, task = _layout(experiment, engine, len(missing)), ShardTask(shards=list(missing))
     ranks = launch(experiment, layout, entry_points, task, ("capture", tokens, "token"))
     speed = throughput(layout, ranks, engine)
@@ -41,7 +48,7 @@ def capture(experiment: Experiment, missing: dict[int, int]) -> Throughput:
 
 def agreement(experiment: Experiment) -> float | None:
     """The share of reply tokens that the target would have chosen, in a sample of the corpus."""
-    entry_points = {"target": f"{MODULES['builtin']}:agreement"}
+    entry_points = {"target": "dflash.engines.builtin_ranks:agreement"}
     task, bar = ShardTask(shards=[]), ("agreement", None, "token")
     ranks = launch(experiment, _layout(experiment, "builtin", 1), entry_points, task, bar)
     result = max((rank.result for rank in ranks), key=lambda result: result.tokens)

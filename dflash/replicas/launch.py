@@ -98,12 +98,14 @@ class Launch:
         experiment, config = self.experiment, self.experiment.config
         folder, trusted = experiment.target_folder, config.target.trust_remote_code
         model, batch = read_config(folder, trusted), min(BATCH_TOKENS, self.sequences * context)
+        is_hybrid = experiment.target_shape.recurrent_layers > 0
         return [
             *self.program.command,
             *["serve", str(folder), "--max-num-seqs", str(self.sequences)],
             *["--max-num-batched-tokens", str(batch)] * bool(self.gpus),
             *["--trust-remote-code"] * trusted,
             *["--language-model-only"] * (model.get_text_config() is not model),
+            *["--gdn-prefill-backend", "triton"] * is_hybrid,  # the other needs nvcc
             *["--skip-tokenizer-init", "--disable-uvicorn-access-log"],
             *self._memory_flags,
             *advised,

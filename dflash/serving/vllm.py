@@ -18,8 +18,9 @@ from dflash.planning.engines import VLLM_FAMILIES
 from dflash.serving import install
 from dflash.serving.client import Client, Sampling
 from dflash.serving.interface import Deployment, Launcher, Program
+from dflash.system import machine
 
-PINNED = "0.26.0"
+PINNED, LEAST_DRIVER = "0.26.0", 580  # its wheel is built for CUDA 13
 LEAST = {"dflash": Version("0.26"), "dflash2": Version("0.28"), "dspark": Version("0.26")}
 
 
@@ -107,6 +108,8 @@ class Vllm(Launcher):
             venv = self._install()
             command, env = [str(venv / "bin/vllm")], install.isolated(venv)
         env.pop("VLLM_API_KEY", None)
+        # That sampler is compiled with nvcc at the start, and serves only top-k and top-p.
+        env.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")
         # Its inner sockets would otherwise listen on the network.
         inner = {
             "VLLM_HOST_IP": "127.0.0.1",
@@ -139,6 +142,12 @@ class Vllm(Launcher):
                 "engines.vllm.command, or another engine: llama.cpp for bench.engine, and builtin "
                 "for target.engine and capture.engine."
             )
+        for gpu in machine.visible_gpus()[:1]:
+            if 0 < int(gpu.driver.split(".")[0]) < LEAST_DRIVER:
+                raise UserError(
+                    f"The NVIDIA driver is {gpu.driver}, and vLLM's wheel needs {LEAST_DRIVER}. "
+                    "Upgrade it, or name a vLLM built for your CUDA in engines.vllm.command."
+                )
         return install_pinned()
 
 

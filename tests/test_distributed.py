@@ -62,7 +62,7 @@ def test_cached_on_three_ranks(untrained, unbroken):
 
 @pytest.mark.full
 def test_two_nodes(untrained, unbroken):
-    untrained.configure(topology=STREAMING | {"drafters": 1, "nodes": 2})
+    untrained.configure(topology=STREAMING | {"drafters": 2, "nodes": 2})
     assert "on each of 2 nodes" in untrained.run("train")
     untrained.assert_trained_like(unbroken)
     untrained.assert_tidy()

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 
 from dflash.drafter.loss import slot_losses
@@ -22,6 +23,7 @@ from dflash.system.device import compile_counts
 from dflash.training import checkpoints
 from dflash.training.checkpoints import Checkpoint
 from dflash.training.metrics import Pace, append_metrics, cut_metrics, read_metrics
+from dflash.training.optimizer import Optimizer, gram
 from dflash.training.step import Trainer
 from dflash.training.validation import acceptance_length, context_scale, count_verify_steps
 
@@ -285,3 +287,36 @@ def test_only_a_lasting_slowdown_is_flagged():
         pace.add(seconds)
         flags.append(pace.is_slow())
     assert not any(flags[:150]) and flags[180] and not flags[-1]
+
+
+def muon_steps(rank, store, results):
+    """Of three ranks, or with no `store` of one alone."""
+    if store:
+        dist.init_process_group("gloo", store=dist.FileStore(store, 3), rank=rank, world_size=3)
+    drafter, counts = tiny.drafter(), []
+
+    def counting_gram(x, **factors):
+        counts.append(len(x))
+        return gram(x, **factors)
+
+    peers = dist.group.WORLD if store else None
+    optimizer = Optimizer(drafter, FAST.muon, torch.float32, gram=counting_gram, peers=peers)
+    for _ in range(2):
+        for weight in drafter.parameters():
+            weight.grad = torch.randn_like(weight)
+        optimizer.set(0.01, 1.0)
+        optimizer.step()
+    torch.save((drafter.state_dict(), sum(counts)), results / str(rank))
+
+
+@pytest.mark.full
+def test_ranks_share_muons_work_and_end_with_one_ranks_weights(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    muon_steps("alone", None, tmp_path)
+    torch.multiprocessing.spawn(muon_steps, (str(tmp_path / "store"), tmp_path), 3)
+    (alone, work), *ranks = (torch.load(tmp_path / name) for name in ("alone", "0", "1", "2"))
+    assert sum(share for _, share in ranks) == work
+    for weights, share in ranks:
+        assert share < 0.4 * work
+        torch.testing.assert_close(weights, ranks[0][0], rtol=0, atol=0)
+        torch.testing.assert_close(weights, alone)

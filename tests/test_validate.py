@@ -118,6 +118,13 @@ def test_a_gpu_that_cannot_serve(torch, card, changes, remedy):
     assert remedy in problem
 
 
+@pytest.mark.parametrize("recipe", ["fast", "muon"])
+def test_fp8_outside_the_fast_recipe_is_warned_of(recipe, caplog):
+    train = TrainConfig(fp8=True, recipe=recipe)
+    assert not list(devices.gpu_problems(train, "bfloat16", 1, SOUND, [H100]))
+    assert ("meant for the fast recipe" in caplog.text) == (recipe == "muon")
+
+
 def test_busy_gpus_as_nvidia_smi_lists_them(monkeypatch):
     listing = "0, GPU-a, 580.1, 81559, 70000, NVIDIA H100\n1, GPU-b, 580.1, 81559, 4, NVIDIA H100"
     Path("nvidia-smi").write_text(f"#!/bin/sh\necho '{listing}'")

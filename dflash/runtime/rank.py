@@ -18,12 +18,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from dflash.errors import Damaged, explain
 from dflash.runtime.job import Job, ShardTask, Status, TrainTask, spool_prefix
 from dflash.system import machine
 from dflash.system.files import is_locked, try_lock
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 BEAT_SECONDS = 0.25
 SAVE_SECONDS = 120.0
@@ -72,10 +75,22 @@ class Rank:
 
         if self.peers > 1:
             store = dist.FileStore(str(self.job.folder / "drafters.store"), self.peers)
-            store.set_timeout(timeout := timedelta(seconds=patience))
+            self._patience = timeout = timedelta(seconds=patience)
+            store.set_timeout(timeout)
             dist.init_process_group(
                 self.job.layout.backend, None, timeout, self.peers, self.index, store
             )
+
+    def node_peers(self) -> "ProcessGroup | None":
+        """The drafters of its node, if there are several. Every drafter must ask, once."""
+        import torch.distributed as dist
+
+        layout = self.job.layout
+        if layout.drafters == 1:
+            return None
+        if layout.nodes == 1:
+            return dist.group.WORLD
+        return dist.new_subgroups(layout.drafters, self._patience)[0]
 
     def tick(self) -> None:
         """Show that the work is moving."""

@@ -57,7 +57,13 @@ class Loop:
             getattr(torch, experiment.dtype),
         )
         self.trainer, self.collator = build_trainer(
-            config, task.spec, shared, experiment.init_folder, experiment.compiles, rank.peers == 1
+            config,
+            task.spec,
+            shared,
+            experiment.init_folder,
+            experiment.compiles,
+            rank.peers == 1,
+            rank.node_peers(),
         )
 
         # A resumed run differs from a new one only in this: all that follows starts from its step.

@@ -2,7 +2,9 @@
 
 Muon is SGD with momentum, whose update is orthogonalized by a Newton-Schulz iteration.
 torch.optim.Muon always works in bf16, one matrix at a time. This one follows the run's dtype, so
-that fp32 runs are reproducible, and batches matrices of one shape.
+that fp32 runs are reproducible, and batches matrices of one shape. The ranks of a node each
+orthogonalize a share of them, and send it to the others. Every rank keeps all the momenta, so a
+checkpoint is the same for any number of ranks.
 
 The learning rate and the gradients' scale are tensors on the device, so that a CUDA graph can
 capture an update. `Optimizer` puts them in every parameter group, as `lr` and `scale`.
@@ -11,9 +13,11 @@ capture an update. `Optimizer` puts them in every parameter group, as `lr` and `
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from itertools import accumulate
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from dflash.drafter.recipe import Coefficients, MuonSettings
@@ -44,28 +48,26 @@ class Muon(torch.optim.Optimizer):
         dtype: torch.dtype,
         settings: MuonSettings,
         gram: Gram = gram,
+        peers: dist.ProcessGroup | None = None,
     ) -> None:
         shapes = defaultdict(list)
         for name, matrix in matrices.items():
             shapes[matrix.shape].append((name, matrix))
-        super().__init__([{"params": group} for group in shapes.values()], {})
+        firsts = accumulate(map(len, shapes.values()), initial=0)
+        groups = zip(shapes.values(), firsts, strict=False)
+        super().__init__([{"params": group, "first": first} for group, first in groups], {})
+        self.peers = peers
         self.dtype, self.settings, self.gram = dtype, settings, gram
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        for group in self.param_groups:
+        begun: Iterable[tuple[Tensor, list[Any]]] = map(self._updates, self.param_groups)
+        if self.peers:  # each shape travels while the next is computed
+            begun = list(begun)
+        for group, (updates, transfers) in zip(self.param_groups, begun, strict=True):
+            for transfer in transfers:
+                transfer.wait()
             weights = group["params"]
-            updates = weights[0].new_empty(len(weights), *weights[0].shape, dtype=self.dtype)
-            for weight in weights:
-                if not self.state[weight]:
-                    self.state[weight]["momentum"] = torch.zeros_like(weight)
-            gradients = [weight.grad for weight in weights]
-            momenta = [self.state[weight]["momentum"] for weight in weights]
-            torch._foreach_mul_(gradients, group["scale"])
-            torch._foreach_lerp_(momenta, gradients, 1 - self.settings.momentum)
-            torch._foreach_lerp_(gradients, momenta, self.settings.momentum)  # Nesterov
-            torch._foreach_copy_(updates.unbind(), gradients)
-            updates = newton_schulz(updates, self.settings.coefficients, self.gram)
             # This scale gives the update the size of AdamW's, so that both share a learning rate.
             scale = 0.2 * max(weights[0].shape) ** 0.5
             for name, weight, update in zip(group["param_names"], weights, updates, strict=True):
@@ -73,6 +75,32 @@ class Muon(torch.optim.Optimizer):
                     name.removesuffix(".weight").split(".")[-1], 1.0
                 )
                 weight.addcmul_(update, group["lr"], value=-scale * factor)
+
+    def _updates(self, group: dict[str, Any]) -> tuple[Tensor, list[Any]]:
+        """For the matrices of one shape. They are whole once the transfers have ended."""
+        weights = group["params"]
+        updates = weights[0].new_empty(len(weights), *weights[0].shape, dtype=self.dtype)
+        for weight in weights:
+            if not self.state[weight]:
+                self.state[weight]["momentum"] = torch.zeros_like(weight)
+        gradients = [weight.grad for weight in weights]
+        momenta = [self.state[weight]["momentum"] for weight in weights]
+        torch._foreach_mul_(gradients, group["scale"])
+        torch._foreach_lerp_(momenta, gradients, 1 - self.settings.momentum)
+        torch._foreach_lerp_(gradients, momenta, self.settings.momentum)  # Nesterov
+        torch._foreach_copy_(updates.unbind(), gradients)
+        if not self.peers:
+            return newton_schulz(updates, self.settings.coefficients, self.gram), []
+
+        ranks, transfers = dist.get_process_group_ranks(self.peers), []
+        first = group["first"] % len(ranks)  # so that no one rank gets every shape's remainder
+        shares = zip(ranks[first:] + ranks[:first], updates.tensor_split(len(ranks)), strict=True)
+        owners = {rank: share for rank, share in shares if len(share)}
+        if (own := owners.get(dist.get_rank())) is not None:
+            own.copy_(newton_schulz(own, self.settings.coefficients, self.gram))
+        for rank, share in owners.items():
+            transfers.append(dist.broadcast(share, rank, self.peers, async_op=True))
+        return updates, transfers
 
 
 class Adam(torch.optim.AdamW):
@@ -95,6 +123,7 @@ class Optimizer:
         dtype: torch.dtype,
         adam: Callable[..., Any] = Adam,
         gram: Gram = gram,
+        peers: dist.ProcessGroup | None = None,  # the ranks that share Muon's work
     ) -> None:
         self.weights = dict(model.named_parameters())
         matrices = {
@@ -103,7 +132,7 @@ class Optimizer:
             if muon and weight.ndim == 2 and not TOKEN_TABLES.search(name)
         }
         others = [weight for name, weight in self.weights.items() if name not in matrices]
-        self.parts = [adam(others), *([Muon(matrices, dtype, muon, gram)] if muon else [])]
+        self.parts = [adam(others), *([Muon(matrices, dtype, muon, gram, peers)] if muon else [])]
         self.lr, self.scale = others[0].new_zeros(()), others[0].new_zeros(())
         for part in self.parts:
             for group in part.param_groups:

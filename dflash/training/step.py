@@ -41,11 +41,14 @@ class Trainer:
         recipe: Recipe,
         compiled: bool,
         fp8: bool = False,
+        node_peers: dist.ProcessGroup | None = None,
     ) -> None:
         self.drafter, self.shared, self.recipe = drafter, shared, recipe
         self.backends = backends = choose_backends(drafter.spec, shared.head, fp8)
         dtype = shared.head.dtype
-        self.optimizer = Optimizer(drafter, recipe.muon, dtype, backends.adam, backends.gram)
+        self.optimizer = Optimizer(
+            drafter, recipe.muon, dtype, backends.adam, backends.gram, node_peers
+        )
         if fp8:
             use_fp8(drafter)
         if compiled:
@@ -188,6 +191,7 @@ def build_trainer(
     init_folder: Path | None,
     compiled: bool,
     cuda_graphs: bool = False,  # only for a lone rank: an all-reduce cannot be captured
+    node_peers: dist.ProcessGroup | None = None,
 ) -> tuple[Trainer, Collator]:
     """Alike in warmup and in every drafter rank, so that their compiled graphs match."""
     train, schedule = config.train, choose_schedule(config)
@@ -204,7 +208,7 @@ def build_trainer(
     flops = row_flops(spec, train.row_tokens, contexts, spec.block_size, spec.vocab_size)
     launch_bound = device.type == "cuda" and flops < CUDA_GRAPH_FLOPS
     if not (cuda_graphs and launch_bound) or train.recompute:
-        return Trainer(drafter, shared, schedule.recipe, compiled, train.fp8), collator
+        return Trainer(drafter, shared, schedule.recipe, compiled, train.fp8, node_peers), collator
     trainer = CudaGraphTrainer(drafter, shared, schedule.recipe, compiled, train.fp8)
     trainer.capture_cuda_graphs(collator.batch([], phase, (0,)) for phase in schedule.phases)
     return trainer, collator

@@ -90,7 +90,7 @@ class Rank:
             return None
         if layout.nodes == 1:
             return dist.group.WORLD
-        return dist.new_subgroups(layout.drafters, self._patience)[0]
+        return dist.new_subgroups(layout.drafters, timeout=self._patience)[0]
 
     def tick(self) -> None:
         """Show that the work is moving."""

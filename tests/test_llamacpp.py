@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 from folders import ROOT, Folder
+from gguf import GGUFReader
 
 from dflash.reporting.advice import ALARM, WRONG_EXPORT
 
@@ -59,7 +60,9 @@ def test_the_server_accepts_what_we_do_and_a_wrong_export_raises_the_alarm(
     (folder.home / "drafter/config.json").write_text(json.dumps(config))
     assert folder.rules() == {"bench", "report"}
     summary = folder.read("summary.json")
-    # Neighbouring layers are so alike that acceptance may move either way.
-    assert summary["served"]["acceptance_length"] != served["acceptance_length"]
+    # Neighbouring layers are so alike that acceptance may move either way, or not at all.
+    shifted = GGUFReader(folder.home / "drafter.gguf").fields["dflash.target_layers"].contents()
+    assert shifted == [tap + 2 for tap in taps]  # GGUF counts them from 1
+    assert len(list(folder.cache("bench").glob("drafts-3-*.json"))) == 2
     assert WRONG_EXPORT in summary["warnings"] and summary["decision"]["deploy"] is False
     folder.assert_tidy()

@@ -15,8 +15,9 @@ import shutil
 import string
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -26,11 +27,8 @@ import shapes
 
 from dflash.checks.target import count_parameters
 from dflash.data.shards import SHARD_DOCUMENTS, Document, shard_path, write_shard
-from dflash.data.template import Template
 from dflash.engines.interface import Request
-from dflash.engines.journal import Journal
 from dflash.engines.replies import Writer
-from dflash.engines.server import write_all
 from dflash.engines.states import capture_share, plan_states
 from dflash.planning.engines import Fit, choose_engines
 from dflash.planning.experiment import Experiment
@@ -43,6 +41,7 @@ from dflash.replicas.replica import Replica
 from dflash.runtime.job import RankResult, ShardTask
 from dflash.runtime.rank import Rank
 from dflash.runtime.supervisor import launch
+from dflash.serving.client import Sampling
 from dflash.system import machine
 from dflash.system.progress import start_log
 from dflash.target.spec import model_class, read_config, shape_of
@@ -122,20 +121,13 @@ def random_model(folder: Path, device: Any, dtype: Any, trusted: bool) -> Any:
 
 @patch.object(Writer, "_room", standard_room)
 def generate(rank: Rank) -> RankResult:
-    experiment, own = rank.job.experiment, ranks.launch_of(rank)
-    template = Template.load(experiment.target_folder, experiment.config.target)
-    writer, journal = Writer(experiment, template), Journal(experiment.paths.folder("generate"))
+    own = ranks.launch_of(rank)
     _reply_lengths()
-    with (
-        closing(Replica(own, own.for_text(), "generate", rank.tick)) as replica,
-        closing(ranks.connect(replica, template)) as client,
-    ):
-        # Reversed, so that the prefix cache has nothing for the timed requests.
-        asked = [Request(tokens[::-1], 4) for tokens in shapes.conversations(WARM_UP)]
-        list(client.pool.map(lambda one: client.ask(one, template.stop_tokens, 0.0), asked))
-        client.tokens, start = 0, time.perf_counter()
-        write_all(client, journal, writer, rank.shards, lambda: rank.report(client.tokens))
-        return RankResult(tokens=client.tokens, seconds=time.perf_counter() - start)
+    with closing(Replica(own, own.for_text(), "generate", rank.tick)) as replica:
+        asked = [Request(tokens, 4) for tokens in shapes.conversations(WARM_UP)]
+        with ThreadPoolExecutor(WARM_UP) as pool:  # these bypass the prefix cache
+            list(pool.map(partial(replica.client.complete, sampling=Sampling(0.0, [])), asked))
+        return ranks.generate_on(replica, rank)
 
 
 def capture(rank: Rank) -> RankResult:

@@ -12,11 +12,10 @@ from pathlib import Path
 
 from dflash.config import TrainConfig
 from dflash.errors import UserError
-from dflash.system.machine import Gpu
+from dflash.system.machine import LEAST_DRIVER, Gpu
 
 log = logging.getLogger(__name__)
 
-LEAST_DRIVER = {"12": 525, "13": 580}  # for each CUDA version
 SHARED_MEMORY = Path("/dev/shm")
 USE_CPU = "set `topology: {gpus: 0}` to use the CPU"
 
@@ -54,13 +53,13 @@ def gpu_problems(
     train: TrainConfig, dtype: str, wanted: int, torch: Torch, gpus: list[Gpu]
 ) -> Iterator[str]:
     major = torch.cuda.split(".")[0]
-    least = LEAST_DRIVER.get(major, 0)
     if wanted and not torch.cuda:
         yield (
             f"torch {torch.version} is built without CUDA. Run `pip install --force-reinstall "
             f"'torch<2.15'` for a CUDA build, or {USE_CPU}."
         )
-    elif wanted and not torch.gpus and gpus and int(gpus[0].driver.split(".")[0]) < least:
+    elif wanted and not torch.gpus and gpus and gpus[0].is_too_old_for(major):
+        least = LEAST_DRIVER[major]
         yield (
             f"The NVIDIA driver is {gpus[0].driver}, and torch's CUDA {major} needs {least}. "
             f"Upgrade it (`apt install nvidia-driver-{least}`), or install a torch built for an "

@@ -25,13 +25,16 @@ NEVER = 10**7  # seconds; the supervisor notices a replica that hangs
 
 
 def generate(rank: Rank) -> RankResult:
-    experiment, launch = rank.job.experiment, launch_of(rank)
+    launch = launch_of(rank)
+    with closing(Replica(launch, launch.for_text(), "generate", rank.tick)) as replica:
+        return generate_on(replica, rank)
+
+
+def generate_on(replica: Replica, rank: Rank) -> RankResult:
+    experiment = rank.job.experiment
     template = Template.load(experiment.target_folder, experiment.config.target)
     writer, journal = Writer(experiment, template), Journal(experiment.paths.folder("generate"))
-    with (
-        closing(Replica(launch, launch.for_text(), "generate", rank.tick)) as replica,
-        closing(connect(replica, template)) as client,
-    ):
+    with closing(connect(replica, template)) as client:
 
         def show() -> None:
             replica.watch()

@@ -6,6 +6,7 @@ from dflash.engines.scoring import is_looping, speed
 from dflash.formats.config import read_spec
 from dflash.planning.experiment import Experiment
 from dflash.planning.records import Decoded, Replies, Scores
+from dflash.serving.client import Counters
 from dflash.serving.engines import measure_server
 from dflash.serving.interface import Deployment
 from dflash.serving.load import Answered, Workload
@@ -45,11 +46,11 @@ def score_on_vllm(
 def scores_of(answered: list[Answered]) -> Scores:
     """The counters are sums over prompts, so they give no interval."""
     replies = [reply for one in answered for reply in one.replies]
-    steps = sum(one.counters.verify_steps for one in answered)
-    accepted = sum(one.counters.accepted for one in answered)
+    total = Counters.total(one.counters for one in answered)
+    steps = total.verify_steps
     by_slot = np.sum([one.accepted_by_slot for one in answered], 0)
     return Scores(
-        acceptance_length=1 + accepted / steps if steps else None,
+        acceptance_length=total.acceptance_length,
         acceptance_interval=None,
         slot_acceptance=(by_slot / steps).tolist() if steps else [],
         checks=int(steps),

@@ -3,7 +3,7 @@
 import threading
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, TypeVar
@@ -36,6 +36,10 @@ class Counters(NamedTuple):
     verify_steps: float = 0.0
     drafted: float = 0.0
     accepted: float = 0.0
+
+    @classmethod
+    def total(cls, parts: Iterable["Counters"]) -> "Counters":
+        return cls(*map(sum, zip(*parts, strict=True)))
 
     def since(self, earlier: "Counters") -> "Counters":
         return Counters(*(now - then for now, then in zip(self, earlier, strict=True)))

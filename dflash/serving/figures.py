@@ -60,7 +60,7 @@ def _acceptance(answered: Iterable[Answered], ours: Iterable[list[Decoded]]) -> 
         counters.append(theirs.counters)
         tokens += sum(len(reply) - 1 for reply in theirs.replies)  # the prefill gives one
         same += [reply == one.reply for reply, one in zip(theirs.replies, own, strict=True)]
-    total = Counters(*map(sum, zip(*counters, strict=True)))
+    total = Counters.total(counters)
     counted = total.acceptance_length
     # vLLM counts all that its last step accepts, and llama.cpp has steps that it does not count.
     delivered = counted and min(counted, tokens / total.verify_steps)

@@ -20,7 +20,7 @@ from dflash.serving.client import Client, Sampling
 from dflash.serving.interface import Deployment, Launcher, Program
 from dflash.system import machine
 
-PINNED, LEAST_DRIVER = "0.26.0", 580  # its wheel is built for CUDA 13
+PINNED, CUDA = "0.26.0", "13"  # that its wheel is built for
 LEAST = {"dflash": Version("0.26"), "dflash2": Version("0.28"), "dspark": Version("0.26")}
 
 
@@ -97,7 +97,8 @@ class Vllm(Launcher):
         version = self._own_version() if self.own_command else PINNED
         if spec:
             _check_version(version, TITLES[spec.architecture], LEAST[spec.architecture])
-        _check_version(version, "this workflow", min(LEAST.values()))
+        else:
+            _check_version(version, "this workflow", min(LEAST.values()))
         return self.program(version)
 
     def program(self, version: str) -> Program:
@@ -143,9 +144,10 @@ class Vllm(Launcher):
                 "for target.engine and capture.engine."
             )
         for gpu in machine.visible_gpus()[:1]:
-            if 0 < int(gpu.driver.split(".")[0]) < LEAST_DRIVER:
+            if gpu.is_too_old_for(CUDA):
+                least = machine.LEAST_DRIVER[CUDA]
                 raise UserError(
-                    f"The NVIDIA driver is {gpu.driver}, and vLLM's wheel needs {LEAST_DRIVER}. "
+                    f"The NVIDIA driver is {gpu.driver}, and vLLM's wheel needs {least}. "
                     "Upgrade it, or name a vLLM built for your CUDA in engines.vllm.command."
                 )
         return install_pinned()

@@ -8,6 +8,8 @@ from functools import cache
 from pathlib import Path
 from typing import Literal
 
+LEAST_DRIVER = {"12": 525, "13": 580}  # for each CUDA version
+
 
 @dataclass(frozen=True)
 class Gpu:
@@ -20,6 +22,10 @@ class Gpu:
     @property
     def is_busy(self) -> bool:
         return self.used_bytes > self.bytes / 2
+
+    def is_too_old_for(self, cuda: str) -> bool:
+        """Whether its driver is known not to run that major version of CUDA."""
+        return 0 < int(self.driver.split(".")[0]) < LEAST_DRIVER.get(cuda, 0)
 
 
 @cache

@@ -111,6 +111,8 @@ class Vllm(Launcher):
         env.pop("VLLM_API_KEY", None)
         # That sampler is compiled with nvcc at the start, and serves only top-k and top-p.
         env.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")
+        # Or each command line would tune a hybrid target's kernels anew, for over a minute.
+        env.setdefault("TRITON_CACHE_DIR", str(install.home("vllm-compiled") / "triton"))
         # Its inner sockets would otherwise listen on the network.
         inner = {
             "VLLM_HOST_IP": "127.0.0.1",

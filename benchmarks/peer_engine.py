@@ -50,7 +50,8 @@ def main(shape: str, count: int) -> None:
     texts = [(tokens, 1) for tokens in shapes.conversations(192)]
     seconds(engine, [(tokens, 4) for tokens, _ in texts[:32]])
     print(json.dumps({"shape": shape, "start_s": round(time.perf_counter() - start)}), flush=True)
-    rate = sum(len(tokens) for tokens, _ in texts) / seconds(engine, texts)
+    # The first pass may compile a kernel for the size of its last batch.
+    rate = sum(len(tokens) for tokens, _ in texts) / min(seconds(engine, texts) for _ in range(2))
     print(json.dumps({"shape": shape, "prefill_tokens_per_s": round(rate)}), flush=True)
     load = shapes.requests(count)
     rate = sum(n for _, n in load) / seconds(engine, load)

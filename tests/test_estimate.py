@@ -125,8 +125,21 @@ def test_advice_on_memory_names_the_stages_own_settings(role):
     assert ("train." in explain(torch.OutOfMemoryError("x"), role)) == (role == "drafter")
 
 
-def test_the_model_gives_vllms_rate_with_a_full_batch_at_27b(in_a_folder):
+@pytest.mark.parametrize(
+    ("shape", "stage", "measured"),
+    [
+        ("8b", "generate", 14770),
+        ("27b", "generate", 2440),
+        ("30b-moe", "generate", 7900),
+        ("8b", "capture", 40600),
+        ("30b-moe", "capture", 63600),
+    ],
+)
+def test_the_model_gives_the_rates_of_an_h100_with_a_full_batch(
+    in_a_folder, shape, stage, measured
+):
     experiment = plans.experiment(dtype="bfloat16", topology={"gpus": 1})
     text = Text(documents=1e6, tokens=7.3e8, written=6e8)
-    costs = Model(experiment, shape_of(shapes.config("27b")), GPUS["h100"], text).costs()
-    assert text.written / (3600 * costs["generate"].hours) == pytest.approx(2440, rel=0.1)
+    costs = Model(experiment, shape_of(shapes.config(shape)), GPUS["h100"], text).costs()
+    tokens = text.written if stage == "generate" else text.tokens
+    assert tokens / (3600 * costs[stage].hours) == pytest.approx(measured, rel=0.1)

@@ -27,6 +27,7 @@ from dflash.target.spec import TargetShape
 CAPTURE_SHARE, TRAIN_SHARE, DECODE_SHARE, VLLM_DECODE_SHARE = 0.54, 0.61, 0.25, 0.85
 NARROW = 600  # a model of this width reaches half of those shares of a GPU's arithmetic
 PADDING = 1.75  # of capture, where documents cannot be packed
+EXPERTS = 0.73  # of that share, for an MoE target: each expert's matmuls are small
 FP8_GAIN = 1.5
 VLLM_START_SECONDS = 120.0
 ROW_FILL = 0.97
@@ -132,7 +133,7 @@ class Model:
         engine = self._engines.generate
         on_server = self.device.is_gpu and (config.server.url or engine == "vllm")
         reading, peak = self._decoding_on_vllm() if on_server else self._decoding_in_ours()
-        computing = 2 * self.target.active_parameters / self._flops(CAPTURE_SHARE)
+        computing = 2 * self.target.active_parameters / self._target_flops
         seconds = self.text.written * reading + self.text.tokens * computing
         seconds = loading + _start(engine) + seconds / self._devices
         return self._cost(seconds, disk, peak / GIB, shared=True)
@@ -186,9 +187,7 @@ class Model:
         """Two passes in batches, and a few prompts three times alone."""
         settings = self.experiment.config.evaluate
         step = max(self._weight_bytes / self.device.bandwidth / (2 * DECODE_SHARE), 0.002)
-        batched = (
-            2 * self.target.active_parameters * EVALUATION_PROMPTS / self._flops(CAPTURE_SHARE)
-        )
+        batched = 2 * self.target.active_parameters * EVALUATION_PROMPTS / self._target_flops
         alone = 9 * settings.timed_prompts * step
         seconds = mean_reply(settings.max_new_tokens) * (alone + 2 * step + 6 * batched)
         engine = self._engines.evaluate
@@ -217,7 +216,7 @@ class Model:
         is_wide = train.fp8 and target.hidden_size >= 2048
         muon = 25 * target.hidden_size * bool(schedule.recipe.muon) / self._flops(1)
         rates = self.measured or Rates(
-            capture_row=2 * body * passes * train.row_tokens / self._flops(CAPTURE_SHARE),
+            capture_row=2 * body * passes * train.row_tokens / self._target_flops,
             train_row=flops(100) / self._flops(TRAIN_SHARE) / (FP8_GAIN if is_wide else 1),
             update=self._drafter_parameters * (40 / self.device.bandwidth + muon),
         )
@@ -244,6 +243,10 @@ class Model:
         target, gpus, memory = self.target, self.experiment.gpus, int(self.device.gib * GIB)
         fit = Fit(target, target.parameters, self._itemsize, gpus, memory, self.device.is_hopper)
         return choose_engines(self.experiment.config, fit)
+
+    @property
+    def _target_flops(self) -> float:
+        return self._flops(CAPTURE_SHARE) * (EXPERTS if self.target.experts else 1)
 
     @property
     def _train_gib(self) -> float:

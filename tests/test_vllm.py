@@ -14,6 +14,7 @@ from folders import Folder, wait_until
 from transformers import AutoModelForCausalLM
 
 from dflash.data.shards import Shard
+from dflash.serving.vllm import install_pinned
 from dflash.target.capture import Capturer
 from dflash.target.model import Target
 
@@ -138,3 +139,11 @@ def test_an_adapter_goes_from_validate_to_the_report(tmp_path):
     written = documents(folder, "generate")
     assert agreement(folder.cache("merged") / "model", written) > 0.9
     assert agreement(tmp_path / "target", written) < 0.7
+
+
+def test_its_transformers_has_what_each_family_imports():
+    modules = "llama mistral mistral3 qwen2 qwen3 qwen3_moe qwen3_5 gemma4 gpt_oss qwen3_dflash"
+    programs = Path(COMMAND).parent if COMMAND else install_pinned() / "bin"
+    code = "\n".join(f"import vllm.model_executor.models.{name}" for name in modules.split())
+    done = subprocess.run([programs / "python", "-c", code], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

@@ -21,6 +21,7 @@ from dflash.serving.interface import Deployment, Launcher, Program
 from dflash.system import machine
 
 PINNED, CUDA = "0.26.0", "13"  # that its wheel is built for
+TRANSFORMERS = "5.16.1"  # vLLM sets no upper bound, and 5.17 lacks what its Mistral 3 imports
 LEAST = {"dflash": Version("0.26"), "dflash2": Version("0.28"), "dspark": Version("0.26")}
 
 
@@ -157,7 +158,8 @@ class Vllm(Launcher):
 
 def install_pinned() -> Path:
     def fill(folder: Path) -> None:
-        install.pip(folder / "venv", "vllm", "install", "--only-binary", "vllm", f"vllm=={PINNED}")
+        pins = f"vllm=={PINNED}", f"transformers=={TRANSFORMERS}"
+        install.pip(folder / "venv", "vllm", "install", "--only-binary", "vllm", *pins)
 
     return install.once(install.home(f"vllm-{PINNED}"), fill) / "venv"
 

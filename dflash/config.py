@@ -265,7 +265,7 @@ class TopologyConfig(Section):
 
 
 class EvaluateConfig(Section):
-    sources: Sources = Field(default=["bundled"], min_length=1)
+    sources: Sources = Field(default=["bundled"])
     max_prompts: Count = 200
     held_out: int = Field(default=0, ge=0, le=10**6)
     max_new_tokens: int = Field(default=128, ge=2, le=MOST_TOKENS)

@@ -61,6 +61,8 @@ def prepare(experiment: Experiment) -> PrepareRecord:
         log.info(
             "Kept %d of %d examples, as %d documents.", tally.kept, tally.read, survey.documents
         )
+    if tally.dropped:
+        log.info("The others: %s.", "; ".join(f"{n} {why}" for why, n in tally.dropped.items()))
     for heading, text in prepare_warnings(record):
         log.warning("%s: %s", heading, text)
     return record

@@ -114,7 +114,9 @@ def report(experiment: Experiment) -> ReportRecord:
     for heading, text in warnings.items():
         log.warning("%s: %s", heading, text)
     log.info("%s. %s", decision.headline, decision.reasons[0])
-    log.info("Acceptance length %s. Open %s.", number(scores.acceptance_length), page)
+    log.info(
+        "Acceptance length %s over all prompts. Open %s.", number(scores.acceptance_length), page
+    )
     events = sorted(paths.tensorboard.glob("events.*"))[-1].relative_to(paths.home)
     written = (
         "report.html",

@@ -111,7 +111,8 @@ def model_folder(
         folder = snapshot_download(
             model, revision=revision, allow_patterns=MODEL_FILES, ignore_patterns=unwanted
         )
-        snapshot_download(model, revision=revision, allow_patterns=NAMED_TEMPLATES)
+        # With config.json, since the client warns where nothing matches.
+        snapshot_download(model, revision=revision, allow_patterns=[NAMED_TEMPLATES, "config.json"])
     except Exception as error:
         raise hub_failure(f"{key}: {model} is not a folder, and", revision, error) from None
     # With no network, the client gives whatever part of the model it has.

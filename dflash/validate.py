@@ -159,6 +159,13 @@ def _file_problems(sources: list[Source], data: DataConfig, keeps: bool) -> list
 
 def _check_prompts(experiment: Experiment, template: Template, shape: TargetShape) -> None:
     """Each evaluation source's first file, as evaluate will read it."""
+    if not experiment.evaluation_sources:
+        if not experiment.config.evaluate.held_out:
+            raise UserError(
+                "There is nothing to evaluate on. Set evaluate.sources, or hold some of "
+                "data.sources out with evaluate.held_out."
+            )
+        return
     firsts = [
         one.model_copy(update={"paths": one.paths[:1]}) for one in experiment.evaluation_sources
     ]

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 from dataclasses import replace
 
 import plans
@@ -12,11 +13,13 @@ import torch
 from folders import wait_until
 from transformers import AutoModelForCausalLM
 
+from dflash.commands.status import time_left
 from dflash.config import DrafterConfig
 from dflash.drafter.spec import design_drafter
 from dflash.errors import explain
 from dflash.planning.cost import GPUS, Model, Text
 from dflash.planning.records import TrainState
+from dflash.system.progress import Progress
 from dflash.target.head import blank_tokens
 from dflash.target.spec import shape_of
 from dflash.training import checkpoints
@@ -111,6 +114,15 @@ def test_status_and_ls_tell_a_live_run_from_a_failed_one_and_epochs_set_the_step
     untrained.run(fails=True)
     said = command(untrained.path, "status").out
     assert "failed in validate" in said and "holds no conversation" in said
+
+
+@pytest.mark.parametrize(
+    ("spent", "pace", "said"),
+    [(240, None, "About 16.0 min left"), (900, None, "longer than"), (900, 120, "About 12.0 min")],
+)
+def test_time_left_follows_a_stage_that_has_no_total(spent, pace, said):
+    progress = Progress(stage="evaluate", began=time.time() - spent, seconds_left=pace)
+    assert said in time_left(progress, {"evaluate": 600, "bench": 600})
 
 
 def test_a_blank_embedding_is_never_the_mask(tmp_path):

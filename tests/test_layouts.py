@@ -187,6 +187,18 @@ def test_a_logs_faults(template, file):
     assert prepared(template, path, replies="generate")[0].kept == 3
 
 
+def test_requests_for_embeddings_are_no_prompts(template, file):
+    asked = {"input": "A passage."}
+    path = file(
+        {"request": asked, "response": {"object": "list", "data": [{"embedding": [0.1]}]}},
+        {"request": asked | {"encoding_format": "base64"}},
+        {"custom_id": "1", "url": "/v1/embeddings", "body": asked},
+        {"custom_id": "2", "url": "/v1/responses", "body": asked},
+    )
+    tally, _ = prepared(template, path, replies="generate")
+    assert (tally.kept, tally.dropped) == (1, {"a request for embeddings": 3})
+
+
 def test_a_turn_of_no_weight_is_context_alone(template, tmp_path):
     (kept,) = texts(template, LAYOUTS / "weight_zero.jsonl")
     assert re.findall("«(.*?)»", kept) == ["The birch.</s>"] and "The oak." in kept

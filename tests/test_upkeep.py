@@ -214,6 +214,11 @@ def test_held_out_conversations_lead_the_report(finished):
     finished.configure(evaluate={"held_out": 12})
     finished.run()
     summary, data = finished.read("summary.json"), finished.read("data.json")
+    finished.configure(evaluate={"sources": []})
+    finished.run()
+    alone = finished.read("summary.json")
+    assert list(alone["datasets"]) == ["held_out"]
+    assert alone["acceptance_length"] == summary["datasets"]["held_out"]["acceptance_length"]
     own = summary["datasets"]["held_out"]
     assert (own["prompts"], own["dropped"], data["rows_kept"], data["held_out"]) == (
         12,

@@ -166,6 +166,7 @@ def refusal(target_folder, monkeypatch):
     [
         ({"data": {"max_length": 513}}, "data: {max_length: 512}"),
         ({"evaluate": {"max_new_tokens": 512}}, "evaluate: {max_new_tokens: 256}"),
+        ({"evaluate": {"sources": []}}, "nothing to evaluate on"),
         ({"drafter": {"target_layers": [5]}}, "only layers 0 to 4"),
         ({"model": {"intermediate_size": 10**10}}, "dtype: bfloat16"),
         ({"model": {"model_type": "gemma3_text", "rope_parameters": None}}, "allow_unserved: true"),

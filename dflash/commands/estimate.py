@@ -42,7 +42,9 @@ def estimate(overlays: list[Path], gpu: str | None, as_json: bool) -> None:
     if gpu and config.topology.gpus in ("auto", 0):
         config = config.changed(topology={"gpus": max(1, len(machine.visible_gpus()))})
     experiment = plan_experiment(config)
-    if problem := experiment.unresolved.get("target") or experiment.unresolved.get("data"):
+    if problem := experiment.unresolved.get("target"):
+        raise UserError(f"{problem} To be priced, a folder needs no weights: only the small files.")
+    if problem := experiment.unresolved.get("data"):
         raise UserError(problem)
     name, device = find_device(experiment, gpu)
     settings = config.target

@@ -1,7 +1,10 @@
 """dflash-workflow status: how far a run has come, or how it ended."""
 
+import time
 from collections.abc import Iterator
 from contextlib import suppress
+
+from huggingface_hub.utils import disable_progress_bars
 
 from dflash.commands.estimate import find_device, guess_text, remaining
 from dflash.commands.folder import experiments, state
@@ -16,6 +19,7 @@ from dflash.training.metrics import read_metrics
 
 
 def status(name: str | None) -> None:
+    disable_progress_bars()
     homes = {home.name: home for home in experiments() if (home / SAVED).exists()}
     if not homes or (name and name not in homes):
         raise UserError(
@@ -53,11 +57,21 @@ def _progress(experiment: Experiment) -> Iterator[str]:
             experiment, shape, device, guess_text(experiment), warmup.rates if warmup else None
         )
         left = {stage: 3600 * cost.hours for stage, cost in remaining(model).items()}
-        if progress.seconds_left is not None:
-            left[progress.stage] = progress.seconds_left
-        yield f"About {duration(sum(left.values()))} left for the whole run."
+        yield time_left(progress, left)
     ranks = [rank for path in RANKS.glob("*/*.status") if (rank := Status.read(path))]
     for role, side in sides(ranks).items() if progress.stage == "train" else []:
         if total := side.busy_seconds + side.waiting_seconds:
             awaited = "rows" if role == "drafter" else "room in the spool"
             yield f"The {role}s wait for {awaited} {side.waiting_seconds / total:.0%} of the time."
+
+
+def time_left(progress: Progress, modelled: dict[str, float]) -> str:
+    """The running stage goes by its own pace if it has one, and otherwise by the cost model."""
+    after = sum(seconds for stage, seconds in modelled.items() if stage != progress.stage)
+    own, spent = progress.seconds_left, time.time() - progress.began
+    if own is None and (own := modelled.get(progress.stage, 0) - spent) < 0:
+        return (
+            f"This stage has run for {duration(spent)}, which is longer than estimated. "
+            f"Those after it take about {duration(after)}."
+        )
+    return f"About {duration(own + after)} left for the whole run."

@@ -8,6 +8,7 @@ from dflash.data.values import Unusable, is_filled, maybe_unpacked
 
 REQUESTS = ("request", "body", "params", "request_body")
 RESPONSES = ("response", "result", "response_body")
+ADDRESSES = ("url", "path", "endpoint")
 WRAPPERS = ("body", "message")  # of a response, in batch files
 PROMPTS = (*COLUMNS["messages"], *COLUMNS["prompt"], "turns")
 OUT_OF_TOKENS = ("length", "max_tokens", "incomplete")
@@ -23,6 +24,8 @@ def with_request(cells: Cells) -> Cells:
         if request.keys() & {*PROMPTS, "input"}:
             outer = {k: v for k, v in cells.values.items() if k not in (*COLUMNS["input"], "text")}
             logged = next((outer[k] for k in RESPONSES if k in outer), None)
+            if _is_for_embeddings(outer, request, _object(logged)):
+                raise Unusable("a request for embeddings")
             return Cells(outer | request | {"response": logged}, {name, *RESPONSES}, logged=True)
     if (
         "custom_id" in cells.values
@@ -60,6 +63,17 @@ def response_turns(cell: Any) -> tuple[list[Any], bool] | None:
 
 def was_cut_off(fields: dict[str, Any]) -> bool:
     return any(fields.get(k) in OUT_OF_TOKENS for k in ("finish_reason", "stop_reason", "status"))
+
+
+def _is_for_embeddings(
+    outer: dict[str, Any], request: dict[str, Any], response: dict[str, Any]
+) -> bool:
+    """Such a request has `input`, as one of the Responses API does."""
+    return (
+        "encoding_format" in request
+        or response.get("object") == "list"
+        or any(str(outer.get(name)).endswith("/embeddings") for name in ADDRESSES)
+    )
 
 
 def _object(cell: Any) -> dict[str, Any]:

@@ -30,7 +30,7 @@ class Preparation:
     ) -> None:
         self.sources, self.data, self.template = sources, data, template
         self.parser = ConversationParser(data.columns, data.roles, data.replies == "keep")
-        self.tally, self.left_out, self.duplicates = Tally(), Counter[str](), 0
+        self.tally, self.left_out, self.duplicates = Tally(unlogged=CHOSEN), Counter[str](), 0
         self.aside: dict[int, Conversation] = {}  # by the hash of its first prompt
         if held_out:
             self.aside = self._set_aside(held_out)

@@ -3,7 +3,7 @@
 import itertools
 import logging
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Collection, Generator, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -25,6 +25,7 @@ MOST_LARGE = 20  # of those, since each takes long to pass over
 @dataclass
 class Tally:
     quiet: bool = False
+    unlogged: Collection[str] = ()  # reasons
     read: int = 0
     dropped: Counter[str] = field(default_factory=Counter)
     examples: dict[str, str] = field(default_factory=dict)
@@ -36,7 +37,8 @@ class Tally:
     def drop(self, location: str, problem: Unusable) -> None:
         self.dropped[problem.reason] += 1
         self.examples.setdefault(problem.reason, f"{location}: {problem}")
-        if not self.quiet and self.dropped[problem.reason] <= LOGGED_PER_REASON:
+        is_logged = not self.quiet and problem.reason not in self.unlogged
+        if is_logged and self.dropped[problem.reason] <= LOGGED_PER_REASON:
             log.info("Dropped %s: %s", location, problem)
 
     def explain(self) -> str:

@@ -10,7 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel
+import psutil
+from pydantic import BaseModel, Field
 from tqdm import tqdm
 
 from dflash.system.files import write_text
@@ -67,6 +68,7 @@ class Progress(BaseModel):
     """Of the stage that is running, for its log and for `dflash-workflow status`."""
 
     stage: str
+    began: float = Field(default_factory=lambda: psutil.Process().create_time())
     done: int = 0
     total: int | None = None
     unit: str = ""
@@ -76,7 +78,7 @@ class Progress(BaseModel):
 
     def __str__(self) -> str:
         out_of = f" of {self.total:,}" if self.total else ""
-        share = f"{self.share:.0%} done" if self.share is not None and not self.total else ""
+        share = f"{self.share:.0%} done" if self.share and not self.total else ""
         left = f"{duration(self.seconds_left)} left" if self.seconds_left is not None else ""
         return ", ".join(
             filter(None, [f"{self.done:,}{out_of} {self.unit}s", self.note, share, left])

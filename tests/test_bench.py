@@ -129,6 +129,22 @@ def verdict(speedups, acceptance=3.0):
     return decide(scores, served, tiny.spec(), 2**20)
 
 
+@pytest.mark.parametrize(
+    ("interval", "verb"), [([1.1, 1.5], "gains"), ([0.9, 1.8], "seems"), (None, "seems")]
+)
+def test_without_a_server_a_gain_is_stated_only_if_it_is_clear(interval, verb):
+    scores = SimpleNamespace(
+        best_speedup=1.3,
+        best_speedup_interval=interval,
+        best_draft_length=2,
+        device="d",
+        datasets={},
+    )
+    decision = decide(scores, None, tiny.spec(), 2**20)
+    assert decision.headline.split()[1] == verb
+    assert ("evaluate.timed_prompts" in decision.reasons[0]) == (verb == "seems")
+
+
 def test_the_verdict_names_the_drafts_the_load_and_the_memory():
     decision = verdict({3: [1.9, 1.8, 1.0], 7: [2.0, 1.2, 0.6]})
     assert decision.deploy and decision.command == "three"

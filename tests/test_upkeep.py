@@ -29,6 +29,7 @@ from dflash.planning.origins import remember_origins
 from dflash.planning.records import GenerateRecord
 from dflash.planning.sweep import plan_sweep
 from dflash.prepare import prepare
+from dflash.reporting.sweeps import _rank
 from dflash.sources import Source
 from dflash.stage import lock_folder
 from dflash.training import checkpoints
@@ -260,7 +261,7 @@ def test_acceptance_is_broken_down_by_context_and_by_part(tmp_path):
 
 
 @pytest.mark.full
-def test_a_sweep_shares_one_capture_names_a_winner_and_outlasts_a_divergence(finished):
+def test_a_sweep_shares_one_capture_names_a_winner_and_outlasts_a_divergence(command, finished):
     finished.configure(name="rates", sweep={"train.lr": ["auto", 1e-5, 1000]})
     screen = finished.run(fails=True)
     assert "rates-lr-1000 failed" in screen and finished.cache("capture")
@@ -270,6 +271,22 @@ def test_a_sweep_shares_one_capture_names_a_winner_and_outlasts_a_divergence(fin
     assert result["winner"] == "rates-lr-auto" and "train.lr: 0.005 (auto)" in result["verdict"]
     assert result["verdict"] in (finished.path / "results/index.html").read_text()
     assert len(list(finished.path.glob("results/cache/train-*"))) == 3  # auto's was there
+    said = command(finished.path, "status", "--name", "rates").out
+    assert "2 of 2 experiments are finished" in said and result["verdict"] in said
+
+
+def test_a_sweep_goes_by_the_held_out_conversations():
+    def summary(name, overall, own):
+        figures = {"acceptance_length": overall, "acceptance_interval": None}
+        return figures | {
+            "name": name,
+            "evaluation": "alike",
+            "sweep": {"values": {"seed": name}, "automatic": []},
+            "datasets": {"held_out": figures | {"acceptance_length": own}} if own else {},
+        }
+
+    assert _rank([summary("a", 3, None), summary("b", 2, None)]).winner == "a"
+    assert _rank([summary("a", 3, 2), summary("b", 2, 3)]).winner == "b"
 
 
 @pytest.mark.full

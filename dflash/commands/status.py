@@ -11,8 +11,9 @@ from dflash.commands.folder import experiments, state
 from dflash.errors import UserError
 from dflash.planning.cost import Model
 from dflash.planning.experiment import Experiment
-from dflash.planning.paths import PROGRESS, RANKS, SAVED
+from dflash.planning.paths import PROGRESS, RANKS, RESULTS, SAVED
 from dflash.planning.records import ValidateRecord, WarmupRecord
+from dflash.reporting.sweeps import read_sweeps
 from dflash.runtime.job import Status, sides
 from dflash.system.progress import Progress, duration, last_error
 from dflash.training.metrics import read_metrics
@@ -38,6 +39,13 @@ def status(name: str | None) -> None:
     if scored:
         score, step = scored[-1]["val_acceptance_length"], scored[-1]["step"]
         lines.append(f"Validation acceptance length {score:.2f}, at step {step:,}.")
+    if experiment.points:
+        sweep = read_sweeps(RESULTS).get(home.name)
+        done, count = len(sweep.points) if sweep else 0, len(experiment.points)
+        lines += [
+            f"{done} of {count} experiments are finished.",
+            *([sweep.verdict] if sweep else []),
+        ]
     for line in lines:
         print(f"  {line}")
 
@@ -47,6 +55,8 @@ def _progress(experiment: Experiment) -> Iterator[str]:
         return
     if progress.unit:
         yield f"{progress}."
+    if experiment.points:
+        return
     with suppress(UserError):  # it has not been validated yet
         warmup = WarmupRecord.load(experiment.paths.record("warmup"))
         shape, device = (

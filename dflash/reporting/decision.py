@@ -47,7 +47,7 @@ def _on_own_traffic(scores: EvaluateRecord, served: Served | None) -> Iterator[s
     if (own := scores.datasets.get(HELD_OUT)) and own.acceptance_length:
         runs = [run for run in (served.best if served else []) if HELD_OUT in run.dataset_speedups]
         loads = ", ".join(f"{r.dataset_speedups[HELD_OUT]:.2f} at {r.concurrency}" for r in runs)
-        speed = f", and the server's speed-up {loads}" if loads else ""
+        speed = f". The server's speed-up on them, by requests in flight: {loads}" if loads else ""
         yield (
             f"On {own.prompts:,} held-out conversations of the data, the acceptance length is "
             f"{own.acceptance_length:.2f}{speed}."
@@ -84,12 +84,13 @@ def _by_speed(
         return Decision(
             False, "Do not deploy it yet", [timed, "Train longer, on more data.", memory], length
         )
-    return Decision(
-        True,
-        f"It gains with {_drafts(length)}: try it on your server",
-        [timed, advice, memory],
-        length,
-    )
+    low, high = scores.best_speedup_interval or (0.0, None)
+    if low <= 1:
+        spread = f"Its interval is {low:.2f} to {high:.2f}" if high else "It rests on one prompt"
+        timed += f" {spread}: raise evaluate.timed_prompts to be sure."
+    verb = "gains" if low > 1 else "seems to gain"
+    headline = f"It {verb} with {_drafts(length)}: try it on your server"
+    return Decision(True, headline, [timed, advice, memory], length)
 
 
 def disagreement(scores: EvaluateRecord, served: Served) -> float | None:

@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import BaseModel, JsonValue
 
 from dflash.planning.paths import SAVED
+from dflash.sources import HELD_OUT
 from dflash.system.files import read_json
 
 
@@ -47,10 +48,11 @@ def _finished(results: Path, names: list[str]) -> Iterator[dict[str, Any]]:
 
 def _rank(summaries: list[dict[str, Any]]) -> SweepResult:
     """A drafter's shape changes what drafting costs, so then speed decides, if it was timed."""
-    measure, scores = (
-        "acceptance length",
-        [(s["acceptance_length"], s["acceptance_interval"]) for s in summaries],
-    )
+    measure, leading = "acceptance length", summaries
+    own = [summary["datasets"].get(HELD_OUT) for summary in summaries]
+    if all(one and one["acceptance_length"] for one in own):
+        measure, leading = "held-out acceptance length", own
+    scores = [(one["acceptance_length"], one["acceptance_interval"]) for one in leading]
     if any(key.startswith("drafter.") for key in summaries[0]["sweep"]["values"]):
         speeds = [_speed(summary) for summary in summaries]
         measure, scores = ("speed-up", speeds) if all(s for s, _ in speeds) else (measure, scores)

@@ -28,7 +28,7 @@ import shapes
 from dflash.checks.target import count_parameters
 from dflash.data.shards import SHARD_DOCUMENTS, Document, shard_path, write_shard
 from dflash.engines.interface import Request
-from dflash.engines.replies import Writer
+from dflash.engines.reuse import EarlierText
 from dflash.engines.states import capture_share, plan_states
 from dflash.planning.engines import Fit, choose_engines
 from dflash.planning.experiment import Experiment
@@ -99,7 +99,7 @@ def write_text(experiment: Experiment, stage: str, texts: list[list[int]]) -> in
     return len(starts)
 
 
-def standard_room(_: Writer, prompt: np.ndarray) -> int:
+def standard_room(_: EarlierText, prompt: np.ndarray) -> int:
     """Random weights do not stop, so each reply is cut at the load's length."""
     return _reply_lengths()[tuple(prompt.tolist())]
 
@@ -119,7 +119,7 @@ def random_model(folder: Path, device: Any, dtype: Any, trusted: bool) -> Any:
         return model_class(config := read_config(folder)).from_config(config, dtype=dtype)
 
 
-@patch.object(Writer, "_room", standard_room)
+@patch.object(EarlierText, "room", standard_room)
 def generate(rank: Rank) -> RankResult:
     own = ranks.launch_of(rank)
     _reply_lengths()
@@ -136,7 +136,7 @@ def capture(rank: Rank) -> RankResult:
         return capture_share(rank, extractor)
 
 
-@patch.object(Writer, "_room", standard_room)
+@patch.object(EarlierText, "room", standard_room)
 @patch("dflash.engines.builtin_ranks.load_model", random_model)
 def builtin_generate(rank: Rank) -> RankResult:
     """Its first half minute, which is before any batch's slow tail."""

@@ -64,7 +64,7 @@ def _compare_options(compare: argparse.ArgumentParser) -> None:
         "drafters", nargs="+", metavar="DRAFTER", help="a folder, a hub id, or an experiment's name"
     )
     add("--target", required=True, help="a folder, or a hub id with an optional @revision")
-    add("--prompts", nargs="+", default=["bundled"], metavar="FILE")
+    add("--prompts", nargs="+", default=["bundled"], metavar="FILE", help="or the bundled ones")
     add("--json", action="store_true", dest="as_json")
     add("--engine", choices=["vllm", "llama.cpp"], help="also time them in this server")
     add("--engine-command", metavar="PROGRAM", help="your own; otherwise one is installed")

@@ -77,7 +77,8 @@ def report(experiment: Experiment) -> ReportRecord:
     size = records.validate.engines.tensor_parallel
     deployment = Deployment.of(config, experiment.revision, spec, paths, size)
     deployment = replace(deployment, draft_length=decision.draft_length)
-    write_card(paths.drafter, config, deployment, export, train.start, scores, decision)
+    corpus = records.generate
+    write_card(paths.drafter, config, deployment, export, train.start, scores, decision, corpus)
     Provenance(
         target_fingerprint=train.trained_for(export.target_fingerprint),
         acceptance_length=scores.acceptance_length,

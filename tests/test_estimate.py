@@ -1,6 +1,7 @@
 """Pricing a run, following one, and what changes at production size."""
 
 import json
+import re
 import shutil
 import time
 from dataclasses import replace
@@ -92,6 +93,21 @@ def test_estimate_needs_no_weights_counts_generation_and_knows_the_cache(
     assert "cached" in command(finished.path, "estimate", "mine.yaml").out
 
 
+def test_estimate_charges_only_for_rows_that_are_new(command, finished):
+    def to_write():
+        figures = json.loads(command(finished.path, "estimate", "--json").out)
+        return figures["tokens"]["generated"], figures["stages"]["capture"]["disk_gib"]
+
+    path = finished.path / "train.jsonl"
+    rows = path.read_text().splitlines(keepends=True)
+    new = [json.dumps({"prompt": f"Count from {n}."}) + "\n" for n in range(100)]
+    path.write_text("".join([*rows[:250], *new, *rows[250:]]))
+    warm = to_write()
+    (finished.path / "results/cache/origins.json").unlink()
+    share = len(new) / (len(new) + finished.read("data.json")["conversations"])
+    assert warm == pytest.approx([share * cold for cold in to_write()], rel=0.3)
+
+
 @pytest.mark.full
 def test_status_and_ls_tell_a_live_run_from_a_failed_one_and_epochs_set_the_steps(
     command, untrained
@@ -101,7 +117,9 @@ def test_status_and_ls_tell_a_live_run_from_a_failed_one_and_epochs_set_the_step
     run = untrained.start()
     untrained.wait_for_trap(run)
     said = command(untrained.path, "status").out
-    assert "tiny: running train" in said and "left for the whole run" in said
+    assert "tiny: running train" in said and re.search(
+        "left for the whole run|Those after it", said
+    )
     assert "at step 10" in said and "The drafters wait for rows" in said
     assert "running train" in command(untrained.path, "ls").out
     assert "steps make 0.5" in untrained.screen.read_text()

@@ -38,7 +38,8 @@ def hub(monkeypatch):
 def test_push_is_private_and_its_card_names_no_local_path(command, finished, hub, target_folder):
     finished.configure(export={"license": "apache-2.0"})
     finished.run()
-    assert "which is private" in command(finished.path, "push", "tiny", "us/drafter").out
+    said = command(finished.path, "push", "tiny", "us/drafter").out
+    assert "which is private" in said and "Its card has no base_model." in said
     files = hub["files"]
     assert hub["private"] and files.keys() == {
         "config.json",
@@ -51,6 +52,7 @@ def test_push_is_private_and_its_card_names_no_local_path(command, finished, hub
     card = ModelCard(files["README.md"].decode())
     assert card.data.license == "apache-2.0" and "speculative-decoding" in card.data.tags
     assert str(target_folder.parent) not in card.text and "results/" not in card.text
+    assert "vLLM, 0.26 or later" in card.text and "| 320 conversations, of " in card.text
     assert 'vllm serve "$TARGET"' in card.text and '"model": "us/drafter"' in card.text
     assert f"| {finished.read('summary.json')['acceptance_length']:.2f} |" in card.text
 

@@ -133,6 +133,10 @@ def test_more_steps_go_on_from_before_the_decay_and_the_export_before_is_kept(fi
     assert (finished.home / "drafter.previous/model.safetensors").read_bytes() == before
     assert (finished.home / "drafter/model.safetensors").read_bytes() != before
     assert (finished.home / "drafter/NOTICE").exists()
+    finished.run()
+    earlier = unbroken.read("summary.json")["acceptance_length"]
+    said = f"On the same prompts, that had an acceptance length of {earlier:.2f}"
+    assert said in (finished.home / "report.html").read_text()
 
 
 @pytest.mark.full
@@ -159,7 +163,9 @@ def test_the_best_checkpoint_is_exported_if_the_last_is_clearly_worse(finished):
 
 
 @pytest.mark.full
-def test_a_refresh_says_what_changed_and_whether_training_helped(finished, target_folder, tmp_path):
+def test_a_refresh_says_what_changed_and_whether_training_helped(
+    command, finished, target_folder, tmp_path
+):
     finished.write_prompts("held.jsonl", [f"Count to {n}." for n in range(400, 440)])
     finished.run()
     own = finished.read("summary.json")["acceptance_length"]
@@ -178,6 +184,12 @@ def test_a_refresh_says_what_changed_and_whether_training_helped(finished, targe
     card = (finished.path / "results/again/drafter/README.md").read_text()
     assert "| started from | tiny, at " in card and str(tmp_path) not in card
     assert "It cannot be compared" in (finished.path / "results/index.html").read_text()
+    words = "--target", str(tuned), "--prompts", "held.jsonl", "--max-new-tokens", "4"
+    said = command(finished.path, "compare", "tiny", "again", *words).err
+    assert "tiny was trained for other weights" in said and "again was" not in said
+    finished.run("--config", "name=look", "train={steps: 0}")
+    said = f"has changed; it scores {refresh['began_at']:.2f}, down from {own:.2f}."
+    assert finished.read("../look/summary.json")["decision"]["reasons"][0].endswith(said)
 
     foreign = ({"prompt": f"Count to {n}.", "response": "z" * 40} for n in range(300))
     (finished.path / "train.jsonl").write_text(jsonl(foreign))

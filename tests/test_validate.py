@@ -137,6 +137,16 @@ def test_busy_gpus_as_nvidia_smi_lists_them(monkeypatch):
     assert len(gpus()) == 1 and not list(devices.busy_problems(gpus(), 1, False))
 
 
+@pytest.mark.parametrize(
+    ("shares", "warns"), [([5, 3], False), ([100, 90], True), ([100, 100, 0, 0], False)]
+)
+def test_busy_cores_are_warned_of(shares, warns, monkeypatch, caplog):
+    monkeypatch.setattr(machine, "cores", lambda: 2)
+    monkeypatch.setattr(devices.psutil, "cpu_percent", lambda *_, **__: shares)
+    devices.warn_of_busy_cores(0)
+    assert ("fewer --cores" in caplog.text) == warns
+
+
 def test_no_compiler_and_too_little_shared_memory(monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=64 << 20))

@@ -10,8 +10,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import psutil
+
 from dflash.config import TrainConfig
 from dflash.errors import UserError
+from dflash.system import machine
 from dflash.system.machine import LEAST_DRIVER, Gpu
 
 log = logging.getLogger(__name__)
@@ -93,6 +96,18 @@ def busy_problems(gpus: list[Gpu], wanted: int, has_server: bool) -> Iterator[st
         yield (
             f"Other programs hold over half the memory of GPU {', '.join(busy)}. End them "
             f"(`nvidia-smi` lists them){others}."
+        )
+
+
+def warn_of_busy_cores(wanted: int) -> None:
+    if wanted or machine.cores() < 2:
+        return
+    shares = psutil.cpu_percent(0.3, percpu=True)
+    busy = sum(sorted(shares)[: machine.cores()]) / 100
+    if busy >= 0.5 * machine.cores():
+        log.warning(
+            "Other programs are using the cores. Threads then wait for each other, and a run can "
+            "take ten times as long. Give fewer --cores."
         )
 
 

@@ -26,6 +26,7 @@ from dflash.engines.interface import Reply, Request
 from dflash.errors import UserError
 from dflash.formats.config import read_spec
 from dflash.formats.gguf import save_gguf
+from dflash.formats.provenance import Provenance, fingerprint
 from dflash.formats.weights import load_drafter, save_drafter
 from dflash.planning.overlays import parse_config
 from dflash.planning.paths import Paths
@@ -65,6 +66,7 @@ def compare(drafters: list[str], as_json: bool, **options: Any) -> None:
     entrants = [_find(name, config, folder, shape) for name in drafters]
     template = Template.load(folder, settings)
     requests = _requests(config, template, shape)
+    _name_those_of_other_weights(entrants, folder)
 
     gpus = len(machine.visible_gpus())
     _decode(entrants, requests, config, folder, template, gpus)
@@ -114,6 +116,13 @@ def _find(name: str, config: Config, target: Path, shape: TargetShape) -> Entran
     _refuse(*checks.drafter_problems(named, spec, shape), *checks.weight_problems(folder))
     _refuse(*checks.own_head_problems(folder, target, shape))
     return Entrant(name, folder, spec)
+
+
+def _name_those_of_other_weights(entrants: list[Entrant], target: Path) -> None:
+    weights = fingerprint(target)
+    for entrant in entrants:
+        if Provenance.read(entrant.folder).target_fingerprint not in (None, weights):
+            print(f"{entrant.name} was trained for other weights of this target.", file=sys.stderr)
 
 
 def _refuse(*problems: str) -> None:

@@ -1,9 +1,7 @@
 """dflash-workflow estimate: price a run before it starts, without fetching any weights."""
 
-import itertools
 import json
 import re
-from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -13,24 +11,19 @@ from huggingface_hub.utils import disable_progress_bars
 from tabulate import tabulate
 
 from dflash.commands.folder import experiments
-from dflash.data.conversations import ConversationParser
-from dflash.data.documents import to_documents
-from dflash.data.files import read_examples
-from dflash.data.reader import Tally, read_conversations
-from dflash.data.template import Template
+from dflash.commands.guess import guess_text, with_reuse
 from dflash.errors import UserError
-from dflash.planning.cost import GPUS, Cost, Device, Model, Text, count_steps, mean_reply, processor
+from dflash.planning.cost import GPUS, Cost, Device, Model, count_steps, processor
 from dflash.planning.experiment import Experiment
 from dflash.planning.overlays import read_config
-from dflash.planning.records import GenerateRecord, WarmupRecord
+from dflash.planning.records import WarmupRecord
 from dflash.planning.resolve import plan_experiment
-from dflash.sources import Source, config_file, model_folder
+from dflash.sources import config_file
 from dflash.system import machine
 from dflash.system.progress import duration
 from dflash.target.spec import read_config as read_target_config
 from dflash.target.spec import shape_of
 
-SAMPLED = 200  # examples of each source
 MANY_PASSES = 10
 CHAIN = ("validate", "warmup", "prepare", "generate", "capture", "train")
 
@@ -51,11 +44,10 @@ def estimate(overlays: list[Path], gpu: str | None, as_json: bool) -> None:
     folder = config_file(settings.model, experiment.revision).parent
     shape = shape_of(read_target_config(folder, settings.trust_remote_code))
     warmup = None if gpu else WarmupRecord.load(experiment.paths.record("warmup"))
-    model = Model(
-        experiment, shape, device, guess_text(experiment), warmup.rates if warmup else None
-    )
+    text = with_reuse(experiment, guess_text(experiment))
+    model = Model(experiment, shape, device, text, warmup.rates if warmup else None)
     costs, train = remaining(model), experiment.config.train
-    trained = count_steps(experiment.config, model.text) * train.rows_per_step * train.row_tokens
+    trained = count_steps(experiment.config, text) * train.rows_per_step * train.row_tokens
     figures: dict[str, Any] = {
         "version": 1,
         "device": name,
@@ -63,11 +55,11 @@ def estimate(overlays: list[Path], gpu: str | None, as_json: bool) -> None:
         "rates": "measured by warmup" if warmup else "modelled",
         **{key: _total(costs, key) for key in ("hours", "gpu_hours", "disk_gib")},
         "tokens": {
-            "corpus": round(model.text.tokens),
-            "generated": round(model.text.written),
+            "corpus": round(text.tokens),
+            "generated": round(text.written * (1 - text.reused_replies)),
             "trained": trained,
         },
-        "epochs": trained / max(model.text.tokens, 1),
+        "epochs": trained / max(text.tokens, 1),
         "stages": {stage: asdict(cost) for stage, cost in costs.items()},
     }
     figures["savings"] = _savings(model, figures["epochs"])
@@ -89,44 +81,6 @@ def remaining(model: Model) -> dict[str, Cost]:
     done = {stage for stage in paths.keys if paths.record(stage).exists()}
     done |= {*CHAIN} if "train" in done else {"prepare"} if "generate" in done else set()
     return {s: Cost(cached=True) if s in done else cost for s, cost in model.costs().items()}
-
-
-def guess_text(experiment: Experiment) -> Text:
-    data = experiment.config.data
-    if generated := GenerateRecord.load(experiment.paths.record("generate")):
-        return Text(generated.conversations, generated.tokens, 0)
-    reply, documents, given, replies = mean_reply(data.max_new_tokens), 0.0, 0.0, 0.0
-    if experiment.sources:
-        settings = experiment.config.target
-        template = Template.load(
-            model_folder(settings.model, experiment.revision, weights=False), settings
-        )
-        for source in experiment.sources:
-            kept, tokens, turns = _sample(experiment, template, source)
-            documents, given, replies = documents + kept, given + tokens, replies + turns
-    share = min(1, data.max_rows / documents) if data.max_rows and documents else 1
-    given, written = share * given, share * replies * reply * (data.replies == "generate")
-    written = min(written, max(0, share * documents * data.max_length - given))
-    own = data.self_prompts * min(0.6 * data.self_prompt_tokens + reply, data.max_length)
-    framing = 30 * data.self_prompts  # a template's tokens around a prompt
-    return Text(
-        share * documents + data.self_prompts, given + written + own + framing, written + own
-    )
-
-
-def _sample(experiment: Experiment, template: Template, source: Source) -> Iterator[float]:
-    """Its conversations, their tokens and their replies: from the first few of its first file."""
-    data, path, tally = experiment.config.data, next(source.files()), Tally(quiet=True)
-    parser = ConversationParser(data.columns, data.roles, data.replies == "keep")
-
-    def sizes(conversation: Any) -> tuple[int, int, int]:
-        documents = to_documents(template, data, conversation)
-        return 1, sum(len(one.tokens) for one in documents), len(conversation.reply_turns())
-
-    found = list(itertools.islice(read_conversations(path, sizes, tally, parser), SAMPLED))
-    examples = max(tally.read, sum(1 for _ in read_examples(path, parser.columns.names)))
-    scale = len(source.paths) * examples / tally.read
-    return (scale * sum(one[index] for one in found) for index in range(3))
 
 
 def _savings(model: Model, epochs: float) -> list[dict[str, Any]]:

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from huggingface_hub import CommitOperationAdd, HfApi
+from huggingface_hub import CommitOperationAdd, HfApi, metadata_load
 
 from dflash.commands.folder import find_export
 from dflash.errors import UserError
@@ -32,6 +32,9 @@ def push(name: str, repo: str, public: bool) -> None:
             "`hf auth login` with a token that may write."
         ) from None
     print(f"{name} is at {api.endpoint}/{repo}, which is {'private' if is_private else 'public'}.")
+    named = metadata_load(home / "drafter/README.md") or {}
+    if missing := [key for key in ("base_model", "license") if key not in named]:
+        print(f"Its card has no {' and no '.join(missing)}. Add what is missing on the hub.")
 
 
 def _card(home: Path, repo: str) -> str:

@@ -6,8 +6,9 @@ from contextlib import suppress
 
 from huggingface_hub.utils import disable_progress_bars
 
-from dflash.commands.estimate import find_device, guess_text, remaining
+from dflash.commands.estimate import find_device, remaining
 from dflash.commands.folder import experiments, state
+from dflash.commands.guess import guess_text
 from dflash.errors import UserError
 from dflash.planning.cost import Model
 from dflash.planning.experiment import Experiment
@@ -78,8 +79,9 @@ def _progress(experiment: Experiment) -> Iterator[str]:
 def time_left(progress: Progress, modelled: dict[str, float]) -> str:
     """The running stage goes by its own pace if it has one, and otherwise by the cost model."""
     after = sum(seconds for stage, seconds in modelled.items() if stage != progress.stage)
-    own, spent = progress.seconds_left, time.time() - progress.began
-    if own is None and (own := modelled.get(progress.stage, 0) - spent) < 0:
+    paced, spent = progress.seconds_left, time.time() - progress.began
+    own = modelled.get(progress.stage, 0) - spent if paced is None else paced
+    if own < 0:
         return (
             f"This stage has run for {duration(spent)}, which is longer than estimated. "
             f"Those after it take about {duration(after)}."

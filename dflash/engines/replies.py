@@ -119,15 +119,12 @@ class Writer:
 
     def _stored(self, entry: Entry) -> list[int] | None:
         prompt = entry.dialogue.document.tokens
-        return self.earlier.reply(prompt, self._room(prompt), entry.copy * entry.is_first_turn)
+        return self.earlier.reply(prompt, entry.copy * entry.is_first_turn)
 
     def _request(self, entry: Entry) -> Request:
         prompt = entry.dialogue.document.tokens
         seed = self.data.seed, REPLY, prompt_hash(prompt), entry.copy
-        return Request(prompt.tolist(), self._room(prompt), seed)
-
-    def _room(self, prompt: np.ndarray) -> int:
-        return min(self.data.max_new_tokens, self.data.max_length - len(prompt))
+        return Request(prompt.tolist(), self.earlier.room(prompt), seed)
 
     def _new_share(self, number: int) -> float:
         if number >= self.prepared:

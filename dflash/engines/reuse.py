@@ -58,9 +58,13 @@ class EarlierText:
     def is_empty(self) -> bool:
         return not self._replies
 
-    def reply(self, prompt: np.ndarray, room: int, copy: int) -> list[int] | None:
+    def room(self, prompt: np.ndarray) -> int:
+        """For a reply to it."""
+        return min(self.data.max_new_tokens, self.data.max_length - len(prompt))
+
+    def reply(self, prompt: np.ndarray, copy: int = 0) -> list[int] | None:
         """`copy` counts the earlier uses of this prompt: under sampling, each has its own reply."""
-        found = self._replies.get(prompt_hash(prompt), [])
+        found, room = self._replies.get(prompt_hash(prompt), []), self.room(prompt)
         for length, path, index, start in found[copy : copy + 1]:
             with suppress(Damaged):
                 tokens = self._open(path)[index].tokens[start : start + min(length, room)].tolist()

@@ -69,6 +69,8 @@ class Text:
     documents: float
     tokens: float
     written: float  # by the target
+    reused_replies: float = 0.0  # shares that other caches hold
+    reused_states: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -104,7 +106,7 @@ class Model:
     measured: Rates | None = None  # by warmup
 
     def costs(self) -> dict[str, Cost]:
-        """As if nothing were cached."""
+        """As if no stage were finished."""
         config, text = self.experiment.config, self.text
         loading = self.device.start_seconds + self._weight_bytes / 1e9
         weights, drafter = self._weight_bytes / GIB, self._drafter_parameters / GIB
@@ -135,6 +137,7 @@ class Model:
         reading, peak = self._decoding_on_vllm() if on_server else self._decoding_in_ours()
         computing = 2 * self.target.active_parameters / self._target_flops
         seconds = self.text.written * reading + self.text.tokens * computing
+        seconds *= 1 - self.text.reused_replies
         seconds = loading + _start(engine) + seconds / self._devices
         return self._cost(seconds, disk, peak / GIB, shared=True)
 
@@ -160,8 +163,9 @@ class Model:
         experiment = self.experiment
         if experiment.streams:
             return Cost()
-        rows = self.text.tokens / experiment.config.train.row_tokens
-        disk = self.text.tokens * bytes_per_token(experiment.config, experiment.dtype, self.target)
+        tokens = self.text.tokens * (1 - self.text.reused_states)
+        rows = tokens / experiment.config.train.row_tokens
+        disk = tokens * bytes_per_token(experiment.config, experiment.dtype, self.target)
         engine = self._engines.capture
         ranks = max(1, self._devices // self._engines.gpus_each(engine))
         seconds = _start(engine) + rows * self._rates(whole_blocks=True).capture_row / ranks

@@ -89,7 +89,7 @@ def _of_evaluation(scores: EvaluateRecord) -> Iterator[tuple[str, str]]:
         yield (
             "Slower than plain decoding",
             "In this workflow's own engine the drafts cost more than they save, even at the best "
-            "draft length. Train longer, on more data.",
+            "draft length. Add data, and then train longer.",
         )
     honest = scores.acceptance_without_loops
     is_known = scores.engine == "builtin" or scores.looping == scores.prompts

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from dflash.config import Config, ExportConfig
 from dflash.drafter.spec import TITLES
-from dflash.planning.records import EvaluateRecord, ExportRecord, Start
+from dflash.planning.records import EvaluateRecord, ExportRecord, GenerateRecord, Start
 from dflash.reporting.decision import Decision
 from dflash.reporting.templates import render
 from dflash.serving import llamacpp, sglang, vllm
@@ -30,6 +30,7 @@ def write_card(
     start: Start | None = None,
     scores: EvaluateRecord | None = None,
     decision: Decision | None = None,
+    corpus: GenerateRecord | None = None,
 ) -> None:
     assert export.spec
     if config.engines.llama_cpp.model:
@@ -53,6 +54,11 @@ def write_card(
         start=start,
         deployment=deployment,
         commands=commands,
+        least={
+            "vLLM": f", {vllm.LEAST[export.spec.architecture]} or later",
+            "llama.cpp": f", built from commit {llamacpp.COMMIT} or later",
+        },
+        corpus=corpus,
         scores=scores,
         decision=decision,
     )

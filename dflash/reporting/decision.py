@@ -1,5 +1,6 @@
 """Whether to deploy the drafter, with how many drafts, and up to which load."""
 
+import math
 import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -80,14 +81,13 @@ def _by_speed(
         f"{scores.best_speedup:.2f} times the speed of plain decoding with {_drafts(length)}, one "
         f"request at a time, in this workflow's own engine on {scores.device}."
     )
+    low, high = scores.best_speedup_interval or (0.0, math.inf)
+    if low <= 1 < high:
+        spread = f"Its interval is {low:.2f} to {high:.2f}"
+        timed += f" {spread if scores.best_speedup_interval else 'It rests on one prompt'}"
+        timed += ": raise evaluate.timed_prompts to be sure."
     if scores.best_speedup < WORTHWHILE:
-        return Decision(
-            False, "Do not deploy it yet", [timed, "Train longer, on more data.", memory], length
-        )
-    low, high = scores.best_speedup_interval or (0.0, None)
-    if low <= 1:
-        spread = f"Its interval is {low:.2f} to {high:.2f}" if high else "It rests on one prompt"
-        timed += f" {spread}: raise evaluate.timed_prompts to be sure."
+        return Decision(False, "Do not deploy it yet", [timed, memory], length)
     verb = "gains" if low > 1 else "seems to gain"
     headline = f"It {verb} with {_drafts(length)}: try it on your server"
     return Decision(True, headline, [timed, advice, memory], length)

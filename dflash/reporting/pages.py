@@ -13,6 +13,7 @@ import yaml
 from dflash.config import Config
 from dflash.drafter.spec import TITLES
 from dflash.errors import UserError, check_version
+from dflash.formats.provenance import Provenance
 from dflash.planning.paths import Paths
 from dflash.planning.records import SUMMARY_VERSION, Records
 from dflash.reporting.advice import ALARMS
@@ -45,6 +46,7 @@ def render_page(
         dtype=dtype,
         kind=TITLES[config.drafter.architecture],
         held_out=HELD_OUT,
+        previous=Provenance.read(paths.previous_drafter),
         records=records,
         data=data_figures(config, records.prepare, records.generate),
         stages=stage_figures(records),

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from dflash.planning.records import Records
+from dflash.planning.records import Difference, Records
 
 TARGET = {
     True: "The target has changed",
@@ -18,6 +18,7 @@ class Refresh:
     target_changed: bool | None  # None if that drafter has no fingerprint of its target
     own_score: float | None  # as its own report gave it
     same_prompts: bool  # as that report had
+    steps: int
     began_at: float
     ends_at: float
     is_worse: bool  # clearly, over the same prompts
@@ -28,15 +29,16 @@ class Refresh:
             way = "down" if self.began_at < self.own_score else "up"
             where = "" if self.same_prompts else " on other prompts"
             own = f" {way} from {self.own_score:.2f}{where},"
-        return (
-            f"Started from {self.started_from}, at {self.revision[:12]}. {target}; it began at "
-            f"{self.began_at:.2f},{own} and ends at {self.ends_at:.2f}."
-        )
+        course = f"began at {self.began_at:.2f},{own} and ends at {self.ends_at:.2f}"
+        if not self.steps:
+            course = f"scores {self.began_at:.2f},{own}".rstrip(",")
+        return f"Started from {self.started_from}, at {self.revision[:12]}. {target}; it {course}."
 
 
 def refresh_of(records: Records) -> Refresh | None:
     start, scores = records.train.start, records.evaluate
-    if not (start and scores.gain and scores.acceptance_length):
+    gain = scores.gain if records.train.steps else Difference(difference=0, interval=None)
+    if not (start and gain and scores.acceptance_length):
         return None
     earlier, now = start.provenance, records.export.target_fingerprint
     return Refresh(
@@ -45,7 +47,8 @@ def refresh_of(records: Records) -> Refresh | None:
         target_changed=earlier.target_fingerprint != now if earlier.target_fingerprint else None,
         own_score=earlier.acceptance_length,
         same_prompts=earlier.prompts_digest == scores.prompts_digest,
-        began_at=scores.acceptance_length - scores.gain.difference,
+        steps=records.train.steps,
+        began_at=scores.acceptance_length - gain.difference,
         ends_at=scores.acceptance_length,
-        is_worse=scores.gain.sign < 0,
+        is_worse=gain.sign < 0,
     )

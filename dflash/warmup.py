@@ -42,12 +42,11 @@ LISTED_FLOPS = {"H100 80GB HBM3": 989e12, "A100": 312e12}
 
 def warmup(experiment: Experiment) -> WarmupRecord:
     """Check the target's engine, fill the compile cache, and time both sides on one row."""
-    shutil.rmtree(
-        experiment.paths.folder("warmup") / "compiled", ignore_errors=True
-    )  # may be cut short
-    device, cosine = open_device(experiment.gpus > 0, machine.cores()), None
+    compiled_before = experiment.paths.folder("warmup") / "compiled"  # it may be cut short
+    shutil.rmtree(compiled_before, ignore_errors=True)
+    device = open_device(experiment.gpus > 0, machine.cores())
     if experiment.engines.capture == "vllm":  # first, so that it inherits none of our compile cache
-        capture_row, cosine = _try_vllm(experiment, device)
+        capture_row = _try_vllm(experiment, device)
     use_compile_cache(experiment.paths.folder("warmup"))
     config, shape, dtype = (
         experiment.config,
@@ -78,7 +77,6 @@ def warmup(experiment: Experiment) -> WarmupRecord:
         graphs={"target": target_graphs, "drafter": compiled - target_graphs},
         peak_gib=peak_gib,
         peak_flops=_peak_flops(device, dtype),
-        state_cosine=cosine,
     )
 
 
@@ -93,8 +91,8 @@ def _peak_flops(device: torch.device, dtype: torch.dtype) -> PeakFlops:
     return PeakFlops(rate=2 * size**3 / seconds, basis="a large matmul on this device")
 
 
-def _try_vllm(experiment: Experiment, device: torch.device) -> tuple[float, float | None]:
-    """The seconds of a row, and its states' cosine with transformers', if that can hold them."""
+def _try_vllm(experiment: Experiment, device: torch.device) -> float:
+    """Gives the seconds of a row. Its states must be transformers', if that can hold the target."""
     gpus = machine.visible_gpus()[: min(experiment.gpus, experiment.engines.tensor_parallel)]
     prompts = trial_prompts(experiment)
     documents = [Document(np.array(own, np.int32), np.ones(len(own), bool)) for own in prompts]
@@ -103,12 +101,12 @@ def _try_vllm(experiment: Experiment, device: torch.device) -> tuple[float, floa
         states, taps = extractor.states(documents), extractor.taps
     if experiment.engines.evaluate == "vllm":
         log.info("transformers cannot hold the target, so vLLM's states are compared with none.")
-        return seconds, None
+        return seconds
     model = load_plain_model(experiment, device)
     cosine = check_states(state_cosines(model, taps, prompts, states), taps)
     checked_target(model, taps, prompts)  # for evaluate
     log.info("vLLM's states have a cosine of %.5f or more with transformers'.", cosine)
-    return seconds, cosine
+    return seconds
 
 
 def _time_target(

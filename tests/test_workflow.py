@@ -240,6 +240,7 @@ def test_snakemakes_own_views(finished):
     assert lints == {"Specify a conda environment or container for each rule."}
 
 
-def test_planning_imports_no_torch():
-    code = "import sys, dflash.workflow; assert not {'torch', 'transformers'} & set(sys.modules)"
+def test_what_only_plans_or_supervises_imports_no_torch():
+    modules = ", ".join(f"dflash.{name}" for name in ("workflow", "generate", "capture", "train"))
+    code = f"import sys, {modules}; assert not {{'torch', 'transformers'}} & set(sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=False).returncode == 0

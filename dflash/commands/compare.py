@@ -1,28 +1,25 @@
 """dflash-workflow compare: any drafters on the same prompts, with no training and no config."""
 
 import gc
-import itertools
 import json
 import sys
 import tempfile
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub.utils import disable_progress_bars
-from tabulate import tabulate
 
 from dflash.checks import target as checks
+from dflash.commands.ranking import Entrant, lines, rank
 from dflash.config import Config
 from dflash.data.prompts import PromptReader
 from dflash.data.reader import Tally
 from dflash.data.template import Template
 from dflash.drafter.spec import DrafterSpec, mismatches
-from dflash.engines import scoring
 from dflash.engines.decoder import Proposer, SpeculativeDecoder
-from dflash.engines.interface import Reply, Request
+from dflash.engines.interface import Request
 from dflash.errors import UserError
 from dflash.formats.config import read_spec
 from dflash.formats.gguf import save_gguf
@@ -31,7 +28,6 @@ from dflash.formats.weights import load_drafter, save_drafter
 from dflash.planning.overlays import parse_config
 from dflash.planning.paths import Paths
 from dflash.planning.records import Decoded, Replies, Served
-from dflash.reporting.templates import number, span
 from dflash.serving.engines import find_engine, measure_server
 from dflash.serving.figures import summarise
 from dflash.serving.interface import Deployment
@@ -42,17 +38,6 @@ from dflash.system.device import open_device
 from dflash.system.progress import Bar
 from dflash.target.model import Target
 from dflash.target.spec import TargetShape, read_config, shape_of
-
-NO_WINNER = "no clear difference"
-
-
-@dataclass
-class Entrant:
-    name: str
-    folder: Path
-    spec: DrafterSpec
-    replies: list[Reply] = field(default_factory=list)
-    served: Served | None = None
 
 
 def compare(drafters: list[str], as_json: bool, **options: Any) -> None:
@@ -77,8 +62,8 @@ def compare(drafters: list[str], as_json: bool, **options: Any) -> None:
         with tempfile.TemporaryDirectory() as scratch:
             workload = Workload.of(config, replies, gpus)
             ngram = _serve(entrants, workload, config, folder, shape, Path(scratch))
-    figures = _figures(entrants, ngram)
-    print(json.dumps(figures, indent=2) if as_json else "\n".join(_lines(figures, entrants, ngram)))
+    figures = rank(entrants, ngram)
+    print(json.dumps(figures, indent=2) if as_json else "\n".join(lines(figures, entrants, ngram)))
 
 
 def _as_config(target: str, prompts: list[str], engine: str | None, **options: Any) -> Config:
@@ -205,80 +190,8 @@ def _serve(
         weights = load_drafter(entrant.folder, torch.device("cpu"), torch.float32).state_dict()
         save_drafter(scratch / "drafter", entrant.spec, weights, _dtype(config, gpus))
         if launcher.name == "llama.cpp":
-            _refuse(
-                *filter(
-                    None,
-                    [
-                        save_gguf(
-                            scratch / "drafter.gguf", scratch / "drafter", target, config.target
-                        )
-                    ],
-                )
-            )
+            gguf = scratch / "drafter.gguf"
+            if obstacle := save_gguf(gguf, scratch / "drafter", target, config.target):
+                raise UserError(f"{entrant.name}: {obstacle}")
         entrant.served = summary(deployment(entrant.spec), entrant.spec)
     return summary(replace(deployment(first), method="ngram"), first)
-
-
-def _figures(entrants: list[Entrant], ngram: Served | None) -> dict[str, Any]:
-    scores = [scoring.acceptance(one.replies, one.spec.block_size) for one in entrants]
-    ranked = sorted(range(len(entrants)), key=lambda i: -(scores[i].acceptance_length or 0))
-    differences = {
-        (a, b): scoring.difference(entrants[a].replies, entrants[b].replies)
-        for a, b in itertools.combinations(ranked, 2)
-    }
-    leads = [d and d.sign > 0 for (a, _), d in differences.items() if a == ranked[0]]
-    winner = entrants[ranked[0]].name if leads and all(leads) else None
-    return {
-        "version": 1,
-        "prompts": len(entrants[0].replies),
-        "drafters": [
-            {"name": one.name, "block_size": one.spec.block_size}
-            | score.model_dump(include={"acceptance_length", "acceptance_interval"})
-            | {"served": _best(one.served)}
-            for one, score in zip(entrants, scores, strict=True)
-        ],
-        "differences": [
-            {"first": entrants[a].name, "second": entrants[b].name} | found.model_dump()
-            for (a, b), found in differences.items()
-            if found
-        ],
-        "winner": winner,
-        "verdict": f"{winner} wins" if winner else NO_WINNER,
-        "ngram": _best(ngram),
-    }
-
-
-def _best(served: Served | None) -> dict[str, Any] | None:
-    return served.model_dump(include={"engine", "version", "best"}) if served else None
-
-
-def _lines(figures: dict[str, Any], entrants: list[Entrant], ngram: Served | None) -> Iterator[str]:
-    def speeds(served: Served | None) -> list[str]:
-        runs = served.best if served else []
-        return [
-            f"{number(run.speedup)} ({span(run.speedup_interval)}), {run.draft_length} drafts"
-            for run in runs
-        ]
-
-    rows = [
-        [
-            one["name"],
-            one["block_size"],
-            number(one["acceptance_length"]),
-            span(one["acceptance_interval"]),
-            *speeds(entrant.served),
-        ]
-        for one, entrant in zip(figures["drafters"], entrants, strict=True)
-    ]
-    headers = ["drafter", "block", "acceptance length", "95% interval"]
-    if ngram:
-        rows.append(["n-gram, with no drafter", "", "", "", *speeds(ngram)])
-        headers += [f"{ngram.engine}'s speed-up at {run.concurrency}" for run in ngram.best]
-    yield tabulate(rows, headers, disable_numparse=True) + "\n"
-    for one in figures["differences"]:
-        bounds = span(one["interval"]) or "too few prompts for an interval"
-        yield f"{one['first']} less {one['second']}: {one['difference']:+.2f} ({bounds})"
-    if len(entrants) > 1:
-        yield f"By acceptance length on {figures['prompts']} prompts: {figures['verdict']}."
-    if len({one.spec.block_size for one in entrants}) > 1 and not ngram:
-        yield "A longer block also costs more to verify. --engine measures what is left."

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 
 from dflash.data.shards import Document
+
+if TYPE_CHECKING:
+    import torch
 
 TILE = 128  # of the attention kernels; a row's length is a multiple of it
 OPEN_ROWS = 16  # more pack tighter, and disturb the shuffle more
@@ -66,7 +69,7 @@ def pack(documents: Iterable[int], lengths: np.ndarray, size: int) -> Iterator[t
     yield from map(tuple, rows)
 
 
-def token_budget(device: torch.device) -> int:
+def token_budget(device: "torch.device") -> int:
     """Tokens in one forward pass: enough to fill the device, few enough for its caches."""
     return 16384 if device.type == "cuda" else 1024
 

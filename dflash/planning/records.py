@@ -93,7 +93,6 @@ class WarmupRecord(Record):
     graphs: dict[str, int]  # how many were compiled, by role
     peak_gib: float | None
     peak_flops: PeakFlops
-    state_cosine: float | None = None  # between vLLM's and transformers', at the worst tap
 
 
 class PrepareRecord(Record):

@@ -1,0 +1,91 @@
+"""What compare prints: each drafter's figures, the paired differences, and the winner."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tabulate import tabulate
+
+from dflash.drafter.spec import DrafterSpec
+from dflash.engines import scoring
+from dflash.engines.interface import Reply
+from dflash.planning.records import Served
+from dflash.reporting.templates import number, span
+
+NO_WINNER = "no clear difference"
+
+
+@dataclass
+class Entrant:
+    name: str
+    folder: Path
+    spec: DrafterSpec
+    replies: list[Reply] = field(default_factory=list)
+    served: Served | None = None
+
+
+def rank(entrants: list[Entrant], ngram: Served | None) -> dict[str, Any]:
+    scores = [scoring.acceptance(one.replies, one.spec.block_size) for one in entrants]
+    ranked = sorted(range(len(entrants)), key=lambda i: -(scores[i].acceptance_length or 0))
+    differences = {
+        (a, b): scoring.difference(entrants[a].replies, entrants[b].replies)
+        for a, b in itertools.combinations(ranked, 2)
+    }
+    leads = [d and d.sign > 0 for (a, _), d in differences.items() if a == ranked[0]]
+    winner = entrants[ranked[0]].name if leads and all(leads) else None
+    return {
+        "version": 1,
+        "prompts": len(entrants[0].replies),
+        "drafters": [
+            {"name": one.name, "block_size": one.spec.block_size}
+            | score.model_dump(include={"acceptance_length", "acceptance_interval"})
+            | {"served": _best(one.served)}
+            for one, score in zip(entrants, scores, strict=True)
+        ],
+        "differences": [
+            {"first": entrants[a].name, "second": entrants[b].name} | found.model_dump()
+            for (a, b), found in differences.items()
+            if found
+        ],
+        "winner": winner,
+        "verdict": f"{winner} wins" if winner else NO_WINNER,
+        "ngram": _best(ngram),
+    }
+
+
+def _best(served: Served | None) -> dict[str, Any] | None:
+    return served.model_dump(include={"engine", "version", "best"}) if served else None
+
+
+def lines(figures: dict[str, Any], entrants: list[Entrant], ngram: Served | None) -> Iterator[str]:
+    def speeds(served: Served | None) -> list[str]:
+        runs = served.best if served else []
+        return [
+            f"{number(run.speedup)} ({span(run.speedup_interval)}), {run.draft_length} drafts"
+            for run in runs
+        ]
+
+    rows = [
+        [
+            one["name"],
+            one["block_size"],
+            number(one["acceptance_length"]),
+            span(one["acceptance_interval"]),
+            *speeds(entrant.served),
+        ]
+        for one, entrant in zip(figures["drafters"], entrants, strict=True)
+    ]
+    headers = ["drafter", "block", "acceptance length", "95% interval"]
+    if ngram:
+        rows.append(["n-gram, with no drafter", "", "", "", *speeds(ngram)])
+        headers += [f"{ngram.engine}'s speed-up at {run.concurrency}" for run in ngram.best]
+    yield tabulate(rows, headers, disable_numparse=True) + "\n"
+    for one in figures["differences"]:
+        bounds = span(one["interval"]) or "too few prompts for an interval"
+        yield f"{one['first']} less {one['second']}: {one['difference']:+.2f} ({bounds})"
+    if len(entrants) > 1:
+        yield f"By acceptance length on {figures['prompts']} prompts: {figures['verdict']}."
+    if len({one.spec.block_size for one in entrants}) > 1 and not ngram:
+        yield "A longer block also costs more to verify. --engine measures what is left."

@@ -309,8 +309,9 @@ def test_lanes_train_side_by_side_as_they_would_alone(untrained, unbroken, monke
     points = plan_sweep(config)
     for point in points:
         point.save()
+    monkeypatch.setattr(sweep, "divide_gpus", lambda *_: [[], []])  # two lanes on the CPU
     with lock_folder() as lock:
-        (run := sweep.Sweep(points, lock)).run([[], []])
+        (run := sweep.Sweep(points, lock)).run([])
     logs = [point.paths.log("train").read_text().splitlines() for point in points]
     assert not run.failed and max(log[0] for log in logs) < min(log[-1] for log in logs)
     untrained.home = untrained.path / "results/tiny-seed-0"

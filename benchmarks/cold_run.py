@@ -16,7 +16,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-import yaml
+from dflash.planning.overlays import read_overlay
 
 FIRST_RELEASE = "12a62e6"
 
@@ -54,7 +54,7 @@ def main() -> None:
     parser.add_argument("--overlay", type=Path, default=Path("config/smollm2-gpu.yaml"))
     parser.add_argument("--against", default=FIRST_RELEASE, metavar="COMMIT")
     options = parser.parse_args()
-    cold = yaml.safe_load(options.overlay.read_text())
+    cold = read_overlay(options.overlay)
     cold.pop("bench", None)  # the first release has no such stage
     rerun = cold | {"train": cold.get("train", {}) | {"lr": 4e-3}}
     for name, commit in (("before", options.against), ("now", "HEAD")):

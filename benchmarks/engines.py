@@ -49,7 +49,7 @@ from dflash.target.spec import model_class, read_config, shape_of
 HERE = Path(__file__).resolve().parent
 WORK = ["generate", "capture", "peer", "builtin-generate", "builtin-capture"]
 WARM_UP = 32  # conversations, as in peer_engine.py
-BUILTIN_SECONDS = 30.0  # of generation: the whole load would take many minutes
+BUILTIN_SECONDS = 20.0  # of generation: the whole load would take many minutes
 
 
 def set_up(shape: str, engine: Path, args: str) -> Experiment:
@@ -139,7 +139,7 @@ def capture(rank: Rank) -> RankResult:
 @patch.object(EarlierText, "room", standard_room)
 @patch("dflash.engines.builtin_ranks.load_model", random_model)
 def builtin_generate(rank: Rank) -> RankResult:
-    """Its first half minute, which is before any batch's slow tail."""
+    """Its first seconds, which are before any batch's slow tail."""
     from dflash.engines import builtin_ranks
 
     times = []

@@ -73,16 +73,16 @@ def main() -> None:
     settings = {"data": data, "topology": {"mode": "cached"}}
 
     write_prompts([*range(rows)])
-    first = seconds(runs.run("first", settings, overlays, "capture"))
+    first = seconds(runs.run_workflow("first", settings, overlays, "capture"))
     show("first", **first, states_gib=states_gib())
 
     write_prompts([*range(rows // 2), *range(rows, rows + rows // 5), *range(rows // 2, rows)])
-    grown = runs.run("grown", settings, overlays, "capture")
+    grown = runs.run_workflow("grown", settings, overlays, "capture")
     again = seconds(grown)
     show("grown", **again, share=again["both"] / first["both"], states_gib=states_gib())
 
     reused = [one.tokens.copy() for one in runs.corpus(grown)]
-    cold = runs.run("grown", settings, overlays, "generate", "-R", "generate")
+    cold = runs.run_workflow("grown", settings, overlays, "generate", "-R", "generate")
     gaps = partings(cold.target_folder, reused, [one.tokens for one in runs.corpus(cold)])
     show("cold", replies=len(reused), differ=len(gaps), widest_parting=max(gaps, default=0.0))
 

@@ -1,4 +1,4 @@
-"""An experiment, run through the workflow in the current folder, and what it is charged."""
+"""An experiment, run in the current folder, and what it is charged."""
 
 import json
 import subprocess
@@ -7,10 +7,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import in_process
+
 from dflash.data.shards import Document, Shard
 from dflash.planning.experiment import Experiment
+from dflash.planning.overlays import read_config
 from dflash.planning.paths import RESULTS, SAVED
 from dflash.planning.records import TrainRecord
+from dflash.planning.resolve import plan_experiment
 
 
 class Tokens(NamedTuple):
@@ -22,14 +26,28 @@ class Tokens(NamedTuple):
 RATES_AT_8B = Tokens(10_815, 40_600, 25_400)  # in an H100's second, from docs/performance.md
 
 
-def run(name: str, settings: dict[str, Any], overlays: list[Path], *words: str) -> Experiment:
-    """`words` are Snakemake's: a rule, and flags."""
-    own = RESULTS / name / "settings.json"
-    own.parent.mkdir(parents=True, exist_ok=True)
-    own.write_text(json.dumps(settings | {"name": name}))
+def run(name: str, settings: dict[str, Any], overlays: list[Path], rule: str) -> Experiment:
+    """Its stages up to `rule`, but for those that are finished, in this process."""
+    own = _overlay(name, settings)
+    experiment = plan_experiment(read_config([Path("config/config.yaml"), *overlays, own]))
+    in_process.run_stages(experiment, rule)
+    return experiment
+
+
+def run_workflow(
+    name: str, settings: dict[str, Any], overlays: list[Path], *words: str
+) -> Experiment:
+    """As a user would, start-ups and all. `words` are Snakemake's: a rule, and flags."""
     command = [sys.executable, "-m", "snakemake", *words, "--cores", "all", "--configfile"]
-    subprocess.run([*command, *overlays, own], check=True, stdout=sys.stderr)
+    subprocess.run([*command, *overlays, _overlay(name, settings)], check=True, stdout=sys.stderr)
     return Experiment.model_validate_json((RESULTS / name / SAVED).read_bytes())
+
+
+def _overlay(name: str, settings: dict[str, Any]) -> Path:
+    path = RESULTS / name / "settings.json"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(settings | {"name": name}))
+    return path
 
 
 def corpus(experiment: Experiment) -> Iterator[Document]:

@@ -48,9 +48,9 @@ class Task:
             "self_prompts": round(share * data.self_prompts),
         }
 
-    def run(self, name: str, settings: dict[str, Any], *words: str) -> Experiment:
+    def run(self, name: str, settings: dict[str, Any], rule: str) -> Experiment:
         untimed = {"evaluate": {"timed_prompts": 0}}
-        return runs.run(name, untimed | settings, self.overlays, *words)
+        return runs.run(name, untimed | settings, self.overlays, rule)
 
     def _write_sources(self, folder: Path) -> Path:
         """Gives an overlay that names them."""

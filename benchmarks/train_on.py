@@ -19,13 +19,19 @@ def measure(task: Task, seed: int) -> dict[str, float]:
     def settings(steps: int) -> dict:
         return {"seed": seed, "train": {"steps": task.steps(steps)}}
 
-    scratch = task.run("from-scratch", settings(1600), "evaluate", "-R", "train")
-    from_scratch = score(scratch)
-    for stage in ("train", "evaluate"):  # the run that goes on has the same keys
-        shutil.rmtree(scratch.paths.folder(stage))
+    def forget(steps: int) -> None:
+        """Both longer runs have the same keys, and either would go on from the shorter one."""
+        paths = task.run("forgotten", settings(steps), "validate").paths
+        for stage in ("train", "evaluate"):
+            shutil.rmtree(paths.folder(stage), ignore_errors=True)
+
+    forget(800)
+    forget(1600)
+    from_scratch = score(task.run("from-scratch", settings(1600), "evaluate"))
+    forget(1600)
     task.run("trained-on", settings(800), "train")
     longer = task.run("trained-on", settings(1600), "evaluate")
-    (start,) = re.findall(r"Going on from step (\d+)", longer.paths.log("train").read_text())
+    start = re.findall(r"Going on from step (\d+)", longer.paths.log("train").read_text())[-1]
     return {
         "steps_run": task.steps(1600) - int(start),
         "trained_on": score(longer),

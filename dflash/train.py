@@ -98,6 +98,7 @@ def train(experiment: Experiment) -> TrainRecord:
         seconds=earlier[-1]["seconds"] if earlier else 0.0,  # this run's are added
         tokens_per_s=progress.tokens / progress.seconds,
         flop_utilisation=progress.flops / (progress.device_seconds * warmup.peak_flops.rate),
+        peak_gib=max(filter(None, (rank.result.peak_gib for rank in ranks)), default=None),
         skipped_steps=progress.skipped_steps,
         slow=progress.slow,
         val_acceptance_length=progress.val_acceptance_length,

@@ -27,12 +27,18 @@ from dflash.replicas.launch import Launch
 from dflash.runtime.spool import spool_home
 from dflash.stage import run_stage
 from dflash.system import machine
-from dflash.system.device import compile_counts, open_device, synchronize, use_compile_cache
+from dflash.system.device import (
+    compile_counts,
+    open_device,
+    peak_gib,
+    synchronize,
+    use_compile_cache,
+)
 from dflash.system.progress import Bar
 from dflash.target.head import load_embedding_and_head
 from dflash.target.reference import checked_target, state_cosines
 from dflash.target.storing import Capturing
-from dflash.training.loader import Collator
+from dflash.training.loader import PREFETCH, Collator
 from dflash.training.step import Trainer, build_trainer
 
 log = logging.getLogger("dflash")
@@ -70,12 +76,13 @@ def warmup(experiment: Experiment) -> WarmupRecord:
         *_time_drafter(*build_trainer(config, spec, shared, start, experiment.compiles), config),
     )
     log.info("A row takes %.3g s to capture and %.3g s to train on.", capture_row, rates.train_row)
-    peak_gib = torch.cuda.max_memory_allocated() / 2**30 if experiment.gpus else None
+    if peak := peak_gib(device):
+        log.info("A drafter rank will take about %.1f GiB of its GPU.", peak)
     compiled = compile_counts()["graphs"]
     return WarmupRecord(
         rates=rates,
         graphs={"target": target_graphs, "drafter": compiled - target_graphs},
-        peak_gib=peak_gib,
+        peak_gib=peak,
         peak_flops=_peak_flops(device, dtype),
     )
 
@@ -142,6 +149,12 @@ def _time_drafter(trainer: Trainer, collator: Collator, config: Config) -> tuple
             rows.append(_seconds(partial(trainer.accumulate, batch), collator.device))
             updates.append(_seconds(lambda: trainer.update(lr=0.0), collator.device))
             bar.show(len(rows))
+    if collator.device.type == "cuda":
+        # The peak is in a step's later rows: beside its gradients, and the prefetched rows.
+        queued = [batch.states.clone() for _ in range(PREFETCH)]
+        trainer.accumulate(batch)
+        trainer.accumulate(batch)
+        del queued
     return statistics.median(rows[-3:]), statistics.median(updates[-3:])
 
 

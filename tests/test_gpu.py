@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from folders import Folder
 
@@ -18,6 +19,7 @@ from dflash.target.head import EmbeddingAndHead
 from dflash.target.model import Target
 from dflash.training.loader import Collator
 from dflash.training.step import CudaGraphTrainer, Trainer
+from dflash.training.validation import acceptance_length
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -76,6 +78,33 @@ def test_replayed_steps_equal_launched_ones_across_a_resume(recipe, caplog):
     weights = (trainer.drafter.state_dict() for trainer in (second, launched))
     torch.testing.assert_close(*weights, atol=1e-4, rtol=0)
     assert "without CUDA graphs" not in caplog.text
+
+
+def test_steps_over_nccl_equal_those_without_a_process_group(tmp_path):
+    """One rank is all that one card allows. It still makes every call that several would."""
+    device = open_device(True, 1)
+    collator = tiny.collator(256, 128, device=device)
+
+    def trained(peers):
+        drafter = tiny.drafter().to(device)
+        trainer = Trainer(drafter, tiny.tables(device=device), FAST, True, node_peers=peers)
+        assert bool(trainer.ddp) == bool(peers)
+        for step in range(3):
+            rows = [
+                collator.batch(tiny.documents([100, 40], seed=2 * step + row), Phase(8), (step,))
+                for row in range(2)
+            ]
+            for batch in rows:
+                trainer.accumulate(batch, last=batch is rows[-1])
+            assert trainer.update(lr=1e-3).applied
+        return drafter.state_dict(), acceptance_length(trainer, rows, collator)
+
+    alone = trained(None)
+    dist.init_process_group("nccl", world_size=1, rank=0, store=dist.FileStore(f"{tmp_path}/s", 1))
+    try:
+        torch.testing.assert_close(trained(dist.group.WORLD), alone, atol=1e-4, rtol=0)
+    finally:
+        dist.destroy_process_group()
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_5", "gemma4"])

@@ -29,7 +29,8 @@ NARROW = 600  # a model of this width reaches half of those shares of a GPU's ar
 PADDING = 1.75  # of capture, where documents cannot be packed
 EXPERTS = 0.73  # of that share, for an MoE target: each expert's matmuls are small
 FP8_GAIN = 1.5
-VLLM_START_SECONDS = 120.0
+VLLM_START_SECONDS, VLLM_WARM_START_SECONDS = 120.0, 40.0  # the second with its compile cache
+DISK_RATE = 1e9  # bytes a second
 ROW_FILL = 0.97
 REPLY_TOKENS = NormalDist(math.log(450), 0.8)  # their logarithm, before they are cut off
 EVALUATION_PROMPTS = 60
@@ -87,8 +88,9 @@ def mean_reply(most: int) -> float:
     return sum(min(length, most) for length in lengths) / 100
 
 
-def _start(engine: Engine) -> float:
-    return VLLM_START_SECONDS if engine == "vllm" else 0.0
+def _start(engine: Engine, after_warmup: bool = False) -> float:
+    seconds = VLLM_WARM_START_SECONDS if after_warmup else VLLM_START_SECONDS
+    return seconds if engine == "vllm" else 0.0
 
 
 def count_steps(config: Config, text: Text) -> int:
@@ -108,7 +110,7 @@ class Model:
     def costs(self) -> dict[str, Cost]:
         """As if no stage were finished."""
         config, text = self.experiment.config, self.text
-        loading = self.device.start_seconds + self._weight_bytes / 1e9
+        loading = self.device.start_seconds + self._weight_bytes / DISK_RATE
         weights, drafter = self._weight_bytes / GIB, self._drafter_parameters / GIB
         warming = self.device.compile_seconds + _start(self._engines.capture)
         costs = {
@@ -168,7 +170,8 @@ class Model:
         disk = tokens * bytes_per_token(experiment.config, experiment.dtype, self.target)
         engine = self._engines.capture
         ranks = max(1, self._devices // self._engines.gpus_each(engine))
-        seconds = _start(engine) + rows * self._rates(whole_blocks=True).capture_row / ranks
+        seconds = rows * self._rates(whole_blocks=True).capture_row / ranks
+        seconds += _start(engine, after_warmup=True)
         return self._cost(loading + seconds, disk / GIB, self._target_gib(engine), shared=True)
 
     def _train(self, loading: float) -> Cost:
@@ -178,14 +181,14 @@ class Model:
         layout = training_layout(
             topology, experiment.gpus, experiment.streams, rows, self._rates(True), each
         )
-        seconds = count_steps(experiment.config, self.text) * self._rates(False).step_seconds(
-            layout, rows
-        )
-        disk = (train.keep_checkpoints + 1) * 10 * self._drafter_parameters / GIB
+        steps, checkpoint = count_steps(experiment.config, self.text), 10 * self._drafter_parameters
+        seconds = steps * self._rates(False).step_seconds(layout, rows)
+        seconds += (math.ceil(steps / train.checkpoint_every) + 1) * checkpoint / DISK_RATE
+        targets_start = loading + _start(engine, after_warmup=True)
+        seconds += targets_start if experiment.streams else self.device.start_seconds
+        disk = (train.keep_checkpoints + 1) * checkpoint / GIB
         peak = max(self._train_gib, self._target_gib(engine) * experiment.streams)
-        return self._cost(
-            loading + _start(engine) * experiment.streams + seconds, disk, peak, shared=True
-        )
+        return self._cost(seconds, disk, peak, shared=True)
 
     def _evaluate(self, loading: float) -> Cost:
         """Two passes in batches, and a few prompts three times alone."""

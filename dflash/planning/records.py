@@ -199,6 +199,7 @@ class TrainRecord(Record, Throughput):
     upstream: Upstream  # kept here, so that the report outlives deleted caches
     mode: Literal["cached", "streaming"] | None = None
     flop_utilisation: float | None = None
+    peak_gib: float | None = None  # of a drafter rank's tensors, on its GPU
     skipped_steps: int = 0
     slow: bool = False
     val_acceptance_length: float | None = None

@@ -44,6 +44,7 @@ class RankResult(BaseModel):
     seconds: float = 0.0
     compile: dict[str, int] = {}  # see device.compile_counts
     progress: TrainState | None = None  # of a drafter rank
+    peak_gib: float | None = None  # the same
 
 
 class Job(BaseModel):

@@ -51,6 +51,11 @@ def free_bytes(device: torch.device) -> int:
     return psutil.virtual_memory().available
 
 
+def peak_gib(device: torch.device) -> float | None:
+    """The most that this process's tensors have taken of a GPU."""
+    return torch.cuda.max_memory_allocated(device) / 2**30 if device.type == "cuda" else None
+
+
 def _keep_freed_memory() -> None:
     """Have glibc reuse large blocks. By default each large tensor faults in fresh pages."""
     trim_threshold, mmap_threshold = -1, -3

@@ -16,7 +16,7 @@ from dflash.runtime.job import RankResult, TrainTask
 from dflash.runtime.rank import Rank
 from dflash.runtime.spool import Spool
 from dflash.runtime.supervisor import START_UP_SECONDS
-from dflash.system.device import compile_counts, open_device, use_compile_cache_copy
+from dflash.system.device import compile_counts, open_device, peak_gib, use_compile_cache_copy
 from dflash.target.head import load_embedding_and_head
 from dflash.training import checkpoints
 from dflash.training.lineage import best_score
@@ -35,7 +35,8 @@ HIGH = 2.0  # times the loss of guessing, or that of the first step if it was mo
 def train(rank: Rank) -> RankResult:
     loop = Loop(rank)
     loop.run()
-    return RankResult(progress=loop.progress, compile=compile_counts())
+    peak = peak_gib(loop.collator.device)
+    return RankResult(progress=loop.progress, compile=compile_counts(), peak_gib=peak)
 
 
 class Loop:

@@ -55,7 +55,7 @@ class Trainer:
             compile_drafter(drafter)
         self.ranks = dist.get_world_size() if dist.is_initialized() else 1
         self.ddp = None
-        if self.ranks > 1:
+        if dist.is_initialized():
             # It starts by broadcasting the weights: unlike GPUs draw unlike ones from one seed.
             self.ddp = DistributedDataParallel(
                 drafter, broadcast_buffers=False, gradient_as_bucket_view=True
@@ -98,7 +98,7 @@ class Trainer:
         gradients = [w.grad for w in self.drafter.parameters() if w.grad is not None]
         counts = torch.tensor([self._tokens, self._flops, stop], dtype=torch.float64)
         sums = torch.cat([self._sums.double(), counts.to(self._sums.device, non_blocking=True)])
-        if self.ranks > 1:
+        if self.ddp:
             dist.all_reduce(sums)
         figures = torch.cat([sums, nn.utils.get_total_norm(gradients)[None]])
         loss, weight, tokens, flops, stops, norm = figures.tolist()  # the one wait for the device

@@ -25,6 +25,7 @@ from dflash.system import machine
 from dflash.system.device import use_compile_cache
 
 STAGES = (*SHARED, *IN_LANES, *ALONE)
+WORKED: dict[str, float] = {}  # the seconds of each stage's latest rank, without its start-up
 
 
 def _launch(
@@ -32,6 +33,7 @@ def _launch(
     layout: Layout,
     entry_points: dict[str, str],
     task: ShardTask | TrainTask,
+    bar: tuple[str, int | None, str],
     *_: Any,
 ) -> list[Status]:
     if layout.ranks * layout.nodes > 1:
@@ -45,7 +47,8 @@ def _launch(
         cores=machine.cores(),
     )
     rank = Rank(job, 0)
-    rank.status.result = pkgutil.resolve_name(entry_points[rank.role])(rank)
+    rank.status.result = result = pkgutil.resolve_name(entry_points[rank.role])(rank)
+    WORKED[bar[0]] = result.progress.seconds if result.progress else result.seconds
     return [rank.status]
 
 

@@ -62,7 +62,7 @@ class Run(NamedTuple):
         train = arm.settings.get("train", {}) | {"steps": self.steps, "lr": self.lr}
         own: dict[str, Any] = {"seed": self.seed, "train": train}
         if arm.text < 1:
-            own["data"] = task.less_text(arm.text)
+            own["data"] = {"share": arm.text}
         if self.arm in TIMED_ARMS and (self.seed, self.steps) == (0, task.steps(TIMED_STEPS)):
             own["evaluate"] = {"timed_prompts": TIMED_PROMPTS}
         return task.run("-".join(map(str, self)), arm.settings | own, rule)

@@ -1,30 +1,38 @@
 """On the standard task: fine-tune the target until its drafter loses 15%, then win that back.
 
-Each way to refresh is set against a drafter trained anew. Its seconds are those of its steps, and
-of its text and states at the rates of the run that trained anew: start-ups and compiles are left
-out. Run it from the project's folder. Prints one line of JSON for each drafter.
+config/refresh.yaml, and each of `--ways`, is set against a drafter trained anew. All write their
+own text and states. Seconds are those of generate, capture and the steps, without start-ups and
+compiles. Run it from the project's folder. Prints one line of JSON for each drafter.
 
-    python benchmarks/refresh.py DATA_FOLDER
+    python benchmarks/refresh.py DATA_FOLDER [--ways SHARE,EPOCHS,LR ...]
 """
 
 import itertools
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import runs
 import standard_task
 import torch
+import yaml
+from in_process import WORKED
 from standard_task import HOME, Task, score
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from dflash.planning.experiment import Experiment
-from dflash.planning.records import CaptureRecord, GenerateRecord
-from dflash.training.metrics import read_metrics
+from dflash.planning.records import TrainRecord
 
 STEPS, LOSS = 800, 0.15
 TUNING_BATCH, TUNING_LR, TUNING_STEPS = 8, 1e-4, (50, 100, 200, 400)
-WAYS = [(0.1, 100), (0.1, 200), (0.2, 100), (0.2, 160)]  # a share of the text, and steps
+SHIPPED = Path("config/refresh.yaml")
+
+
+class Bill(NamedTuple):
+    score: float
+    seconds: float
+    seconds_at_8b: float
 
 
 def fine_tunes(task: Task, base: Path) -> Iterator[Path]:
@@ -55,52 +63,54 @@ def fine_tunes(task: Task, base: Path) -> Iterator[Path]:
             yield folder
 
 
-def seconds(experiment: Experiment, anew: Experiment) -> float:
-    counts, paths = runs.tokens(experiment), anew.paths
-    return (
-        counts.generated / GenerateRecord.read(paths).tokens_per_s
-        + counts.captured / CaptureRecord.read(paths).tokens_per_s
-        + read_metrics(experiment.paths.metrics)[-1]["seconds"]
-    )
-
-
 def show(experiment: Experiment, **figures: float) -> None:
     figures = {"acceptance_length": score(experiment)} | figures
     rounded = {name: round(value, 3) for name, value in figures.items()}
     print(json.dumps({"name": experiment.config.name} | rounded), flush=True)
 
 
-def main() -> None:
-    parser = standard_task.parser("Find the cheapest way to refresh a drafter.")
-    parser.add_argument("--rates", type=float, nargs="+", default=[1e-3, 2.5e-3])
-    parser.add_argument("--loss", type=float, default=LOSS, help="the share of acceptance to lose")
-    options = parser.parse_args()
-    task = Task(options)
-    whole = {"train": {"steps": task.steps(STEPS)}}
-    first = task.run("refresh-first", whole, "evaluate")
+def outgrow(task: Task, loss: float) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Settings that name a fine-tuned target, and the drafter that has lost that much on it."""
+    first = task.run("refresh-first", {"train": {"steps": task.steps(STEPS)}}, "evaluate")
     show(first)
     start = {"drafter": {"init": str(first.paths.drafter)}}
     for folder in fine_tunes(task, first.target_folder):
         tuned = {"target": {"model": str(folder)}}
-        stale = task.run(
-            f"stale-{folder.name}", tuned | start | {"train": {"steps": 0}}, "evaluate"
-        )
+        untrained = tuned | start | {"train": {"steps": 0}}
+        stale = task.run(f"stale-{folder.name}", untrained, "evaluate")
         show(stale, of_first=score(stale) / score(first))
-        if score(stale) <= (1 - options.loss) * score(first):
-            break
-    else:
-        raise SystemExit("No fine-tune cost the drafter that much. Lower --loss.")
-    anew = task.run("refresh-anew", tuned | whole, "evaluate")
-    show(anew, seconds=seconds(anew, anew), seconds_at_8b=runs.seconds_at_8b(anew))
-    for (text, steps), lr in itertools.product(WAYS, options.rates):
-        way = {"data": task.less_text(text), "train": {"steps": task.steps(steps), "lr": lr}}
-        fresh = task.run(f"refresh-{text}-{steps}-{lr}", tuned | start | way, "evaluate")
-        show(
-            fresh,
-            of_anew=score(fresh) / score(anew),
-            share_of_seconds=seconds(fresh, anew) / seconds(anew, anew),
-            share_at_8b=runs.seconds_at_8b(fresh) / runs.seconds_at_8b(anew),
-        )
+        if score(stale) <= (1 - loss) * score(first):
+            return tuned, start
+    raise SystemExit("No fine-tune cost the drafter that much. Lower --loss.")
+
+
+def measure(task: Task, name: str, settings: dict[str, Any], anew: Bill | None = None) -> Bill:
+    run = task.run(name, settings, "evaluate", afresh=True)
+    worked = {stage: WORKED[stage] for stage in ("generate", "capture", "train")}
+    bill = Bill(score(run), sum(worked.values()), runs.seconds_at_8b(run))
+    pairs = zip(Bill._fields, bill, anew or (), strict=False)
+    shares = {f"{field}_of_anew": own / other for field, own, other in pairs}
+    steps = TrainRecord.read(run.paths).steps
+    show(run, steps=steps, **worked, seconds_at_8b=bill.seconds_at_8b, **shares)
+    return bill
+
+
+def way(words: str) -> dict[str, Any]:
+    share, epochs, lr = map(float, words.split(","))
+    return {"data": {"share": share}, "train": {"epochs": epochs, "lr": lr}}
+
+
+def main() -> None:
+    parser = standard_task.parser("Find the cheapest way to refresh a drafter.")
+    parser.add_argument("--ways", nargs="+", default=[], help="each as in 0.1,3,1e-3")
+    parser.add_argument("--loss", type=float, default=LOSS, help="the share of acceptance to lose")
+    options = parser.parse_args()
+    task = Task(options)
+    tuned, start = outgrow(task, options.loss)
+    anew = measure(task, "anew", tuned | {"train": {"steps": task.steps(STEPS)}})
+    measure(task, "refresh", tuned | start | yaml.safe_load(SHIPPED.read_text()), anew)
+    for words in options.ways:
+        measure(task, f"refresh-{words.replace(',', '-')}", tuned | start | way(words), anew)
 
 
 if __name__ == "__main__":

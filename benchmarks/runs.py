@@ -26,10 +26,13 @@ class Tokens(NamedTuple):
 RATES_AT_8B = Tokens(10_815, 40_600, 25_400)  # in an H100's second, from docs/performance.md
 
 
-def run(name: str, settings: dict[str, Any], overlays: list[Path], rule: str) -> Experiment:
-    """Its stages up to `rule`, but for those that are finished, in this process."""
+def run(
+    name: str, settings: dict[str, Any], overlays: list[Path], rule: str, afresh: bool = False
+) -> Experiment:
+    """Its stages up to `rule`, in this process. With `afresh`, it reuses no costly work."""
     own = _overlay(name, settings)
     experiment = plan_experiment(read_config([Path("config/config.yaml"), *overlays, own]))
+    experiment.forced.extend(["generate", "capture", "train", "evaluate"] * afresh)
     in_process.run_stages(experiment, rule)
     return experiment
 

@@ -40,17 +40,11 @@ class Task:
     def steps(self, count: float) -> int:
         return max(1, round(count * self._scale))
 
-    def less_text(self, share: float) -> dict[str, int]:
-        """Settings of `data`."""
-        data = self.config.data
-        return {
-            "max_rows": round(share * (data.max_rows or TRAINING_PROMPTS)),
-            "self_prompts": round(share * data.self_prompts),
-        }
-
-    def run(self, name: str, settings: dict[str, Any], rule: str) -> Experiment:
+    def run(
+        self, name: str, settings: dict[str, Any], rule: str, afresh: bool = False
+    ) -> Experiment:
         untimed = {"evaluate": {"timed_prompts": 0}}
-        return runs.run(name, untimed | settings, self.overlays, rule)
+        return runs.run(name, untimed | settings, self.overlays, rule, afresh)
 
     def _write_sources(self, folder: Path) -> Path:
         """Gives an overlay that names them."""

@@ -164,7 +164,13 @@ class DataConfig(Section):
     max_dropped_fraction: float = Field(default=0.5, ge=0, le=1)
     max_copies: Count | None = None
     max_rows: Count | None = None
+    share: float = Field(default=1.0, gt=0, le=1)
     seed: Seed = 0
+
+    @property
+    def own_prompts(self) -> int:
+        """How many the target is asked for."""
+        return max(round(self.share * self.self_prompts), min(self.self_prompts, 1))
 
 
 class ServerConfig(Section):

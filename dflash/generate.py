@@ -35,7 +35,7 @@ def generate(experiment: Experiment) -> GenerateRecord:
     """Write the shards of text that are missing."""
     config, paths = experiment.config, experiment.paths
     prepared, folder = PrepareRecord.read(paths), paths.folder("generate")
-    count = prepared.shards + math.ceil(config.data.self_prompts / SHARD_DOCUMENTS)
+    count = prepared.shards + math.ceil(config.data.own_prompts / SHARD_DOCUMENTS)
     if problem := foreseen_lack_of_space(config, paths, experiment.token_bytes, prepared):
         raise UserError(problem)
     if config.data.replies == "keep":

@@ -274,3 +274,7 @@ def test_a_pilots_sample_is_seeded_whole_and_from_all_of_the_file(template, file
     assert len(first) == 20 and first == sorted(first) and first[0] < 100 < 300 < first[-1]
     assert first == sample(max_rows=20) != sample(max_rows=20, seed=1)
     assert set(first) < set(sample(max_rows=40)) and sample(max_rows=999) == sample()
+    quarter = sample(share=0.25)
+    assert 35 < len(quarter) < 65 and quarter != sample(share=0.25, seed=1)  # of the 200 usable
+    assert set(quarter) < set(sample(share=0.5))
+    assert set(sample(share=0.25, max_rows=20)) == set(quarter) & set(first)

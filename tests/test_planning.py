@@ -112,6 +112,7 @@ def test_every_key_is_documented():
         ({"target": {"template_variables": {"reasoning_effort": "high"}}}, "prepare"),
         ({"target": {"chat_template": "a.jsonl"}}, "prepare"),
         ({"data": {"max_rows": 9}}, "prepare"),
+        ({"data": {"share": 0.5}}, "prepare"),
         ({"data": {"max_copies": 9}}, "prepare"),
         ({"data": {"replies": "keep"}}, "prepare"),
         ({"data": {"columns": {"prompt": "q"}}}, "prepare"),

@@ -32,13 +32,13 @@ def guess_text(experiment: Experiment) -> Text:
         for source in experiment.sources:
             kept, tokens, turns = _sample(experiment, template, source)
             documents, given, replies = documents + kept, given + tokens, replies + turns
-    share = min(1, data.max_rows / documents) if data.max_rows and documents else 1
+    share = data.share * (min(1, data.max_rows / documents) if data.max_rows and documents else 1)
     given, written = share * given, share * replies * reply * (data.replies == "generate")
     written = min(written, max(0, share * documents * data.max_length - given))
-    own = data.self_prompts * min(0.6 * data.self_prompt_tokens + reply, data.max_length)
-    framing = 30 * data.self_prompts  # a template's tokens around a prompt
+    own = data.own_prompts * min(0.6 * data.self_prompt_tokens + reply, data.max_length)
+    framing = 30 * data.own_prompts  # a template's tokens around a prompt
     return Text(
-        share * documents + data.self_prompts, given + written + own + framing, written + own
+        share * documents + data.own_prompts, given + written + own + framing, written + own
     )
 
 
@@ -63,22 +63,22 @@ def with_reuse(experiment: Experiment, text: Text) -> Text:
     if not (text.written and lenders(experiment, "generate")):
         return text
     earlier = EarlierText(experiment, _template(experiment))
-    asked = (text.documents - data.self_prompts) * (data.replies == "generate")
+    asked = (text.documents - data.own_prompts) * (data.replies == "generate")
     found = asked * _share_answered(experiment, earlier) if asked else 0.0
-    for shard, first in enumerate(range(0, data.self_prompts, SHARD_DOCUMENTS)):
-        found += earlier.own_documents(shard, min(SHARD_DOCUMENTS, data.self_prompts - first))[1]
+    for shard, first in enumerate(range(0, data.own_prompts, SHARD_DOCUMENTS)):
+        found += earlier.own_documents(shard, min(SHARD_DOCUMENTS, data.own_prompts - first))[1]
     has_states = any(any(one.glob("shard-*.arrow")) for one in lenders(experiment, "capture"))
     return replace(
         text,
-        reused_replies=found / (asked + data.self_prompts),
+        reused_replies=found / (asked + data.own_prompts),
         reused_states=has_states * found / text.documents,
     )
 
 
 def _share_answered(experiment: Experiment, earlier: EarlierText) -> float:
     """Of a random sample, since new rows may be anywhere. It is part of data.max_rows's own."""
-    config = experiment.config
-    data = config.changed(data={"max_rows": min(SAMPLED, config.data.max_rows or SAMPLED)}).data
+    config, rows = experiment.config, round(SAMPLED / experiment.config.data.share)
+    data = config.changed(data={"max_rows": min(rows, config.data.max_rows or rows)}).data
     sample = Preparation(experiment.sources, data, earlier.template, config.evaluate.held_out)
     sample.tally.quiet = True
     prompts = [document.tokens for shard in sample.shards() for document in shard]

@@ -21,7 +21,8 @@ from dflash.sources import Source
 T = TypeVar("T")
 
 COPY, UNSAMPLED, SET_ASIDE = "over data.max_copies", "outside data.max_rows", "in evaluate.held_out"
-CHOSEN = COPY, UNSAMPLED, SET_ASIDE  # reasons that are no faults
+UNSHARED = "outside data.share"
+CHOSEN = COPY, UNSAMPLED, SET_ASIDE, UNSHARED  # reasons that are no faults
 
 
 class Preparation:
@@ -41,6 +42,8 @@ class Preparation:
         def convert(number: int, conversation: Conversation, repeated: bool) -> list[Document]:
             if sample is not None and number not in sample:
                 raise Unusable(UNSAMPLED)
+            if self.data.share < 1 and self._draw(conversation) >= self.data.share:
+                raise Unusable(UNSHARED)
             documents = to_documents(self.template, self.data, conversation, self.left_out)
             self.duplicates += repeated
             return documents
@@ -73,6 +76,10 @@ class Preparation:
         asked = conversation.messages[: conversation.reply_turns()[0]]
         text = ascii([asked, conversation.tools, conversation.variables])
         return xxhash.xxh3_64_intdigest(text.encode(), self.data.seed)
+
+    def _draw(self, conversation: Conversation) -> float:
+        """From 0 to 1, by its content: a larger share, or more data, keeps all that was taken."""
+        return random.Random(self._identity(conversation) ^ self.data.seed).random()
 
     def _sample(self, size: int) -> set[int]:
         """The usable conversations with the highest random draws. Few others need tokenizing."""

@@ -177,7 +177,7 @@ class Writer:
 
     def _own_indices(self, number: int) -> range:
         first = (number - self.prepared) * SHARD_DOCUMENTS
-        return range(first, min(first + SHARD_DOCUMENTS, self.data.self_prompts))
+        return range(first, min(first + SHARD_DOCUMENTS, self.data.own_prompts))
 
     def _entry(self, opening: Document, copy: int) -> Entry:
         return Entry(Dialogue(self.template, opening, self.data.max_length), copy)

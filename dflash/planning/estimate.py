@@ -35,7 +35,7 @@ def foreseen_lack_of_space(
     data = config.data
     if config.topology.mode != "cached" or paths.folder("capture").exists():
         return None
-    tokens, replies = 0, data.self_prompts
+    tokens, replies = 0, data.own_prompts
     if prepared:
         tokens = prepared.tokens
         replies += prepared.documents if data.replies == "generate" else 0

@@ -29,7 +29,7 @@ from dflash.system.files import user_path
 SHARD_FORMAT = 1  # raised only if shards that exist can no longer serve
 
 PREPARE_SETTINGS = {"columns", "roles", "replies", "max_length", "validation_fraction", "seed"}
-PREPARE_SETTINGS |= {"max_copies", "max_rows"}
+PREPARE_SETTINGS |= {"max_copies", "max_rows", "share"}
 ROW_SETTINGS = {"recipe", "row_tokens", "row_slots", "fp8"}
 ENGINE_SETTINGS = {"engine", "tensor_parallel"}
 

@@ -48,7 +48,7 @@ def origin(experiment: Experiment, stage: str) -> Origin:
         identity=short_hash(experiment.weights, writer, sampling),
         wrote_replies=data.replies == "generate",
         own_identity=short_hash(own, config.target.variables, config.target.chat_template),
-        own_prompts=data.self_prompts,
+        own_prompts=data.own_prompts,
     )
 
 

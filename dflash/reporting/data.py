@@ -33,7 +33,7 @@ def data_figures(
     data, train = config.data, config.train
     figures = prepared.model_dump(exclude={"reading"}) | {"conversations": prepared.rows_kept}
     if generated:
-        own_prompts = data.self_prompts if generated.own_prompts is None else generated.own_prompts
+        own_prompts = data.own_prompts if generated.own_prompts is None else generated.own_prompts
         figures |= generated.model_dump(include={"tokens", "lengths", "cut_off_fraction"})
         figures |= {
             "documents": generated.conversations,
@@ -41,7 +41,7 @@ def data_figures(
         }
     tokens = figures["tokens"]
     if not generated:  # as if every reply to be written took all its room
-        replies = data.self_prompts + prepared.documents * (data.replies == "generate")
+        replies = data.own_prompts + prepared.documents * (data.replies == "generate")
         tokens += replies * min(data.max_new_tokens, data.max_length)
     seen = train.steps * train.rows_per_step * train.row_tokens
     return figures | {"passes": train.epochs or (seen / tokens if tokens else None)}

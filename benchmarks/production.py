@@ -42,9 +42,11 @@ def write_weights(config: PretrainedConfig, folder: Path) -> None:
     text.num_hidden_layers = period = kinds.index("full_attention") + 1
     text.layer_types = kinds[:period]
     kind = getattr(transformers, config.architectures[0])
-    model = kind._from_config(shallow, dtype=torch.bfloat16)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        model = kind._from_config(shallow, dtype=torch.bfloat16)
     model.get_input_embeddings().weight.data.normal_(std=EMBEDDING_STD)
-    model.save_pretrained(folder)
+    model.cpu().save_pretrained(folder)
+    torch.cuda.empty_cache()
     config.save_pretrained(folder)
     first = (folder / "model.safetensors").rename(folder / "model-0.safetensors")
     drawn = load_file(first)

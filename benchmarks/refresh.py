@@ -25,7 +25,7 @@ from dflash.planning.experiment import Experiment
 from dflash.planning.records import TrainRecord
 
 STEPS, LOSS = 800, 0.15
-TUNING_BATCH, TUNING_LR, TUNING_STEPS = 8, 1e-4, (50, 100, 200, 400)
+TUNING_BATCH, TUNING_LR, TUNING_STEPS = 8, 4e-4, (50, 100, 200, 400)
 SHIPPED = Path("config/refresh.yaml")
 
 

@@ -29,8 +29,9 @@ NARROW = 600  # a model of this width reaches half of those shares of a GPU's ar
 PADDING = 1.75  # of capture, where documents cannot be packed
 EXPERTS = 0.73  # of that share, for an MoE target: each expert's matmuls are small
 FP8_GAIN = 1.5
-VLLM_START_SECONDS, VLLM_WARM_START_SECONDS = 120.0, 40.0  # the second with its compile cache
-DISK_RATE = 1e9  # bytes a second
+VLLM_START_SECONDS, VLLM_WARM_START_SECONDS = 70.0, 25.0  # the second with its compile cache
+HYBRID_TUNING_SECONDS = 100.0  # of its recurrent kernels, at vLLM's first start
+LOAD_RATE, DISK_RATE = 5e9, 1e9  # bytes a second: weights from the page cache, and checkpoints
 ROW_FILL = 0.97
 REPLY_TOKENS = NormalDist(math.log(450), 0.8)  # their logarithm, before they are cut off
 EVALUATION_PROMPTS = 60
@@ -41,7 +42,7 @@ class Device:
     flops: float  # dense, in bf16
     bandwidth: float  # of its memory, in bytes a second
     gib: float
-    start_seconds: float = 25.0  # of a stage: imports, and its ranks' start
+    start_seconds: float = 15.0  # of a stage: imports, and its ranks' start
     compile_seconds: float = 90.0
     is_hopper: bool = False
 
@@ -110,9 +111,11 @@ class Model:
     def costs(self) -> dict[str, Cost]:
         """As if no stage were finished."""
         config, text = self.experiment.config, self.text
-        loading = self.device.start_seconds + self._weight_bytes / DISK_RATE
+        loading = self.device.start_seconds + self._weight_bytes / LOAD_RATE
         weights, drafter = self._weight_bytes / GIB, self._drafter_parameters / GIB
         warming = self.device.compile_seconds + _start(self._engines.capture)
+        if self._engines.capture == "vllm" and self.target.recurrent_layers:
+            warming += HYBRID_TUNING_SECONDS
         costs = {
             "validate": replace(self._cost(self.device.start_seconds), disk_gib=weights),
             "warmup": self._cost(loading + warming, peak=self._train_gib),
@@ -122,7 +125,7 @@ class Model:
             "generate": self._generate(loading),
             "capture": self._capture(loading),
             "train": self._train(loading),
-            "export": Cost((5 + 30 * drafter) / 3600, disk_gib=2 * self._itemsize * drafter),
+            "export": Cost((5 + 5 * drafter) / 3600, disk_gib=2 * self._itemsize * drafter),
             "evaluate": self._evaluate(loading),
         }
         if config.bench.wanted:  # four servers, each about three minutes on one GPU

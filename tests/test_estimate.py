@@ -57,7 +57,7 @@ def test_training_that_began_under_the_first_design_keeps_it(in_a_folder):
 def test_the_model_gives_the_rates_that_were_measured_at_8b(in_a_folder):
     """They are in docs/performance.md."""
     data, drafter = {"max_new_tokens": 2048}, {"layers": 5, "block_size": 16}
-    train = {"recipe": "paper", "steps": 10**4}
+    train = {"recipe": "paper", "steps": 10**4, "checkpoint_every": 10**4}
     experiment = plans.experiment(
         dtype="bfloat16", topology={"gpus": 1}, data=data, drafter=drafter, train=train
     )

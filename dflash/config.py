@@ -233,6 +233,7 @@ class TrainConfig(Section):
     steps: int = Field(default=1000, ge=0, le=10**8)
     epochs: Annotated[float, Field(gt=0, le=10**6)] | None = None
     lr: Auto | PositiveFloat = "auto"
+    lr_share: Auto | Annotated[float, Field(gt=0, le=1)] = "auto"
     rows_per_step: Annotated[int, Field(gt=0, le=65536)] = 1
     row_tokens: Tiled = 12288
     row_slots: Tiled = 32768

@@ -74,6 +74,29 @@ def test_overlays_stack_and_a_recipe_sets_the_rate():
     assert peak_lr(config(train={"recipe": "paper", "lr": "1e-3"})) == 1e-3
 
 
+@pytest.mark.parametrize(
+    ("init", "train", "lr"),
+    [
+        ("", {"lr_share": 0.5}, 2.5e-3),
+        ("earlier", {}, 1e-3),
+        ("earlier", {"lr": 4e-3}, 4e-3),
+        ("earlier", {"lr": 4e-3, "lr_share": 0.25}, 1e-3),
+    ],
+)
+def test_only_the_recipes_own_rate_is_lowered_unasked_for_fine_tuning(init, train, lr):
+    assert peak_lr(config(drafter={"init": init}, train=train)) == lr
+
+
+@pytest.mark.parametrize(
+    ("first", "prompts", "lr"), [("smollm2-gpu", 410, 2.5e-3), ("qwen3-8b", 40_000, 5e-4)]
+)
+def test_a_refresh_takes_its_text_and_rate_from_the_first_run(first, prompts, lr):
+    Path("mine.yaml").write_text("drafter: {init: earlier}")
+    shipped = [ROOT / f"config/{name}.yaml" for name in ("config", first, "refresh")]
+    stacked = read_config([*shipped, Path("mine.yaml")])
+    assert (stacked.data.own_prompts, peak_lr(stacked)) == (prompts, lr)
+
+
 def test_a_config_reads_alike_however_it_was_saved():
     text = "name: é\ntarget: {model: m}\ndata:\n  self_prompts: 3\n".replace("é", "x # é")
     found = []
@@ -125,6 +148,7 @@ def test_every_key_is_documented():
         ({"drafter": {"block_size": 4}}, "train"),
         ({"seed": 1}, "train"),
         ({"train": {"lr": 1e-3}}, "train"),
+        ({"train": {"lr_share": 0.5}}, "train"),
         ({"evaluate": {"sources": ["a.jsonl"]}}, "evaluate"),
         ({"name": "y", "train": {"lr": "5e-3", "log_every": 3, "checkpoint_every": 9}}, None),
         ({"topology": {"mode": "streaming", "drafters": 3, "nodes": 2}}, None),

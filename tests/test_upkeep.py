@@ -191,6 +191,12 @@ def test_a_refresh_says_what_changed_and_whether_training_helped(
     said = f"has changed; it scores {refresh['began_at']:.2f}, down from {own:.2f}."
     assert finished.read("../look/summary.json")["decision"]["reasons"][0].endswith(said)
 
+    finished.run("--configfile", "config/refresh.yaml", "--config", "name=cheap")
+    whole, part = (finished.read(f"../{name}/data.json") for name in ("again", "cheap"))
+    assert part["conversations"] - part["rows_kept"] == 2  # of the target's own 20
+    assert 0.05 < part["rows_kept"] / whole["rows_kept"] < 0.15 and part["passes"] == 3
+    assert finished.read("../cheap/summary.json")["resolved"]["train.lr"] == 2.5e-3
+
     foreign = ({"prompt": f"Count to {n}.", "response": "z" * 40} for n in range(300))
     (finished.path / "train.jsonl").write_text(jsonl(foreign))
     data = {"replies": "keep", "self_prompts": 0}

@@ -45,8 +45,7 @@ class Recipe:
 
     def for_fine_tuning(self) -> "Recipe":
         """Without what only a new drafter needs."""
-        lr = self.lr * FINE_TUNING_LR
-        return replace(self, lr=lr, init_from_head=False, probe=False, curriculum=())
+        return replace(self, init_from_head=False, probe=False, curriculum=())
 
 
 PAPER = Recipe(lr=6e-4, decay="cosine", slot_weights="exponential")
@@ -113,9 +112,10 @@ class Schedule:
 
 
 def choose_schedule(config: Config) -> Schedule:
-    recipe = RECIPES[config.train.recipe]
+    train, recipe = config.train, RECIPES[config.train.recipe]
     if config.drafter.init:
         recipe = recipe.for_fine_tuning()
-    if config.train.lr != "auto":
-        recipe = replace(recipe, lr=config.train.lr)
-    return Schedule(recipe, config.train.steps, config.drafter.block_size)
+    lr, share = recipe.lr if train.lr == "auto" else train.lr, train.lr_share
+    if share == "auto":
+        share = FINE_TUNING_LR if config.drafter.init and train.lr == "auto" else 1.0
+    return Schedule(replace(recipe, lr=lr * share), train.steps, config.drafter.block_size)

@@ -67,6 +67,7 @@ def run_stages(experiment: Experiment, last: str) -> None:
     experiment.save()
     for stage in STAGES[: STAGES.index(last) + 1]:
         if is_due(experiment, stage):
+            torch._dynamo.utils.counters.clear()  # or it would warn of earlier stages' compiles
             with patch.object(sys, "argv", ["", f"--experiment={experiment.paths.home / SAVED}"]):
                 runpy.run_module(f"dflash.{stage}", run_name="__main__")
             gc.collect()

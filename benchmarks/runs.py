@@ -23,7 +23,7 @@ class Tokens(NamedTuple):
     trained: float
 
 
-RATES_AT_8B = Tokens(10_815, 40_600, 25_400)  # in an H100's second, from docs/performance.md
+RATES_AT_8B = Tokens(10_815, 39_700, 25_400)  # in an H100's second, from docs/performance.md
 
 
 def run(

@@ -62,7 +62,7 @@ def test_the_model_gives_the_rates_that_were_measured_at_8b(in_a_folder):
         dtype="bfloat16", topology={"gpus": 1}, data=data, drafter=drafter, train=train
     )
     costs = Model(experiment, shape_of(DENSE), GPUS["h100"], Text(1e6, 3e9, 0)).costs()
-    assert 3e9 / (3600 * costs["capture"].hours) == pytest.approx(40_600, rel=0.1)
+    assert 3e9 / (3600 * costs["capture"].hours) == pytest.approx(39_700, rel=0.1)
     assert 3600 * costs["train"].hours / 10**4 == pytest.approx(0.478, rel=0.1)
     assert costs["train"].peak_gib == pytest.approx(35.3, rel=0.15)
 

@@ -29,9 +29,10 @@ def measure(task: Task, seed: int) -> dict[str, float]:
     forget(1600)
     from_scratch = score(task.run("from-scratch", settings(1600), "evaluate"))
     forget(1600)
-    task.run("trained-on", settings(800), "train")
+    shorter = task.run("trained-on", settings(800), "train")
+    shorter.paths.log("train").unlink()  # it has the lines of earlier seeds too
     longer = task.run("trained-on", settings(1600), "evaluate")
-    start = re.findall(r"Going on from step (\d+)", longer.paths.log("train").read_text())[-1]
+    (start,) = re.findall(r"Going on from step (\d+)", longer.paths.log("train").read_text())
     return {
         "steps_run": task.steps(1600) - int(start),
         "trained_on": score(longer),

@@ -97,6 +97,20 @@ def test_fused_cross_entropy_equals_torchs(head, vocabulary):
     assert max(cross_entropy_errors(head, DTYPE, vocabulary)) < TOLERANCE
 
 
+@pytest.mark.parametrize("kind", [Head, HopperHead])
+def test_fused_cross_entropy_with_a_markov_bias_equals_torchs(kind):
+    torch.manual_seed(0)
+    hidden, head = (torch.randn(n, 64).mul(0.5).to(DEVICE, DTYPE) for n in (80, 261))
+    bias = [torch.randn(n, 16, device=DEVICE).mul(0.5).requires_grad_() for n in (80, 261)]
+    labels, weights = torch.randint(9, (80,), device=DEVICE), torch.rand(80, device=DEVICE)
+    leaves = [hidden.requires_grad_(), *bias]
+    ours = cross_entropy.fused_biased_cross_entropy(hidden, head, bias, labels, 32, kind)
+    logits = hidden.float() @ head.float().T + bias[0] @ bias[1].T
+    theirs = F.cross_entropy(logits, labels, reduction="none")
+    results = ([y, *torch.autograd.grad(y @ weights, leaves)] for y in (ours, theirs))
+    assert max(map(error, *results)) < TOLERANCE
+
+
 def test_odds_from_the_product_cover_every_tile_and_pass_on_a_nan(monkeypatch):
     monkeypatch.setattr(cross_entropy, "BAND", 2)
     torch.manual_seed(0)

@@ -39,11 +39,7 @@ def step(trainer, *batches, lr=1e-3):
 
 
 def losses_of(trainer, hidden, blocks):
-    return sum(
-        slot_losses(
-            trainer.drafter, hidden, blocks, trainer.backends.cross_entropy, trainer.shared.head
-        )
-    )
+    return sum(slot_losses(trainer.drafter, hidden, blocks, trainer.backends.cross_entropy))
 
 
 def test_the_paper_recipe_equals_a_plain_implementation():

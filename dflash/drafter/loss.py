@@ -25,10 +25,10 @@ DPACE_ALPHA = 0.5
 PROBE_WEIGHT = 6.0  # of its mean squared error, beside the cross-entropy
 
 OnLogits = Callable[[Tensor], None] | None  # shown each chunk's logits, before they are gone
+Bias = tuple[Tensor, Tensor]  # [slots, rank] and [tokens, rank]: their product joins the logits
 # From hidden [slots, width] and labels [slots] to losses [slots]. With a shortlist of tokens, the
 # labels are indices into it. training/backends.py chooses one for the device.
-CrossEntropy = Callable[[Tensor, Tensor, Tensor | None, OnLogits], Tensor]
-Bias = tuple[Tensor, Tensor]  # [slots, rank] and [vocabulary, rank]: their product joins the logits
+CrossEntropy = Callable[[Tensor, Tensor, Tensor | None, OnLogits, Bias | None], Tensor]
 
 
 class RowLoss(NamedTuple):
@@ -46,9 +46,8 @@ def row_loss(
     blocks: Blocks,
     weighting: str,
     cross_entropy: CrossEntropy,
-    lm_head: Tensor,
 ) -> RowLoss:
-    token_loss, head_loss = slot_losses(drafter, hidden, blocks, cross_entropy, lm_head)
+    token_loss, head_loss = slot_losses(drafter, hidden, blocks, cross_entropy)
     if weighting == "dpace":
         weights = dpace_weights(token_loss, blocks.valid)
     else:
@@ -61,7 +60,7 @@ def row_loss(
 
 
 def slot_losses(
-    drafter: Drafter, hidden: Tensor, blocks: Blocks, cross_entropy: CrossEntropy, lm_head: Tensor
+    drafter: Drafter, hidden: Tensor, blocks: Blocks, cross_entropy: CrossEntropy
 ) -> tuple[Tensor, Tensor | float]:
     """The cross-entropy through the target's LM head, and the draft head's own loss."""
     shortlist, multiplier = blocks.shortlist, drafter.spec.output_multiplier
@@ -70,13 +69,9 @@ def slot_losses(
 
     def of_labels(hidden: Tensor, on_logits: OnLogits = None, bias: Bias | None = None) -> Tensor:
         x = (hidden if multiplier == 1 else hidden * multiplier).flatten(0, 1)
-        if bias is None:
-            return cross_entropy(x, labels.flatten(), listed, on_logits).view_as(labels)
-        head, table = (t if listed is None else t[listed] for t in (lm_head, bias[1]))
-        cap = drafter.spec.final_logit_softcapping
-        return biased_cross_entropy(x, head, (bias[0], table), labels.flatten(), cap).view_as(
-            labels
-        )
+        if bias and listed is not None:
+            bias = bias[0], bias[1].index_select(0, listed)
+        return cross_entropy(x, labels.flatten(), listed, on_logits, bias).view_as(labels)
 
     return drafter.draft_head.loss(hidden, blocks, of_labels)
 

@@ -165,26 +165,64 @@ class Fp8Head(Head):
 
 
 class FusedCrossEntropy(torch.autograd.Function):
+    """`table`, if given, is the head's last columns, which are trained."""
+
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, head: Head, labels: Tensor, chunk: int, on_logits: OnLogits = None
+        ctx: Any,
+        hidden: Tensor,
+        head: Head,
+        labels: Tensor,
+        chunk: int,
+        on_logits: OnLogits = None,
+        table: Tensor | None = None,
     ) -> Tensor:
         mixed, found = torch.empty_like(hidden), []
         parts = (tensor.split(chunk) for tensor in (hidden.detach(), labels, mixed))
         for rows, wanted, out in zip(*parts, strict=True):
+            odds = None  # before the next are made
             odds, figures = head.odds(rows, wanted, on_logits)
             head.mix(odds, out)
             found.append(figures)
-            del odds  # before the next are made
         losses, shares = (torch.cat(column) for column in zip(*found, strict=True))
-        ctx.save_for_backward(mixed, head.weight, labels, losses, shares)
+        for_table = () if table is None else (table, hidden, odds)
+        ctx.save_for_backward(mixed, labels, losses, shares, *for_table)
+        ctx.head, ctx.chunk = head, chunk
         return losses
 
     @staticmethod
     def backward(ctx: Any, weights: Tensor) -> tuple[Tensor | None, ...]:
-        mixed, head, labels, losses, shares = ctx.saved_tensors
+        mixed, labels, losses, shares, *for_table = ctx.saved_tensors
         out, width = torch.empty_like(mixed), mixed.shape[1]
-        factors = weights * shares, weights * torch.expm1(-losses)
+        wrong, right = weights * shares, torch.expm1(-losses)
         block = triton.next_power_of_2(width)
-        _gradient[(len(out),)](mixed, head, labels, *factors, out, width, block)
-        return out, *[None] * 4
+        _gradient[(len(out),)](
+            mixed, ctx.head.weight, labels, wrong, weights * right, out, width, block
+        )
+        if not for_table:
+            return out, *[None] * 5
+        # This needs the slots' weights, so all odds but the last chunk's are made again.
+        table, hidden, last_odds = for_table
+        gradient, vectors = torch.zeros_like(table), hidden[:, -table.shape[1] :] * wrong[:, None]
+        per_slot = hidden, labels, (right / shares).to(out.dtype), vectors.to(out.dtype)
+        parts = list(zip(*(tensor.split(ctx.chunk) for tensor in per_slot), strict=True))
+        for count, (rows, wanted, own_term, vector) in enumerate(parts, 1):
+            odds = last_odds if count == len(parts) else ctx.head.odds(rows, wanted, None)[0]
+            gradient += odds.scatter_(1, wanted[:, None], own_term[:, None]).T @ vector
+            del odds
+        return out, *[None] * 4, gradient
+
+
+def fused_biased_cross_entropy(
+    hidden: Tensor,
+    lm_head: Tensor,
+    bias: tuple[Tensor, Tensor],
+    labels: Tensor,
+    chunk: int,
+    kind: type[Head],
+) -> Tensor:
+    """For DSpark: its vectors widen the hidden states, and its table the head."""
+    vectors, table = bias
+    wide = torch.cat([hidden, vectors.to(hidden.dtype)], 1)
+    head = kind(torch.cat([lm_head, table.detach().to(lm_head.dtype)], 1))
+    return FusedCrossEntropy.apply(wide, head, labels, chunk, None, table)

@@ -7,7 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dflash.drafter.loss import ChunkedCrossEntropy, CrossEntropy, OnLogits, chunk_size
+from dflash.drafter.loss import (
+    Bias,
+    ChunkedCrossEntropy,
+    CrossEntropy,
+    OnLogits,
+    biased_cross_entropy,
+    chunk_size,
+)
 from dflash.drafter.mask import DenseAttention, SparseAttention
 from dflash.drafter.model import Attend, Drafter, Linear
 from dflash.drafter.spec import DrafterSpec
@@ -28,8 +35,12 @@ class Backends:
 def choose_backends(spec: DrafterSpec, lm_head: Tensor, fp8: bool) -> Backends:
     cap = spec.final_logit_softcapping
 
-    def chunked(x: Tensor, y: Tensor, shortlist: Tensor | None, on_logits: OnLogits) -> Tensor:
+    def chunked(
+        x: Tensor, y: Tensor, shortlist: Tensor | None, on_logits: OnLogits, bias: Bias | None
+    ) -> Tensor:
         head = lm_head if shortlist is None else lm_head[shortlist]
+        if bias:
+            return biased_cross_entropy(x, head, bias, y, cap)
         return ChunkedCrossEntropy.apply(x, head, y, chunk_size(head), on_logits, cap)
 
     if not lm_head.is_cuda:
@@ -37,17 +48,27 @@ def choose_backends(spec: DrafterSpec, lm_head: Tensor, fp8: bool) -> Backends:
 
     from dflash.kernels import adam
     from dflash.kernels.attention import RangeAttention
-    from dflash.kernels.cross_entropy import Fp8Head, FusedCrossEntropy, Head, HopperHead
+    from dflash.kernels.cross_entropy import (
+        Fp8Head,
+        FusedCrossEntropy,
+        Head,
+        HopperHead,
+        fused_biased_cross_entropy,
+    )
     from dflash.kernels.gram import symmetric_gram
 
     hopper = is_hopper() and lm_head.dtype == torch.bfloat16  # what our tiles are chosen for
     bf16_head = HopperHead if hopper and spec.hidden_size % 8 == 0 else Head
     whole_head = Fp8Head(lm_head) if fp8 else bf16_head(lm_head)
 
-    def fused(x: Tensor, y: Tensor, shortlist: Tensor | None, on_logits: OnLogits) -> Tensor:
-        # A shortlist is too small to gain by FP8.
-        head = whole_head if shortlist is None else bf16_head(lm_head[shortlist])
-        return FusedCrossEntropy.apply(x, head, y, chunk_size(head.weight), on_logits)
+    def fused(
+        x: Tensor, y: Tensor, shortlist: Tensor | None, on_logits: OnLogits, bias: Bias | None
+    ) -> Tensor:
+        weight = lm_head if shortlist is None else lm_head[shortlist]
+        if bias:
+            return fused_biased_cross_entropy(x, weight, bias, y, chunk_size(weight), bf16_head)
+        head = whole_head if shortlist is None else bf16_head(weight)  # too small to gain by FP8
+        return FusedCrossEntropy.apply(x, head, y, chunk_size(weight), on_logits)
 
     def fastest_gram(x: Tensor, **factors: float) -> Tensor:
         large = all(size >= LARGE_MATRIX and size % 8 == 0 for size in x.shape[1:])

@@ -73,9 +73,7 @@ class Trainer:
     def _forward_backward(self, states: Tensor, blocks: Blocks) -> None:
         hidden = self.forward(self.ddp or self.drafter, states, blocks)
         weighting, cross_entropy = self.recipe.slot_weights, self.backends.cross_entropy
-        loss = row_loss(
-            self.drafter, hidden, states[0], blocks, weighting, cross_entropy, self.shared.head
-        )
+        loss = row_loss(self.drafter, hidden, states[0], blocks, weighting, cross_entropy)
         loss.objective.backward()
         self._sums += torch.stack([loss.logged, loss.weight])
 

@@ -29,7 +29,9 @@ NARROW = 600  # a model of this width reaches half of those shares of a GPU's ar
 PADDING = 1.75  # of capture, where documents cannot be packed
 EXPERTS = 0.73  # of that share, for an MoE target: each expert's matmuls are small
 FP8_GAIN = 1.5
-VLLM_START_SECONDS, VLLM_WARM_START_SECONDS = 70.0, 25.0  # the second with its compile cache
+STEP_SECONDS = 0.003  # of any step, in small kernels and in waiting for the device
+TRACE_SECONDS = 6.0  # in which a drafter loads its compiled graphs
+VLLM_START_SECONDS, VLLM_WARM_START_SECONDS = 74.0, 29.0  # the second with its compile cache
 HYBRID_TUNING_SECONDS = 100.0  # of its recurrent kernels, at vLLM's first start
 LOAD_RATE, DISK_RATE = 5e9, 1e9  # bytes a second: weights from the page cache, and checkpoints
 ROW_FILL = 0.97
@@ -42,7 +44,7 @@ class Device:
     flops: float  # dense, in bf16
     bandwidth: float  # of its memory, in bytes a second
     gib: float
-    start_seconds: float = 15.0  # of a stage: imports, and its ranks' start
+    start_seconds: float = 11.0  # of a stage: imports, and its ranks' start
     compile_seconds: float = 90.0
     is_hopper: bool = False
 
@@ -188,7 +190,8 @@ class Model:
         seconds = steps * self._rates(False).step_seconds(layout, rows)
         seconds += (math.ceil(steps / train.checkpoint_every) + 1) * checkpoint / DISK_RATE
         targets_start = loading + _start(engine, after_warmup=True)
-        seconds += targets_start if experiment.streams else self.device.start_seconds
+        drafters_start = self.device.start_seconds + TRACE_SECONDS * self.device.is_gpu
+        seconds += max(drafters_start, targets_start * experiment.streams)
         disk = (train.keep_checkpoints + 1) * checkpoint / GIB
         peak = max(self._train_gib, self._target_gib(engine) * experiment.streams)
         return self._cost(seconds, disk, peak, shared=True)
@@ -228,7 +231,7 @@ class Model:
         rates = self.measured or Rates(
             capture_row=2 * body * passes * train.row_tokens / self._target_flops,
             train_row=flops(100) / self._flops(TRAIN_SHARE) / (FP8_GAIN if is_wide else 1),
-            update=self._drafter_parameters * (40 / self.device.bandwidth + muon),
+            update=STEP_SECONDS + self._drafter_parameters * (40 / self.device.bandwidth + muon),
         )
         share = 1 if whole_blocks else sum(map(flops, range(1, 101))) / 100 / flops(100)
         return replace(rates, train_row=rates.train_row * share)

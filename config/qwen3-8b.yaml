@@ -12,7 +12,6 @@ data:
 drafter: {layers: 5, block_size: 16}
 train:
   steps: 4000
-  lr: 1e-3 # the recipe's rate suits narrow drafters; this one is a cautious guess
   rows_per_step: 24 # divides evenly among 2, 3, 4 or 6 drafters
   row_tokens: 12288
   row_slots: 32768

@@ -11,7 +11,6 @@ data:
 drafter: {layers: 5, block_size: 16}
 train:
   steps: 8000
-  lr: 1e-3 # the recipe's rate suits narrow drafters; this one is a cautious guess
   rows_per_step: 24
   row_tokens: 6144
   row_slots: 16384

@@ -173,3 +173,11 @@ def test_the_model_gives_the_rates_of_an_h100_with_a_full_batch(
     costs = Model(experiment, shape_of(shapes.config(shape)), GPUS["h100"], text).costs()
     tokens = text.written if stage == "generate" else text.tokens
     assert tokens / (3600 * costs[stage].hours) == pytest.approx(measured, rel=0.1)
+
+
+def test_a_small_target_on_vllm_writes_no_faster_than_was_measured(in_a_folder):
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "layers": 24, "vocab_size": 49152}
+    smollm2 = replace(shape_of(DENSE), **sizes, kv_heads=32, head_dim=64)
+    experiment = plans.experiment(dtype="bfloat16", topology={"gpus": 1})
+    costs = Model(experiment, smollm2, GPUS["h100"], Text(1e6, 2.5e8, 1.8e8)).costs()
+    assert 1.8e8 / (3600 * costs["generate"].hours) == pytest.approx(15_000, rel=0.1)

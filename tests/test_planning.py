@@ -17,6 +17,7 @@ from dflash.planning import hashes
 from dflash.planning.keys import training_code
 from dflash.planning.overlays import known_keys, read_config
 from dflash.planning.topology import Layout, Rates, target_layout, training_layout
+from dflash.training import checkpoints
 
 WORK = ["prepare", "generate", "capture", "train", "evaluate"]
 
@@ -75,9 +76,17 @@ def test_overlays_stack_and_a_recipe_sets_the_rate():
 
 
 @pytest.mark.parametrize(
+    ("overlay", "lr"),
+    [("smoke", 5e-3), ("config", 5e-3), ("smollm2-gpu", 1e-2), ("qwen3-8b", 1e-2)],
+)
+def test_autos_rate_rises_with_the_step_up_to_the_best_swept(overlay, lr):
+    assert peak_lr(read_config([ROOT / f"config/{n}.yaml" for n in ("config", overlay)])) == lr
+
+
+@pytest.mark.parametrize(
     ("init", "train", "lr"),
     [
-        ("", {"lr_share": 0.5}, 2.5e-3),
+        ("", {"lr_share": 0.5}, 5e-3),
         ("earlier", {}, 1e-3),
         ("earlier", {"lr": 4e-3}, 4e-3),
         ("earlier", {"lr": 4e-3, "lr_share": 0.25}, 1e-3),
@@ -88,9 +97,9 @@ def test_only_the_recipes_own_rate_is_lowered_unasked_for_fine_tuning(init, trai
 
 
 @pytest.mark.parametrize(
-    ("first", "prompts", "lr"), [("smollm2-gpu", 410, 2.5e-3), ("qwen3-8b", 40_000, 5e-4)]
+    ("first", "prompts", "lr"), [("smollm2-gpu", 410, 2.5e-3), ("qwen3-8b", 40_000, 2.5e-3)]
 )
-def test_a_refresh_takes_its_text_and_rate_from_the_first_run(first, prompts, lr):
+def test_a_refresh_takes_its_text_from_the_first_run_and_half_the_recipes_rate(first, prompts, lr):
     Path("mine.yaml").write_text("drafter: {init: earlier}")
     shipped = [ROOT / f"config/{name}.yaml" for name in ("config", first, "refresh")]
     stacked = read_config([*shipped, Path("mine.yaml")])
@@ -150,7 +159,7 @@ def test_every_key_is_documented():
         ({"train": {"lr": 1e-3}}, "train"),
         ({"train": {"lr_share": 0.5}}, "train"),
         ({"evaluate": {"sources": ["a.jsonl"]}}, "evaluate"),
-        ({"name": "y", "train": {"lr": "5e-3", "log_every": 3, "checkpoint_every": 9}}, None),
+        ({"name": "y", "train": {"lr": "1e-2", "log_every": 3, "checkpoint_every": 9}}, None),
         ({"topology": {"mode": "streaming", "drafters": 3, "nodes": 2}}, None),
     ],
 )
@@ -211,12 +220,33 @@ def test_a_module_that_has_moved_cannot_drop_out_of_a_hash(source):
 
 def test_released_keys_never_change():
     """If they did, users' finished work would no longer be found."""
-    assert [experiment().keys[stage] for stage in WORK[:4]] == [
+    assert [experiment(train={"lr": 5e-3}).keys[stage] for stage in WORK[:4]] == [
         "fb2f6d78fd3a",
         "16a15055a0f6",
         "ba8e4963ee2d",
         "09de8e79be1a",
     ]
+
+
+@pytest.mark.parametrize(
+    ("began", "held_out", "design", "now"),
+    [
+        (5e-3, 0, 1, 5e-3),
+        (5e-3, 256, 1, 5e-3),
+        (1e-3, 256, 1, 1e-3),
+        (1e-3, 0, 1, 1e-2),
+        (5e-3, 0, 2, 1e-2),
+    ],
+)
+def test_auto_keeps_the_rate_of_a_run_that_the_first_release_began(began, held_out, design, now):
+    """256 held out mark the production overlays, which set 1e-3."""
+    data = {"sources": [], "self_prompts": 9}
+    first = experiment(data=data, train={"lr": began})
+    progress = {"spec": {}, "step": 1, "design": design}
+    checkpoints.save(first.paths.folder("train"), checkpoints.Checkpoint(progress, {}, {}), 1)
+    planned = experiment(data=data, evaluate={"held_out": held_out})
+    assert peak_lr(planned.config) == now
+    assert (planned.keys["train"] == first.keys["train"]) == (now == began)
 
 
 def test_a_servers_replies_do_not_depend_on_this_machines_dtype():

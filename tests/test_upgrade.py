@@ -77,6 +77,20 @@ def test_finished_work_is_reused_and_interrupted_training_resumes(release, targe
 
 
 @pytest.mark.full
+@pytest.mark.parametrize(("lr", "held_out"), [("auto", 0), (1e-3, 256)])
+def test_a_run_with_large_steps_keeps_its_rate(lr, held_out, release, target_folder, tmp_path):
+    """The second is a production overlay, then and now."""
+    old = init(tmp_path / "work", release).make_tiny(target_folder)
+    old.configure(train={"lr": lr, "row_slots": 1024, "steps": 2})
+    old.run("train")
+    new = Folder(old.path)
+    new.configure(train={"lr": "auto"}, evaluate={"held_out": held_out})
+    assert not new.rules("-n") & COSTLY
+    assert "The learning rate stays" in new.screen.read_text()
+    assert new.rules("-n", "--config", "train={lr: 0.007}") & COSTLY == {"train"}
+
+
+@pytest.mark.full
 def test_replies_and_states_are_lent_to_more_data(release, target_folder, tmp_path):
     old = init(tmp_path / "work", release).make_tiny(target_folder)
     old.run("train")

@@ -9,6 +9,7 @@ from dflash.config import Config
 
 LR_WARMUP = 0.04  # of the steps
 FINE_TUNING_LR = 0.2  # of the recipe's
+SMALL_STEP = 1024  # slots
 
 Coefficients = Sequence[tuple[float, float, float]]  # a, b and c of ax + bx^3 + cx^5, for each step
 
@@ -42,10 +43,16 @@ class Recipe:
     # Pairs of (share of the steps, block size). Until then, train with that block size, and over a
     # shortlist of the vocabulary. Later slots cannot be learned before earlier ones.
     curriculum: tuple[tuple[float, int], ...] = ()
+    lr_growth: float = 1.0  # the most by which a large step raises the rate
 
     def for_fine_tuning(self) -> "Recipe":
         """Without what only a new drafter needs."""
-        return replace(self, init_from_head=False, probe=False, curriculum=())
+        return replace(self, init_from_head=False, probe=False, curriculum=(), lr_growth=1.0)
+
+    def auto_lr(self, slots: int) -> float:
+        """For steps of so many slots. The best rate rose with them, and not with the width."""
+        growth = min(max(slots / SMALL_STEP, 1) ** 0.25, self.lr_growth)
+        return float(f"{self.lr * growth:.0e}")  # one digit: the optimum is flat
 
 
 PAPER = Recipe(lr=6e-4, decay="cosine", slot_weights="exponential")
@@ -63,6 +70,7 @@ FAST = Recipe(
     init_from_head=True,
     probe=True,
     curriculum=((0.7, 4), (0.92, 8)),
+    lr_growth=2.0,
 )
 RECIPES = {"paper": PAPER, "muon": MUON, "fast": FAST}
 
@@ -115,7 +123,8 @@ def choose_schedule(config: Config) -> Schedule:
     train, recipe = config.train, RECIPES[config.train.recipe]
     if config.drafter.init:
         recipe = recipe.for_fine_tuning()
-    lr, share = recipe.lr if train.lr == "auto" else train.lr, train.lr_share
+    lr = recipe.auto_lr(train.rows_per_step * train.row_slots) if train.lr == "auto" else train.lr
+    share = train.lr_share
     if share == "auto":
         share = FINE_TUNING_LR if config.drafter.init and train.lr == "auto" else 1.0
     return Schedule(replace(recipe, lr=lr * share), train.steps, config.drafter.block_size)

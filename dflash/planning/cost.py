@@ -29,6 +29,7 @@ NARROW = 600  # a model of this width reaches half of those shares of a GPU's ar
 PADDING = 1.75  # of capture, where documents cannot be packed
 EXPERTS = 0.73  # of that share, for an MoE target: each expert's matmuls are small
 FP8_GAIN = 1.5
+VLLM_MOST_TOKENS = 15_000  # that a replica writes in a second, however small the target
 STEP_SECONDS = 0.003  # of any step, in small kernels and in waiting for the device
 TRACE_SECONDS = 6.0  # in which a drafter loads its compiled graphs
 VLLM_START_SECONDS, VLLM_WARM_START_SECONDS = 74.0, 29.0  # the second with its compile cache
@@ -144,6 +145,9 @@ class Model:
         reading, peak = self._decoding_on_vllm() if on_server else self._decoding_in_ours()
         computing = 2 * self.target.active_parameters / self._target_flops
         seconds = self.text.written * reading + self.text.tokens * computing
+        if on_server:
+            each = self._engines.tensor_parallel
+            seconds = max(seconds, each * self.text.written / VLLM_MOST_TOKENS)
         seconds *= 1 - self.text.reused_replies
         seconds = loading + _start(engine) + seconds / self._devices
         return self._cost(seconds, disk, peak / GIB, shared=True)

@@ -1,6 +1,5 @@
 """Finding all that a config names, and what `auto` means on this machine."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,7 +8,7 @@ from dflash.config import Config, DrafterConfig
 from dflash.drafter.spec import DrafterSpec, default_taps
 from dflash.errors import HubFailure, UserError
 from dflash.formats.config import read_spec
-from dflash.planning import upgrade
+from dflash.planning import released
 from dflash.planning.experiment import Experiment, InitDrafter, Point
 from dflash.planning.hashes import HashCache
 from dflash.planning.keys import cache_keys
@@ -29,8 +28,6 @@ from dflash.sources import (
 )
 from dflash.system import machine
 from dflash.system.files import user_path
-
-OVERLAYS_HELD_OUT = 256
 
 
 def plan_experiment(config: Config, point: Point | None = None) -> Experiment:
@@ -78,7 +75,8 @@ def plan_experiment(config: Config, point: Point | None = None) -> Experiment:
         unresolved=unresolved,
         point=point,
     )
-    experiment = _with_what_can_be_held_out(experiment, hashes)
+    experiment = released.with_its_first_rate(experiment, hashes)
+    experiment = released.with_what_can_be_held_out(experiment, hashes)
     keys = cache_keys(experiment, hashes)
     inputs = {
         section: {str(path): hashes.content(path) for path in paths}
@@ -88,24 +86,6 @@ def plan_experiment(config: Config, point: Point | None = None) -> Experiment:
     begun = newest_state(Paths("", keys, False))
     design = begun.design if begun else experiment.design
     return experiment.model_copy(update={"keys": keys, "inputs": inputs, "design": design})
-
-
-def _with_what_can_be_held_out(experiment: Experiment, hashes: HashCache) -> Experiment:
-    """The first release's overlays held nothing out. Today's must not have its work redone."""
-    config = experiment.config
-    whole = experiment.model_copy(update={"config": config.changed(evaluate={"held_out": 0})})
-    if not config.data.sources:
-        return whole
-    if config.evaluate.held_out == OVERLAYS_HELD_OUT and upgrade.is_of_earlier_reading(
-        Paths("", cache_keys(whole, hashes), False)
-    ):
-        print(
-            "Nothing is held out, since an earlier release began on all of this data. To hold some "
-            f"out and train again, set evaluate.held_out to any number but {OVERLAYS_HELD_OUT}.",
-            file=sys.stderr,
-        )
-        return whole
-    return experiment
 
 
 def check_inputs(experiment: Experiment, *sections: str) -> None:

@@ -16,7 +16,7 @@ from dflash.planning.records import TrainRecord
 
 def main() -> None:
     parser = standard_task.parser("Sweep the learning rate.")
-    parser.add_argument("--rates", type=float, nargs="+", default=[1.25e-3, 2.5e-3, 1e-2])
+    parser.add_argument("--rates", type=float, nargs="+", default=[2.5e-3, 5e-3, 2e-2])
     parser.add_argument("--rows", type=int, default=1, help="in a step")
     parser.add_argument("--steps", type=int, default=800)
     options = parser.parse_args()

@@ -38,10 +38,13 @@ ARMS = {
     "paper": Arm([7000], {"train": {"recipe": "paper"}}),
     "muon": Arm([3500], {"train": {"recipe": "muon"}}),
     "fast": Arm([200, 400, 800, 1600], {}),
-    "fast-half-text": Arm([800, 1600], {}, text=1 / 2),
-    "fast-quarter-text": Arm([800, 1600], {}, text=1 / 4),
+    "fast-half-text": Arm([800, 1100], {}, text=1 / 2),
+    "fast-quarter-text": Arm([1200, 2400], {}, text=1 / 4),
+    "fast-3-layers": Arm([1200], {"drafter": {"layers": 3}}),
     "fast-dflash2": Arm([800], {"drafter": {"architecture": "dflash2"}}),
     "fast-dspark": Arm([400, 800], {"drafter": {"architecture": "dspark"}}),
+    "fast-dspark-3-layers": Arm([1000], {"drafter": {"architecture": "dspark", "layers": 3}}),
+    "fast-dspark-block-8": Arm([700], {"drafter": {"architecture": "dspark", "block_size": 8}}),
     "fast-fp8-training": Arm([1600], {"train": {"fp8": True}}),
     "fast-fp8-shards": Arm([800], {"capture": {"fp8": True}}),
     "muon-fp8-training": Arm([3500], {"train": {"recipe": "muon", "fp8": True}}),
@@ -116,7 +119,7 @@ def plot(means: pd.DataFrame) -> None:
     sns.set_theme(style="whitegrid", palette="colorblind")
     figure = Figure(figsize=(6, 4), layout="constrained")
     axes = figure.subplots()
-    plotted = means.reset_index().query("~arm.str.contains('fp8|text')")
+    plotted = means.reset_index().query("~arm.str.contains('fp8|text|layers|block')")
     sns.lineplot(plotted, x="seconds", y=SCORE, hue="arm", marker="o", ax=axes)
     for arm in means.index.unique("arm").intersection(BASELINES):
         seconds, score = means.loc[arm, ["seconds", SCORE]].iloc[0]

@@ -208,8 +208,8 @@ def node_commands(job: Job) -> list[list[str]]:
         remote = f"cd {shlex.quote(str(Path.cwd()))} && exec {shlex.join(command)}"
         prefixes = (topology.node_command.replace("{node}", str(n)) for n in range(layout.nodes))
         return [[*shlex.split(prefix), remote] for prefix in prefixes]
-    expand_to_slots = [f"--nodes={layout.nodes}", f"--ntasks={layout.nodes}", "--ntasks-per-node=1"]
-    return [["srun", *expand_to_slots, "--overlap", "--whole", "--cpu-bind=none", *command]]
+    on_each_node = [f"--nodes={layout.nodes}", f"--ntasks={layout.nodes}", "--ntasks-per-node=1"]
+    return [["srun", *on_each_node, "--overlap", "--whole", "--cpu-bind=none", *command]]
 
 
 @contextmanager

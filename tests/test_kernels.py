@@ -153,6 +153,21 @@ def test_fp8_linear_is_near_the_exact_one(rows_with_gradient):
     assert max(map(error, *results)) < 0.07
 
 
+def test_fp8_gated_linear_is_near_the_exact_one():
+    torch.manual_seed(0)
+    gate, up, dout = torch.randn(3, 2, 128, 64, device=DEVICE)
+    weight, results = torch.randn(64, 64, device=DEVICE) * 0.02, []
+
+    def exact(gate, up, weight):
+        return F.linear(F.silu(gate) * up, weight)
+
+    for linear, dtype in ((fp8.gated_linear, torch.bfloat16), (exact, torch.float32)):
+        leaves = [x.clone().requires_grad_() for x in (gate.to(dtype), 30 * up.to(dtype), weight)]
+        out = linear(*leaves)
+        results.append([out, *torch.autograd.grad(out, leaves, dout.to(dtype))])
+    assert max(map(error, *results)) < 0.085
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_fp8_shards_keep_small_layers_and_tokens_beside_large_ones(dtype):
     torch.manual_seed(0)

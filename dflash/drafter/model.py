@@ -209,6 +209,8 @@ class MLP(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         # Two matmuls, not one: compiled, the backward pass is then a single kernel.
         gate, up = project(x, self.gate_proj), project(x, self.up_proj)
+        if self.down_proj.runs_in_fp8:
+            return fp8.gated_linear(gate, up, self.down_proj.weight)
         return project(recomputed(lambda gate, up: F.silu(gate) * up, gate, up), self.down_proj)
 
 
@@ -273,6 +275,10 @@ class Linear(nn.Linear):
     def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
         super().__init__(inputs, outputs, bias)
 
+    @property
+    def runs_in_fp8(self) -> bool:
+        return self.fp8 and torch.compiler.is_compiling()  # uncompiled, the casts cost too much
+
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=0.02)
         if self.bias is not None:
@@ -284,10 +290,7 @@ def project(x: Tensor, *linears: Linear) -> Tensor:
     weight = (
         torch.cat([linear.weight for linear in linears]) if len(linears) > 1 else linears[0].weight
     )
-    use_fp8 = (
-        linears[0].fp8 and torch.compiler.is_compiling()
-    )  # uncompiled, the casts cost too much
-    y = fp8.linear(x, weight) if use_fp8 else F.linear(x, weight.to(x.dtype))
+    y = fp8.linear(x, weight) if linears[0].runs_in_fp8 else F.linear(x, weight.to(x.dtype))
     if linears[0].bias is None:
         return y
     return y + torch.cat([linear.bias for linear in linears]).to(x.dtype)

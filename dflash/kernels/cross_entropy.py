@@ -57,12 +57,13 @@ def _odds(
 
 @triton.jit
 def _gradient(
-    MIXED: tl.tensor, HEAD: tl.tensor, LABELS: tl.tensor, WRONG: tl.tensor, RIGHT: tl.tensor,
-    OUT: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    MIXED: tl.tensor, HEAD: tl.tensor, CENTRE: tl.tensor, LABELS: tl.tensor,
+    WRONG: tl.tensor, RIGHT: tl.tensor, OUT: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     slot, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     wrong = tl.load(MIXED + slot * WIDTH + column, column < WIDTH) * tl.load(WRONG + slot)
     right = tl.load(HEAD + tl.load(LABELS + slot) * WIDTH + column, column < WIDTH)
+    right -= tl.load(CENTRE + column, column < WIDTH)
     tl.store(OUT + slot * WIDTH + column, wrong + right * tl.load(RIGHT + slot), column < WIDTH)
 
 
@@ -113,6 +114,7 @@ class Head:
 
     def __init__(self, weight: Tensor) -> None:
         self.weight = weight
+        self.centre = weight.new_zeros(weight.shape[1])  # what `mix` takes off every row
 
     def odds(self, hidden: Tensor, labels: Tensor, on_logits: OnLogits) -> tuple[Tensor, Tensor]:
         """The wrong tokens' odds; and [2, slots], the loss and the probability at odds of 1."""
@@ -148,10 +150,12 @@ class Fp8Head(Head):
     warps = 32  # few rows at a time, so that the second pass finds part of each in the cache
 
     def __init__(self, weight: Tensor) -> None:
+        super().__init__(weight)
         # The softmax ignores what all rows share, so FP8's few digits are not spent on that.
-        super().__init__(weight - weight.mean(0))
-        self.scale = self.weight.abs().amax().float() / self.top
-        self.rows = (self.weight / self.scale).clamp_(-self.top, self.top).to(fp8.VALUES)
+        self.centre = weight.mean(0)
+        centred = weight - self.centre
+        self.scale = centred.norm(torch.inf).float() / self.top
+        self.rows = centred.div_(self.scale).clamp_(-self.top, self.top).to(fp8.VALUES)
         self.columns = self.rows.T.contiguous()
         self.odds_scale = torch.full_like(self.scale, 1 / self.top)
 
@@ -197,7 +201,15 @@ class FusedCrossEntropy(torch.autograd.Function):
         wrong, right = weights * shares, torch.expm1(-losses)
         block = triton.next_power_of_2(width)
         _gradient[(len(out),)](
-            mixed, ctx.head.weight, labels, wrong, weights * right, out, width, block
+            mixed,
+            ctx.head.weight,
+            ctx.head.centre,
+            labels,
+            wrong,
+            weights * right,
+            out,
+            width,
+            block,
         )
         if not for_table:
             return out, *[None] * 5

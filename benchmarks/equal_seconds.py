@@ -1,4 +1,4 @@
-"""On the standard task: the other recipes for as many seconds as `fast` takes, and `fast` in FP8.
+"""On the standard task: the other recipes for as many seconds as `fast` takes; then FP8.
 
 Run it from the project's folder, with the GPU to itself. For another width, name an overlay that
 sets `target.model`. Prints one line of JSON for each run.
@@ -30,14 +30,16 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=400, help="of fast")
     options = parser.parse_args()
     task = Task(options)
-    seconds = train(task, recipe="fast", steps=(steps := task.steps(options.steps)))
+    steps = {"fast": task.steps(options.steps)}
+    seconds = train(task, recipe="fast", steps=steps["fast"])
     for recipe in ("muon", "paper"):
         warmed = task.run("equal-seconds", {"train": {"recipe": recipe}}, "warmup")
         rates = WarmupRecord.read(warmed.paths).rates
         step = task.config.train.rows_per_step * rates.train_row + rates.update
-        train(task, recipe=recipe, steps=max(1, round(seconds / step)))
-    if warmed.gpus:
-        train(task, recipe="fast", steps=steps, fp8=True)
+        steps[recipe] = max(1, round(seconds / step))
+        train(task, recipe=recipe, steps=steps[recipe])
+    for recipe in ("fast", "muon") if warmed.gpus else ():
+        train(task, recipe=recipe, steps=steps[recipe], fp8=True)
 
 
 if __name__ == "__main__":

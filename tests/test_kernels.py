@@ -16,6 +16,7 @@ from dflash.kernels.adam import Adam
 from dflash.kernels.attention import RangeAttention
 from dflash.kernels.cross_entropy import Fp8Head, FusedCrossEntropy, Head, HopperHead, matmul_odds
 from dflash.kernels.gram import symmetric_gram
+from dflash.kernels.mlp import mlp
 from dflash.system.device import compile_counts
 from dflash.target import capture
 from dflash.target.capture import Capturer
@@ -153,19 +154,38 @@ def test_fp8_linear_is_near_the_exact_one(rows_with_gradient):
     assert max(map(error, *results)) < 0.07
 
 
-def test_fp8_gated_linear_is_near_the_exact_one():
+def test_the_mlps_kernels_are_exact_but_for_their_rounding(monkeypatch):
+    for name in ("VALUES", "GRADIENTS"):
+        monkeypatch.setattr(f"dflash.kernels.mlp.{name}", torch.float32)
     torch.manual_seed(0)
-    gate, up, dout = torch.randn(3, 2, 128, 64, device=DEVICE)
-    weight, results = torch.randn(64, 64, device=DEVICE) * 0.02, []
+    wide = torch.randn(208, 160, device=DEVICE, requires_grad=True)
+    dout, scales = torch.randn(208, 80, device=DEVICE), torch.tensor([2.0, 3, 5], device=DEVICE)
+    active = F.silu(wide[:, :80]) * wide[:, 80:]
+    (of_wide,) = torch.autograd.grad(active, wide, dout)
+    forward = torch.ops.dflash.swiglu(wide.detach(), scales)
+    ours = *forward, *torch.ops.dflash.swiglu_backward(forward[0], dout, scales)
+    exact = wide / 2, active / 3, active.T / 3, of_wide / 5, of_wide.T / 5
+    assert max(map(error, ours, exact)) < 1e-5
 
-    def exact(gate, up, weight):
-        return F.linear(F.silu(gate) * up, weight)
 
-    for linear, dtype in ((fp8.gated_linear, torch.bfloat16), (exact, torch.float32)):
-        leaves = [x.clone().requires_grad_() for x in (gate.to(dtype), 30 * up.to(dtype), weight)]
-        out = linear(*leaves)
+@pytest.mark.parametrize("rows_with_gradient", [slice(None), slice(1, 8), slice(0)])
+def test_the_fp8_mlp_is_near_the_exact_one(rows_with_gradient):
+    """Its sizes fill no whole tile. The interpreter rounds to FP8 more coarsely than a GPU."""
+    torch.manual_seed(0)
+    x, dout = torch.randn(1, 208, 64, device=DEVICE), torch.zeros(1, 208, 64, device=DEVICE)
+    dout[:, rows_with_gradient].normal_(std=1e-6)
+    weights = [torch.randn(s, device=DEVICE) * 0.2 for s in ((80, 64), (80, 64), (64, 80))]
+
+    def exact(x, gate, up, down):
+        return F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
+
+    results = []
+    for run, dtype in ((mlp, torch.bfloat16), (exact, torch.float32)):
+        leaves = [one.clone().requires_grad_() for one in (x.to(dtype), *weights)]
+        out = run(*leaves)
         results.append([out, *torch.autograd.grad(out, leaves, dout.to(dtype))])
-    assert max(map(error, *results)) < 0.085
+    for ours, theirs in zip(*results, strict=True):
+        assert (ours - theirs).norm() <= (0.15 if GPU else 0.2) * theirs.norm()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])

@@ -24,7 +24,7 @@ from dflash.training import checkpoints
 from dflash.training.checkpoints import Checkpoint
 from dflash.training.metrics import Pace, append_metrics, cut_metrics, read_metrics
 from dflash.training.optimizer import Optimizer, gram
-from dflash.training.step import Trainer
+from dflash.training.step import Trainer, new_drafter
 from dflash.training.validation import acceptance_length, context_scale, count_verify_steps
 
 
@@ -169,6 +169,26 @@ def test_the_probe_is_taught_the_state_before_each_label_and_is_not_exported(tmp
     )
 
 
+def test_a_tied_markov_head_is_exported_as_a_plain_one_that_computes_the_same(tmp_path):
+    tables, batch = tiny.tables(), row(0)
+    drafter = new_drafter(tiny.spec(markov_rank=16), FAST, tables.head)
+    tied = Trainer(drafter, tables, FAST, False)
+    for _ in range(5):
+        step(tied, batch, lr=3e-2)
+    assert not any("markov_w2" in moment for moment in tied.optimizer.state())
+    drafts = tied.predict(batch.states, batch.blocks)
+    drafter.markov_head.markov_w2.weight.zero_()  # as if it had not been read since the last step
+    save_drafter(tmp_path, drafter.spec, drafter.state_dict(), "float32")
+    exported = load_drafter(tmp_path, tiny.CPU, torch.float32).requires_grad_()
+    plain = Trainer(exported, tables, FAST.for_fine_tuning(), False)
+    hidden = tied.forward(drafter, batch.states, batch.blocks)
+    losses = [losses_of(trainer, hidden, batch.blocks) for trainer in (tied, plain)]
+    torch.testing.assert_close(*losses)
+    assert plain.predict(batch.states, batch.blocks).equal(drafts)
+    exported.markov_head.markov_w2.weight.data.zero_()
+    assert losses_of(plain, hidden, batch.blocks).mean() > losses[0].mean() + 0.01
+
+
 def test_a_new_drafters_logits_spread_alike_whatever_the_heads_size():
     for size in (0.1, 10):
         drafter, head = Drafter(tiny.spec()), tiny.tables().head * size + 3
@@ -204,10 +224,14 @@ def test_a_non_finite_update_leaves_no_trace(recipe):
     torch.testing.assert_close(hit.drafter.state_dict(), clean.drafter.state_dict(), atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("recipe", [FAST, PAPER])
-def test_bf16_training_keeps_fp32_state_across_a_resume(recipe, tmp_path):
-    bf16 = torch.bfloat16
-    first, second = (Trainer(Drafter(tiny.spec()), tiny.tables(bf16), recipe, False) for _ in "ab")
+@pytest.mark.parametrize(("recipe", "markov_rank"), [(FAST, 0), (PAPER, 0), (FAST, 16)])
+def test_bf16_training_keeps_fp32_state_across_a_resume(recipe, markov_rank, tmp_path):
+    bf16, spec = torch.bfloat16, tiny.spec(markov_rank=markov_rank)
+    tables = tiny.tables(bf16)
+    first, second = (
+        Trainer(new_drafter(spec, recipe, tables.head), tables, recipe, False) for _ in "ab"
+    )
+    start = first.drafter.norm.weight.detach().clone()
     step(first, row(0, bf16), lr=1e-4)  # far below bf16's spacing at 1.0
     saved = Checkpoint({"step": 1}, first.drafter.state_dict(), first.optimizer.state())
     checkpoints.save(tmp_path, saved, keep=2)
@@ -218,7 +242,7 @@ def test_bf16_training_keeps_fp32_state_across_a_resume(recipe, tmp_path):
         step(trainer, row(1, bf16), lr=1e-4)
     state = second.drafter.state_dict() | second.optimizer.state()
     assert {tensor.dtype for tensor in state.values()} == {torch.float32}
-    assert (second.drafter.norm.weight != 1).all()
+    assert (second.drafter.norm.weight != start).all()
     expected = first.drafter.state_dict() | first.optimizer.state()
     torch.testing.assert_close(state, expected, atol=0, rtol=0)
 

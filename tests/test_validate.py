@@ -17,6 +17,7 @@ from dflash import validate
 from dflash.checks import devices, packages
 from dflash.checks.devices import Torch
 from dflash.config import TrainConfig
+from dflash.drafter.recipe import RECIPES
 from dflash.errors import UserError
 from dflash.planning.estimate import foreseen_lack_of_space
 from dflash.planning.records import PrepareRecord
@@ -118,11 +119,12 @@ def test_a_gpu_that_cannot_serve(torch, card, changes, remedy):
     assert remedy in problem
 
 
-@pytest.mark.parametrize("recipe", ["fast", "muon"])
-def test_fp8_outside_the_fast_recipe_is_warned_of(recipe, caplog):
+@pytest.mark.parametrize("recipe", ["fast", "muon", "paper"])
+def test_fp8_is_warned_of_where_all_steps_have_a_rounded_head(recipe, caplog):
     train = TrainConfig(fp8=True, recipe=recipe)
     assert not list(devices.gpu_problems(train, "bfloat16", 1, SOUND, [H100]))
-    assert ("meant for the fast recipe" in caplog.text) == (recipe == "muon")
+    rounded = RECIPES[recipe].fp8_head and not RECIPES[recipe].curriculum
+    assert ("rounds the target's head" in caplog.text) == rounded
 
 
 def test_busy_gpus_as_nvidia_smi_lists_them(monkeypatch):

@@ -77,10 +77,10 @@ def gpu_problems(
         yield f"This GPU is too old for bf16, which needs an A100 or later: {USE_CPU}."
     if train.fp8 and not (torch.capability >= [8, 9] and dtype == "bfloat16"):
         yield "FP8 training needs bfloat16, on an L40, H100 or later. Set `train: {fp8: false}`."
-    elif train.fp8 and train.recipe != "fast":
+    elif train.fp8 and train.recipe == "paper":
         log.warning(
-            "train.fp8 is meant for the fast recipe: under muon it cost 2.8% of the acceptance "
-            "length. Set `train: {fp8: false}`, unless you have measured it."
+            "Under the paper recipe, train.fp8 also rounds the target's head, which costs "
+            "acceptance length. Set `train: {fp8: false}`, or another train.recipe."
         )
     if wanted and train.compile is False:
         yield "Uncompiled attention runs out of memory on a GPU. Set `train: {compile: auto}`."

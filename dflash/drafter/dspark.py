@@ -42,3 +42,32 @@ class MarkovHead(nn.Module):
     ) -> tuple[Tensor, float]:
         previous = self.markov_w1(blocks.previous_tokens).flatten(0, 1)
         return cross_entropy(hidden, bias=(previous, self.markov_w2.weight)), 0.0
+
+
+class TiedMarkovHead(MarkovHead):
+    """Its W2 is the target's LM head times `tie` [hidden, rank], and only `tie` is trained.
+
+    So a new drafter need not learn which tokens are alike, and the loss needs no second table.
+    W2 is worked out whenever it is read, and is exported as any other.
+    """
+
+    def __init__(self, spec: DrafterSpec, lm_head: Tensor) -> None:
+        super().__init__(spec)
+        self.lm_head = lm_head
+        self.tie = nn.Parameter(torch.zeros(spec.hidden_size, spec.markov_rank))
+        self.markov_w2.requires_grad_(False)
+        self.register_state_dict_pre_hook(TiedMarkovHead._work_out_w2)
+
+    def choose(self, hidden: Tensor, logits: Tensor, anchors: Tensor) -> Tensor:
+        self._work_out_w2()
+        return super().choose(hidden, logits, anchors)
+
+    def loss(
+        self, hidden: Tensor, blocks: Blocks, cross_entropy: Callable[..., Tensor]
+    ) -> tuple[Tensor, float]:
+        previous = self.markov_w1(blocks.previous_tokens).to(hidden.dtype)
+        return cross_entropy(hidden + F.linear(previous, self.tie.to(hidden.dtype))), 0.0
+
+    @torch.no_grad()
+    def _work_out_w2(self, *_: object) -> None:
+        self.markov_w2.weight.copy_(self.lm_head @ self.tie.to(self.lm_head.dtype))

@@ -200,6 +200,8 @@ class Attention(nn.Module):
 
 
 class MLP(nn.Module):
+    in_fp8: Callable[..., Tensor] | None = None  # kernels/mlp.py, which needs Triton
+
     def __init__(self, spec: DrafterSpec) -> None:
         super().__init__()
         self.gate_proj = Linear(spec.hidden_size, spec.intermediate_size)
@@ -207,10 +209,10 @@ class MLP(nn.Module):
         self.down_proj = Linear(spec.intermediate_size, spec.hidden_size)
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.in_fp8 and torch.compiler.is_compiling():
+            return self.in_fp8(x, self.gate_proj.weight, self.up_proj.weight, self.down_proj.weight)
         # Two matmuls, not one: compiled, the backward pass is then a single kernel.
         gate, up = project(x, self.gate_proj), project(x, self.up_proj)
-        if self.down_proj.runs_in_fp8:
-            return fp8.gated_linear(gate, up, self.down_proj.weight)
         return project(recomputed(lambda gate, up: F.silu(gate) * up, gate, up), self.down_proj)
 
 
@@ -275,10 +277,6 @@ class Linear(nn.Linear):
     def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
         super().__init__(inputs, outputs, bias)
 
-    @property
-    def runs_in_fp8(self) -> bool:
-        return self.fp8 and torch.compiler.is_compiling()  # uncompiled, the casts cost too much
-
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=0.02)
         if self.bias is not None:
@@ -290,7 +288,8 @@ def project(x: Tensor, *linears: Linear) -> Tensor:
     weight = (
         torch.cat([linear.weight for linear in linears]) if len(linears) > 1 else linears[0].weight
     )
-    y = fp8.linear(x, weight) if linears[0].runs_in_fp8 else F.linear(x, weight.to(x.dtype))
+    use_fp8 = linears[0].fp8 and torch.compiler.is_compiling()  # or the casts cost too much
+    y = fp8.linear(x, weight) if use_fp8 else F.linear(x, weight.to(x.dtype))
     if linears[0].bias is None:
         return y
     return y + torch.cat([linear.bias for linear in linears]).to(x.dtype)

@@ -40,14 +40,25 @@ class Recipe:
     scale_context: bool = False  # divide each channel of the target's states by its RMS
     init_from_head: bool = False  # see model.init_from_head
     probe: bool = False  # add loss.probe_loss
+    tied_markov_head: bool = False  # for DSpark
+    # Under train.fp8. A drafter may learn the frozen head's rounding, and then miss it when served.
+    fp8_head: bool = True
     # Pairs of (share of the steps, block size). Until then, train with that block size, and over a
     # shortlist of the vocabulary. Later slots cannot be learned before earlier ones.
     curriculum: tuple[tuple[float, int], ...] = ()
     lr_growth: float = 1.0  # the most by which a large step raises the rate
 
     def for_fine_tuning(self) -> "Recipe":
-        """Without what only a new drafter needs."""
-        return replace(self, init_from_head=False, probe=False, curriculum=(), lr_growth=1.0)
+        """Without what only a new drafter needs. No shortlist would keep it off an FP8 head."""
+        return replace(
+            self,
+            init_from_head=False,
+            probe=False,
+            tied_markov_head=False,
+            fp8_head=False,
+            curriculum=(),
+            lr_growth=1.0,
+        )
 
     def auto_lr(self, slots: int) -> float:
         """For steps of so many slots. The best rate rose with them, and not with the width."""
@@ -56,7 +67,13 @@ class Recipe:
 
 
 PAPER = Recipe(lr=6e-4, decay="cosine", slot_weights="exponential")
-MUON = Recipe(lr=3e-3, decay="cosine", slot_weights="dpace", muon=MuonSettings(0.95, NEWTON_SCHULZ))
+MUON = Recipe(
+    lr=3e-3,
+    decay="cosine",
+    slot_weights="dpace",
+    muon=MuonSettings(0.95, NEWTON_SCHULZ),
+    fp8_head=False,
+)
 FAST = Recipe(
     lr=5e-3,
     decay="linear",
@@ -69,6 +86,7 @@ FAST = Recipe(
     scale_context=True,
     init_from_head=True,
     probe=True,
+    tied_markov_head=True,
     curriculum=((0.7, 4), (0.92, 8)),
     lr_growth=2.0,
 )

@@ -177,7 +177,8 @@ def row_flops(
 ) -> float:
     """Forward and backward, for a row's `tokens` and blocks with these lengths of context.
 
-    It is for model FLOP utilisation, so padding and recomputation do not count.
+    It is for model FLOP utilisation, so padding and recomputation do not count. Nor do the small
+    parts that DFlash 2 and DSpark add.
     """
     hidden, blocks = spec.hidden_size, len(contexts)
     queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
@@ -187,5 +188,4 @@ def row_flops(
     attention = 2 * queries * block_size * (sum(contexts) + slots)
     # fc needs no gradient for its input, and the head none for its weight.
     ends = hidden * (tokens * spec.context_width + drafts * vocabulary)
-    markov = drafts * vocabulary * spec.markov_rank
-    return 6.0 * (spec.layers * (weights + attention) + markov) + 4.0 * ends
+    return 6.0 * spec.layers * (weights + attention) + 4.0 * ends

@@ -16,10 +16,12 @@ from dflash.formats.imports import tensor_name
 from dflash.sources import weight_files
 from dflash.system.files import atomic, write_json
 
+TRAINING_ONLY = {"probe.weight", "markov_head.tie"}
+
 
 def save_drafter(folder: Path, spec: DrafterSpec, weights: Mapping[str, Tensor], dtype: str) -> int:
     """Give the number of parameters written."""
-    folded = {name: weight for name, weight in weights.items() if not name.startswith("probe.")}
+    folded = {name: weight for name, weight in weights.items() if name not in TRAINING_ONLY}
     folded["fc.weight"] = folded["fc.weight"] * folded.pop("context_scale")
     tensors = {name: weight.to(getattr(torch, dtype)) for name, weight in folded.items()}
     write_json(folder / "config.json", serving_config(spec))

@@ -32,7 +32,7 @@ class Backends:
     gram: Gram = gram
 
 
-def choose_backends(spec: DrafterSpec, lm_head: Tensor, fp8: bool) -> Backends:
+def choose_backends(spec: DrafterSpec, lm_head: Tensor, fp8_head: bool) -> Backends:
     cap = spec.final_logit_softcapping
 
     def chunked(
@@ -59,7 +59,7 @@ def choose_backends(spec: DrafterSpec, lm_head: Tensor, fp8: bool) -> Backends:
 
     hopper = is_hopper() and lm_head.dtype == torch.bfloat16  # what our tiles are chosen for
     bf16_head = HopperHead if hopper and spec.hidden_size % 8 == 0 else Head
-    whole_head = Fp8Head(lm_head) if fp8 else bf16_head(lm_head)
+    whole_head = Fp8Head(lm_head) if fp8_head else bf16_head(lm_head)
 
     def fused(
         x: Tensor, y: Tensor, shortlist: Tensor | None, on_logits: OnLogits, bias: Bias | None
@@ -80,8 +80,11 @@ def choose_backends(spec: DrafterSpec, lm_head: Tensor, fp8: bool) -> Backends:
 
 def use_fp8(drafter: Drafter) -> None:
     """For the layers' matmuls. fc stays in bf16: its input has the target's outliers."""
+    from dflash.kernels.mlp import mlp
+
     for layer in drafter.layers:
-        for module in layer.modules():
+        layer.mlp.in_fp8 = mlp
+        for module in layer.self_attn.modules():
             if isinstance(module, Linear):
                 module.fp8 = True
 

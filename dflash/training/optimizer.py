@@ -22,7 +22,7 @@ from torch import Tensor, nn
 
 from dflash.drafter.recipe import Coefficients, MuonSettings
 
-TOKEN_TABLES = re.compile("codebook|markov")  # a row for each token: they are left to AdamW
+TOKEN_TABLES = re.compile("codebook|markov_w")  # a row for each token: they are left to AdamW
 Gram = Callable[..., Tensor]  # `gram`, or a kernel that computes the same
 
 
@@ -125,7 +125,7 @@ class Optimizer:
         gram: Gram = gram,
         peers: dist.ProcessGroup | None = None,  # the ranks that share Muon's work
     ) -> None:
-        self.weights = dict(model.named_parameters())
+        self.weights = {name: w for name, w in model.named_parameters() if w.requires_grad}
         matrices = {
             name: weight
             for name, weight in self.weights.items()

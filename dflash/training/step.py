@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from dflash.config import Config
+from dflash.drafter.dspark import TiedMarkovHead
 from dflash.drafter.loss import chunk_size, row_loss
 from dflash.drafter.mask import Blocks, apply_window
 from dflash.drafter.model import Attend, Drafter, Probe, init_from_head
@@ -44,7 +45,9 @@ class Trainer:
         node_peers: dist.ProcessGroup | None = None,
     ) -> None:
         self.drafter, self.shared, self.recipe = drafter, shared, recipe
-        self.backends = backends = choose_backends(drafter.spec, shared.head, fp8)
+        self.backends = backends = choose_backends(
+            drafter.spec, shared.head, fp8 and recipe.fp8_head
+        )
         dtype = shared.head.dtype
         self.optimizer = Optimizer(
             drafter, recipe.muon, dtype, backends.adam, backends.gram, node_peers
@@ -142,7 +145,7 @@ class CudaGraphTrainer(Trainer):
         """Before the first step, and before loading a state. `empty` has a row of each phase."""
         self._graphs: dict[tuple, tuple[list[Tensor], Callable[[], None]]] = {}
         self._gradients = []
-        for weight in self.drafter.parameters():
+        for weight in self.optimizer.weights.values():
             weight.grad = torch.zeros_like(weight)
             self._gradients.append(weight.grad)
         pool = torch.cuda.graph_pool_handle()
@@ -179,6 +182,8 @@ def new_drafter(spec: DrafterSpec, recipe: Recipe, lm_head: Tensor) -> Drafter:
             init_from_head(drafter, lm_head)
         if recipe.probe:
             drafter.probe = Probe(spec.hidden_size)
+        if recipe.tied_markov_head and spec.markov_rank:
+            drafter.markov_head = TiedMarkovHead(spec, lm_head)
     return drafter
 
 

@@ -29,7 +29,8 @@ def check_out(commit: str, folder: Path) -> None:
     archive.unlink()
 
 
-def run(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
+def run(folder: Path, settings: dict[str, Any]) -> tuple[float, dict[str, float]]:
+    """Its seconds, and each stage's. A stage that it reused keeps those of the run before."""
     (folder / "overlay.json").write_text(json.dumps(settings))
     env = os.environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.getenv("PYTHONPATH")])),
@@ -42,10 +43,7 @@ def run(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
     seconds = time.perf_counter() - start
     (summary,) = folder.glob("results/*/summary.json")
     stages = json.loads(summary.read_text())["stages"]
-    return {
-        "seconds": round(seconds, 1),
-        "stages": {name: round(stage["seconds"], 1) for name, stage in stages.items()},
-    }
+    return seconds, {name: stage["seconds"] for name, stage in stages.items()}
 
 
 def main() -> None:
@@ -59,8 +57,13 @@ def main() -> None:
     rerun = cold | {"train": cold.get("train", {}) | {"lr": 4e-3}}
     for name, commit in (("before", options.against), ("now", "HEAD")):
         check_out(commit, folder := options.folder.resolve() / name)
+        earlier: dict[str, float] = {}
         for kind, settings in (("cold", cold), ("rerun", rerun)):
-            print(json.dumps({"commit": commit, "run": kind} | run(folder, settings)), flush=True)
+            seconds, stages = run(folder, settings)
+            ran = {name: round(own, 1) for name, own in stages.items() if own != earlier.get(name)}
+            line = {"commit": commit, "run": kind, "seconds": round(seconds, 1), "stages": ran}
+            print(json.dumps(line), flush=True)
+            earlier = stages
 
 
 if __name__ == "__main__":

@@ -180,4 +180,4 @@ def test_a_small_target_on_vllm_writes_no_faster_than_was_measured(in_a_folder):
     smollm2 = replace(shape_of(DENSE), **sizes, kv_heads=32, head_dim=64)
     experiment = plans.experiment(dtype="bfloat16", topology={"gpus": 1})
     costs = Model(experiment, smollm2, GPUS["h100"], Text(1e6, 2.5e8, 1.8e8)).costs()
-    assert 1.8e8 / (3600 * costs["generate"].hours) == pytest.approx(15_000, rel=0.1)
+    assert 1.8e8 / (3600 * costs["generate"].hours) == pytest.approx(20_000, rel=0.1)

@@ -129,7 +129,7 @@ def test_a_whole_step_with_the_hopper_kernels_equals_the_plain_path(fp8, toleran
     if not is_hopper():
         pytest.skip("needs an H100 or an H200")
     torch._dynamo.reset()
-    shape, results = {"head_dim": 64, "vocab_size": 272}, []
+    shape, results = {"head_dim": 64, "vocab_size": 272, "intermediate_size": 128}, []
     tables = [F.pad(table, (0, 0, 0, 8)).bfloat16() for table in vars(tiny.tables()).values()]
     documents = tiny.documents([700, 40, 250], dtype=torch.bfloat16)
     for device, dtype in ((open_device(True, 1), torch.bfloat16), (tiny.CPU, torch.float32)):

@@ -21,6 +21,7 @@ from dflash.system.device import compile_counts
 from dflash.target import capture
 from dflash.target.capture import Capturer
 from dflash.target.model import Target
+from dflash.training.backends import use_fp8
 from dflash.training.optimizer import Optimizer, newton_schulz
 
 GPU = torch.cuda.is_available()
@@ -170,11 +171,11 @@ def test_the_mlps_kernels_are_exact_but_for_their_rounding(monkeypatch):
 
 @pytest.mark.parametrize("rows_with_gradient", [slice(None), slice(1, 8), slice(0)])
 def test_the_fp8_mlp_is_near_the_exact_one(rows_with_gradient):
-    """Its sizes fill no whole tile. The interpreter rounds to FP8 more coarsely than a GPU."""
+    """The interpreter rounds to FP8 more coarsely than a GPU."""
     torch.manual_seed(0)
-    x, dout = torch.randn(1, 208, 64, device=DEVICE), torch.zeros(1, 208, 64, device=DEVICE)
+    x, dout = torch.randn(1, 256, 64, device=DEVICE), torch.zeros(1, 256, 64, device=DEVICE)
     dout[:, rows_with_gradient].normal_(std=1e-6)
-    weights = [torch.randn(s, device=DEVICE) * 0.2 for s in ((80, 64), (80, 64), (64, 80))]
+    weights = [torch.randn(s, device=DEVICE) * 0.2 for s in ((256, 64), (256, 64), (64, 256))]
 
     def exact(x, gate, up, down):
         return F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
@@ -186,6 +187,17 @@ def test_the_fp8_mlp_is_near_the_exact_one(rows_with_gradient):
         results.append([out, *torch.autograd.grad(out, leaves, dout.to(dtype))])
     for ours, theirs in zip(*results, strict=True):
         assert (ours - theirs).norm() <= (0.15 if GPU else 0.2) * theirs.norm()
+
+
+@pytest.mark.parametrize("width", [96, 128])
+def test_the_fp8_mlp_gets_only_whole_tiles(width, monkeypatch):
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
+    drafter = tiny.drafter(intermediate_size=width).to(DEVICE)
+    x = torch.randn(1, 128, 64, device=DEVICE)  # 12 blocks of 10, and so 108 drafts
+    exact = drafter.draft_states(x, 10)
+    use_fp8(drafter)
+    assert (drafter.layers[-1].mlp.in_fp8 is mlp) == (width == 128)
+    assert 0 < error(drafter.draft_states(x.bfloat16(), 10), exact) < 0.15
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])

@@ -138,5 +138,10 @@ class _MLP(torch.autograd.Function):
 
 
 def mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
-    """For bf16 `x` and fp32 weights."""
+    """For bf16 `x` and fp32 weights, in whole tiles.
+
+    With 208 slots and a width of 80, on an H100 with torch 2.11, a quarter of a weight's gradient
+    was wrong. Whether these kernels or the matmul after them are at fault is not known.
+    """
+    assert x.shape[:-1].numel() % ROWS == 0 and len(gate) % COLUMNS == 0
     return _MLP.apply(x.flatten(0, -2), torch.cat([gate, up]), down).unflatten(0, x.shape[:-1])

@@ -17,7 +17,7 @@ import torch
 from dflash.data.prompts import PromptReader
 from dflash.data.reader import Tally
 from dflash.data.template import Template
-from dflash.engines import scoring
+from dflash.engines import scoring, timing
 from dflash.engines.breakdown import break_down
 from dflash.engines.builtin_ranks import load_target
 from dflash.engines.decoder import Proposer, SpeculativeDecoder
@@ -127,7 +127,7 @@ def _in_our_engine(
         speculative = replace(plain, proposer=Proposer(drafter, target))
         _decode(trials, plain, speculative)
         slots = scoring.acceptance([t.reply for t in trials], speculative.block).slot_acceptance
-        lengths = scoring.draft_lengths(speculative, timed[0].request, slots) if timed else []
+        lengths = timing.draft_lengths(speculative, timed[0].request, slots) if timed else []
         best_length, best = _time(timed, plain, speculative, lengths)
         gain = _gain(experiment, trials, plain)
 
@@ -216,13 +216,13 @@ def _time(
         decoders[promising] = replace(
             speculative, proposer=replace(speculative.proposer, drafts=promising)
         )
-    timings = scoring.time_in_turns(
-        [plain, *decoders.values()], [trial.request for trial in trials]
+    timings = timing.time_requests(
+        plain, [*decoders.values()], [t.request for t in trials], [t.reply for t in trials]
     )
     for trial, own in zip(trials, timings, strict=True):
         trial.timing = *own[0], *own[1]
     speeds = {
-        length: scoring.speed([(*own[0], *own[index]) for own in timings])
+        length: timing.speed([(*own[0], *own[index]) for own in timings])
         for index, length in enumerate(decoders, 1)
     }
     return max(speeds.items(), key=lambda pair: pair[1].speedup or 0)
@@ -235,7 +235,7 @@ def _score(trials: list[Trial], decoder: SpeculativeDecoder) -> Scores:
         prompts=len(trials),
         timed_prompts=len(timings),
         **dict(scoring.acceptance([trial.reply for trial in trials], decoder.block)),
-        **dict(scoring.speed(timings)),
+        **dict(timing.speed(timings)),
         lossless=max(margins, default=0.0) <= scoring.TIE[decoder.target.dtype],
         identical=len(trials) - len(margins),
         widest_parting=max(margins, default=None),

@@ -8,7 +8,8 @@ import tiny
 import torch
 from trained import engine, requests
 
-from dflash.engines import scoring
+from dflash.engines import scoring, timing
+from dflash.engines.decoder import SpeculativeDecoder
 from dflash.engines.interface import Reply, Request
 from dflash.target.model import Target
 
@@ -79,9 +80,9 @@ def test_an_interval_holds_the_true_ratio_95_times_in_100(prompts):
 
 
 def test_speed_is_all_tokens_over_all_seconds():
-    scores = scoring.speed([[10, 1.0, 10, 0.5], [30, 3.0, 30, 0.5], [0, 0.0, 0, 0.0]])
+    scores = timing.speed([[10, 1.0, 10, 0.5], [30, 3.0, 30, 0.5], [0, 0.0, 0, 0.0]])
     assert (scores.plain_tokens_per_s, scores.tokens_per_s, scores.speedup) == (10, 40, 4)
-    assert scoring.speed([]).speedup is None
+    assert timing.speed([]).speedup is None
 
 
 def test_fewer_drafts_give_the_same_text(speculative):
@@ -89,9 +90,31 @@ def test_fewer_drafts_give_the_same_text(speculative):
     replies = replace(speculative, proposer=replace(speculative.proposer, drafts=2)).decode(asked)
     assert [reply.tokens for reply in replies] == expected
     assert max(count for reply in replies for count in reply.commits) == 3
-    lengths = scoring.draft_lengths(speculative, asked[0], [0.5, 0.25, 0.25, 0.125, 0, 0])
+    lengths = timing.draft_lengths(speculative, asked[0], [0.5, 0.25, 0.25, 0.125, 0, 0])
     estimates = {row.drafts: row.acceptance_length for row in lengths}
     assert estimates == {1: 1.5, 2: 1.75, 3: 2.0, 4: 2.125}
+
+
+def test_timing_by_steps_equals_decoding_each_request_whole(speculative, monkeypatch):
+    """On a clock that moves as under a CUDA graph: by the block and the cache's length."""
+    now, step = [0.0], SpeculativeDecoder.draft_and_verify
+
+    def clocked(self, batch, groups):
+        now[0] += (50 + self.block) * (100 + int(batch.limit.max()))
+        step(self, batch, groups)
+
+    monkeypatch.setattr(SpeculativeDecoder, "draft_and_verify", clocked)
+    monkeypatch.setattr("dflash.engines.decoder.time.perf_counter", lambda: now[0])
+    monkeypatch.setattr("dflash.engines.decoder.capture_cuda_graph", lambda step: step)
+    asked, plain = requests(4), replace(speculative, proposer=None)
+    drafting = [speculative, replace(speculative, proposer=replace(speculative.proposer, drafts=2))]
+    arguments = plain, drafting, asked, speculative.decode(asked)
+    whole, spent = timing.time_requests(*arguments), now[0]
+    for decoder in (plain, *drafting):
+        decoder.uses_cuda_graphs = True
+    assert len({len(request.prompt) for request in asked}) > 2
+    assert np.allclose(timing.time_requests(*arguments), whole)
+    assert now[0] - spent < spent / 2
 
 
 def test_only_a_near_tie_excuses_parting():

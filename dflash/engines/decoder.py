@@ -127,25 +127,28 @@ class SpeculativeDecoder:
         return max(1, min(most, free_bytes(self.device) // 2 // (cache + logits)))
 
     @torch.inference_mode()
+    def time_steps(self, request: Request, count: int) -> list[float]:
+        """The seconds of a request's first steps. Those past its end do the same work."""
+        batch, groups = self._prefilled([request])
+        step, ends = self._step(batch, groups), [time.perf_counter()]
+        for _ in range(count):
+            step()
+            self._going(batch)
+            ends.append(time.perf_counter())
+        return np.diff(ends).tolist()
+
+    @torch.inference_mode()
     def _decode_batch(self, requests: list[Request]) -> Iterator[tuple[int, Reply]]:
-        batch = self._new_sequences(requests)
-        groups = self._new_groups(batch)
-        prefix = self._prefill_prefix(batch)
-        for part, caches in batch.split(groups):
-            self._prefill(part, caches, prefix)
+        batch, groups = self._prefilled(requests)
         while True:
             finished = self._finished(batch)
             yield from _replies(batch.take(finished), requests)
             if finished.all():
                 return
             batch, groups = _shrink(batch, groups, finished)
-            step: Callable[[], None] = partial(self.draft_and_verify, batch, groups)
-            if self.uses_cuda_graphs:
-                step = capture_cuda_graph(step)
             least = SHRINK_AT[self.device.type] * len(batch.index)
-            synchronize(self.device)
-            start = time.perf_counter()
-            while (going := int((~self._finished(batch)).sum())) > least:
+            step, start = self._step(batch, groups), time.perf_counter()
+            while (going := self._going(batch)) > least:
                 step()
                 self.on_step(going)
                 if self.on_tokens:
@@ -183,6 +186,22 @@ class SpeculativeDecoder:
         batch.commits.scatter_(1, anchor, committed[:, None])
         batch.anchor += committed
         target_cache.commit(committed)
+
+    def _step(self, batch: Sequences, groups: list[Caches]) -> Callable[[], None]:
+        """Ready to be timed: the device is idle."""
+        step: Callable[[], None] = partial(self.draft_and_verify, batch, groups)
+        if self.uses_cuda_graphs:
+            step = capture_cuda_graph(step)
+        synchronize(self.device)
+        return step
+
+    def _prefilled(self, requests: list[Request]) -> tuple[Sequences, list[Caches]]:
+        batch = self._new_sequences(requests)
+        groups = self._new_groups(batch)
+        prefix = self._prefill_prefix(batch)
+        for part, caches in batch.split(groups):
+            self._prefill(part, caches, prefix)
+        return batch, groups
 
     def _prefill_prefix(self, batch: Sequences) -> Caches | None:
         """Prefill once what all the prompts begin with, such as a system prompt."""
@@ -235,6 +254,9 @@ class SpeculativeDecoder:
     def _finished(self, batch: Sequences) -> Tensor:
         last = batch.tokens.gather(1, batch.anchor[:, None])[:, 0]
         return self.is_stop[last] | (batch.anchor >= batch.limit)
+
+    def _going(self, batch: Sequences) -> int:
+        return int((~self._finished(batch)).sum())
 
     def _new_sequences(self, requests: list[Request]) -> Sequences:
         ends = np.array([len(request.prompt) - 1 for request in requests])

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from dflash.engines.scoring import is_looping, speed
+from dflash.engines.scoring import is_looping
+from dflash.engines.timing import speed
 from dflash.formats.config import read_spec
 from dflash.planning.experiment import Experiment
 from dflash.planning.records import Decoded, Replies, Scores

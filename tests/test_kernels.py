@@ -165,23 +165,26 @@ def test_the_mlps_kernels_are_exact_but_for_their_rounding(monkeypatch):
     (of_wide,) = torch.autograd.grad(active, wide, dout)
     forward = torch.ops.dflash.swiglu(wide.detach(), scales)
     ours = *forward, *torch.ops.dflash.swiglu_backward(forward[0], dout, scales)
-    exact = wide / 2, active / 3, active.T / 3, of_wide / 5, of_wide.T / 5
+    exact = wide / 2, active / 3, active / 3, of_wide / 5
     assert max(map(error, ours, exact)) < 1e-5
 
 
 @pytest.mark.parametrize("rows_with_gradient", [slice(None), slice(1, 8), slice(0)])
-def test_the_fp8_mlp_is_near_the_exact_one(rows_with_gradient):
+@pytest.mark.parametrize(("slots", "width"), [(208, 80), *[(2048, 1536)] * GPU])
+@pytest.mark.parametrize("compiled", [False, *[True] * GPU])
+def test_the_fp8_mlp_is_near_the_exact_one(rows_with_gradient, slots, width, compiled):
     """The interpreter rounds to FP8 more coarsely than a GPU."""
     torch.manual_seed(0)
-    x, dout = torch.randn(1, 256, 64, device=DEVICE), torch.zeros(1, 256, 64, device=DEVICE)
+    x, dout = torch.randn(1, slots, 64, device=DEVICE), torch.zeros(1, slots, 64, device=DEVICE)
     dout[:, rows_with_gradient].normal_(std=1e-6)
-    weights = [torch.randn(s, device=DEVICE) * 0.2 for s in ((256, 64), (256, 64), (64, 256))]
+    weights = [torch.randn(s, device=DEVICE) * 0.2 for s in ((width, 64), (width, 64), (64, width))]
+    small = torch.compile(mlp, fullgraph=True, dynamic=False) if compiled else mlp
 
     def exact(x, gate, up, down):
         return F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
 
     results = []
-    for run, dtype in ((mlp, torch.bfloat16), (exact, torch.float32)):
+    for run, dtype in ((small, torch.bfloat16), (exact, torch.float32)):
         leaves = [one.clone().requires_grad_() for one in (x.to(dtype), *weights)]
         out = run(*leaves)
         results.append([out, *torch.autograd.grad(out, leaves, dout.to(dtype))])
@@ -189,14 +192,12 @@ def test_the_fp8_mlp_is_near_the_exact_one(rows_with_gradient):
         assert (ours - theirs).norm() <= (0.15 if GPU else 0.2) * theirs.norm()
 
 
-@pytest.mark.parametrize("width", [96, 128])
-def test_the_fp8_mlp_gets_only_whole_tiles(width, monkeypatch):
+def test_the_last_fp8_mlp_takes_any_number_of_drafts(monkeypatch):
     monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
-    drafter = tiny.drafter(intermediate_size=width).to(DEVICE)
+    drafter = tiny.drafter(intermediate_size=96).to(DEVICE)
     x = torch.randn(1, 128, 64, device=DEVICE)  # 12 blocks of 10, and so 108 drafts
     exact = drafter.draft_states(x, 10)
     use_fp8(drafter)
-    assert (drafter.layers[-1].mlp.in_fp8 is mlp) == (width == 128)
     assert 0 < error(drafter.draft_states(x.bfloat16(), 10), exact) < 0.15
 
 

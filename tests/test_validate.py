@@ -20,6 +20,7 @@ from dflash.config import TrainConfig
 from dflash.drafter.recipe import RECIPES
 from dflash.errors import UserError
 from dflash.planning.estimate import foreseen_lack_of_space
+from dflash.planning.overlays import parse_config
 from dflash.planning.records import PrepareRecord
 from dflash.system import machine
 from dflash.system.machine import Gpu
@@ -119,12 +120,12 @@ def test_a_gpu_that_cannot_serve(torch, card, changes, remedy):
     assert remedy in problem
 
 
-@pytest.mark.parametrize("recipe", ["fast", "muon", "paper"])
-def test_fp8_is_warned_of_where_all_steps_have_a_rounded_head(recipe, caplog):
-    train = TrainConfig(fp8=True, recipe=recipe)
-    assert not list(devices.gpu_problems(train, "bfloat16", 1, SOUND, [H100]))
-    rounded = RECIPES[recipe].fp8_head and not RECIPES[recipe].curriculum
-    assert ("rounds the target's head" in caplog.text) == rounded
+@pytest.mark.parametrize("init", ["", "earlier"])
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_fp8_is_warned_of_where_all_steps_have_a_rounded_head(recipe, init, caplog):
+    settings = {"train": {"fp8": True, "recipe": recipe}, "drafter": {"init": init}}
+    devices.warn_of_a_rounded_head(parse_config({"name": "a", "target": {"model": "m"}} | settings))
+    assert ("rounds the target's head" in caplog.text) == (recipe == "paper" and not init)
 
 
 def test_busy_gpus_as_nvidia_smi_lists_them(monkeypatch):

@@ -12,7 +12,8 @@ from pathlib import Path
 
 import psutil
 
-from dflash.config import TrainConfig
+from dflash.config import Config, TrainConfig
+from dflash.drafter.recipe import choose_schedule
 from dflash.errors import UserError
 from dflash.system import machine
 from dflash.system.machine import LEAST_DRIVER, Gpu
@@ -77,13 +78,17 @@ def gpu_problems(
         yield f"This GPU is too old for bf16, which needs an A100 or later: {USE_CPU}."
     if train.fp8 and not (torch.capability >= [8, 9] and dtype == "bfloat16"):
         yield "FP8 training needs bfloat16, on an L40, H100 or later. Set `train: {fp8: false}`."
-    elif train.fp8 and train.recipe == "paper":
-        log.warning(
-            "Under the paper recipe, train.fp8 also rounds the target's head, which costs "
-            "acceptance length. Set `train: {fp8: false}`, or another train.recipe."
-        )
     if wanted and train.compile is False:
         yield "Uncompiled attention runs out of memory on a GPU. Set `train: {compile: auto}`."
+
+
+def warn_of_a_rounded_head(config: Config) -> None:
+    recipe = choose_schedule(config).recipe
+    if config.train.fp8 and recipe.fp8_head and not recipe.curriculum:
+        log.warning(
+            "Under this recipe, train.fp8 also rounds the target's head in every step, which may "
+            "cost acceptance length. Set `train: {fp8: false}`, or another train.recipe."
+        )
 
 
 def busy_problems(gpus: list[Gpu], wanted: int, has_server: bool) -> Iterator[str]:

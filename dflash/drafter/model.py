@@ -18,7 +18,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from dflash.data.packing import TILE
 from dflash.drafter.dflash2 import Convolution, Selector
 from dflash.drafter.dspark import MarkovHead
 from dflash.drafter.mask import Blocks
@@ -103,8 +102,7 @@ class Drafter(nn.Module):
         drafts = blocks[:, FIRST_DRAFT_SLOT:].flatten(0, 1)
         if self.spec.dflash2:
             return self.norm(drafts)
-        multiple = TILE if self.layers[-1].mlp.down_proj.fp8 else 16  # FP8 needs whole tiles
-        padded = F.pad(drafts, (0, 0, 0, -len(drafts) % multiple))
+        padded = F.pad(drafts, (0, 0, 0, -len(drafts) % 16))  # as FP8 matmuls need
         return self.norm(self.layers[-1].feed_forward(padded)[: len(drafts)])
 
     def rope(self, positions: Tensor) -> Tensor:

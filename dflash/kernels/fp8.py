@@ -43,6 +43,17 @@ def scaled_matmul(
     return torch._scaled_mm(a, b.T, a_scale, b_scale, out_dtype=dtype, use_fast_accum=not long_sum)
 
 
+def gradients(
+    rows: Tensor, columns: Tensor, scale: Tensor,
+    x_columns: Tensor, x_scale: Tensor, w_columns: Tensor, w_scale: Tensor,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """Of a linear layer's input and weight, from that of its output as `quantize` gives it."""
+    return (
+        scaled_matmul(rows, scale, w_columns, w_scale),
+        scaled_matmul(columns, scale, x_columns, x_scale, torch.float32, long_sum=True),
+    )
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
@@ -53,12 +64,7 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        x_columns, x_scale, w_columns, w_scale = ctx.saved_tensors
-        rows, columns, scale = quantize(gradient, GRADIENTS)
-        return (
-            scaled_matmul(rows, scale, w_columns, w_scale),
-            scaled_matmul(columns, scale, x_columns, x_scale, torch.float32, long_sum=True),
-        )
+        return gradients(*quantize(gradient, GRADIENTS), *ctx.saved_tensors)
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:

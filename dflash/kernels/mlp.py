@@ -1,7 +1,10 @@
-"""The drafter's MLP in FP8, with every cast of its wide tensors fused into the activation.
+"""The drafter's MLP in FP8, with the casts of its wide tensors fused into the activation.
 
 In bf16 its gate and up would be half of all that a layer keeps for the backward pass. Here they are
 kept in FP8, side by side as `wide` [slots, 2 * width], under one scale.
+
+Transposes are left to torch. On an H100 under Triton 3.6, a kernel that also stored the gradient
+transposed got a quarter of its FP8 bytes wrong.
 """
 
 from typing import Any
@@ -12,9 +15,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dflash.kernels.fp8 import GRADIENTS, VALUES, quantize, scale_of, scaled_matmul
+from dflash.kernels.fp8 import GRADIENTS, VALUES, gradients, quantize, scale_of, scaled_matmul
 
-ROWS, COLUMNS, WARPS = 64, 128, 8
+ROWS, COLUMNS, WARPS = 8, 512, 4
 
 
 @triton.jit
@@ -47,22 +50,19 @@ def _forward(
 @triton.jit
 def _backward(
     KEPT: tl.tensor, OF_ACTIVE: tl.tensor, SCALES: tl.tensor,
-    ACTIVE_T: tl.tensor, OF_WIDE: tl.tensor, OF_WIDE_T: tl.tensor, slots: tl.tensor,
+    ACTIVE: tl.tensor, OF_WIDE: tl.tensor, slots: tl.tensor,
     WIDTH: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
 ) -> None:  # fmt: skip
     slot, column, inside = _tile(slots, WIDTH, M, N)
-    at, across = slot * 2 * WIDTH + column, column * slots + slot
+    at, narrow = slot * 2 * WIDTH + column, slot * WIDTH + column
     gate = tl.load(KEPT + at, inside).to(tl.float32) * tl.load(SCALES)
     up = tl.load(KEPT + at + WIDTH, inside).to(tl.float32) * tl.load(SCALES)
-    of_active = tl.load(OF_ACTIVE + slot * WIDTH + column, inside).to(tl.float32)
+    of_active = tl.load(OF_ACTIVE + narrow, inside).to(tl.float32)
     sigmoid, scale = tl.sigmoid(gate), tl.load(SCALES + 2)
-    _store(ACTIVE_T + across, gate * sigmoid * up, tl.load(SCALES + 1), inside)
+    _store(ACTIVE + narrow, gate * sigmoid * up, tl.load(SCALES + 1), inside)
     of_gate = of_active * up * sigmoid * (1 + gate * (1 - sigmoid))
     _store(OF_WIDE + at, of_gate, scale, inside)
-    _store(OF_WIDE_T + across, of_gate, scale, inside)
-    of_up = of_active * gate * sigmoid
-    _store(OF_WIDE + at + WIDTH, of_up, scale, inside)
-    _store(OF_WIDE_T + (column + WIDTH) * slots + slot, of_up, scale, inside)
+    _store(OF_WIDE + at + WIDTH, of_active * gate * sigmoid, scale, inside)
 
 
 def _launch(kernel: Any, wide: Tensor, *others: Tensor) -> None:
@@ -80,10 +80,8 @@ def _swiglu(wide: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @torch.library.custom_op("dflash::swiglu_backward", mutates_args=())
-def _swiglu_backward(
-    kept: Tensor, of_active: Tensor, scales: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The activation's transpose; and under a third scale, `wide`'s gradient and its transpose."""
+def _swiglu_backward(kept: Tensor, of_active: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    """The activation again, and under a third scale `wide`'s gradient."""
     outputs = _backward_outputs(kept)
     _launch(_backward, kept, of_active, scales, *outputs)
     return outputs
@@ -94,10 +92,9 @@ def _forward_outputs(wide: Tensor, *_: Tensor) -> tuple[Tensor, Tensor]:
     return wide.new_empty(slots, both, dtype=VALUES), wide.new_empty(slots, both // 2, dtype=VALUES)
 
 
-def _backward_outputs(kept: Tensor, *_: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _backward_outputs(kept: Tensor, *_: Tensor) -> tuple[Tensor, Tensor]:
     slots, both = kept.shape
-    of_wide = kept.new_empty(slots, both, dtype=GRADIENTS)
-    return kept.new_empty(both // 2, slots), of_wide, of_wide.new_empty(both, slots)
+    return kept.new_empty(slots, both // 2), kept.new_empty(slots, both, dtype=GRADIENTS)
 
 
 _swiglu.register_fake(_forward_outputs)
@@ -129,19 +126,14 @@ class _MLP(torch.autograd.Function):
         bound = scale_of(GRADIENTS, lambda some: pairs[some].float() * of_active[some, None])
         of_wide_scale = (bound * wide_scale).clamp(min=1e-30)
         scales = torch.stack([wide_scale, active_scale, of_wide_scale])
-        active, of_wide, of_wide_t = torch.ops.dflash.swiglu_backward(kept, of_active, scales)
+        active, of_wide = torch.ops.dflash.swiglu_backward(kept, of_active, scales)
+        small = of_wide, of_wide.T.contiguous(), of_wide_scale
         return (
-            scaled_matmul(of_wide, of_wide_scale, weights[0], weights[1]),
-            scaled_matmul(of_wide_t, of_wide_scale, x_columns, x_scale, torch.float32, True),
-            scaled_matmul(columns, scale, active, active_scale, torch.float32, True),
+            *gradients(*small, x_columns, x_scale, weights[0], weights[1]),
+            scaled_matmul(columns, scale, active.T.contiguous(), active_scale, torch.float32, True),
         )
 
 
 def mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
-    """For bf16 `x` and fp32 weights, in whole tiles.
-
-    With 208 slots and a width of 80, on an H100 with torch 2.11, a quarter of a weight's gradient
-    was wrong. Whether these kernels or the matmul after them are at fault is not known.
-    """
-    assert x.shape[:-1].numel() % ROWS == 0 and len(gate) % COLUMNS == 0
+    """For bf16 `x` and fp32 weights."""
     return _MLP.apply(x.flatten(0, -2), torch.cat([gate, up]), down).unflatten(0, x.shape[:-1])

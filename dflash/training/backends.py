@@ -80,11 +80,10 @@ def choose_backends(spec: DrafterSpec, lm_head: Tensor, fp8_head: bool) -> Backe
 
 def use_fp8(drafter: Drafter) -> None:
     """For the layers' matmuls. fc stays in bf16: its input has the target's outliers."""
-    from dflash.kernels.mlp import COLUMNS, mlp
+    from dflash.kernels.mlp import mlp
 
     for layer in drafter.layers:
-        if drafter.spec.intermediate_size % COLUMNS == 0:
-            layer.mlp.in_fp8 = mlp
+        layer.mlp.in_fp8 = mlp
         for module in layer.modules():
             if isinstance(module, Linear):
                 module.fp8 = True

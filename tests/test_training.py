@@ -91,6 +91,29 @@ def test_recomputed_activations_give_the_same_gradients(kind, compiled, monkeypa
     assert saved[1] < 0.6 * saved[0]
 
 
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_wide_drafter_keeps_less_for_the_same_gradients(recompute, monkeypatch):
+    monkeypatch.setattr(
+        torch, "compile", partial(torch.compile, backend="aot_eager_decomp_partition")
+    )
+    gradients, saved = [], []
+    for wide in (65, 64):
+        torch._dynamo.reset()
+        monkeypatch.setattr("dflash.training.step.WIDE", wide)
+        drafter, sizes = tiny.drafter(), []
+        for layer in drafter.layers:
+            layer.recompute = recompute
+        trainer = Trainer(drafter, tiny.tables(), FAST, True)
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda x, sizes=sizes: sizes.append(x.numel()) or x, lambda x: x
+        ):
+            trainer.accumulate(row(0))
+        gradients.append([weight.grad for weight in drafter.parameters()])
+        saved.append(sum(sizes))
+    torch.testing.assert_close(*gradients)
+    assert saved[1] <= saved[0] * (1 if recompute else 0.95)
+
+
 def test_after_warmup_no_row_brings_a_new_shape_or_graph(monkeypatch):
     """So the memory that warmup needed is enough, too."""
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))

@@ -163,6 +163,8 @@ class Layer(nn.Module):
 class Attention(nn.Module):
     """The context goes through the same k_proj and v_proj as the slots, and has no queries."""
 
+    frugal = False  # see backends.save_memory
+
     def __init__(self, spec: DrafterSpec) -> None:
         super().__init__()
         self.head_dim = spec.head_dim
@@ -178,25 +180,30 @@ class Attention(nn.Module):
         return project(x, self.q_proj, self.k_proj, self.v_proj)
 
     def context_kv(self, context: Tensor, rope: Tensor) -> tuple[Tensor, Tensor]:
-        k, v = project(context, self.k_proj, self.v_proj).chunk(2, -1)
-        return self._heads(k, self.k_norm, rope), self._heads(v)
+        return self._kv(project(context, self.k_proj, self.v_proj), rope)
 
     def forward(self, qkv: Tensor, context: Tensor | None, rope: Tensor, attend: Attend) -> Tensor:
-        q, k, v = qkv.split([p.out_features for p in (self.q_proj, self.k_proj, self.v_proj)], -1)
-        context_rope, slot_rope = rope.tensor_split([rope.shape[1] - q.shape[1]], 1)
-        q, k = self._heads(q, self.q_norm, slot_rope), self._heads(k, self.k_norm, slot_rope)
-        v = self._heads(v)
+        inputs = [qkv, rope]
         if context is not None:
-            context_k, context_v = self.context_kv(context, context_rope)
-            k, v = torch.cat([context_k, k], 1), torch.cat([context_v, v], 1)
+            inputs.append(project(context, self.k_proj, self.v_proj))
+        q, k, v = recomputed(self._qkv, *inputs) if self.frugal else self._qkv(*inputs)
         mixed = attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
         return project(mixed.transpose(1, 2).flatten(2), self.o_proj)
 
-    def _heads(
-        self, x: Tensor, norm: "RMSNorm | None" = None, rope: Tensor | None = None
-    ) -> Tensor:
-        x = x.unflatten(-1, (-1, self.head_dim))
-        return x if norm is None or rope is None else rotate(norm(x), rope)
+    def _qkv(self, qkv: Tensor, rope: Tensor, context: Tensor | None = None) -> tuple[Tensor, ...]:
+        """As attention reads them, from the slots' projections and the context's."""
+        q, kv = qkv.split([self.q_proj.out_features, 2 * self.k_proj.out_features], -1)
+        context_rope, slot_rope = rope.tensor_split([rope.shape[1] - q.shape[1]], 1)
+        q = rotate(self.q_norm(q.unflatten(-1, (-1, self.head_dim))), slot_rope)
+        k, v = self._kv(kv, slot_rope)
+        if context is None:
+            return q, k, v
+        context_k, context_v = self._kv(context, context_rope)
+        return q, torch.cat([context_k, k], 1), torch.cat([context_v, v], 1)
+
+    def _kv(self, kv: Tensor, rope: Tensor) -> tuple[Tensor, Tensor]:
+        k, v = (x.unflatten(-1, (-1, self.head_dim)) for x in kv.chunk(2, -1))
+        return rotate(self.k_norm(k), rope), v
 
 
 class MLP(nn.Module):
@@ -273,6 +280,7 @@ def expand_to_slots(distinct: Tensor, block_size: int, slots: int) -> Tensor:
 
 class Linear(nn.Linear):
     fp8 = False
+    frugal = False  # see backends.save_memory
 
     def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
         super().__init__(inputs, outputs, bias)
@@ -285,11 +293,18 @@ class Linear(nn.Linear):
 
 def project(x: Tensor, *linears: Linear) -> Tensor:
     """Apply several linear layers in one matmul."""
-    weight = (
-        torch.cat([linear.weight for linear in linears]) if len(linears) > 1 else linears[0].weight
-    )
-    use_fp8 = linears[0].fp8 and torch.compiler.is_compiling()  # or the casts cost too much
-    y = fp8.linear(x, weight) if use_fp8 else F.linear(x, weight.to(x.dtype))
+
+    def joined(*weights: Tensor) -> Tensor:
+        return torch.cat(weights) if len(weights) > 1 else weights[0]
+
+    def in_dtype(*weights: Tensor) -> Tensor:
+        return joined(*weights).to(x.dtype)
+
+    weights = [linear.weight for linear in linears]
+    if linears[0].fp8 and torch.compiler.is_compiling():  # or the casts cost too much
+        y = fp8.linear(x, joined(*weights))
+    else:
+        y = F.linear(x, recomputed(in_dtype, *weights) if linears[0].frugal else in_dtype(*weights))
     if linears[0].bias is None:
         return y
     return y + torch.cat([linear.bias for linear in linears]).to(x.dtype)

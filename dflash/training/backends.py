@@ -16,12 +16,13 @@ from dflash.drafter.loss import (
     chunk_size,
 )
 from dflash.drafter.mask import DenseAttention, SparseAttention
-from dflash.drafter.model import Attend, Drafter, Linear
+from dflash.drafter.model import Attend, Attention, Drafter, Linear
 from dflash.drafter.spec import DrafterSpec
 from dflash.system.device import is_hopper
 from dflash.training.optimizer import Adam, Gram, gram
 
 LARGE_MATRIX = 2048  # rows and columns, from which our kernel for `gram` is the faster
+WIDE = 4096  # from this hidden size on, `save_memory` adds under 1% to a step
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,13 @@ def use_fp8(drafter: Drafter) -> None:
         for module in layer.modules():
             if isinstance(module, Linear):
                 module.fp8 = True
+
+
+def save_memory(drafter: Drafter) -> None:
+    """Have the backward pass cast the weights again, and norm and rotate q and k again."""
+    for module in drafter.modules():
+        if isinstance(module, Attention | Linear):
+            module.frugal = True
 
 
 def compile_drafter(drafter: Drafter) -> None:

@@ -25,7 +25,7 @@ from dflash.drafter.spec import DrafterSpec, MaskSpec, row_flops
 from dflash.formats.weights import load_drafter
 from dflash.system.device import can_capture_cuda_graph, capture_cuda_graph
 from dflash.target.head import EmbeddingAndHead
-from dflash.training.backends import choose_backends, compile_drafter, use_fp8
+from dflash.training.backends import WIDE, choose_backends, compile_drafter, save_memory, use_fp8
 from dflash.training.loader import Batch, Collator
 from dflash.training.metrics import StepResult
 from dflash.training.optimizer import Optimizer
@@ -54,6 +54,8 @@ class Trainer:
         )
         if fp8:
             use_fp8(drafter)
+        elif drafter.spec.hidden_size >= WIDE:
+            save_memory(drafter)
         if compiled:
             compile_drafter(drafter)
         self.ranks = dist.get_world_size() if dist.is_initialized() else 1

@@ -123,8 +123,9 @@ def _in_our_engine(
     log.info("Decoding %d prompts, and timing %d of them.", len(trials), len(timed))
     with Bar("evaluate", None, "step") as bar:
         stops, temperature = template.stop_tokens, settings.temperature
-        plain = SpeculativeDecoder(target, stops, temperature, on_step=bar.advance)
-        speculative = replace(plain, proposer=Proposer(drafter, target))
+        proposer = Proposer(drafter, target)
+        speculative = SpeculativeDecoder(target, stops, temperature, proposer, bar.advance)
+        plain = replace(speculative, proposer=None)
         _decode(trials, plain, speculative)
         slots = scoring.acceptance([t.reply for t in trials], speculative.block).slot_acceptance
         lengths = timing.draft_lengths(speculative, timed[0].request, slots) if timed else []

@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 import signal
+import sys
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -72,6 +73,15 @@ def run_stage(
         if experiment:
             time_limit.requeue(experiment.paths.folder(kind.stage))
         os._exit(1)  # at once: threads may be waiting for a server that never answers
+    leave()
+
+
+def leave() -> None:
+    """All is written, and Python would take most of a second to unload torch."""
+    if "torch" in sys.modules:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(0)
 
 
 def lock_folder() -> IO[bytes]:

@@ -97,15 +97,17 @@ class SpeculativeDecoder:
     proposer: Proposer | None = None
     on_step: Callable[[int], None] = lambda batch: None  # told how many sequences took the step
     on_tokens: Callable[[list[int]], None] | None = None  # shown the first sequence as it grows
+    uses_cuda_graphs: bool | None = None  # found by a trial, which copies are spared
     step_seconds: float = field(default=0.0, init=False)  # all time in steps, without prefill
 
     def __post_init__(self) -> None:
         self.device = self.target.device
         self.block = self.proposer.block_size if self.proposer else 1
-        self.is_stop = torch.zeros(len(self.target.shared.head), dtype=torch.bool)
+        vocabulary = len(self.target.shared.head)
+        self.is_stop = torch.zeros(vocabulary, dtype=torch.bool, device=self.device)
         self.is_stop[list(self.stop_tokens)] = True
-        self.is_stop = self.is_stop.to(self.device)
-        self.uses_cuda_graphs = self.device.type == "cuda" and self._can_capture()
+        if self.uses_cuda_graphs is None:
+            self.uses_cuda_graphs = self.device.type == "cuda" and self._can_capture()
 
     def decode(self, requests: Sequence[Request]) -> list[Reply]:
         """Answer the requests, in batches of similar length that fit the device."""

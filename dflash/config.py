@@ -229,7 +229,7 @@ class DrafterConfig(Section):
 
 
 class TrainConfig(Section):
-    recipe: Literal["fast", "muon", "paper"] = "fast"
+    recipe: Literal["fast", "faster", "muon", "paper"] = "fast"
     steps: int = Field(default=1000, ge=0, le=10**8)
     epochs: Annotated[float, Field(gt=0, le=10**6)] | None = None
     lr: Auto | PositiveFloat = "auto"

@@ -38,7 +38,7 @@ def test_compiled_flex_attention_equals_dense_in_outputs_and_gradients(kind, rec
         batch = tiny.collator(1024, 512, device=device).batch(
             tiny.documents([700, 40, 250]), Phase(8), (0,)
         )
-        hidden = trainer.forward(drafter, batch.states, batch.blocks)
+        hidden = trainer.forward(drafter, batch.states, batch.blocks).hidden
         trainer.accumulate(batch)
         results.append({"out": hidden} | {name: w.grad for name, w in drafter.named_parameters()})
     flex, dense = results

@@ -13,10 +13,10 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from dflash.drafter.loss import slot_losses
+from dflash.drafter.loss import probe_loss, slot_losses
 from dflash.drafter.mask import DenseAttention
 from dflash.drafter.model import Drafter, Probe, init_from_head
-from dflash.drafter.recipe import FAST, PAPER, Phase
+from dflash.drafter.recipe import FAST, FASTER, PAPER, Phase
 from dflash.errors import UserError
 from dflash.formats.weights import load_drafter, save_drafter
 from dflash.system.device import compile_counts
@@ -150,7 +150,10 @@ def test_the_selectors_loss_equals_a_plain_one():
         Trainer(drafter, tiny.tables(), FAST, False),
         drafter.candidate_selector,
     )
-    hidden, labels = trainer.forward(drafter, batch.states, batch.blocks), batch.blocks.labels
+    hidden, labels = (
+        trainer.forward(drafter, batch.states, batch.blocks).hidden,
+        batch.blocks.labels,
+    )
     logits = hidden @ head.T
     labels[::2] = logits.topk(3).indices[::2, :, 2]
     expected = F.cross_entropy(logits.mT, labels, reduction="none")
@@ -181,12 +184,22 @@ def test_a_shortlist_equals_a_head_that_rules_out_all_other_tokens(kind):
     assert torch.equal(short.blocks.valid, whole.blocks.valid)
 
 
+@pytest.mark.parametrize(("layers", "before"), [(1, 1), (2, 1), (5, 3)])
+def test_fasters_probe_teaches_only_the_layers_before_it(layers, before):
+    tables, batch = tiny.tables(), row(0)
+    drafter = new_drafter(tiny.spec(layers=layers), FASTER, tables.head)
+    drafted = Trainer(drafter, tables, FASTER, False).forward(drafter, batch.states, batch.blocks)
+    probe_loss(drafter, drafted.probed, batch.states[0], batch.blocks).sum().backward()
+    taught = [layer.mlp.down_proj.weight.grad is not None for layer in drafter.layers]
+    assert taught == [True] * before + [False] * (layers - before)
+
+
 def test_the_probe_is_taught_the_state_before_each_label_and_is_not_exported(tmp_path):
     drafter, tables, batch = tiny.drafter(), tiny.tables(), row(0)
     drafter.probe = Probe(64)
     drafter.context_scale.uniform_(0.5, 2)
     trainer, blocks = Trainer(drafter, tables, PAPER, False), batch.blocks
-    hidden = trainer.forward(drafter, batch.states, blocks).detach()
+    hidden = trainer.forward(drafter, batch.states, blocks).hidden.detach()
     weight, total = drafter.probe.weight.detach().requires_grad_(), 0
     for block, slot in blocks.valid.nonzero().tolist():
         place = blocks.kv_ranges[1, 8 * block] + slot
@@ -215,7 +228,7 @@ def test_a_tied_markov_head_is_exported_as_a_plain_one_that_computes_the_same(tm
     save_drafter(tmp_path, drafter.spec, drafter.state_dict(), "float32")
     exported = load_drafter(tmp_path, tiny.CPU, torch.float32).requires_grad_()
     plain = Trainer(exported, tables, FAST.for_fine_tuning(), False)
-    hidden = tied.forward(drafter, batch.states, batch.blocks)
+    hidden = tied.forward(drafter, batch.states, batch.blocks).hidden
     losses = [losses_of(trainer, hidden, batch.blocks) for trainer in (tied, plain)]
     torch.testing.assert_close(*losses)
     assert plain.predict(batch.states, batch.blocks).equal(drafts)

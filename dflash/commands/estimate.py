@@ -98,7 +98,7 @@ def _savings(model: Model, epochs: float) -> list[dict[str, Any]]:
             {"topology": {"targets": "auto", "drafters": "auto"}},
         ),
         (
-            config.train.recipe == "fast" and model.device.flops > GPUS["a100"].flops,
+            config.train.recipe in ("fast", "faster") and model.device.flops > GPUS["a100"].flops,
             "Train in FP8: `train: {fp8: true}`",
             {"train": {"fp8": True}},
         ),

@@ -4,7 +4,7 @@
 
 In decoding, a draft helps only if all before it are accepted, so earlier slots weigh more. The
 weights are constants to the gradient. training/step.py divides by their sum over the whole step.
-Only DFlash 2's draft head, its selector, has a loss of its own, and only `fast` has a probe.
+Only DFlash 2's draft head has a loss of its own, and not all recipes have a probe.
 """
 
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from dflash.drafter.mask import Blocks
-from dflash.drafter.model import Drafter
+from dflash.drafter.model import Drafted, Drafter
 from dflash.target.head import soft_cap
 
 DPACE_ALPHA = 0.5
@@ -41,13 +41,13 @@ class RowLoss(NamedTuple):
 
 def row_loss(
     drafter: Drafter,
-    hidden: Tensor,  # [blocks, drafts, width] the drafter's output
+    drafted: Drafted,
     states: Tensor,  # [row tokens, taps * width] the target's
     blocks: Blocks,
     weighting: str,
     cross_entropy: CrossEntropy,
 ) -> RowLoss:
-    token_loss, head_loss = slot_losses(drafter, hidden, blocks, cross_entropy)
+    token_loss, head_loss = slot_losses(drafter, drafted.hidden, blocks, cross_entropy)
     if weighting == "dpace":
         weights = dpace_weights(token_loss, blocks.valid)
     else:
@@ -55,7 +55,7 @@ def row_loss(
     losses = token_loss + head_loss
     logged = (losses.detach() * weights).sum()
     if drafter.probe:
-        losses = losses + PROBE_WEIGHT * probe_loss(drafter, hidden, states, blocks)
+        losses = losses + PROBE_WEIGHT * probe_loss(drafter, drafted.probed, states, blocks)
     return RowLoss((losses * weights).sum(), logged, weights.sum())
 
 

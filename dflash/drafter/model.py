@@ -11,7 +11,7 @@ are cast to their input's dtype where they are used, so that fp32 weights comput
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Protocol, cast
+from typing import NamedTuple, Protocol, cast
 
 import torch
 import torch.nn.functional as F
@@ -28,6 +28,14 @@ Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # q, k, v: [batch, heads, t
 
 
 LOGIT_STD = 1.2  # of an untrained drafter's logits, after init_from_head
+PROBED_RMS = 0.4  # of an inner layer's states as the probe reads them: near the output's own
+
+
+class Drafted(NamedTuple):
+    """Of a row's draft slots. Each is [blocks, drafts, hidden]."""
+
+    hidden: Tensor  # the drafter's output
+    probed: Tensor  # what the probe reads: an inner layer's, or the same
 
 
 class Drafter(nn.Module):
@@ -58,8 +66,8 @@ class Drafter(nn.Module):
         states: Tensor,  # [1, row tokens, taps * hidden]
         positions: Tensor,  # [1, row tokens + slots]
         attention: Callable[[MaskSpec], Attend],
-    ) -> Tensor:
-        """Training: run all blocks of a packed row. Gives [blocks * drafts, hidden]."""
+    ) -> Drafted:
+        """Training: run all blocks of a packed row."""
         context, rope = self.context(states), self.rope(positions)
         # The masks are built only now, while the device is busy with the context.
         attends = {mask: attention(mask) for mask in set(self.spec.mask_specs)}
@@ -70,13 +78,16 @@ class Drafter(nn.Module):
 
         # Two shortcuts, which DFlash 2's convolutions rule out. Most slots hold the mask token, so
         # the first layer projects it once. And anchors predict nothing, so they skip the last MLP.
-        shortcuts, qkv = not self.spec.dflash2, None
+        shortcuts, qkv, probed = not self.spec.dflash2, None, None
         if shortcuts:
             qkv = expand_to_slots(self.layers[0].qkv(embeddings), block_size, slots)
-        for layer, mask in zip(self.layers, self.spec.mask_specs, strict=True):
+        for depth, (layer, mask) in enumerate(zip(self.layers, self.spec.mask_specs, strict=True)):
             skip_mlp = shortcuts and layer is self.layers[-1]
+            if self.probe and self.probe.depth == depth:
+                probed = F.rms_norm(draft_slots(x, block_size), x.shape[2:]) * PROBED_RMS
             x, qkv = layer(x, context, rope, attends[mask], block_offsets, qkv, skip_mlp), None
-        return self.draft_states(x, block_size)
+        hidden = self.draft_states(x, block_size).unflatten(0, (slots // block_size, -1))
+        return Drafted(hidden, hidden if probed is None else probed)
 
     def forward_cached(
         self,
@@ -98,8 +109,7 @@ class Drafter(nn.Module):
 
     def draft_states(self, x: Tensor, block_size: int) -> Tensor:
         """Drop the anchors' slots. The rest get the last MLP, if it was skipped, and the norm."""
-        blocks = x[0, : x.shape[1] // block_size * block_size].unflatten(0, (-1, block_size))
-        drafts = blocks[:, FIRST_DRAFT_SLOT:].flatten(0, 1)
+        drafts = draft_slots(x, block_size).flatten(0, 1)
         if self.spec.dflash2:
             return self.norm(drafts)
         padded = F.pad(drafts, (0, 0, 0, -len(drafts) % 16))  # as FP8 matmuls need
@@ -253,8 +263,10 @@ class Argmax:
 class Probe(nn.Module):
     """The linear map of loss.probe_loss. It serves training only, and is not exported."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, depth: int | None = None) -> None:
+        """It reads the states after `depth` layers. With all of them, or None, the output."""
         super().__init__()
+        self.depth = depth
         self.weight = nn.Parameter(torch.randn(width, width) / (4 * width**0.5))
 
 
@@ -268,6 +280,12 @@ def init_from_head(drafter: Drafter, lm_head: Tensor) -> None:
     for tap in drafter.fc.weight.split(width, 1):
         size = tap.std() * width**0.5
         tap.mul_(0.3).diagonal().add_(size)
+
+
+def draft_slots(x: Tensor, block_size: int) -> Tensor:
+    """From [1, slots, width] to [blocks, drafts, width]."""
+    blocks = x[0, : x.shape[1] // block_size * block_size].unflatten(0, (-1, block_size))
+    return blocks[:, FIRST_DRAFT_SLOT:]
 
 
 def expand_to_slots(distinct: Tensor, block_size: int, slots: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""The three training recipes, and the schedule of a run. docs/recipes.md compares them."""
+"""The training recipes, and the schedule of a run. docs/recipes.md compares them."""
 
 import math
 from collections.abc import Sequence
@@ -40,6 +40,7 @@ class Recipe:
     scale_context: bool = False  # divide each channel of the target's states by its RMS
     init_from_head: bool = False  # see model.init_from_head
     probe: bool = False  # add loss.probe_loss
+    probe_depth: float = 1.0  # the share of the layers that lie before it
     tied_markov_head: bool = False  # for DSpark
     # Under train.fp8. A drafter may learn the frozen head's rounding, and then miss it when served.
     fp8_head: bool = True
@@ -90,7 +91,8 @@ FAST = Recipe(
     curriculum=((0.7, 4), (0.92, 8)),
     lr_growth=2.0,
 )
-RECIPES = {"paper": PAPER, "muon": MUON, "fast": FAST}
+FASTER = replace(FAST, probe_depth=0.6)
+RECIPES = {"paper": PAPER, "muon": MUON, "fast": FAST, "faster": FASTER}
 
 
 class Phase(NamedTuple):

@@ -19,7 +19,7 @@ from dflash.config import Config
 from dflash.drafter.dspark import TiedMarkovHead
 from dflash.drafter.loss import chunk_size, row_loss
 from dflash.drafter.mask import Blocks, apply_window
-from dflash.drafter.model import Attend, Drafter, Probe, init_from_head
+from dflash.drafter.model import Attend, Drafted, Drafter, Probe, init_from_head
 from dflash.drafter.recipe import Recipe, choose_schedule
 from dflash.drafter.spec import DrafterSpec, MaskSpec, row_flops
 from dflash.formats.weights import load_drafter
@@ -76,22 +76,21 @@ class Trainer:
         self._flops += batch.flops
 
     def _forward_backward(self, states: Tensor, blocks: Blocks) -> None:
-        hidden = self.forward(self.ddp or self.drafter, states, blocks)
+        drafted = self.forward(self.ddp or self.drafter, states, blocks)
         weighting, cross_entropy = self.recipe.slot_weights, self.backends.cross_entropy
-        loss = row_loss(self.drafter, hidden, states[0], blocks, weighting, cross_entropy)
+        loss = row_loss(self.drafter, drafted, states[0], blocks, weighting, cross_entropy)
         loss.objective.backward()
         self._sums += torch.stack([loss.logged, loss.weight])
 
-    def forward(self, model: nn.Module, states: Tensor, blocks: Blocks) -> Tensor:
-        """The drafts' hidden states [blocks, drafts, width], from the drafter or its DDP."""
+    def forward(self, model: nn.Module, states: Tensor, blocks: Blocks) -> Drafted:
+        """`model` is the drafter, or its DDP."""
         keys = len(blocks.positions)
 
         def attention(mask: MaskSpec) -> Attend:
             return self.backends.attention(apply_window(blocks.kv_ranges, keys, mask), keys)
 
         embeddings = self.shared.embedding[blocks.tokens]
-        hidden = model(embeddings, blocks.size, states, blocks.positions[None], attention)
-        return hidden.unflatten(0, blocks.labels.shape)
+        return model(embeddings, blocks.size, states, blocks.positions[None], attention)
 
     def update(self, lr: float, stop: bool = False) -> StepResult:
         """Normalise, clip and apply the gradient, unless it is not finite.
@@ -121,7 +120,8 @@ class Trainer:
 
         The forward pass keeps gradients on, to run the graphs that training compiled.
         """
-        hidden, lm_head = self.forward(self.drafter, states, blocks).detach(), self.shared.head
+        hidden = self.forward(self.drafter, states, blocks).hidden.detach()
+        lm_head = self.shared.head
         chunk = max(1, chunk_size(lm_head) // blocks.size)
         chunks = zip(hidden.split(chunk), blocks.anchors.split(chunk), strict=True)
         choose = self.drafter.draft_head.choose
@@ -183,7 +183,7 @@ def new_drafter(spec: DrafterSpec, recipe: Recipe, lm_head: Tensor) -> Drafter:
         if recipe.init_from_head:
             init_from_head(drafter, lm_head)
         if recipe.probe:
-            drafter.probe = Probe(spec.hidden_size)
+            drafter.probe = Probe(spec.hidden_size, round(recipe.probe_depth * spec.layers))
         if recipe.tied_markov_head and spec.markov_rank:
             drafter.markov_head = TiedMarkovHead(spec, lm_head)
     return drafter

@@ -12,7 +12,6 @@ import argparse
 import json
 import os
 import shutil
-import string
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -54,12 +53,7 @@ BUILTIN_SECONDS = 20.0  # of generation: the whole load would take many minutes
 
 def set_up(shape: str, engine: Path, args: str) -> Experiment:
     """A target without weights, as if it had been validated."""
-    from tokenizers import Tokenizer, models
-    from transformers import PreTrainedTokenizerFast
-
-    letters = Tokenizer(models.BPE({c: i for i, c in enumerate(string.ascii_letters + ".")}, []))
-    PreTrainedTokenizerFast(tokenizer_object=letters, eos_token=".").save_pretrained("target")
-    (model := shapes.config(shape)).save_pretrained("target")
+    model = shapes.write(shape, Path("target"))
     args = f"--load-format dummy {args}"
     config = parse_config(
         {

@@ -163,6 +163,14 @@ def seconds(step: Step) -> float:
     return time.perf_counter() - start
 
 
+def median_seconds(step: Step) -> float:
+    """Of seven steps, once the card's clock has settled under the load."""
+    settled = time.perf_counter() + (6 if GPU else 0.1)
+    while time.perf_counter() < settled:
+        seconds(step)
+    return statistics.median(seconds(step) for _ in range(7))
+
+
 def main() -> None:
     peers = {"specforge": specforge_step, "speculators": speculators_step}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
@@ -170,14 +178,13 @@ def main() -> None:
     peer = parser.parse_args().peer
     torch.manual_seed(0)
     step = peers[peer]()
-    times = [seconds(step) for _ in range(10)]
-    median = statistics.median(times[3:])
+    first, median = seconds(step), median_seconds(step)
     result = {
         "peer": peer,
         "device": torch.cuda.get_device_name() if GPU else "cpu (tiny shape)",
         "step_ms": round(median * 1e3),
         "tokens_per_s": round(SEQUENCES * LENGTH / median),
-        "first_step_s": round(times[0]),
+        "first_step_s": round(first),
         "peak_gib": round(torch.cuda.max_memory_allocated() / 2**30, 1) if GPU else None,
     }
     print(json.dumps(result))

@@ -9,6 +9,7 @@ The table and the plot go to results/standard-task/. Where FP8 training is not p
 its arms.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,8 +19,9 @@ import seaborn as sns
 import standard_task
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
-from standard_task import HOME, Task
+from standard_task import HOME, TESTS, Task
 
+from dflash.config import DrafterConfig
 from dflash.drafter.recipe import RECIPES
 from dflash.planning.experiment import Experiment
 from dflash.planning.records import EvaluateRecord, TrainRecord
@@ -32,27 +34,39 @@ class Arm(NamedTuple):
     text: float = 1.0  # its share of the task's prompts
 
 
+def an_arm(lengths: list[int], recipe: str, text: float = 1.0, **changes: Any) -> Arm:
+    """`changes` are keys of `drafter` or of `train`."""
+    drafter = {key: changes.pop(key) for key in DrafterConfig.model_fields if key in changes}
+    return Arm(lengths, {"drafter": drafter, "train": {"recipe": recipe, **changes}}, text)
+
+
 BASELINES = ("paper", "muon")
 TUNING_SHARE = 1 / 5  # of a baseline's steps
+dspark, dflash2 = (partial(an_arm, architecture=name) for name in ("dspark", "dflash2"))
 ARMS = {
-    "paper": Arm([7000], {"train": {"recipe": "paper"}}),
-    "muon": Arm([3500], {"train": {"recipe": "muon"}}),
-    "fast": Arm([200, 400, 800, 1600], {}),
-    "fast-half-text": Arm([800, 900], {}, text=1 / 2),
-    "fast-quarter-text": Arm([1200, 2400], {}, text=1 / 4),
-    "fast-3-layers": Arm([1200], {"drafter": {"layers": 3}}),
-    "fast-dflash2": Arm([800], {"drafter": {"architecture": "dflash2"}}),
-    "fast-dspark": Arm([700, 800], {"drafter": {"architecture": "dspark"}}),
-    "fast-dspark-half-text": Arm([600, 800], {"drafter": {"architecture": "dspark"}}, text=1 / 2),
-    "fast-dspark-third-text": Arm([600, 750], {"drafter": {"architecture": "dspark"}}, text=1 / 3),
-    "fast-dspark-3-layers": Arm([1000], {"drafter": {"architecture": "dspark", "layers": 3}}),
-    "fast-dspark-block-8": Arm([700], {"drafter": {"architecture": "dspark", "block_size": 8}}),
-    "fast-fp8-training": Arm([1600], {"train": {"fp8": True}}),
-    "fast-fp8-shards": Arm([800], {"capture": {"fp8": True}}),
-    "muon-fp8-training": Arm([3500], {"train": {"recipe": "muon", "fp8": True}}),
+    "paper": an_arm([7000], "paper"),
+    "muon": an_arm([3500], "muon"),
+    "fast": an_arm([200, 400, 800, 1600], "fast"),
+    "fast-dflash2": dflash2([800], "fast"),
+    "fast-dspark": dspark([700], "fast"),
+    "faster": an_arm([700], "faster"),
+    "faster-dspark": dspark([700], "faster"),
+    "faster-dspark-causal": dspark([700], "faster", causal=True),
+    "faster-dspark-3-layers": dspark([1000], "faster", layers=3),
+    "faster-dspark-block-8": dspark([700], "faster", block_size=8),
+    "faster-dspark-wide-rows": dspark([700], "faster", row_tokens=10240),
+    "fast-half-text": an_arm([800, 900], "fast", 1 / 2),
+    "fast-dflash2-third-text": dflash2([860], "fast", 1 / 3, row_slots=8192),
+    "faster-dflash2-third-text": dflash2([860], "faster", 1 / 3, row_slots=8192),
+    "faster-dflash2-quarter-text": dflash2([1120], "faster", 1 / 4, row_slots=8192),
+    "faster-dspark-third-text": dspark([860], "faster", 1 / 3, row_slots=8192),
+    "fast-fp8-training": an_arm([1600], "fast", fp8=True),
+    "fast-fp8-shards": Arm([800], {"train": {"recipe": "fast"}, "capture": {"fp8": True}}),
+    "muon-fp8-training": an_arm([3500], "muon", fp8=True),
 }
 TIMED_STEPS, TIMED_PROMPTS = 800, 4  # with the first seed
 TIMED_ARMS = ("fast", "fast-dflash2", "fast-dspark")
+PLOTTED = (*BASELINES, "fast", "fast-dflash2")
 PRICE, SCORE = "seconds at 8B", "acceptance length"
 
 
@@ -64,7 +78,7 @@ class Run(NamedTuple):
 
     def of(self, task: Task, rule: str) -> Experiment:
         arm = ARMS[self.arm]
-        train = arm.settings.get("train", {}) | {"steps": self.steps, "lr": self.lr}
+        train = arm.settings["train"] | {"steps": self.steps, "lr": self.lr}
         own: dict[str, Any] = {"seed": self.seed, "train": train}
         if arm.text < 1:
             own["data"] = {"share": arm.text}
@@ -74,12 +88,16 @@ class Run(NamedTuple):
 
 
 def figures(experiment: Experiment) -> dict[str, Any]:
+    evaluated = EvaluateRecord.read(experiment.paths)
+    slots = np.mean([evaluated.datasets[name].slot_acceptance for name in TESTS], 0)
     return {
         "seconds": read_metrics(experiment.paths.metrics)[-1]["seconds"],
         PRICE: runs.seconds_at_8b(experiment),
         **standard_task.scores(experiment),
         SCORE: standard_task.score(experiment),
-        "speed-up": EvaluateRecord.read(experiment.paths).speedup,
+        "validation": TrainRecord.read(experiment.paths).val_acceptance_length,
+        "speed-up": evaluated.speedup,
+        **{f"slot {slot}": share for slot, share in enumerate(slots.tolist(), 1)},  # for served.py
     }
 
 
@@ -107,7 +125,7 @@ def plan(task: Task, arms: list[str], rates: dict[str, float], seeds: int) -> li
 
 
 def _recipe(arm: str) -> str:
-    return ARMS[arm].settings.get("train", {}).get("recipe", "fast")
+    return ARMS[arm].settings["train"]["recipe"]
 
 
 def cost_to_reach(score: float, curve: pd.DataFrame, cost: str) -> float:
@@ -121,7 +139,7 @@ def plot(means: pd.DataFrame) -> None:
     sns.set_theme(style="whitegrid", palette="colorblind")
     figure = Figure(figsize=(6, 4), layout="constrained")
     axes = figure.subplots()
-    plotted = means.reset_index().query("~arm.str.contains('fp8|text|layers|block')")
+    plotted = means.reset_index().query("arm in @PLOTTED")
     sns.lineplot(plotted, x="seconds", y=SCORE, hue="arm", marker="o", ax=axes)
     for arm in means.index.unique("arm").intersection(BASELINES):
         seconds, score = means.loc[arm, ["seconds", SCORE]].iloc[0]
@@ -149,7 +167,7 @@ def main() -> None:
     table = pd.DataFrame([run._asdict() | figures(run.of(task, "report")) for run in planned])
     table.to_csv(HOME / "recipes.csv", index=False, float_format="%.4g")
     means = table.drop(columns=["seed", "lr"]).groupby(["arm", "steps"], sort=False).mean()
-    print(means.round(2).to_string())
+    print(means.filter(regex="^(?!slot)").round(2).to_string())
     plot(means)
     prices = pd.Series({arm: cost_to_reach(options.goal, means.loc[arm], PRICE) for arm in arms})
     print(f"{PRICE} to reach {options.goal}:\n{prices.dropna().sort_values().round().to_string()}")

@@ -1,29 +1,29 @@
 """An experiment, run in the current folder, and what it is charged."""
 
 import json
+import statistics
 import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import in_process
+import shapes
 
+from dflash.config import DrafterConfig
 from dflash.data.shards import Document, Shard
+from dflash.drafter.spec import DrafterSpec, design_drafter
+from dflash.planning.cost import flops_by_step
 from dflash.planning.experiment import Experiment
 from dflash.planning.overlays import read_config
 from dflash.planning.paths import RESULTS, SAVED
 from dflash.planning.records import TrainRecord
 from dflash.planning.resolve import plan_experiment
+from dflash.target.spec import shape_of
 
-
-class Tokens(NamedTuple):
-    generated: float
-    captured: float
-    trained: float
-
-
-RATES_AT_8B = Tokens(10_815, 39_700, 25_400)  # in an H100's second, from docs/performance.md
+# In an H100's second, from docs/performance.md: tokens, tokens, and the standard step's FLOPs.
+GENERATED_AT_8B, CAPTURED_AT_8B, TRAINED_AT_8B = 10_815, 39_700, 288.1e12 * 25_400 / 12_288
 
 
 def run(
@@ -58,16 +58,18 @@ def corpus(experiment: Experiment) -> Iterator[Document]:
         yield from Shard(path)
 
 
-def tokens(experiment: Experiment) -> Tokens:
-    """As if it had reused nothing. Prompts are free, and states are captured once."""
-    counts = [(int(one.supervised.sum()), len(one.tokens)) for one in corpus(experiment)]
-    train, steps = experiment.config.train, TrainRecord.read(experiment.paths).steps
-    return Tokens(
-        generated=sum(reply for reply, _ in counts),
-        captured=sum(length for _, length in counts),
-        trained=steps * train.rows_per_step * train.row_tokens,
-    )
+def spec_at_8b(drafter: DrafterConfig) -> DrafterSpec:
+    return design_drafter(drafter, shape_of(shapes.config("8b")), spare_token=16)
 
 
 def seconds_at_8b(experiment: Experiment) -> float:
-    return sum(count / rate for count, rate in zip(tokens(experiment), RATES_AT_8B, strict=True))
+    """As if it had reused nothing. Prompts are free, and states are captured once.
+
+    A trained token is charged by its arithmetic, so rows with more slots to a token cost more.
+    """
+    counts = [(int(one.supervised.sum()), len(one.tokens)) for one in corpus(experiment)]
+    generated, captured = map(sum, zip(*counts, strict=True))
+    config = experiment.with_steps(TrainRecord.read(experiment.paths).steps).config
+    row = statistics.mean(flops_by_step(config, spec_at_8b(config.drafter), captured / len(counts)))
+    trained = config.train.steps * config.train.rows_per_step * row
+    return generated / GENERATED_AT_8B + captured / CAPTURED_AT_8B + trained / TRAINED_AT_8B

@@ -1,7 +1,11 @@
 """The shapes of three production targets, and a standard load of requests. Weights are random."""
 
+import string
+from pathlib import Path
+
 import numpy as np
 import transformers
+from tokenizers import Tokenizer, models
 
 MAX_PROMPT, MAX_REPLY = 1024, 2048
 
@@ -66,6 +70,15 @@ def config(shape: str) -> transformers.PretrainedConfig:
         dtype="bfloat16",
         architectures=["Qwen3_5ForConditionalGeneration"],
     )
+
+
+def write(shape: str, folder: Path) -> transformers.PretrainedConfig:
+    """All that vLLM needs of a target under `--load-format dummy`."""
+    letters = Tokenizer(models.BPE({c: i for i, c in enumerate(string.ascii_letters + ".")}, []))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=letters, eos_token=".")
+    tokenizer.save_pretrained(folder)
+    (model := config(shape)).save_pretrained(folder)
+    return model
 
 
 def requests(count: int) -> list[tuple[list[int], int]]:

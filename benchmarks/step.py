@@ -72,9 +72,9 @@ def main() -> None:
     parser.add_argument("--precision", choices=["bf16", "fp8"], default="bf16")
     parser.add_argument(
         "--recipe",
-        choices=["paper", "fast"],
+        choices=["paper", "fast", "faster"],
         default="paper",
-        help="fast: its first, lightest rows",
+        help="fast and faster: their first, lightest rows",
     )
     parser.add_argument("--rows", type=int, default=1, help="rows in a step")
     parser.add_argument("--context", type=int, help="one sequence of this many tokens")

@@ -19,6 +19,7 @@ DEVICE = open_device(GPU, machine.cores())
 HIDDEN, MLP, HEADS, KV_HEADS, VOCABULARY = (
     (4096, 12288, 32, 8, 151936) if GPU else (64, 128, 4, 2, 512)
 )
+SETTLING_SECONDS = 6 if GPU else 0.1  # under load, a card's clock falls to fit its power limit
 SEQUENCES, BLOCK = 4, 16
 LENGTH, ANCHORS = (3072, 512) if GPU else (96, 4)
 PROMPT = LENGTH // 6
@@ -72,8 +73,11 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def median_seconds(work: Callable[[], object]) -> float:
-    """Of seven runs, after three that are not counted, as in peer_step.py."""
-    return statistics.median([seconds(work) for _ in range(10)][3:])
+    """Of seven runs, once the card has settled, as in peer_step.py."""
+    settled = time.perf_counter() + SETTLING_SECONDS
+    while time.perf_counter() < settled:
+        seconds(work)
+    return statistics.median(seconds(work) for _ in range(7))
 
 
 def show(**figures: Any) -> None:

@@ -30,7 +30,7 @@ def run(drafter, states, blocks):
     def attention(mask_spec):
         return DenseAttention(apply_window(blocks.kv_ranges, keys, mask_spec), keys)
 
-    return drafter(x, blocks.size, states, blocks.positions[None], attention)
+    return drafter(x, blocks.size, states, blocks.positions[None], attention).hidden.flatten(0, 1)
 
 
 @pytest.mark.parametrize("kind", [{}, tiny.DFLASH2])

@@ -55,7 +55,7 @@ def test_the_paper_recipe_equals_a_plain_implementation():
                 tables.embedding[blocks.tokens],
                 lambda _, kv_ranges=blocks.kv_ranges: DenseAttention(kv_ranges, 256),
             )
-            hidden = plain(x, 8, batch.states, blocks.positions[None], attention).view(16, 7, 64)
+            hidden = plain(x, 8, batch.states, blocks.positions[None], attention).hidden
             losses = F.cross_entropy((hidden @ tables.head.T).mT, blocks.labels, reduction="none")
             weights = blocks.valid * torch.exp(-torch.arange(7) / 4)
             total, weight = total + (losses * weights).sum(), weight + weights.sum()
@@ -150,10 +150,8 @@ def test_the_selectors_loss_equals_a_plain_one():
         Trainer(drafter, tiny.tables(), FAST, False),
         drafter.candidate_selector,
     )
-    hidden, labels = (
-        trainer.forward(drafter, batch.states, batch.blocks).hidden,
-        batch.blocks.labels,
-    )
+    hidden = trainer.forward(drafter, batch.states, batch.blocks).hidden
+    labels = batch.blocks.labels
     logits = hidden @ head.T
     labels[::2] = logits.topk(3).indices[::2, :, 2]
     expected = F.cross_entropy(logits.mT, labels, reduction="none")

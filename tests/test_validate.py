@@ -20,7 +20,6 @@ from dflash.config import TrainConfig
 from dflash.drafter.recipe import RECIPES
 from dflash.errors import UserError
 from dflash.planning.estimate import foreseen_lack_of_space
-from dflash.planning.overlays import parse_config
 from dflash.planning.records import PrepareRecord
 from dflash.system import machine
 from dflash.system.machine import Gpu
@@ -124,7 +123,7 @@ def test_a_gpu_that_cannot_serve(torch, card, changes, remedy):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_fp8_is_warned_of_where_all_steps_have_a_rounded_head(recipe, init, caplog):
     settings = {"train": {"fp8": True, "recipe": recipe}, "drafter": {"init": init}}
-    devices.warn_of_a_rounded_head(parse_config({"name": "a", "target": {"model": "m"}} | settings))
+    devices.warn_of_a_rounded_head(plans.config(**settings))
     assert ("rounds the target's head" in caplog.text) == (recipe == "paper" and not init)
 
 

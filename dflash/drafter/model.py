@@ -11,7 +11,7 @@ are cast to their input's dtype where they are used, so that fp32 weights comput
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import NamedTuple, Protocol, cast
+from typing import NamedTuple, Protocol, TypeVar, cast
 
 import torch
 import torch.nn.functional as F
@@ -24,6 +24,7 @@ from dflash.drafter.mask import Blocks
 from dflash.drafter.spec import FIRST_DRAFT_SLOT, DrafterSpec, MaskSpec
 from dflash.kernels import fp8
 
+T = TypeVar("T")
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # q, k, v: [batch, heads, tokens, head_dim]
 
 
@@ -328,7 +329,7 @@ def project(x: Tensor, *linears: Linear) -> Tensor:
     return y + torch.cat([linear.bias for linear in linears]).to(x.dtype)
 
 
-def recomputed(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+def recomputed(function: Callable[..., T], *inputs: Tensor) -> T:
     """Call a cheap function. Compiled code recomputes it in the backward pass, to save memory."""
     if torch.compiler.is_compiling():
         return checkpoint(function, *inputs, use_reentrant=False)

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from statistics import NormalDist
+from statistics import NormalDist, fmean
 
 from dflash.config import Config
 from dflash.drafter.recipe import choose_schedule
@@ -85,6 +85,19 @@ class Cost:
     disk_gib: float = 0.0
     peak_gib: float = 0.0  # on one device
     cached: bool = False
+
+
+def flops_by_step(config: Config, spec: DrafterSpec, length: float) -> list[float]:
+    """Of a row of documents this long, in each hundredth of a run."""
+    train, schedule = config.train, replace(choose_schedule(config), steps=100)
+    listed = min(spec.vocab_size, max(train.row_tokens, spec.vocab_size // 8))
+
+    def flops(size: int, shortlist: bool) -> float:
+        contexts = [int(length / 2)] * (train.row_slots // size)
+        vocabulary = listed if shortlist else spec.vocab_size
+        return row_flops(spec, train.row_tokens, contexts, size, vocabulary)
+
+    return [flops(*schedule.phase_at(step)) for step in range(1, 101)]
 
 
 def mean_reply(most: int) -> float:
@@ -213,17 +226,9 @@ class Model:
     def _rates(self, whole_blocks: bool) -> Rates:
         """Of the last phase, which warmup times, or else the mean over the recipe's phases."""
         train, target, spec = self.experiment.config.train, self.target, self._spec
-        schedule = replace(choose_schedule(self.experiment.config), steps=100)
-        context = self.text.tokens / max(self.text.documents, 1) / 2
-
-        def flops(step: int) -> float:
-            size, shortlist = schedule.phase_at(step)
-            listed = min(spec.vocab_size, max(train.row_tokens, spec.vocab_size // 8))
-            contexts = [int(context)] * (train.row_slots // size)
-            return row_flops(
-                spec, train.row_tokens, contexts, size, listed if shortlist else spec.vocab_size
-            )
-
+        length = self.text.tokens / max(self.text.documents, 1)
+        flops = flops_by_step(self.experiment.config, spec, length)
+        recipe = choose_schedule(self.experiment.config).recipe
         body = target.active_parameters - target.vocab_size * target.hidden_size
         if self._engines.capture == "vllm":
             passes = 1 / self._engines.tensor_parallel
@@ -231,13 +236,13 @@ class Model:
             passes = (spec.target_layer_ids[-1] + 1) / target.layers
             passes *= PADDING if self.device.is_gpu and not target.packs else 1
         is_wide = train.fp8 and target.hidden_size >= 2048
-        muon = 25 * target.hidden_size * bool(schedule.recipe.muon) / self._flops(1)
+        muon = 25 * target.hidden_size * bool(recipe.muon) / self._flops(1)
         rates = self.measured or Rates(
             capture_row=2 * body * passes * train.row_tokens / self._target_flops,
-            train_row=flops(100) / self._flops(TRAIN_SHARE) / (FP8_GAIN if is_wide else 1),
+            train_row=flops[-1] / self._flops(TRAIN_SHARE) / (FP8_GAIN if is_wide else 1),
             update=STEP_SECONDS + self._drafter_parameters * (40 / self.device.bandwidth + muon),
         )
-        share = 1 if whole_blocks else sum(map(flops, range(1, 101))) / 100 / flops(100)
+        share = 1 if whole_blocks else fmean(flops) / flops[-1]
         return replace(rates, train_row=rates.train_row * share)
 
     def _flops(self, share: float) -> float:

@@ -133,17 +133,6 @@ def test_after_warmup_no_row_brings_a_new_shape_or_graph(monkeypatch):
     assert compile_counts()["graphs"] == graphs > 0
 
 
-@pytest.mark.parametrize("recipe", [FAST, PAPER])
-def test_an_updates_pieces_in_any_order_are_the_update(recipe, monkeypatch):
-    whole, pieced = (Trainer(tiny.drafter(), tiny.tables(), recipe, False) for _ in range(2))
-    pieces = pieced.optimizer.pieces()[::-1]
-    monkeypatch.setattr(pieced.optimizer, "step", lambda: [piece() for piece in pieces])
-    for trainer, number in itertools.product((whole, pieced), range(2)):
-        step(trainer, row(number))
-    weights = (trainer.drafter.state_dict() for trainer in (whole, pieced))
-    torch.testing.assert_close(*weights, atol=0, rtol=0)
-
-
 def test_the_selectors_loss_equals_a_plain_one():
     drafter, batch, head = tiny.drafter(**tiny.DFLASH2), row(0), tiny.tables().head
     trainer, selector = (

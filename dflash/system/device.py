@@ -6,7 +6,7 @@ import os
 import shutil
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -96,19 +96,8 @@ def capture_cuda_graph(step: Callable[[], None], pool: Any = None) -> Callable[[
     return graph.replay
 
 
-def side_by_side(pieces: Sequence[Callable[[], object]]) -> None:
-    """Run each on a stream of its own, so that kernels too small to fill the GPU share it."""
-    current, streams = torch.cuda.current_stream(), [_stream(1 + n) for n in range(len(pieces))]
-    for stream, piece in zip(streams, pieces, strict=True):
-        stream.wait_stream(current)
-        with torch.cuda.stream(stream):
-            piece()
-    for stream in streams:
-        current.wait_stream(stream)
-
-
 @cache
-def _stream(number: int = 0) -> torch.cuda.Stream:
+def _stream() -> torch.cuda.Stream:
     return torch.cuda.Stream()
 
 

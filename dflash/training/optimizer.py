@@ -13,7 +13,6 @@ capture an update. `Optimizer` puts them in every parameter group, as `lr` and `
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -61,12 +60,11 @@ class Muon(torch.optim.Optimizer):
         self.dtype, self.settings, self.gram = dtype, settings, gram
 
     @torch.no_grad()
-    def step(self, closure: Any = None, groups: list[dict[str, Any]] | None = None) -> Any:
-        groups = groups or self.param_groups
-        begun: Iterable[tuple[Tensor, list[Any]]] = map(self._updates, groups)
+    def step(self, closure: Any = None) -> Any:
+        begun: Iterable[tuple[Tensor, list[Any]]] = map(self._updates, self.param_groups)
         if self.peers:  # each shape travels while the next is computed
             begun = list(begun)
-        for group, (updates, transfers) in zip(groups, begun, strict=True):
+        for group, (updates, transfers) in zip(self.param_groups, begun, strict=True):
             for transfer in transfers:
                 transfer.wait()
             weights = group["params"]
@@ -148,12 +146,6 @@ class Optimizer:
     def step(self) -> None:
         for part in self.parts:
             part.step()
-
-    def pieces(self) -> list[Callable[[], object]]:
-        """The work of `step` on a lone rank, in parts that share no tensor that they write."""
-        adam, *rest = self.parts
-        shapes = [partial(muon.step, groups=[one]) for muon in rest for one in muon.param_groups]
-        return [adam.step, *shapes]
 
     def state(self) -> dict[str, Tensor]:
         """Every moment, as `<weight's name>/<moment>`."""

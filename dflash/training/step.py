@@ -23,7 +23,7 @@ from dflash.drafter.model import Attend, Drafted, Drafter, Probe, init_from_head
 from dflash.drafter.recipe import Recipe, choose_schedule
 from dflash.drafter.spec import DrafterSpec, MaskSpec, row_flops
 from dflash.formats.weights import load_drafter
-from dflash.system.device import can_capture_cuda_graph, capture_cuda_graph, side_by_side
+from dflash.system.device import can_capture_cuda_graph, capture_cuda_graph
 from dflash.target.head import EmbeddingAndHead
 from dflash.training.backends import WIDE, choose_backends, compile_drafter, save_memory, use_fp8
 from dflash.training.loader import Batch, Collator
@@ -159,7 +159,7 @@ class CudaGraphTrainer(Trainer):
             buffers = [batch.states, *vars(batch.blocks).values()]
             work = partial(super()._forward_backward, batch.states, batch.blocks)
             self._graphs[tuple(buffer.shape for buffer in buffers)] = buffers, captured(work)
-        self._replay_update = captured(partial(side_by_side, self.optimizer.pieces()))
+        self._replay_update = captured(super()._optimizer_step)
         for moment in self.optimizer.state().values():  # Adam has counted the trial runs
             moment.zero_()
 

@@ -38,7 +38,7 @@ from dflash.system.progress import Bar
 from dflash.target.head import load_embedding_and_head
 from dflash.target.reference import checked_target, state_cosines
 from dflash.target.storing import Capturing
-from dflash.training.loader import PREFETCH, Collator
+from dflash.training.loader import Collator
 from dflash.training.step import Trainer, build_trainer
 
 log = logging.getLogger("dflash")
@@ -151,7 +151,7 @@ def _time_drafter(trainer: Trainer, collator: Collator, config: Config) -> tuple
             bar.show(len(rows))
     if collator.device.type == "cuda":
         # The peak is in a step's later rows: beside its gradients, and the prefetched rows.
-        queued = [batch.states.clone() for _ in range(PREFETCH)]
+        queued = [batch.states.clone() for _ in range(collator.prefetch)]
         trainer.accumulate(batch)
         trainer.accumulate(batch)
         del queued

@@ -27,9 +27,7 @@ from dflash.runtime.spool import Spool
 from dflash.training.sampler import RowPlan
 
 SHORTLIST_SHARE = 1 / 8  # of the vocabulary, if that has room for a row of distinct tokens
-
-
-THREADS, PREFETCH = 4, 4  # two threads read barely as fast as an H100 trains
+SMALL_ROW = 2**27  # bytes of states
 
 
 @dataclass(frozen=True)
@@ -52,6 +50,16 @@ class Collator:
     device: torch.device
     dtype: torch.dtype
     fp8_shards: bool = False
+
+    @property
+    def prefetch(self) -> int:
+        """Rows that are read at a time, each by a thread, and then wait on the device.
+
+        Two threads read barely as fast as an H100 trains at 8B, and four too slowly for a small
+        drafter's wide rows.
+        """
+        size = self.row_tokens * self.spec.context_width * self.dtype.itemsize
+        return 8 if self.device.type == "cuda" and size <= SMALL_ROW else 4
 
     def batch(self, documents: Sequence[Document], phase: Phase, seed: Sequence[int]) -> Batch:
         row = PackedRow.of(documents, self.row_tokens)
@@ -103,9 +111,9 @@ class Loader:
     ) -> None:
         self.source, self.collator, self.waiting = source, collator, waiting
         self.stream = torch.cuda.Stream() if collator.device.type == "cuda" else None
-        pool = ThreadPoolExecutor(THREADS)
+        pool = ThreadPoolExecutor(collator.prefetch)
         self.upcoming = (pool.submit(self._load, number, row) for number, row in rows)
-        self.queue = deque(itertools.islice(self.upcoming, PREFETCH))
+        self.queue = deque(itertools.islice(self.upcoming, collator.prefetch))
 
     def take(self, count: int) -> Iterator[Batch]:
         for _ in range(count):

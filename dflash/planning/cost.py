@@ -214,11 +214,13 @@ class Model:
         return self._cost(seconds, disk, peak, shared=True)
 
     def _evaluate(self, loading: float) -> Cost:
-        """Two passes in batches, and a few prompts three times alone."""
+        """Two passes in batches. A few prompts take a third, or without CUDA graphs three alone."""
         settings = self.experiment.config.evaluate
         step = max(self._weight_bytes / self.device.bandwidth / (2 * DECODE_SHARE), 0.002)
         batched = 2 * self.target.active_parameters * EVALUATION_PROMPTS / self._target_flops
         alone = 9 * settings.timed_prompts * step
+        if self.device.is_gpu and not self.target.experts:
+            alone = min(alone, step)
         seconds = mean_reply(settings.max_new_tokens) * (alone + 2 * step + 6 * batched)
         engine = self._engines.evaluate
         return self._cost(loading + _start(engine) + seconds, peak=self._target_gib(engine))

@@ -117,7 +117,7 @@ def _of_curve(metrics: list[dict[str, Any]], exported: int) -> Iterator[tuple[st
         yield (
             "Still improving",
             f"Validation acceptance rose from {before:.2f} to {last:.2f} after step {step:,}. "
-            "Raise train.steps or train.epochs. Under the fast recipe, training then goes on from "
+            "Raise train.steps or train.epochs. Under fast or faster, training then goes on from "
             "this run's halfway point.",
         )
 

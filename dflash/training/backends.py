@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dflash.drafter.layer import Attend, Attention, Linear
 from dflash.drafter.loss import (
     Bias,
     ChunkedCrossEntropy,
@@ -16,7 +17,7 @@ from dflash.drafter.loss import (
     chunk_size,
 )
 from dflash.drafter.mask import DenseAttention, SparseAttention
-from dflash.drafter.model import Attend, Attention, Drafter, Linear
+from dflash.drafter.model import Drafter
 from dflash.drafter.spec import DrafterSpec
 from dflash.system.device import is_hopper
 from dflash.training.optimizer import Adam, Gram, gram

@@ -17,9 +17,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from dflash.config import Config
 from dflash.drafter.dspark import TiedMarkovHead
+from dflash.drafter.layer import Attend
 from dflash.drafter.loss import chunk_size, row_loss
 from dflash.drafter.mask import Blocks, apply_window
-from dflash.drafter.model import Attend, Drafted, Drafter, Probe, init_from_head
+from dflash.drafter.model import Drafted, Drafter, Probe, init_from_head
 from dflash.drafter.recipe import Recipe, choose_schedule
 from dflash.drafter.spec import DrafterSpec, MaskSpec, row_flops
 from dflash.formats.weights import load_drafter

@@ -64,7 +64,7 @@ ARMS = {
     "muon-fp8-training": an_arm([3500], "muon", fp8=True),
 }
 TIMED_STEPS, TIMED_PROMPTS = 800, 4  # with the first seed
-TIMED_ARMS = ("fast", "fast-dflash2", "fast-dspark")
+TIMED_ARMS = ("fast", "fast-dflash2")
 PLOTTED = (*BASELINES, "fast", "fast-dflash2")
 PRICE, SCORE = "seconds at 8B", "acceptance length"
 

@@ -24,7 +24,7 @@ from dflash.planning.records import Decoded
 from dflash.serving.client import Sampling
 from dflash.serving.engines import measure_server
 from dflash.serving.figures import summarise
-from dflash.serving.interface import Deployment
+from dflash.serving.interface import Deployment, Program
 from dflash.serving.load import Measurement, Workload
 from dflash.serving.vllm import Vllm
 from dflash.system.files import write_json
@@ -68,7 +68,7 @@ def designs(table: Path) -> dict[Design, Rates]:
 
 
 def serve(
-    engine: EngineConfig, folder: Path, design: Design | None, rates: list[float]
+    engine: EngineConfig, program: Program, folder: Path, design: Design | None, rates: list[float]
 ) -> Measurement:
     """With no `design`, the target alone."""
     home, more = folder / "-".join(map(str, design or ["plain"])), ["--load-format", "dummy"]
@@ -88,7 +88,7 @@ def serve(
     launcher = Vllm(engine.model_copy(update={"args": [*more, *engine.args]}), 1, home)
     load = WORKLOAD.concurrency[-1]
     alone = Deployment(str(home / "target"), None, False, home, home, 0, CONTEXT, load)
-    return measure_server(launcher, launcher.find(None), alone, WORKLOAD, home / "vllm.log")
+    return measure_server(launcher, program, alone, WORKLOAD, home / "vllm.log")
 
 
 def show(design: Design, arms: Rates, plain: Measurement, drafted: Measurement) -> None:
@@ -114,10 +114,11 @@ def main() -> None:
     parser.add_argument("--args", type=shlex.split, default=[], help="more for `vllm serve`")
     options = parser.parse_args()
     engine = EngineConfig(command=[options.vllm], args=options.args)
-    compared, plain = designs(options.table), serve(engine, options.folder, None, [])
+    compared, program = designs(options.table), Vllm(engine, 1, options.folder).find(None)
+    plain = serve(engine, program, options.folder, None, [])
     for design, arms in compared.items():
         rates = next(iter(arms.values()))
-        show(design, arms, plain, serve(engine, options.folder, design, rates))
+        show(design, arms, plain, serve(engine, program, options.folder, design, rates))
 
 
 if __name__ == "__main__":

@@ -170,7 +170,7 @@ def test_the_mlps_kernels_are_exact_but_for_their_rounding(monkeypatch):
 
 
 @pytest.mark.parametrize("rows_with_gradient", [slice(None), slice(1, 8), slice(0)])
-@pytest.mark.parametrize(("slots", "width"), [(208, 80), *[(2048, 1536)] * GPU])
+@pytest.mark.parametrize(("slots", "width"), [(208, 80), (256, 256), *[(2048, 1536)] * GPU])
 @pytest.mark.parametrize("compiled", [False, *[True] * GPU])
 def test_the_fp8_mlp_is_near_the_exact_one(rows_with_gradient, slots, width, compiled):
     """The interpreter rounds to FP8 more coarsely than a GPU."""

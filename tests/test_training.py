@@ -258,7 +258,9 @@ def test_a_non_finite_update_leaves_no_trace(recipe):
     torch.testing.assert_close(hit.drafter.state_dict(), clean.drafter.state_dict(), atol=0, rtol=0)
 
 
-@pytest.mark.parametrize(("recipe", "markov_rank"), [(FAST, 0), (PAPER, 0), (FASTER, 16)])
+@pytest.mark.parametrize(
+    ("recipe", "markov_rank"), [(FAST, 0), (PAPER, 0), (FAST, 16), (FASTER, 16)]
+)
 def test_bf16_training_keeps_fp32_state_across_a_resume(recipe, markov_rank, tmp_path):
     bf16, spec = torch.bfloat16, tiny.spec(markov_rank=markov_rank)
     tables = tiny.tables(bf16)

@@ -12,6 +12,7 @@ from tabulate import tabulate
 
 from dflash.commands.folder import experiments
 from dflash.commands.guess import guess_text, with_reuse
+from dflash.drafter.recipe import RECIPES
 from dflash.errors import UserError
 from dflash.planning.cost import GPUS, Cost, Device, Model, count_steps, processor
 from dflash.planning.experiment import Experiment
@@ -98,7 +99,8 @@ def _savings(model: Model, epochs: float) -> list[dict[str, Any]]:
             {"topology": {"targets": "auto", "drafters": "auto"}},
         ),
         (
-            config.train.recipe in ("fast", "faster") and model.device.flops > GPUS["a100"].flops,
+            bool(RECIPES[config.train.recipe].curriculum)
+            and model.device.flops > GPUS["a100"].flops,
             "Train in FP8: `train: {fp8: true}`",
             {"train": {"fp8": True}},
         ),

@@ -11,6 +11,7 @@ import pytest
 import templates as grid
 import tiny
 from chats import INPUTS, chat, jsonl, prepared, rewritten, shown
+from transformers import AutoTokenizer
 
 from dflash.config import DataConfig, TargetConfig
 from dflash.data import prefixes
@@ -20,7 +21,6 @@ from dflash.data.spans import UNTHOUGHT
 from dflash.data.template import Template
 from dflash.data.values import Unusable
 from dflash.errors import UserError
-from dflash.sources import model_folder
 
 KEEP = DataConfig(replies="keep", max_length=10**6)
 MADE_UP = sorted(INPUTS.glob("templates/*.jinja"))
@@ -142,10 +142,9 @@ def test_only_an_answer_is_sent_back(thinking, like, tmp_path):
     assert "«A<|done|><|im_end|>»<|im_start|>user\nR" in whole
 
 
-def test_a_document_starts_with_exactly_the_servers_tokens():
-    template = Template(
-        model_folder("HuggingFaceTB/SmolLM2-135M-Instruct", "main", weights=False), False
-    )
+def test_a_document_starts_with_exactly_the_servers_tokens(tmp_path):
+    AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct").save_pretrained(tmp_path)
+    template = Template(tmp_path, False)
     (document,) = prepared(template, INPUTS / "layouts/reply_opens_with_blank_line.jsonl")[1]
     asked = chat("Name a tree with white bark.")
     prompt = template.tokenizer.apply_chat_template(asked, add_generation_prompt=True)["input_ids"]

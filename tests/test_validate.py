@@ -123,7 +123,9 @@ def test_a_gpu_that_cannot_serve(torch, card, changes, remedy):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_fp8_is_warned_of_where_all_steps_have_a_rounded_head(recipe, init, caplog):
     settings = {"train": {"fp8": True, "recipe": recipe}, "drafter": {"init": init}}
-    devices.warn_of_a_rounded_head(plans.config(**settings))
+    config = plans.config(**settings)
+    assert not list(devices.gpu_problems(config.train, "bfloat16", 1, SOUND, [H100]))
+    devices.warn_of_a_rounded_head(config)
     assert ("rounds the target's head" in caplog.text) == (recipe == "paper" and not init)
 
 

@@ -95,6 +95,9 @@ FASTER = replace(FAST, probe_depth=0.6)
 RECIPES = {"paper": PAPER, "muon": MUON, "fast": FAST, "faster": FASTER}
 
 
+SHORTLIST_SHARE = 1 / 8  # of the vocabulary, if that has room for a row of distinct tokens
+
+
 class Phase(NamedTuple):
     """What the rows of a step are like. Each phase has compiled graphs of its own."""
 

@@ -6,7 +6,7 @@ from functools import cached_property
 from statistics import NormalDist, fmean
 
 from dflash.config import Config
-from dflash.drafter.recipe import choose_schedule
+from dflash.drafter.recipe import SHORTLIST_SHARE, choose_schedule
 from dflash.drafter.spec import DrafterSpec, row_flops
 from dflash.planning.engines import (
     GIB,
@@ -90,7 +90,7 @@ class Cost:
 def flops_by_step(config: Config, spec: DrafterSpec, length: float) -> list[float]:
     """Of a row of documents this long, in each hundredth of a run."""
     train, schedule = config.train, replace(choose_schedule(config), steps=100)
-    listed = min(spec.vocab_size, max(train.row_tokens, spec.vocab_size // 8))
+    listed = min(spec.vocab_size, max(train.row_tokens, int(spec.vocab_size * SHORTLIST_SHARE)))
 
     def flops(size: int, shortlist: bool) -> float:
         contexts = [int(length / 2)] * (train.row_slots // size)

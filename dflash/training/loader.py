@@ -19,14 +19,13 @@ from dflash.data.packing import PackedRow
 from dflash.data.shards import Document, Shard
 from dflash.data.states import decode_states
 from dflash.drafter.mask import Blocks
-from dflash.drafter.recipe import Phase
+from dflash.drafter.recipe import SHORTLIST_SHARE, Phase
 from dflash.drafter.spec import DrafterSpec, row_flops, state_bytes
 from dflash.engines.states import States
 from dflash.errors import Damaged
 from dflash.runtime.spool import Spool
 from dflash.training.sampler import RowPlan
 
-SHORTLIST_SHARE = 1 / 8  # of the vocabulary, if that has room for a row of distinct tokens
 SMALL_ROW = 2**27  # bytes of states
 
 

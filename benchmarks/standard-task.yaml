@@ -13,7 +13,7 @@ data:
     - ""
   max_new_tokens: 256
   max_length: 512
-drafter: {layers: 5, block_size: 16, mask_token_id: 16}
+drafter: {layers: 5, block_size: 16, mask_token_id: 16, sliding_window: 0}
 train:
   rows_per_step: 1
   row_tokens: 5120

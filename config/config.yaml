@@ -38,6 +38,7 @@ drafter:
   architecture: dflash
   layers: 2
   block_size: 8
+  sliding_window: 128 # no longer than the documents, or acceptance collapses on long prompts
 
 train:
   recipe: fast

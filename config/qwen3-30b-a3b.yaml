@@ -8,7 +8,7 @@ data:
   max_new_tokens: 2048
   max_length: 3072
   validation_fraction: 0.001
-drafter: {layers: 5, block_size: 16}
+drafter: {layers: 5, block_size: 16, sliding_window: 512}
 train:
   steps: 4000
   rows_per_step: 24

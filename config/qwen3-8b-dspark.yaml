@@ -9,7 +9,7 @@ data:
   max_new_tokens: 2048
   max_length: 3072
   validation_fraction: 0.001
-drafter: {architecture: dspark, layers: 3, block_size: 16}
+drafter: {architecture: dspark, layers: 3, block_size: 16, sliding_window: 512}
 train:
   recipe: faster
   steps: 5700 # a little cheaper than 4,000 with five layers

@@ -2,7 +2,7 @@
 # Add prompts from your own domain under data.sources: they raise acceptance there.
 name: smollm2-gpu
 data: {self_prompts: 4096, max_new_tokens: 256, max_length: 1024}
-drafter: {layers: 5, block_size: 16}
+drafter: {layers: 5, block_size: 16, sliding_window: 256}
 train:
   steps: 2500
   rows_per_step: 1

@@ -27,7 +27,7 @@ def parser() -> argparse.ArgumentParser:
     init.add_argument("folder", type=Path, metavar="DIR")
     command("ls", "folder.ls", "show the experiments and caches here, with their sizes")
     clean = command(
-        "clean", "folder.clean", "show the caches that no experiment uses, and remove them"
+        "clean", "folder.clean", "show the caches and drafters that are not in use, and remove them"
     )
     clean.add_argument("-y", "--yes", action="store_true", help="without asking")
     estimate = command("estimate", "estimate.estimate", "price a run, without fetching weights")

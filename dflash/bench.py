@@ -38,15 +38,26 @@ def bench(experiment: Experiment) -> BenchRecord:
     EvaluateRecord.read(paths)  # it says what to do if that stage has not run
     replies = Replies.model_validate_json(paths.replies.read_bytes())
     workload = Workload.of(config, replies, experiment.gpus)
-    if settings.url:
-        return BenchRecord(served=_users_servers(settings, workload))
+    try:
+        if settings.url:
+            return BenchRecord(served=_users_servers(settings, workload))
+        return _find_and_measure(experiment, workload)
+    except UserError as error:  # the drafter and its scores are still to be reported
+        log.error("Error: %s", error)
+        # The message may quote a server, and that a prompt. So the report has only this.
+        advice = f"A server failed, as {paths.log('bench')} says. Mend that, and run again."
+        return BenchRecord(skipped=advice, failed=True)
+
+
+def _find_and_measure(experiment: Experiment, workload: Workload) -> BenchRecord:
+    config, paths = experiment.config, experiment.paths
     spec, _ = read_spec(paths.drafter)
     try:
         engine = find_engine(
             config, experiment.gpus, experiment.target_shape, spec, paths.home / "logs"
         )
     except UserError as error:
-        if settings.engine != "auto":
+        if config.bench.engine != "auto":
             raise
         return BenchRecord(skipped=f"{error} Then add `-R bench`.")
     return _own_servers(experiment, spec, *engine, workload)
@@ -69,9 +80,8 @@ def _own_servers(
     hashes = HashCache(HASHES)
     export = short_hash(*map(hashes.content, files))
 
-    deployment = Deployment.of(
-        config, experiment.revision, spec, paths, experiment.engines.tensor_parallel
-    )
+    shape, size = experiment.target_shape, experiment.engines.tensor_parallel
+    deployment = Deployment.of(config, experiment.revision, spec, paths, shape, size)
     deployment = workload.fit(deployment, spec, launcher.name)
 
     measured, reused_seconds = {}, 0.0

@@ -7,7 +7,7 @@ from dflash.engines.states import plan_states
 from dflash.planning.estimate import lack_of_space
 from dflash.planning.experiment import Experiment
 from dflash.planning.records import CaptureRecord
-from dflash.reporting.data import agreement_warnings
+from dflash.reporting.data import agreement_warnings, check_agreement
 from dflash.stage import run_stage
 
 log = logging.getLogger("dflash")
@@ -23,13 +23,14 @@ def capture(experiment: Experiment) -> CaptureRecord:
         log.info(
             "The target would have chosen %.0f%% of a sample of reply tokens.", 100 * agreement
         )
+        check_agreement(agreement, config)
     for heading, text in agreement_warnings(agreement):
         log.warning("%s: %s", heading, text)
     if experiment.streams:
         return CaptureRecord(mode="streaming", agreement=agreement)
     missing = plan_states(experiment)
     needed = sum(missing.values()) * experiment.token_bytes
-    if config.topology.mode == "auto" and lack_of_space(needed):
+    if config.topology.mode == "auto" and lack_of_space(needed, experiment.checkpoint_bytes):
         log.info("The hidden states would not fit the disk, so they will be streamed.")
         return CaptureRecord(mode="streaming", agreement=agreement)
     speed = on_ranks.capture(experiment, missing)

@@ -277,6 +277,7 @@ class EvaluateConfig(Section):
     held_out: int = Field(default=0, ge=0, le=10**6)
     max_new_tokens: int = Field(default=128, ge=2, le=MOST_TOKENS)
     timed_prompts: int = Field(default=2, ge=0, le=MOST_COUNT)
+    show_own_prompts: bool = False
     temperature: NonNegativeFloat = 0.0
 
 

@@ -40,7 +40,7 @@ from dflash.planning.records import (
     Speed,
 )
 from dflash.replicas.scores import score_on_vllm, scores_of
-from dflash.sources import HELD_OUT
+from dflash.sources import HELD_OUT, find_sources, list_split
 from dflash.stage import run_stage
 from dflash.system import machine
 from dflash.system.device import open_device
@@ -71,6 +71,11 @@ def evaluate(experiment: Experiment) -> EvaluateRecord:
     _check_export(paths)
     template = Template.load(experiment.target_folder, config.target)
     trained = set(np.fromfile(paths.folder("train") / "prompts.u64", "<u8").tolist())
+    if config.train.steps and not trained:
+        raise UserError(
+            "The list of trained prompts is lost, so they could not be left out. Run `snakemake "
+            "generate` with the same config, and then this command again."
+        )
     reader = PromptReader(config, template, experiment.target_shape.max_positions, trained)
     prompts, tallies = {}, defaultdict[str, Tally](Tally)
     if settings.held_out:
@@ -131,6 +136,7 @@ def _in_our_engine(
         lengths = timing.draft_lengths(speculative, timed[0].request, slots) if timed else []
         best_length, best = _time(timed, plain, speculative, lengths)
         gain = _gain(experiment, trials, plain)
+        shown = _to_show(experiment, template, groups, speculative)
 
     lead = groups.get(HELD_OUT) or trials
     record = EvaluateRecord(
@@ -145,7 +151,7 @@ def _in_our_engine(
         best_draft_length=best_length if best.speedup else None,
         best_speedup=best.speedup,
         best_speedup_interval=best.speedup_interval,
-        samples=[_sample(trial, template) for trial in _first(groups, SAMPLES)],
+        samples=[_sample(trial, template) for trial in shown],
         device=machine.device_name(experiment.gpus),
     )
     return record, _replies(template, groups)
@@ -241,6 +247,31 @@ def _score(trials: list[Trial], decoder: SpeculativeDecoder) -> Scores:
         identical=len(trials) - len(margins),
         widest_parting=max(margins, default=None),
     )
+
+
+def _to_show(
+    experiment: Experiment,
+    template: Template,
+    groups: dict[str, list[Trial]],
+    decoder: SpeculativeDecoder,
+) -> list[Trial]:
+    """The report's samples. A report gets forwarded, so they are the bundled prompts'."""
+    config = experiment.config
+    if config.evaluate.show_own_prompts:
+        return _first(groups, SAMPLES)
+    reader, shown = PromptReader(config, template, experiment.target_shape.max_positions), []
+    reader = replace(reader, config=config.changed(data={"columns": {}, "roles": {}}))
+    for source in find_sources("evaluate.sources", ["bundled"], list_split):
+        if source in experiment.evaluation_sources:
+            shown += groups[source.name][:SAMPLES]
+            continue
+        for prompt in reader.of_source(source, Tally(quiet=True))[:1]:
+            request = Request(prompt.tokens, config.evaluate.max_new_tokens)
+            shown.append(Trial(source.name, prompt.text, request))
+    undecoded = [trial for trial in shown if not trial.reply.tokens]
+    for trial, reply in zip(undecoded, decoder.decode([t.request for t in undecoded]), strict=True):
+        trial.reply = reply
+    return shown
 
 
 def _sample(trial: Trial, template: Template) -> Sample:

@@ -6,25 +6,27 @@ place whole.
 
 import filecmp
 import logging
+import re
 import shutil
 from contextlib import suppress
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
+from dflash.data.template import Template
 from dflash.drafter.spec import DrafterSpec
 from dflash.errors import Damaged, UserError
 from dflash.formats.gguf import save_gguf
 from dflash.formats.provenance import Provenance, fingerprint
 from dflash.formats.weights import save_drafter
 from dflash.planning.experiment import Experiment
-from dflash.planning.paths import BEST, Paths
+from dflash.planning.paths import BEST, TEMPLATE_FILE, Paths
 from dflash.planning.records import ExportRecord, TrainRecord
-from dflash.reporting.card import find_licence, write_card
+from dflash.reporting.card import find_licence, keep_edited_card, write_card
 from dflash.serving.interface import Deployment
 from dflash.sources import model_folder
 from dflash.stage import run_stage
-from dflash.system.files import remove_partials
+from dflash.system.files import remove_partials, write_text
 from dflash.training import checkpoints
 
 log = logging.getLogger("dflash")
@@ -55,12 +57,23 @@ def export(experiment: Experiment) -> ExportRecord:
         log.info("%s", record.gguf_note)
     # Report writes these two again, with what was measured.
     Provenance(target_fingerprint=trained.trained_for(record.target_fingerprint)).write(staged)
-    size = trained.upstream.validate.engines.tensor_parallel
-    deployment = Deployment.of(config, experiment.revision, spec, paths, size)
+    checked = trained.upstream.validate
+    deployment = Deployment.of(
+        config, experiment.revision, spec, paths, checked.target, checked.engines.tensor_parallel
+    )
+    if deployment.has_template:
+        write_text(staged / TEMPLATE_FILE, Template.load(target_folder, config.target).chosen)
     write_card(staged, config, deployment, record, trained.start)
-    record.replaced = _put_in_place(staged, paths)
+    if moved := _put_in_place(staged, experiment):
+        record.moved_to = moved.name
     paths.link_metrics()
-    record.files = paths.sizes("drafter/*.json", "drafter/model.safetensors", "drafter.gguf")
+    record.files = paths.sizes(
+        "drafter/config.json",
+        "drafter/provenance.json",
+        "drafter/model.safetensors",
+        "drafter.gguf",
+        *[f"drafter/{TEMPLATE_FILE}"] * deployment.has_template,
+    )
     return record
 
 
@@ -85,30 +98,46 @@ def _choose(paths: Paths, steps: int) -> checkpoints.Checkpoint:
     return checkpoint
 
 
-def _put_in_place(staged: Path, paths: Paths) -> bool:
-    """Says whether another drafter was there. Files that the user has added stay."""
-    current, previous, gguf = paths.drafter, paths.previous_drafter, staged / "drafter.gguf"
-    if replaces := _holds_other_weights(current, staged):
-        for path in current.iterdir():
-            if path.is_file() and not (staged / path.name).exists():
-                shutil.copy2(path, staged)
-        shutil.rmtree(previous, ignore_errors=True)
-        current.rename(previous)
+def _put_in_place(staged: Path, experiment: Experiment) -> Path | None:
+    """Gives where the drafter that was there has gone. What the user has added stays in both."""
+    paths, moved = experiment.paths, None
+    current, gguf = paths.drafter, staged / "drafter.gguf"
+    if _holds_other_weights(current, staged):
+        ours = {TEMPLATE_FILE, *(path.name for path in staged.iterdir())}
+        shutil.copytree(
+            *(current, staged, True),
+            ignore=lambda folder, _: ours if Path(folder) == current else (),
+            dirs_exist_ok=True,
+        )
+        current.rename(moved := _free_folder(experiment))
         staged.rename(current)
         gguf = current / gguf.name
         if paths.drafter_gguf.exists():
-            paths.drafter_gguf.rename(previous / gguf.name)
-        log.warning("%s has been replaced. The one before is in %s.", current, previous)
+            paths.drafter_gguf.rename(moved / gguf.name)
+        log.warning("%s has been replaced. The one before is in %s.", current, moved)
     if gguf.exists():
         gguf.replace(paths.drafter_gguf)
     else:
         paths.drafter_gguf.unlink(missing_ok=True)
-    if not replaces:
+    if not moved:
         current.mkdir(exist_ok=True)
+        keep_edited_card(current)
         for path in staged.iterdir():
             path.replace(current / path.name)
         staged.rmdir()
-    return replaces
+    return moved
+
+
+def _free_folder(experiment: Experiment) -> Path:
+    """drafter.previous/, whose drafter moves on. That stays if this run started from it."""
+    paths, previous = experiment.paths, experiment.paths.previous_drafter
+    last = max((int(re.sub(r"\D", "", p.name) or 0) for p in paths.earlier_drafters), default=0)
+    numbered = paths.home / f"drafter.earlier-{last + 1}"
+    if experiment.init_folder and experiment.init_folder.resolve() == previous.resolve():
+        return numbered
+    if previous.exists():
+        previous.rename(numbered)
+    return previous
 
 
 def _holds_other_weights(current: Path, staged: Path) -> bool:

@@ -36,7 +36,8 @@ def generate(experiment: Experiment) -> GenerateRecord:
     config, paths = experiment.config, experiment.paths
     prepared, folder = PrepareRecord.read(paths), paths.folder("generate")
     count = prepared.shards + math.ceil(config.data.own_prompts / SHARD_DOCUMENTS)
-    if problem := foreseen_lack_of_space(config, paths, experiment.token_bytes, prepared):
+    sizes = experiment.token_bytes, experiment.checkpoint_bytes
+    if problem := foreseen_lack_of_space(config, paths, *sizes, prepared):
         raise UserError(problem)
     if config.data.replies == "keep":
         for number in range(prepared.shards):

@@ -18,6 +18,7 @@ from dflash.planning.experiment import Experiment
 from dflash.planning.origins import remember_origins
 from dflash.planning.paths import RESULTS, SAVED, Paths
 from dflash.planning.records import (
+    BenchRecord,
     ExportRecord,
     GenerateRecord,
     Record,
@@ -46,6 +47,9 @@ def mend(experiment: Experiment, forced_export: bool = False) -> None:
         _check_files(paths, "export", ExportRecord.read(paths).files, paths.home / "metrics.jsonl")
     if paths.marker("evaluate").exists() and not _is_whole(paths.replies):
         _reopen(paths, "evaluate", paths.replies)
+    if (bench := BenchRecord.load(paths.marker("bench"))) and bench.failed:
+        paths.reopen("bench")
+        paths.reopen("report")
     if paths.marker("report").exists():
         _check_files(paths, "report", ReportRecord.read(paths).files, RESULTS / "index.html")
         if not _is_whole(paths.home / SAVED):
@@ -122,10 +126,7 @@ def _mend_prompts(paths: Paths, stage: str, generated: GenerateRecord | None) ->
             _say(path, "It was written again.")
         except UserError:
             path.write_bytes(b"")
-            _say(
-                path,
-                "Evaluation cannot leave out trained prompts until you run `snakemake generate`.",
-            )
+            _say(path, "Before evaluate can run again, run `snakemake generate`.")
 
 
 def _has_prompts(path: Path, generated: GenerateRecord) -> bool:

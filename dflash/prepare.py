@@ -12,7 +12,7 @@ from dflash.data.template import Template
 from dflash.errors import UserError
 from dflash.planning.experiment import Experiment
 from dflash.planning.records import READING, PrepareRecord
-from dflash.reporting.data import prepare_warnings, write_data
+from dflash.reporting.data import prepare_warnings, unread_advice, write_data
 from dflash.sources import Source
 from dflash.stage import run_stage
 from dflash.system.progress import Bar
@@ -41,6 +41,8 @@ def prepare(experiment: Experiment) -> PrepareRecord:
     unread = dict(parser.columns.unread)
     _check_columns(parser, experiment.evaluation_sources)
     check_dropped(tally, data)
+    if unread:
+        raise UserError(f"A column was not read: {unread_advice(unread)}")
     record = PrepareRecord(
         reading=READING,
         rows_read=tally.read,
@@ -55,7 +57,7 @@ def prepare(experiment: Experiment) -> PrepareRecord:
         duplicates=preparation.duplicates + tally.dropped[COPY],
         left_out=dict(preparation.left_out),
         held_out=len(preparation.aside),
-        unread_columns=unread,
+        unread_columns={},
     )
     if tally.read:
         log.info(

@@ -9,10 +9,11 @@ from dflash.config import Config
 from dflash.drafter.recipe import choose_schedule
 from dflash.drafter.spec import DrafterSpec
 from dflash.formats.config import read_spec
-from dflash.formats.provenance import Provenance
+from dflash.formats.provenance import Provenance, clearly_better
 from dflash.planning.experiment import Experiment, Point
 from dflash.planning.hashes import short_hash
 from dflash.planning.paths import RESULTS
+from dflash.planning.privacy import closed_files, is_private
 from dflash.planning.records import (
     SUMMARY_VERSION,
     BenchRecord,
@@ -23,12 +24,12 @@ from dflash.planning.records import (
     TrainRecord,
 )
 from dflash.reporting import advice
-from dflash.reporting.card import serve_commands, write_card
+from dflash.reporting.card import write_card
 from dflash.reporting.data import write_data
-from dflash.reporting.decision import decide, edits
+from dflash.reporting.decision import decide, edits, within_its_training
 from dflash.reporting.pages import flat, render_page, write_index
 from dflash.reporting.refresh import refresh_of
-from dflash.reporting.tables import build_tables, stage_figures, write_tables
+from dflash.reporting.tables import build_samples, build_tables, stage_figures, write_tables
 from dflash.reporting.templates import number
 from dflash.serving.interface import Deployment
 from dflash.stage import run_stage
@@ -72,26 +73,30 @@ def report(experiment: Experiment) -> ReportRecord:
     edited = edits(export.spec, spec)
     tables, warnings = build_tables(records, metrics), advice.warnings(records, metrics, edited)
 
-    refresh = refresh_of(records)
-    decision = decide(scores, records.served, spec, 2 * export.parameters, not edited, refresh)
-    size = records.validate.engines.tensor_parallel
-    deployment = Deployment.of(config, experiment.revision, spec, paths, size)
-    deployment = replace(deployment, draft_length=decision.draft_length)
-    corpus = records.generate
-    write_card(paths.drafter, config, deployment, export, train.start, scores, decision, corpus)
-    Provenance(
+    provenance = Provenance(
         target_fingerprint=train.trained_for(export.target_fingerprint),
         acceptance_length=scores.acceptance_length,
         prompts_digest=scores.prompts_digest,
-    ).write(paths.drafter)
-    commands = serve_commands(deployment, has_gguf=not export.gguf_note)
+    )
+    refresh, better = refresh_of(records), clearly_better(provenance, paths.earlier_drafters)
+    warnings = dict(advice.of_earlier_export(better, scores)) | warnings
+    decision = decide(scores, records.served, spec, 2 * export.parameters, not edited, refresh)
+    decision = within_its_training(decision, spec, records, config.data.max_length)
+    checked = records.validate
+    deployment = Deployment.of(
+        config, experiment.revision, spec, paths, checked.target, checked.engines.tensor_parallel
+    )
+    deployment = replace(deployment, draft_length=decision.draft_length)
+    corpus = records.generate
+    write_card(paths.drafter, config, deployment, export, train.start, scores, decision, corpus)
+    provenance.write(paths.drafter)
 
     write_data(config, paths, records.prepare, records.generate)
     write_tables(paths.home / "tables", tables)
-    write_text(
-        page,
-        render_page(config, experiment.dtype, paths, records, tables, warnings, decision, commands),
-    )
+    shown = config, experiment.dtype, paths, records, tables, warnings, decision, deployment
+    with closed_files(config.evaluate.show_own_prompts and is_private(experiment)):
+        write_tables(paths.home / "tables", {"samples": build_samples(scores)})
+        write_text(page, render_page(*shown))
     tensorboard.restart(paths.tensorboard, metrics)  # training may have been reused from the cache
     summary = {
         "version": SUMMARY_VERSION,

@@ -6,6 +6,7 @@ import os
 import posixpath
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,8 @@ LOADED = re.compile(  # by the model or its tokenizer, beside the weights and an
     r"|.*\.(model|tiktoken)"
 )
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+QUANTIZATION_FILE = "hf_quant_config.json"  # where ModelOpt's builds say that they are quantized
+MASK_EMBEDDING = "mask_embedding.pt"  # beside a drafter, it replaces the mask token's embedding
 NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 SECOND_COPY = "consolidated*"  # of the weights, in Mistral's own layout
 MOST_SIBLINGS = 1000  # of a larger repository, the hub's summary names only some files
@@ -70,7 +73,10 @@ def config_file(model: str, revision: str, key: str = "target.model") -> Path:
                 "config.json and weights, or to a hub id."
             )
         return path
-    return _from_hub(model, "config.json", revision, key)
+    path = _from_hub(model, "config.json", revision, key)
+    with suppress(HubFailure):  # few models have one
+        _from_hub(model, QUANTIZATION_FILE, path.parent.name, key)
+    return path
 
 
 def adapter_file(adapter: str, revision: str, name: str) -> Path:
@@ -106,10 +112,13 @@ def model_folder(
         return user_path(model)
     from huggingface_hub import snapshot_download
 
-    unwanted = ["*/*", SECOND_COPY, *([] if weights else ["*.safetensors"])]
+    wanted, unwanted = (
+        [*MODEL_FILES, MASK_EMBEDDING],
+        ["*/*", SECOND_COPY, *([] if weights else ["*.safetensors"])],
+    )
     try:
         folder = snapshot_download(
-            model, revision=revision, allow_patterns=MODEL_FILES, ignore_patterns=unwanted
+            model, revision=revision, allow_patterns=wanted, ignore_patterns=unwanted
         )
         # With config.json, since the client warns where nothing matches.
         snapshot_download(model, revision=revision, allow_patterns=[NAMED_TEMPLATES, "config.json"])

@@ -12,11 +12,13 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import IO, TypeVar
 
+from dflash.engines.identity import identify_servers
 from dflash.errors import STOPPED, Damaged, UserError, explain
 from dflash.planning.experiment import Experiment
-from dflash.planning.origins import remember_origins
+from dflash.planning.origins import LENT, remember_origins, supersede
 from dflash.planning.overlays import read_config
 from dflash.planning.paths import LANE, PROGRESS, STAGE_LOCK
+from dflash.planning.privacy import protect_earlier_work, protect_stage
 from dflash.planning.records import Record
 from dflash.planning.resolve import check_inputs, plan_experiment
 from dflash.runtime.slurm import TimeLimit
@@ -51,19 +53,26 @@ def run_stage(
         else:
             config = read_config([Path("config/config.yaml"), *arguments.overlays])
             experiment = plan_experiment(config)
+            if kind.stage == "generate" and identify_servers([experiment]):
+                experiment = plan_experiment(config)
         stage, paths = kind.stage, experiment.paths
         with nullcontext() if LANE else lock_folder():
+            protect_stage(experiment, stage)
             start_log(stage, paths.log(stage))
             Bar.board = stage, PROGRESS
             Bar.post()
             if not arguments.experiment:
                 remember_origins(experiment)
+                protect_earlier_work(experiment)
                 experiment.save()
             paths.clear_home_markers(stage)
-            record = _reuse_or_run(kind, work, experiment)
-            if publish:
-                publish(experiment, record)
-            record.write(paths.marker(stage))
+            try:
+                record = _reuse_or_run(kind, work, experiment)
+                if publish:
+                    publish(experiment, record)
+                record.write(paths.marker(stage))
+            finally:
+                protect_stage(experiment, stage)
             PROGRESS.unlink(missing_ok=True)
     except (Exception, KeyboardInterrupt) as error:
         message = STOPPED if isinstance(error, KeyboardInterrupt) else explain(error, kind.stage)
@@ -102,6 +111,9 @@ def _reuse_or_run(kind: type[R], work: Callable[[Experiment], R], experiment: Ex
     if costly and stage in experiment.forced and paths.record(stage).exists():
         paths.record(stage).unlink()  # first, so that half a folder is never taken as done
         shutil.rmtree(folder)
+    if stage in experiment.forced and stage in LENT:
+        supersede(experiment, stage)
+    protect_stage(experiment, stage)
     folder.mkdir(parents=True, exist_ok=True)
     remove_partials(folder)
     start = time.perf_counter()

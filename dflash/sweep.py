@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO
@@ -50,17 +51,21 @@ class Sweep:
         for lane in range(len(lanes)):
             free.put(lane)
 
-        def in_a_lane(point: Experiment) -> bool:
+        alike = defaultdict(list)  # these train in one folder, so they take turns
+        for point in self.points:
+            alike[point.keys["train"]].append(point)
+
+        def in_a_lane(points: list[Experiment]) -> list[Experiment]:
             lane = free.get()
             try:
-                return self._stages(point, IN_LANES, lane, lanes)
+                return [point for point in points if self._stages(point, IN_LANES, lane, lanes)]
             finally:
                 free.put(lane)
 
         with ThreadPoolExecutor(len(lanes)) as pool:
-            trained = list(pool.map(in_a_lane, self.points))
-        for point, is_trained in zip(self.points, trained, strict=True):
-            if not (is_trained and self._stages(point, ALONE)):
+            trained = [point for points in pool.map(in_a_lane, alike.values()) for point in points]
+        for point in self.points:
+            if not (point in trained and self._stages(point, ALONE)):
                 self.failed.append(point.config.name)
 
     def stop(self, *_: object) -> None:
@@ -130,7 +135,7 @@ def divide_gpus(points: list[Experiment], gpus: list[str], each: int = 1) -> lis
     if any(one.mode == "streaming" or one.nodes > 1 for one in topologies):
         return [gpus]
     least = max(each, *(1 if one.drafters == "auto" else one.drafters for one in topologies))
-    count = max(1, min(len(points), len(gpus) // least))
+    count = max(1, min(len({point.keys["train"] for point in points}), len(gpus) // least))
     size = len(gpus) // count
     return [gpus[lane * size : (lane + 1) * size] for lane in range(count)]
 

@@ -32,6 +32,7 @@ from dflash.serving.engines import find_engine
 from dflash.sources import Source, adapter_files, config_file, model_folder, split_revision
 from dflash.stage import run_stage
 from dflash.system import machine
+from dflash.target.quantization import check_not_quantized
 from dflash.target.spec import TargetShape, read_config, shape_of
 
 log = logging.getLogger("dflash")
@@ -63,20 +64,22 @@ def validate(experiment: Experiment) -> ValidateRecord:
         problems += target.length_problems(config, shape)
         spec = experiment.drafter_spec(shape)
         problems += target.drafter_problems(config, spec, shape)
-        problems += space_problems(experiment, shape)
         sizes = [gpu.bytes for gpu in gpus[:wanted] if gpu.bytes]
         memory = min(sizes, default=psutil.virtual_memory().total)
         parameters = target.count_parameters(model_config, settings.trust_remote_code)
         itemsize, is_hopper = 2 if dtype == "bfloat16" else 4, torch.capability == [9, 0]
-        fit = Fit(shape, parameters, itemsize, wanted, memory, is_hopper)
+        fit = Fit(shape, parameters, itemsize, wanted, memory, is_hopper, spec.parameters)
         engines = choose_engines(config, fit)
         problems += engine_problems(experiment, engines, fit)
+        problems += space_problems(experiment, shape, engines.capture == "vllm")
     _refuse(problems)
     with _noting(problems):
         log.info("Fetching %s, unless it is here already.", settings.model)
         folder = model_folder(settings.model, experiment.revision)
         for weights in filter(None, (folder, experiment.init_folder)):
             problems += target.weight_problems(weights)
+        if not (shape.quantization or problems):
+            check_not_quantized(folder)
         if settings.adapter and not problems:
             folder = _with_adapter(experiment, folder)
             shape = shape_of(read_config(folder, settings.trust_remote_code))  # it may be untied

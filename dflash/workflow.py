@@ -15,6 +15,7 @@ import psutil
 
 from dflash.checks.space import space_problems
 from dflash.config import Config
+from dflash.engines.identity import identify_servers
 from dflash.errors import UserError, explain
 from dflash.mend import mend
 from dflash.planning.experiment import Experiment
@@ -22,7 +23,8 @@ from dflash.planning.hashes import short_hash
 from dflash.planning.keys import training_code
 from dflash.planning.overlays import parse_config, read_overlay
 from dflash.planning.paths import PROGRESS, RESULTS, RUN_LOCK, SAVED, STAGE_LOCK
-from dflash.planning.records import TrainRecord, ValidateRecord
+from dflash.planning.privacy import protect_earlier_work
+from dflash.planning.records import BenchRecord, TrainRecord, ValidateRecord
 from dflash.planning.resolve import plan_experiment
 from dflash.planning.sweep import plan_sweep
 from dflash.runtime import slurm
@@ -45,11 +47,16 @@ class Stages:
             if snakemake.remote_exec:  # a cluster job keeps the keys of the machine that sent it
                 self.experiment = Experiment.model_validate_json(self.saved.read_bytes())
             else:
-                self.experiment = _rechecked(plan_experiment(config))
-                self._plan_sweep(config)
+                self._plan(config)
                 is_alive = is_locked(RUN_LOCK) or is_locked(STAGE_LOCK)
                 if not (is_alive or snakemake.output_settings.dryrun):
-                    mend(self.experiment, _is_forced("export", sys.argv[1:]))
+                    forced = _forced_rules(sys.argv[1:])
+                    rewrites = not forced.isdisjoint(("prepare", "generate", "all"))
+                    if identify_servers(self.points or [self.experiment], rewrites):
+                        self._plan(config)
+                    for experiment in (self.experiment, *self.points):
+                        protect_earlier_work(experiment)
+                    mend(self.experiment, "export" in forced)
                     for point in self.points:
                         mend(point)
                     if not all(p.paths.marker("report").exists() for p in self.points):
@@ -136,12 +143,20 @@ class Stages:
         else:
             _pass_on_sigterm()
 
+    def check_bench(self) -> None:
+        """A server that failed leaves the report standing, and is still the run's failure."""
+        for experiment in self.points or [self.experiment]:
+            record = BenchRecord.load(experiment.paths.marker("bench"))
+            if record and record.failed:
+                sys.exit(f"Error: {experiment.config.name} has its report, but: {record.skipped}")
+
     def recall_error(self) -> None:
         """Say again what the stage said, under Snakemake's own account of the failure."""
         if error := last_error(self.paths.home / "logs", self.saved):
             print("\n[{}] {}\n".format(*error), file=sys.stderr)
 
-    def _plan_sweep(self, config: Config) -> None:
+    def _plan(self, config: Config) -> None:
+        self.experiment = _rechecked(plan_experiment(config))
         self.points = [_rechecked(point) for point in plan_sweep(config)]
         if self.points:
             names = [point.config.name for point in self.points]
@@ -183,17 +198,20 @@ def _rechecked(experiment: Experiment) -> Experiment:
     """No key holds the free disk or a busy GPU. If either is a problem, validate runs again."""
     with suppress(UserError):  # it has yet to run
         busy = any(gpu.is_busy for gpu in machine.visible_gpus()[: experiment.gpus])
-        if busy or space_problems(experiment, ValidateRecord.read(experiment.paths).target):
+        checked = ValidateRecord.read(experiment.paths)
+        if busy or space_problems(experiment, checked.target, checked.engines.capture == "vllm"):
             again = {"validate": short_hash(experiment.keys["validate"], "short")}
             return experiment.model_copy(update={"keys": experiment.keys | again})
     return experiment
 
 
-def _is_forced(rule: str, words: list[str]) -> bool:
+def _forced_rules(words: list[str]) -> set[str]:
     """From the command line, since Snakemake does not say until the Snakefile has been read."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--forcerun", "-R", nargs="*", default=[])
-    return rule in parser.parse_known_args(words)[0].forcerun
+    parser.add_argument("--forceall", "-F", action="store_true")
+    options = parser.parse_known_args(words)[0]
+    return {*options.forcerun, *["all"] * options.forceall}
 
 
 def check_configfiles(words: list[str]) -> None:

@@ -1,3 +1,5 @@
+import base64
+import json
 import os
 import shutil
 import sys
@@ -8,6 +10,8 @@ import pytest
 import torch
 from filelock import FileLock
 from folders import Folder
+from huggingface_hub import constants
+from mocks import serving
 
 from dflash.__main__ import main
 
@@ -51,6 +55,7 @@ def unbroken(once, target_folder):
 
     def run(path):
         folder = Folder.create(path, target_folder)
+        folder.configure(evaluate={"show_own_prompts": True})
         folder.env["NOTE_SOURCES"] = "1"
         folder.run()
 
@@ -109,3 +114,33 @@ def command(monkeypatch, capsys):
         return capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    """A mock of the hub: whether its one repository is private, and that repository's files."""
+    held = {"private": None, "files": {}}
+
+    def answer(path, headers, body):
+        if "denied" in json.dumps([path, str(body)[:99]]):
+            return 403, {"error": "no"}, {}
+        if path == "/api/repos/create":
+            if held["private"] is None:
+                held["private"] = body.get("private") or body.get("visibility") == "private"
+            return 200, {"url": f"{url}/us/drafter"}, {}
+        if "/preupload/" in path:
+            mode = {"uploadMode": "regular", "shouldIgnore": False}
+            return 200, {"files": [{"path": one["path"]} | mode for one in body["files"]]}, {}
+        if "/commit/" in path:
+            for one in (json.loads(line)["value"] for line in body.splitlines()[1:]):
+                held["files"].pop(one["path"], None)
+                if "content" in one:  # or else it is deleted
+                    held["files"][one["path"]] = base64.b64decode(one["content"])
+            return 200, {"commitUrl": f"{url}/us/drafter/commit/a", "commitOid": "a"}, {}
+        siblings = [{"rfilename": name} for name in held["files"]]
+        return 200, {"id": "us/drafter", "private": held["private"], "siblings": siblings}, {}
+
+    with serving(answer) as url:
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        yield held

@@ -80,7 +80,7 @@ if __name__ == "__main__":
     parser.add_argument("--version", action="version", version="0.26.0")
     parser.add_argument("serve")
     parser.add_argument("model")
-    parser.add_argument("--port", type=int)
+    parser.add_argument("--uds")
     parser.add_argument("--speculative-config", type=json.loads, default={})
     parser.add_argument("--kv-transfer-config", type=json.loads, default={})
     options, _ = parser.parse_known_args()
@@ -91,5 +91,5 @@ if __name__ == "__main__":
         print(json.dumps({"words": sys.argv[1:], **env}), file=file)
     drafts = options.speculative_config.get("model") and options.speculative_config
     answer = FakeVllm(drafts["num_speculative_tokens"]) if drafts else FakeReplica(options)
-    with serving(answer, options.port):
+    with serving(answer, options.uds):
         threading.Event().wait()

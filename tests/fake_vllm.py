@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 from mocks import serving
 
@@ -46,13 +47,15 @@ class FakeVllm:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--version", action="version", version=os.getenv("FAKE_VERSION", "0.26.0"))
-    parser.add_argument("--port", type=int)
+    parser.add_argument("--uds")
     parser.add_argument("--fault", default="")
     parser.add_argument("--speculative-config", type=json.loads, default={})
     options, _ = parser.parse_known_args()
+    print("Arguments:", sys.argv[1:], os.getenv("HF_TOKEN"), flush=True)  # vLLM logs its own
+    print("Private:", not Path(options.uds).parent.stat().st_mode & 0o077, flush=True)
     subprocess.Popen(["sleep", "999"])  # as vLLM's engine core is a child
     if options.fault == "start":
         sys.exit("ValueError: No available memory for the cache blocks.")
     drafts = options.speculative_config.get("num_speculative_tokens", 0)
-    with serving(FakeVllm(drafts, options.fault), options.port):
+    with serving(FakeVllm(drafts, options.fault), options.uds):
         time.sleep(999)

@@ -1,13 +1,14 @@
-"""A web server on loopback, which answers as a function says."""
+"""A web server on loopback or on a Unix socket, which answers as a function says."""
 
 import json
 import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from socketserver import ThreadingUnixStreamServer
 
 
 @contextmanager
-def serving(answer, port=0):
+def serving(answer, socket=None):
     """`answer(path, headers, body)` gives a status, a body and headers. Yields the address."""
 
     class Handler(BaseHTTPRequestHandler):
@@ -29,12 +30,13 @@ def serving(answer, port=0):
         def log_message(self, *_):
             """Quietly."""
 
-    class Server(ThreadingHTTPServer):
+    class Server(ThreadingUnixStreamServer if socket else ThreadingHTTPServer):
+        daemon_threads = True
         request_queue_size = 1024  # or requests that come together are refused
 
-    with Server(("127.0.0.1", port), Handler) as server:
+    with Server(socket or ("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         try:
-            yield f"http://127.0.0.1:{server.server_port}"
+            yield f"unix:{socket}" if socket else f"http://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -27,6 +28,7 @@ from dflash.reporting.advice import ALARM
 from dflash.reporting.card import serve_commands, write_card
 from dflash.reporting.decision import decide, disagreement
 from dflash.serving import install, process
+from dflash.serving.address import private_socket
 from dflash.serving.client import Counters, Sampling
 from dflash.serving.engines import find_engine
 from dflash.serving.figures import summarise
@@ -124,7 +126,11 @@ def verdict(speedups, acceptance=3.0):
         runs=runs, best=best, commands={3: "three", 7: "seven"}, kv_cache_tokens=None,
     )  # fmt: skip
     scores = SimpleNamespace(
-        engine="builtin", acceptance_length=3.0, slot_acceptance=[0.3] * 7, datasets={}
+        engine="builtin",
+        lossless=True,
+        acceptance_length=3.0,
+        slot_acceptance=[0.3] * 7,
+        datasets={},
     )
     return decide(scores, served, tiny.spec(), 2**20)
 
@@ -138,6 +144,7 @@ def test_without_a_server_a_gain_is_stated_only_if_it_is_clear(interval, verb):
         best_speedup_interval=interval,
         best_draft_length=2,
         device="d",
+        lossless=True,
         datasets={},
     )
     decision = decide(scores, None, tiny.spec(), 2**20)
@@ -170,7 +177,7 @@ def test_a_run_with_a_server_reports_it_and_measures_only_what_changed(finished)
     )
     assert [(run["concurrency"], run["draft_length"]) for run in served["runs"]] == [(1, 2), (3, 2)]
     assert all(run["speedup"] > 1 for run in served["best"])
-    assert "--own-flag --host 127.0.0.1 --port" in summary["decision"]["command"]
+    assert summary["decision"]["command"].endswith("--own-flag")
     assert '"num_speculative_tokens": 2' in (finished.home / "drafter/README.md").read_text()
     assert ALARM in summary["warnings"] and page.index("warning alarm") < page.index("<h2>")
     finished.assert_tidy()
@@ -191,9 +198,14 @@ def test_a_run_with_a_server_reports_it_and_measures_only_what_changed(finished)
 )
 def test_a_server_that_dies_is_explained_and_leaves_no_child(fault, said, fresh, monkeypatch):
     monkeypatch.chdir(fresh.path)
-    server = process.serving("vllm", [*FAKE, "--fault", fault], Path("log"), "REMEDY", fresh.env)
-    with pytest.raises(UserError, match=said), server as (url, _):
-        measure(VllmClient(url), WORKLOAD, timed=True, scored=True)
+    with (
+        pytest.raises(UserError, match=said),
+        private_socket() as address,
+        process.serving(
+            "vllm", [*FAKE, "--fault", fault], address, Path("log"), "REMEDY", fresh.env
+        ),
+    ):
+        measure(VllmClient(address.url), WORKLOAD, timed=True, scored=True)
     wait_until(lambda: not fresh.processes(), 5)
 
 
@@ -226,7 +238,7 @@ def test_servers_that_the_user_started(monkeypatch):
             bench._users_servers(BenchConfig(url=plain, plain_url=url), WORKLOAD)
         with pytest.raises(UserError, match="drafts too"):
             bench._users_servers(BenchConfig(url=url, plain_url=other), WORKLOAD)
-    with pytest.raises(UserError, match=r"ConnectionError.*are up"):
+    with pytest.raises(UserError, match=r"ConnectError.*are up"):
         bench._users_servers(BenchConfig(url=url), WORKLOAD)
 
 
@@ -292,7 +304,7 @@ def test_the_cards_commands_pin_the_revision_and_a_context_that_fits(in_a_folder
     commands = serve_commands(replace(deployment, draft_length=3), has_gguf=True)
     (vllm,), (sglang,), (download, _, llama) = commands.values()
     assert all("us/big --revision abc" in line for line in (vllm, sglang, download))
-    assert "--trust-remote-code" in vllm and "--max-model-len 4096" in vllm
+    assert "--trust-remote-code" in vllm and "--max-model-len auto" in vllm
     assert json.loads(shlex.split(vllm)[-1])["num_speculative_tokens"] == 3
     assert "--dtype bfloat16" in sglang and sglang.endswith("--speculative-num-draft-tokens 4")
     assert "-md results/x/drafter.gguf" in llama and llama.endswith("--spec-draft-n-max 3")
@@ -307,3 +319,71 @@ def test_the_card_names_the_first_sglang_that_reads_our_dspark(rank, line, in_a_
         Path(), config, deployment, ExportRecord(parameters=1, target=config.target, spec=spec)
     )
     assert line in Path("README.md").read_text().splitlines()
+
+
+@pytest.mark.parametrize("drafts", [1, 9, 15, 127])
+@pytest.mark.parametrize("load", [None, 128])
+def test_vllms_token_budget_holds_every_request_and_some_prompts(drafts, load, in_a_folder):
+    """vLLM 0.26 takes (drafts - 1) a request from it. Its defaults are those of an A100."""
+    deployment = Deployment.of(plans.config(), "abc", tiny.spec(), Paths("x", {}, False))
+    own = replace(deployment, draft_length=drafts, concurrency=load)
+    flags = dict(pairwise(shlex.split(serve_commands(own, False)["vLLM"][0])))
+    requests = int(flags.get("--max-num-seqs", 256))
+    left = int(flags.get("--max-num-batched-tokens", 2048)) - (drafts - 1) * requests
+    assert left >= requests * (drafts + 1) + 2048
+
+
+def test_every_servers_command_has_the_template_and_its_variables(in_a_folder):
+    config = plans.config(target={"chat_template": "{{ 1 }}", "thinking": True})
+    deployment = Deployment.of(config, "abc", tiny.spec(), Paths("x", {}, False))
+    for *_, line in serve_commands(deployment, has_gguf=True).values():
+        assert "results/x/drafter/chat_template.jinja" in line and "512" not in line
+        assert """-template-kwargs '{"enable_thinking": true}'""" in line
+
+
+@pytest.mark.parametrize(
+    ("family", "adapter", "said", "unsaid"),
+    [
+        ("gemma4_text", "", "Gemma 4's scaled embeddings", "sglang.launch_server"),
+        ("qwen3_5_text", "model", "vLLM, 0.36 or later", "0.26"),
+    ],
+)
+def test_the_card_names_no_server_that_would_fail(family, adapter, said, unsaid, in_a_folder):
+    config, spec = plans.config(target={"adapter": adapter}), tiny.spec(markov_rank=16)
+    paths, shape = Paths("x", {"merged": "0"}, False), SimpleNamespace(model_type=family)
+    record = ExportRecord(parameters=1, target=config.target, spec=spec)
+    write_card(Path(), config, Deployment.of(config, "abc", spec, paths, shape), record)
+    assert said in Path("README.md").read_text() and unsaid not in Path("README.md").read_text()
+
+
+def test_the_kv_cache_is_read_as_vllm_counts_it():
+    labels = 'block_size="16",kv_cache_size_tokens="700",num_gpu_blocks="100"'
+    with serving(lambda *_: (200, f"vllm:cache_config_info{{{labels}}} 1\n".encode(), {})) as url:
+        assert VllmClient(url).kv_cache_tokens() == 700
+
+
+def test_a_server_that_fails_costs_no_report_and_is_tried_again(finished):
+    on_fake_vllm(finished, "--fault", "start")
+    assert "No available memory" in finished.run(fails=True)
+    assert (
+        "A server failed" in finished.read("summary.json")["warnings"]["Not measured on a server"]
+    )
+    assert "Serving with 7 drafts" in finished.run(fails=True)
+
+
+@pytest.mark.parametrize(
+    ("shape", "limited"),
+    [
+        ({}, True),
+        ({"sliding_layers": [0], "sliding_window": 64}, True),
+        ({"sliding_layers": [0, 1], "sliding_window": 256}, True),
+        ({"sliding_layers": [0, 1], "sliding_window": 64}, False),
+    ],
+)
+def test_a_drafter_that_attends_further_than_it_was_trained_gets_a_limit(shape, limited):
+    from dflash.reporting.decision import within_its_training
+
+    corpus = SimpleNamespace(lengths=SimpleNamespace(p95=200))
+    records = SimpleNamespace(generate=corpus, train=SimpleNamespace(start=None))
+    decision = within_its_training(verdict({7: [2, 2, 2]}), tiny.spec(**shape), records, 512)
+    assert decision.headline.endswith("only for contexts within 200 tokens") == limited

@@ -10,7 +10,7 @@ import tiny
 
 from dflash.data import shards
 from dflash.data.packing import pack
-from dflash.data.shards import Shard, write_shard
+from dflash.data.shards import Corpus, Document, Shard, shard_path, write_shard
 from dflash.errors import Damaged, UserError
 from dflash.planning.overlays import parse_config
 from dflash.planning.topology import Layout
@@ -89,10 +89,29 @@ def test_a_resumed_plan_is_the_rest_of_the_whole_one():
     assert trained == set(range(40)) - {3, 7}
 
 
-@pytest.mark.parametrize(("documents", "flagged", "held"), [(1, [], 0), (1, [0], 0), (3, [], 1)])
-def test_very_little_data_still_trains(documents, flagged, held):
-    small = plan(documents, flagged)
-    assert len(small.validation) == held and len(small.training) == documents - held
+@pytest.mark.parametrize(
+    ("prompts", "drawn", "held"),
+    [
+        ([1], False, []),
+        ([1], True, []),
+        ([1, 2, 3], False, [2]),
+        ([1, 2, 3], True, [2]),
+        ([3, 1, 3, 2, 3], False, [0, 2, 4]),
+        ([3, 3], False, []),
+    ],
+)
+def test_very_little_data_validates_on_a_prompt_that_is_never_trained_on(
+    prompts, drawn, held, tmp_path
+):
+    supervised = np.array([False, False, True, True])
+    documents = [
+        Document(np.array([9, prompt, reply, 0], np.int32), supervised, drawn)
+        for reply, prompt in enumerate(prompts)
+    ]
+    write_shard(shard_path(tmp_path, 0), documents)
+    small = plan(len(prompts), np.flatnonzero(Corpus(tmp_path, 1).validation))
+    assert [index for row in small.validation for index in row.documents] == held
+    assert small.training.tolist() == sorted({*range(len(prompts))} - {*held})
 
 
 def test_every_row_goes_to_one_rank_of_one_node():

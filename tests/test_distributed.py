@@ -72,9 +72,17 @@ def test_two_nodes(untrained, unbroken):
 def test_nodes_started_by_a_command_in_a_folder_with_an_odd_name(unbroken, tmp_path):
     folder = unbroken.copy(tmp_path / "my földer")
     folder.forget("train")
-    folder.env |= {"GLOO_SOCKET_IFNAME": "lo"}
-    folder.configure(topology={"nodes": 2, "node_command": "env NODE={node} sh -c"})
-    screen = folder.run("train")
+    folder.env |= {"GLOO_SOCKET_IFNAME": "lo", "HF_TOKEN": "hf_a secret", "NCCL_DEBUG": "WARN"}
+    as_ssh = f"env -i NODE={{node}} PATH={folder.env['PATH']} TMPDIR='{folder.env['TMPDIR']}' sh -c"
+    folder.configure(topology={"nodes": 2, "node_command": as_ssh})
+    run = folder.start("train")
+    log = folder.home / "logs/train.log"
+    wait_until(lambda: log.exists() and "Started drafter rank 1" in log.read_text(), 300)
+    given = folder.rank("drafter rank 1").environ()
+    assert (given["HF_TOKEN"], given["NCCL_DEBUG"]) == ("hf_a secret", "WARN")
+    assert not any("hf_a secret" in " ".join(one.cmdline()) for one in folder.processes())
+    assert run.wait(600) == 0
+    screen = folder.screen.read_text()
     assert "An all-reduce over 2 ranks ran at" in screen and "of this machine" not in screen
     folder.assert_trained_like(unbroken)
     folder.assert_tidy()

@@ -29,6 +29,7 @@ DATA_SETS = {
     "large": ([f"train-{n:04}.csv" for n in range(1200)], None),
 }
 MODEL = ["config.json", "model.safetensors", "additional_chat_templates/tool_use.jinja"]
+MODEL += ["hf_quant_config.json", "mask_embedding.pt"]
 UNWANTED = ["consolidated.safetensors", "original/params.json"]
 
 

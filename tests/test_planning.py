@@ -343,3 +343,11 @@ def test_an_adapter_is_refused_alone_and_beside_its_base():
     Path("model/config.json").unlink()
     with pytest.raises(UserError, match="holds an adapter"):
         experiment()
+
+
+@pytest.mark.parametrize("overlay", sorted(ROOT.glob("config/*.yaml")), ids=lambda path: path.stem)
+def test_every_shipped_config_has_a_window_that_its_documents_cover(overlay):
+    config = read_config([ROOT / "config/config.yaml", overlay])
+    data, drafter = config.data, config.drafter
+    assert 0 < drafter.sliding_window <= data.self_prompt_tokens + data.max_new_tokens
+    assert not drafter.full_layers

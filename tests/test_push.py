@@ -1,38 +1,7 @@
 """The model card, and dflash-workflow push against a mock of the hub."""
 
-import base64
-import json
-
 import pytest
-from huggingface_hub import ModelCard, constants
-from mocks import serving
-
-
-@pytest.fixture
-def hub(monkeypatch):
-    """What it holds: whether the repository is private, and its files."""
-    held = {"private": None, "files": {}}
-
-    def answer(path, headers, body):
-        if "denied" in json.dumps([path, str(body)[:99]]):
-            return 403, {"error": "no"}, {}
-        if path == "/api/repos/create":
-            if held["private"] is None:
-                held["private"] = body.get("private") or body.get("visibility") == "private"
-            return 200, {"url": f"{url}/us/drafter"}, {}
-        if "/preupload/" in path:
-            mode = {"uploadMode": "regular", "shouldIgnore": False}
-            return 200, {"files": [{"path": one["path"]} | mode for one in body["files"]]}, {}
-        if "/commit/" in path:
-            sent = [json.loads(line)["value"] for line in body.splitlines()[1:]]
-            held["files"] = {one["path"]: base64.b64decode(one["content"]) for one in sent}
-            return 200, {"commitUrl": f"{url}/us/drafter/commit/a", "commitOid": "a"}, {}
-        return 200, {"id": "us/drafter", "private": held["private"]}, {}
-
-    with serving(answer) as url:
-        monkeypatch.setattr(constants, "ENDPOINT", url)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        yield held
+from huggingface_hub import ModelCard
 
 
 def test_push_is_private_and_its_card_names_no_local_path(command, finished, hub, target_folder):
@@ -65,3 +34,10 @@ def test_push_refuses_a_public_repository_unless_told(command, unbroken, hub):
         command(unbroken.path, "push", "tiny", "us/denied")
     assert not hub["files"]
     assert "which is public" in command(unbroken.path, "push", "tiny", "us/drafter", "--public").out
+
+
+def test_push_removes_the_earlier_drafters_files_and_no_others(command, finished, hub):
+    hub["files"] |= dict.fromkeys(["drafter.gguf", "mask_embedding.pt", "LICENSE"], b"old")
+    (finished.home / "drafter.gguf").unlink()
+    command(finished.path, "push", "tiny", "us/drafter")
+    assert [name for name, content in hub["files"].items() if content == b"old"] == ["LICENSE"]

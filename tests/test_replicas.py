@@ -295,3 +295,33 @@ def test_states_through_a_replica_train_as_ours_do_and_finished_work_stays(finis
     assert finished.record("capture")["engine"] == "vllm"
     finished.assert_trained_like(unbroken)
     finished.assert_tidy()
+
+
+def test_tensor_parallel_leaves_room_for_the_drafter_and_a_cache():
+    def size(gpus, drafter):
+        crowded = replace(fit("70b", gpus), drafter_parameters=drafter)
+        return (
+            crowded.tensor_parallel_sizes
+            and choose_engines(plans.config(), crowded).tensor_parallel
+        )
+
+    assert [size(8, 5 * 10**9), size(2, 5 * 10**9), size(2, 9 * 10**9)] == [4, 2, []]
+
+
+def test_a_replica_leaves_memory_free_and_gets_nothing_that_would_stop_it(
+    target_folder, monkeypatch
+):
+    cards = [machine.Gpu("0", "NVIDIA B200", bytes=H100)]
+    monkeypatch.setattr(machine, "visible_gpus", lambda: cards)
+    monkeypatch.setenv("VLLM_USE_V2_MODEL_RUNNER", "0")
+    launch = Launch(validated(target_folder, Engines(vllm_version="0.36.0"), **ON_FAKE), cards)
+    assert flag(launch.for_states(Path()), "--gpu-memory-utilization") == "0.92"
+    assert flag(launch.for_text(), "--attention-backend") == "FLASH_ATTN"
+    assert "VLLM_USE_V2_MODEL_RUNNER" not in launch.env
+
+
+def test_every_package_of_vllms_environment_is_pinned():
+    from dflash.serving.vllm import LOCK, PINNED
+
+    pins = dict(line.split("==") for line in LOCK.read_text().splitlines()[1:])
+    assert pins["vllm"] == PINNED == "0.36.0" and {"torch", "transformers", "numpy"} < pins.keys()

@@ -54,7 +54,7 @@ FAULTS = {
     "an empty reply": lambda body: completion(body, token_ids=None),
     "not a completion": lambda body: (200, {"choices": []}, {}),
     "JSONDecodeError": lambda body: (200, b"", {}),
-    "ChunkedEncodingError": lambda body: (200, b'{"choi', {"Content-Length": 99}),
+    "RemoteProtocolError": lambda body: (200, b'{"choi', {"Content-Length": 99}),
     "the token 264, which": lambda body: completion(body, token_ids=[9, tiny.VOCABULARY]),
     "the token -1, which": lambda body: completion(body, token_ids=[-1]),
     "ended with abort": lambda body: completion(body, finish_reason="abort"),
@@ -165,7 +165,7 @@ def test_each_replica_is_kept_full(connect):
 
 
 def test_a_replica_that_fails_is_passed_over_until_it_has_rested(connect):
-    calls, fault = [], [FAULTS["ChunkedEncodingError"]]
+    calls, fault = [], [FAULTS["RemoteProtocolError"]]
 
     def frail(path, headers, body):
         calls.append(1)
@@ -270,9 +270,72 @@ def test_generation_by_a_server_resumes_and_stores_no_key(finished):
         broken.clear()
         bodies.clear()
         finished.run("generate")
-    assert len(bodies) == 1 + 2 * 20  # the probe, and the last shard
+    assert (
+        len(bodies) == 2 + 24 + 2 * 20
+    )  # two probes, the prompts that identify it, the last shard
     documents = [document for path in shards() for document in Shard(path)]
     assert len(documents) == 320
     assert {tuple(d.tokens[d.supervised]) for d in documents} == {(198, 198, 198, tiny.STOP)}
     files = [path for path in finished.path.rglob("*") if path.is_file()]
     assert not [path for path in files if KEY.encode() in path.read_bytes()]
+
+
+def repeating(token, asked):
+    """A server whose model always writes that token."""
+
+    def answer(path, headers, body):
+        asked.append(body)
+        return completion(body, token_ids=[token, token, tiny.STOP])
+
+    return answer
+
+
+def reply_tokens(folder):
+    """The first of each reply, in the latest run's text."""
+    key = folder.read("stages/experiment.json")["keys"]["generate"]
+    shards = folder.path.glob(f"results/cache/generate-{key}/*.arrow")
+    return {int(one.tokens[one.supervised][0]) for path in shards for one in Shard(path)}
+
+
+@pytest.mark.full
+def test_replies_follow_the_servers_model_and_not_its_address(finished):
+    asked = []
+    with (
+        serving(repeating(50, [])) as wrong,
+        serving(repeating(60, [])) as right,
+        serving(repeating(60, asked)) as moved,
+    ):
+        finished.configure(server={"url": wrong}, data={"self_prompts": 0})
+        assert "runs another model. Correct server.url" in finished.run("capture", fails=True)
+        finished.configure(server={"url": right})
+        finished.run("generate")
+        assert reply_tokens(finished) == {60}
+        finished.configure(server={"url": moved})
+        assert "generate" not in finished.rules("generate") and len(asked) == 1 + 24
+        finished.write_prompts("train.jsonl", [f"Count to {n}." for n in range(310)])
+        finished.run("generate")
+        assert reply_tokens(finished) == {60} and len(asked) == 2 * 25 + 1 + 10
+        finished.configure(server={"url": [moved, wrong]}, data={"max_new_tokens": 9})
+        assert "they run different models" in finished.run("generate", fails=True)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("is_plain_to_see", [True, False])
+def test_replies_that_were_written_again_never_come_back(is_plain_to_see, finished):
+    """A server may be wrong only for the user's prompts, so that nothing but `-R` tells."""
+    token = [50]
+
+    def answer(path, headers, body):
+        is_own = body["max_tokens"] == 32 or is_plain_to_see
+        return repeating(token[0] if is_own else 60, [])(path, headers, body)
+
+    def generate(count, *words):
+        finished.write_prompts("train.jsonl", [f"Count to {n}." for n in range(count)])
+        finished.run("generate", *words)
+        return reply_tokens(finished)
+
+    with serving(answer) as url:
+        finished.configure(server={"url": url}, data={"self_prompts": 0})
+        assert generate(20) == generate(10) == {50}
+        token[0] = 60
+        assert generate(10, "-R", "generate") == generate(30) == {60}

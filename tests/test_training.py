@@ -5,6 +5,7 @@ import itertools
 import json
 import operator
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -376,3 +377,19 @@ def test_ranks_share_muons_work_and_end_with_one_ranks_weights(tmp_path, monkeyp
         assert share < 0.4 * work
         torch.testing.assert_close(weights, ranks[0][0], rtol=0, atol=0)
         torch.testing.assert_close(weights, alone)
+
+
+def test_a_resumed_rank_adds_its_first_rows_into_ddps_own_buckets(tmp_path):
+    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
+    with mock.patch.dict("os.environ", GLOO_SOCKET_IFNAME="lo"):
+        torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        trainer, collator = Trainer(tiny.drafter(), tiny.tables(), FAST, False), tiny.collator()
+        trainer.bind_gradients(collator.batch([], Phase(8), (0,)))
+        trainer.accumulate(collator.batch(tiny.documents([40]), Phase(8), (0,)), last=False)
+        storages = {
+            weight.grad.untyped_storage().data_ptr() for weight in trainer.drafter.parameters()
+        }
+        assert len(storages) == 1
+    finally:
+        torch.distributed.destroy_process_group()

@@ -5,6 +5,7 @@ import os
 import shutil
 import sqlite3
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +25,8 @@ from dflash.engines.interface import Reply
 from dflash.engines.replies import Writer
 from dflash.engines.states import States
 from dflash.errors import UserError
+from dflash.evaluate import evaluate
+from dflash.planning.engines import Engines
 from dflash.planning.experiment import Experiment
 from dflash.planning.origins import remember_origins
 from dflash.planning.records import GenerateRecord
@@ -51,12 +54,15 @@ def texts(documents):
 def write(in_a_folder, target_folder):
     """Generates in this process, with replies that follow from each request alone."""
 
-    def write(conversations, **data):
+    def write(conversations, template="", **data):
         Path("a.jsonl").write_text(jsonl({"messages": one} for one in conversations))
         data = {"max_new_tokens": 6, "max_length": 128, "openers": ["O"]} | data
-        experiment = plans.experiment(target={"model": str(target_folder)}, data=data)
+        experiment = plans.experiment(
+            target={"model": str(target_folder), "chat_template": template}, data=data
+        )
         vars(experiment)["target_folder"], asked, paths = target_folder, [], experiment.paths
         remember_origins(experiment)
+        experiment.save()
         prepared = prepare(experiment)
         prepared.write(paths.record("prepare"))
 
@@ -65,7 +71,7 @@ def write(in_a_folder, target_folder):
             draws = (np.random.default_rng(r.seed if temperature else r.prompt) for r in requests)
             return [[*rng.integers(40, 60, 3).tolist(), tiny.STOP] for rng in draws]
 
-        writer = Writer(experiment, Template(target_folder, False))
+        writer = Writer(experiment, Template.load(target_folder, experiment.config.target))
         count = prepared.shards + -(-data.get("self_prompts", 0) // 256)
         for wave in writer.waves(list(range(count)), 1):
             writer.write(wave, complete)
@@ -96,6 +102,25 @@ def test_replies_are_not_reused_across_sampling_settings_or_from_kept_ones(write
     write(conversations, temperature=0.5)
     assert write(conversations, temperature=0.5, seed=1)[1] == write(conversations)[1] == 5
     assert write(conversations, max_new_tokens=9)[1] == 0
+
+
+@pytest.mark.parametrize("edited", ["", "Be kind.", "Be brief. Be kind."])
+def test_own_prompts_are_written_again_when_the_template_is_edited_in_place(edited, write):
+    def written(system):
+        Path("mine.jinja").write_text(system + tiny.TEMPLATE)
+        return write([chat("Q", "A")], "mine.jinja", self_prompts=5)
+
+    written("Be brief.")
+    warm = written(edited)
+    shutil.rmtree("results")
+    assert warm == written(edited)
+
+
+def test_evaluate_stops_if_it_cannot_leave_out_the_trained_prompts(finished, monkeypatch):
+    monkeypatch.chdir(finished.path)
+    (finished.cache("train") / "prompts.u64").write_bytes(b"")
+    with pytest.raises(UserError, match="snakemake generate"):
+        evaluate(saved(finished))
 
 
 @pytest.mark.full
@@ -322,6 +347,25 @@ def test_lanes_train_side_by_side_as_they_would_alone(untrained, unbroken, monke
     assert not run.failed and max(log[0] for log in logs) < min(log[-1] for log in logs)
     untrained.home = untrained.path / "results/tiny-seed-0"
     untrained.assert_trained_like(unbroken)
+
+
+def test_points_that_train_in_one_folder_take_turns(in_a_folder, monkeypatch):
+    axes = {"seed": [0, 1], "evaluate.max_new_tokens": [8, 9]}
+    points, training, most = plan_sweep(plans.config(sweep=axes)), [], []
+
+    def stages(self, point, names, *_):
+        if "train" in names:
+            training.append(key := point.keys["train"])
+            time.sleep(0.1)
+            most.append(training.count(key))
+            training.remove(key)
+        return True
+
+    for point in points:
+        vars(point)["engines"] = Engines()
+    monkeypatch.setattr(sweep.Sweep, "_stages", stages)
+    sweep.Sweep(points, None).run([*"0123"])
+    assert most == [1] * 4
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,7 @@ from dflash.drafter.recipe import RECIPES
 from dflash.errors import UserError
 from dflash.planning.estimate import foreseen_lack_of_space
 from dflash.planning.records import PrepareRecord
+from dflash.prepare import prepare
 from dflash.system import machine
 from dflash.system.machine import Gpu
 from dflash.target.model import Target
@@ -221,7 +222,7 @@ def test_a_spool_and_prepared_text_beyond_the_disk(refusal, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=64 << 20))
     assert "topology: {spool_gib: 0.031}" in refusal(topology={"mode": "streaming"})
     cached = plans.experiment(topology={"mode": "cached"})
-    foreseen = partial(foreseen_lack_of_space, cached.config, cached.paths, 4096)
+    foreseen = partial(foreseen_lack_of_space, cached.config, cached.paths, 4096, 0)
     assert not foreseen(PrepareRecord.model_construct(tokens=9000, documents=1))
     assert "streaming" in foreseen(PrepareRecord.model_construct(tokens=9000, documents=900))
 
@@ -277,3 +278,61 @@ def test_the_authors_package_in_our_place(fresh):
     fresh.env["PYTHONPATH"] = str(Path("site").resolve())
     screen = fresh.run("-n", fails=True)
     assert "pip uninstall -y dflash" in screen and "Traceback" not in screen
+
+
+@pytest.mark.parametrize(("status", "is_broken"), [(18, True), (6, False)])
+def test_a_broken_driver_is_not_taken_for_a_machine_without_gpus(status, is_broken, monkeypatch):
+    Path("nvidia-smi").write_text(
+        f"#!/bin/sh\necho 'Driver/library version mismatch'; exit {status}"
+    )
+    Path("nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(Path.cwd()))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(machine, "visible_gpus", machine.visible_gpus.__wrapped__)
+    assert plans.experiment().gpus == 0
+    if is_broken:
+        with pytest.raises(UserError, match=r"version mismatch.*gpus: 0"):
+            plans.experiment(topology={"gpus": "auto"})
+    else:
+        assert plans.experiment(topology={"gpus": "auto"}).gpus == 0
+
+
+def test_compiling_needs_pythons_headers(monkeypatch):
+    assert not list(devices.tool_problems(1, True))
+    monkeypatch.setattr("sysconfig.get_path", lambda name: "nowhere")
+    assert "-dev`" in next(devices.tool_problems(1, True))
+
+
+@pytest.mark.parametrize(
+    ("changes", "free", "remedy"),
+    [
+        (
+            {"topology": {"mode": "streaming", "spool_gib": 0.002}},
+            2**22,
+            "Checkpoints and the export",
+        ),
+        ({"capture": {"engine": "vllm"}}, 2**21, "vLLM's hidden states may take"),
+    ],
+)
+def test_a_disk_that_would_fill_later_is_seen_now(
+    changes, free, remedy, target_folder, monkeypatch
+):
+    Path("results").mkdir()
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=free))
+    small = {"data": {"max_length": 128}, "train": {"row_tokens": 128}}
+    with pytest.raises(UserError, match=remedy):
+        validate.validate(plans.experiment(target={"model": str(target_folder)}, **small | changes))
+
+
+def test_a_column_that_seems_to_matter_stops_prepare_until_it_is_named(target_folder):
+    def prepared(**columns):
+        experiment = plans.experiment(
+            target={"model": str(target_folder)}, data={"columns": columns}
+        )
+        vars(experiment)["target_folder"] = target_folder
+        return prepare(experiment)
+
+    Path("a.jsonl").write_text('{"prompt": "Hi", "sys_prompt": "Be brief."}')
+    with pytest.raises(UserError, match=r"columns: \{system: sys_prompt\}"):
+        prepared()
+    assert prepared(system="sys_prompt").tokens > prepared(system="none").tokens

@@ -14,6 +14,7 @@ from folders import Folder, wait_until
 from transformers import AutoModelForCausalLM
 
 from dflash.data.shards import Shard
+from dflash.formats.config import CLASSES
 from dflash.serving.vllm import install_pinned
 from dflash.target.capture import Capturer
 from dflash.target.model import Target
@@ -141,9 +142,19 @@ def test_an_adapter_goes_from_validate_to_the_report(tmp_path):
     assert agreement(tmp_path / "target", written) < 0.7
 
 
-def test_its_transformers_has_what_each_family_imports():
-    modules = "llama mistral mistral3 qwen2 qwen3 qwen3_moe qwen3_5 gemma4 gpt_oss qwen3_dflash"
+RESOLVE = """
+import sys
+from vllm.model_executor.models.registry import ModelRegistry
+for name in sys.argv[1:]:
+    ModelRegistry.models[name].load_model_cls()
+"""
+
+
+def test_its_environment_imports_each_family_and_each_drafter():
+    targets = "Llama Mistral Qwen2 Qwen3 Qwen3Moe Qwen3_5 Gemma4 GptOss"
+    names = [f"{name}ForCausalLM" for name in targets.split()]
+    names += ["Mistral3ForConditionalGeneration", *CLASSES.values()]
     programs = Path(COMMAND).parent if COMMAND else install_pinned() / "bin"
-    code = "\n".join(f"import vllm.model_executor.models.{name}" for name in modules.split())
-    done = subprocess.run([programs / "python", "-c", code], capture_output=True, text=True)
+    words = [programs / "python", "-c", RESOLVE, *names]
+    done = subprocess.run(words, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

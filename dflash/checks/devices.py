@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -123,6 +124,12 @@ def tool_problems(wanted: int, compiles: bool) -> Iterator[str]:
         yield (
             f"Compiling needs {names[0]}, or the compiler that {variable} names. Run "
             "`apt install build-essential`."
+        )
+    headers = Path(sysconfig.get_path("include"))
+    if compiles and not (headers / "Python.h").exists():
+        yield (
+            f"Compiling needs Python's headers, and {headers} has no Python.h. Run "
+            f"`apt install python{sysconfig.get_python_version()}-dev`."
         )
     if wanted > 1 and SHARED_MEMORY.exists():
         free = shutil.disk_usage(SHARED_MEMORY).free

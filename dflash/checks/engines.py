@@ -9,6 +9,7 @@ from dflash.drafter.spec import DrafterSpec
 from dflash.errors import UserError
 from dflash.planning.engines import GIB, VLLM_FAMILIES, Engines, Fit
 from dflash.planning.experiment import Experiment
+from dflash.serving.interface import merged_type
 from dflash.serving.vllm import Vllm
 
 log = logging.getLogger(__name__)
@@ -43,7 +44,8 @@ def obtain(experiment: Experiment, engines: Engines, fit: Fit, spec: DrafterSpec
         if problem := next(_vllm_problems(experiment, engines, fit), None):
             raise UserError(problem)
         launcher = Vllm(config.engines.vllm, experiment.gpus, experiment.paths.home / "logs")
-        version = launcher.find(spec if engines.evaluate == "vllm" else None).version
+        served = spec if engines.evaluate == "vllm" else None
+        version = launcher.find(served, merged_type(config, fit.shape)).version
     except UserError as error:
         if fit.obstacle:
             raise UserError(f"{fit.obstacle}, so only vLLM can run it. {error}") from None

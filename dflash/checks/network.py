@@ -1,14 +1,17 @@
 """An all-reduce over the real ranks and nodes, so that a bad link shows before any work."""
 
 import logging
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+from dflash.checks.devices import tool_problems
 from dflash.errors import UserError
 from dflash.planning.experiment import Experiment
 from dflash.planning.topology import widest_layout
 from dflash.runtime.job import RankResult, ShardTask
 from dflash.runtime.rank import Rank
+from dflash.runtime.spool import room_problem
 from dflash.runtime.supervisor import RankFailure, launch
 
 log = logging.getLogger(__name__)
@@ -48,6 +51,7 @@ def all_reduce(rank: Rank) -> RankResult:
     """In a thread, since a collective that hangs cannot be interrupted."""
     import torch  # noqa: F401 (its import is not to be timed)
 
+    _check_node(rank.job.experiment)
     patience = min(
         MOST_SECONDS, max(LEAST_SECONDS, rank.job.experiment.config.topology.stall_seconds)
     )
@@ -57,6 +61,17 @@ def all_reduce(rank: Rank) -> RankResult:
         raise UserError(
             f"A trial all-reduce hung for {patience:g} s, as training would. {ADVICE}"
         ) from None
+
+
+def _check_node(experiment: Experiment) -> None:
+    """Validate itself sees only the node that it runs on."""
+    problems = list(tool_problems(experiment.gpus, experiment.compiles))
+    config = experiment.config
+    if experiment.streams and config.topology.nodes > 1:
+        needed = int(config.topology.spool_gib * 2**30)
+        problems += filter(None, [room_problem(config, needed, "The spool", shrinks=True)])
+    if problems:
+        raise UserError(f"On {socket.gethostname()}: {' '.join(problems)}")
 
 
 def _time(rank: Rank, patience: float) -> RankResult:

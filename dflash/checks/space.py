@@ -1,18 +1,32 @@
-"""Room for the hidden states: on the disk, or in the spool."""
+"""Room for the hidden states, on the disk or in the spool, and for the checkpoints."""
 
-from dflash.planning.estimate import bytes_per_token, foreseen_lack_of_space
+import shutil
+
+from dflash.planning.estimate import bytes_per_token, checkpoint_bytes, foreseen_lack_of_space
 from dflash.planning.experiment import Experiment
-from dflash.runtime.spool import spool_problem
+from dflash.planning.paths import RESULTS
+from dflash.runtime.spool import room_problem, spool_problem
+from dflash.system.files import size_text
 from dflash.target.spec import TargetShape
 
+EXTRACTED_DOCUMENTS = 32  # of the longest, whose states vLLM may hand over at one time
 
-def space_problems(experiment: Experiment, shape: TargetShape) -> list[str]:
-    config, token_bytes = (
-        experiment.config,
-        bytes_per_token(experiment.config, experiment.dtype, shape),
-    )
+
+def space_problems(experiment: Experiment, shape: TargetShape, extracts: bool) -> list[str]:
+    """`extracts` says whether vLLM captures, whose states pass through the spool in any mode."""
+    config, paths = experiment.config, experiment.paths
+    token_bytes = bytes_per_token(config, experiment.dtype, shape)
+    saved = checkpoint_bytes(config, experiment.drafter_spec(shape), paths)
     if experiment.streams:
-        problem = spool_problem(config, token_bytes)
+        problems = [spool_problem(config, token_bytes)]
     else:
-        problem = foreseen_lack_of_space(config, experiment.paths, token_bytes)
-    return [problem] if problem else []
+        problems = [foreseen_lack_of_space(config, paths, token_bytes, saved)]
+    if extracts and not paths.record("train").exists():
+        passing = EXTRACTED_DOCUMENTS * config.data.max_length * token_bytes
+        problems.append(room_problem(config, passing, "vLLM's hidden states"))
+    if saved > (free := shutil.disk_usage(RESULTS).free):
+        problems.append(
+            f"Checkpoints and the export need {size_text(saved)}, and the disk has "
+            f"{size_text(free)} free. Free some space, as with `dflash-workflow clean`."
+        )
+    return list(filter(None, problems))

@@ -113,8 +113,10 @@ def own_head_problems(init: Path, target: Path, shape: TargetShape) -> Iterator[
     """Some drafters repeat the target's embedding and head. Others have trained their own."""
     import torch
 
+    from dflash.formats.weights import check_runnable
     from dflash.target.head import load_embedding_and_head
 
+    check_runnable(init)
     for path in weight_files(init):
         with safe_open(path, "pt") as file:
             for name in sorted(TARGETS_OWN.keys() & set(file.keys())):

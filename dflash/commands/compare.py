@@ -53,7 +53,7 @@ def compare(drafters: list[str], as_json: bool, **options: Any) -> None:
     requests = _requests(config, template, shape)
     _name_those_of_other_weights(entrants, folder)
 
-    gpus = len(machine.visible_gpus())
+    gpus = machine.count_gpus()
     _decode(entrants, requests, config, folder, template, gpus)
     ngram = None
     if config.bench.wanted:
@@ -170,10 +170,9 @@ def _serve(
     launcher.prepare_target(target, _dtype(config, gpus), scratch / "target.gguf")
 
     def deployment(spec: DrafterSpec) -> Deployment:
-        own = Deployment.of(config, config.target.revision, spec, Paths("", {}, False))
-        return workload.fit(
-            replace(own, home=scratch, target_gguf=scratch / "target.gguf"), spec, launcher.name
-        )
+        own = Deployment.of(config, config.target.revision, spec, Paths("", {}, False), shape)
+        own = replace(own, home=scratch, target_gguf=scratch / "target.gguf", has_template=False)
+        return workload.fit(own, spec, launcher.name)
 
     def measure(deployed: Deployment, length: int) -> Any:
         print(f"Serving with {length or 'no'} drafts, by {deployed.method}.", file=sys.stderr)

@@ -3,6 +3,7 @@
 import re
 import shutil
 import sys
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from shlex import quote
@@ -11,8 +12,10 @@ from typing import Any
 from tabulate import tabulate
 
 from dflash.errors import STOPPED, UserError, check_version
-from dflash.planning.paths import PROGRESS, RESULTS, RUN_LOCK, SAVED, STAGE_LOCK
-from dflash.system.files import folder_bytes, is_locked, read_json, size_text, try_lock
+from dflash.formats.provenance import Provenance, clearly_better
+from dflash.planning.paths import PROGRESS, RESULTS, RUN_LOCK, SAVED, STAGE_LOCK, Paths
+from dflash.planning.runs import caches_in_use
+from dflash.system.files import folder_bytes, is_locked, read_json, size_text, try_lock, user_path
 from dflash.system.progress import Progress, last_error
 
 STARTER = Path(__file__).parent.parent / "starter"  # in a clone, links to its own folders
@@ -80,19 +83,43 @@ def clean(yes: bool) -> None:
             from dflash.reporting.pages import write_index
 
             write_index(RESULTS)
-        if not (unused := {cache: users for cache, users in _users().items() if not users}):
+        unused = {cache: users for cache, users in _users().items() if not users}
+        exports = list(_earlier_exports())
+        if not (unused or exports):
             print("Every cache is in use.")
             return
         _print_caches(unused)
+        _print_drafters([*(c for c in unused if any(c.glob("*.safetensors"))), *exports])
         if not (yes or _confirmed()):
             print("Nothing was removed. To remove these, run `dflash-workflow clean --yes`.")
             return
-        for cache in unused:
+        for folder in [*unused, *exports]:
             # Records first, so that half a cache is never taken as done.
-            for record in cache.glob("*.json"):
+            for record in folder.glob("*.json"):
                 record.unlink()
-            shutil.rmtree(cache)
-        print(f"Removed {len(unused)}.")
+            shutil.rmtree(folder)
+        print(f"Removed {len(unused) + len(exports)}.")
+
+
+def _earlier_exports() -> Iterator[Path]:
+    """Those before drafter.previous/, unless one is a run's start, or better than the latest."""
+    inits = (_read(home / SAVED).get("start") for home in experiments())
+    starts = {user_path(start["model"]).resolve() for start in inits if start}
+    for paths in (Paths(home.name, {}, False) for home in experiments()):
+        better = clearly_better(Provenance.read(paths.drafter), paths.earlier_drafters)
+        kept = {paths.previous_drafter, better and better[0]}
+        yield from (
+            p for p in paths.earlier_drafters if p not in kept and p.resolve() not in starts
+        )
+
+
+def _print_drafters(folders: list[Path]) -> None:
+    table = [
+        [str(path), size_text(folder_bytes(path)), Provenance.read(path).acceptance_length]
+        for path in folders
+    ]
+    if table:
+        print(f"\n{tabulate(table, ['trained drafter', 'size', 'acceptance'], floatfmt='.2f')}")
 
 
 def experiments() -> list[Path]:
@@ -118,11 +145,11 @@ def find_export(name: str | None) -> Path:
 
 
 def _users() -> dict[Path, list[str]]:
-    """An experiment uses the caches of its latest run, and those behind the results it shows."""
+    """An experiment uses the caches of its latest runs, and those behind the results it shows."""
     used = {}
     for home in experiments():
         names = {f"{stage}-{key}" for stage, key in _read(home / SAVED).get("keys", {}).items()}
-        names |= {*_read(home / "summary.json").get("caches", {}).values()}
+        names |= {*_read(home / "summary.json").get("caches", {}).values(), *caches_in_use(home)}
         used[home.name] = names | {(home / "metrics.jsonl").resolve().parent.name}
     caches = sorted(path for path in RESULTS.glob("cache/*") if CACHE_NAME.fullmatch(path.name))
     ours = (cache for cache in caches if cache.is_dir() and not cache.is_symlink())

@@ -8,7 +8,7 @@ import bisect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from errno import ENOENT
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import pairwise
 from pathlib import Path
 
@@ -75,6 +75,8 @@ def write_shard(
     schema = SCHEMA.with_metadata({"version": str(VERSION), "dtype": dtype})
     # States can be captured again, so after a power cut the checksums are enough.
     with atomic(path, durable=states is None) as partial, pa.ipc.new_file(partial, schema) as file:
+        # No more open than its folder, from which a hard link may take it.
+        partial.chmod(partial.stat().st_mode & path.parent.stat().st_mode)
         file.write_batch(pa.record_batch(columns, schema=schema))
 
 
@@ -150,8 +152,17 @@ class Corpus:
             lengths.append(shard.lengths)
             validation.append(shard.validation)
         self.starts = np.cumsum([0, *map(len, lengths[:-1])]).tolist()  # each shard's first
-        self.lengths, self.validation = np.concatenate(lengths), np.concatenate(validation)
+        self.lengths, self._drawn = np.concatenate(lengths), np.concatenate(validation)
         self._open = lru_cache(kept_open)(Shard)
+
+    @cached_property
+    def validation(self) -> np.ndarray:
+        """Which documents validate. If none or all were drawn: those with the last one's prompt."""
+        if self._drawn.any() and not self._drawn.all():
+            return self._drawn
+        prompts = np.array([prompt_hash(d.tokens[: d.supervised.argmax() or None]) for d in self])
+        alike = prompts == prompts[-1]
+        return alike & ~alike.all()
 
     def __getitem__(self, index: int) -> Document:
         shard = bisect.bisect_right(self.starts, index) - 1

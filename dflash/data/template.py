@@ -71,9 +71,8 @@ class Template:
             ) from None
         self._core = getattr(self.tokenizer, "backend_tokenizer", None)
         self.variables = {"enable_thinking": thinking, **(variables or {})}
-        self.tokenizer.chat_template = _dated(
-            _choose(self.tokenizer.chat_template, folder, own_source)
-        )
+        self.chosen = _choose(self.tokenizer.chat_template, folder, own_source)  # for a server
+        self.tokenizer.chat_template = _dated(self.chosen)
         self.chats, self.source = (
             bool(self.tokenizer.chat_template),
             str(self.tokenizer.chat_template),
@@ -194,9 +193,9 @@ class Template:
 
     def frames(self, prompt: np.ndarray) -> bool:
         """Whether these tokens are one message of the user's, as this template asks it."""
-        text = self.decode_raw(prompt.tolist())
-        frame = [self.decode_raw(self.encode(part)).strip() for part in self.around("user")]
-        return all(part in text for part in frame) and len(text) > len("".join(frame))
+        text = self.decode_raw(prompt.tolist()).strip()
+        before, after = (self.decode_raw(self.encode(part)).strip() for part in self.around("user"))
+        return text.startswith(before) and text.endswith(after) and len(text) > len(before + after)
 
     def user_turn(self, opener: str) -> list[int]:
         """The tokens from which the target goes on writing a user's message."""

@@ -76,6 +76,12 @@ class DrafterSpec:
     def context_width(self) -> int:
         return len(self.target_layer_ids) * self.hidden_size
 
+    @property
+    def parameters(self) -> int:
+        """The number of weights in its layers and its `fc`."""
+        layer = 2 * self.head_dim * (self.heads + self.kv_heads) + 3 * self.intermediate_size
+        return self.hidden_size * (self.layers * layer + self.context_width)
+
 
 def default_taps(target_layers: int) -> list[int]:
     """Five layers, evenly spread from the second to the third from last, as in the paper."""

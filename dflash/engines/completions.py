@@ -15,7 +15,7 @@ from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import requests
+import httpx2
 from urllib3 import Retry
 from urllib3.exceptions import InvalidHeader
 
@@ -27,6 +27,7 @@ from dflash.errors import STOPPED, UserError
 log = logging.getLogger(__name__)
 
 FIRST_WAIT, LONGEST_WAIT = 0.5, 60.0  # seconds
+PATH = "/v1/completions"
 REST = 10.0  # seconds for which a replica that did not answer is passed over
 PASSING = (408, 409, 425, 429)  # and every status from 500
 
@@ -139,7 +140,7 @@ class Replica:
     ) -> None:
         self.vocabulary = vocabulary
         self.settings, self.template, self.model = settings, template, settings.model or model
-        self.url, self.key = f"{base_url(url)}/v1/completions", api_key()
+        self.server, self.url, self.key = url, base_url(url) + PATH, api_key()
         self.takes_ids, self.rests_until = True, -math.inf
         self._sessions = threading.local()
 
@@ -175,18 +176,13 @@ class Replica:
 
     def _post(self, body: dict[str, Any]) -> Any:
         if not hasattr(self._sessions, "own"):
-            self._sessions.own = open_session(self.url)
+            self._sessions.own = open_session(self.server, self.key)
         try:
-            response = self._sessions.own.post(
-                self.url,
-                json=body,
-                headers={"Authorization": f"Bearer {self.key}"} if self.key else {},
-                timeout=self.settings.timeout_seconds,
-                allow_redirects=False,
-            )
+            timeout = self.settings.timeout_seconds
+            response = self._sessions.own.post(PATH, json=body, timeout=timeout)
             if response.status_code == 200:
                 return response.json()
-        except requests.RequestException as error:  # a body that is cut off, too
+        except (httpx2.RequestError, ValueError) as error:  # a body that is cut off, too
             now, rested = time.monotonic(), self.rests_until
             self.rests_until = now + REST
             if now > rested + LONGEST_WAIT:

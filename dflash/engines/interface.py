@@ -7,14 +7,16 @@ shards to a `Throughput`, called in generate.py. It gives replies.Writer a `Comp
 import os
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import cache
 from urllib.parse import urlsplit
 
+import httpx2
 import numpy as np
-import requests
 
 from dflash.errors import UserError
 
 KEY_VARIABLE = "DFLASH_API_KEY"
+UNIX = "unix:"  # before a socket's path, in place of a URL
 
 
 @dataclass(frozen=True)
@@ -42,10 +44,17 @@ def base_url(url: str) -> str:
     return url.rstrip("/").removesuffix("/v1")
 
 
-def open_session(url: str) -> requests.Session:
-    session = requests.Session()
-    session.trust_env = urlsplit(url).hostname not in ("127.0.0.1", "localhost")  # no proxy there
-    return session
+def open_session(url: str, key: str = "") -> httpx2.Client:
+    """A client for one server, which takes paths such as /health."""
+    headers, verify = {"Authorization": f"Bearer {key}"} if key else {}, _ssl_context()
+    if url.startswith(UNIX):
+        socket = httpx2.HTTPTransport(verify, uds=url.removeprefix(UNIX))
+        return httpx2.Client(base_url="http://localhost", headers=headers, transport=socket)
+    proxied = urlsplit(url).hostname not in ("127.0.0.1", "localhost")
+    return httpx2.Client(base_url=base_url(url), headers=headers, verify=verify, trust_env=proxied)
+
+
+_ssl_context = cache(httpx2.create_ssl_context)  # it takes 30 ms, and each thread has a client
 
 
 def api_key() -> str:

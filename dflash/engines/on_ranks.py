@@ -36,7 +36,7 @@ def capture(experiment: Experiment, missing: dict[int, int]) -> Throughput:
     if not missing:
         return Throughput()
     engine, tokens = experiment.engines.capture, sum(missing.values())
-    if problem := lack_of_space(tokens * experiment.token_bytes):
+    if problem := lack_of_space(tokens * experiment.token_bytes, experiment.checkpoint_bytes):
         raise UserError(problem)
     entry_points = {"target": CAPTURE[engine]}
     layout, task = _layout(experiment, engine, len(missing)), ShardTask(shards=list(missing))

@@ -13,6 +13,7 @@ from dflash.system.files import read_json, write_text
 
 VERSION = 1
 NAME = "provenance.json"
+CLEARLY = 0.97  # of another's acceptance length; above this, a difference is noise
 SAMPLED_VALUES = 256  # of each tensor
 
 
@@ -33,6 +34,18 @@ class Provenance(BaseModel):
 
     def write(self, folder: Path) -> None:
         write_text(folder / NAME, self.model_dump_json(indent=2) + "\n")
+
+
+def clearly_better(own: Provenance, folders: list[Path]) -> tuple[Path, float] | None:
+    """The best of these exports and its score, if it beat `own` on the same target and prompts."""
+    scores = {
+        folder: other.acceptance_length or 0
+        for folder, other in zip(folders, map(Provenance.read, folders), strict=True)
+        if other.prompts_digest and other.prompts_digest == own.prompts_digest
+        if other.target_fingerprint == own.target_fingerprint
+    }
+    best = max(scores.items(), key=lambda pair: pair[1], default=None)
+    return best if best and (own.acceptance_length or 0) < CLEARLY * best[1] else None
 
 
 def fingerprint(target: Path) -> str:

@@ -1,6 +1,7 @@
 """The export: the config.json and model.safetensors that servers and the authors' package read."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -13,8 +14,9 @@ from dflash.drafter.spec import DrafterSpec
 from dflash.errors import UserError
 from dflash.formats.config import read_spec, serving_config
 from dflash.formats.imports import tensor_name
-from dflash.sources import weight_files
+from dflash.sources import MASK_EMBEDDING, weight_files
 from dflash.system.files import atomic, write_json
+from dflash.target.quantization import quantized_tensor
 
 TRAINING_ONLY = {"probe.weight", "markov_head.tie"}
 
@@ -31,7 +33,22 @@ def save_drafter(folder: Path, spec: DrafterSpec, weights: Mapping[str, Tensor],
     return sum(tensor.numel() for tensor in tensors.values())
 
 
+def check_runnable(folder: Path) -> None:
+    """Refuse a drafter with weights that a server would apply, and we would not."""
+    if (folder / MASK_EMBEDDING).exists():
+        raise UserError(
+            f"The drafter in {folder} has a mask embedding of its own, {MASK_EMBEDDING}, which is "
+            "not supported. To fine-tune its layers all the same, name a copy without that file."
+        )
+    with suppress(OSError, SafetensorError):  # damage has its own message
+        if name := quantized_tensor(folder):
+            raise UserError(
+                f"The drafter in {folder} is quantized, as {name} shows. Name its bf16 original."
+            )
+
+
 def load_drafter(folder: Path, device: torch.device, dtype: torch.dtype) -> Drafter:
+    check_runnable(folder)
     spec, taps = read_spec(folder)
     with torch.device("meta"):
         drafter = Drafter(spec)

@@ -128,7 +128,7 @@ class Model:
         """As if no stage were finished."""
         config, text = self.experiment.config, self.text
         loading = self.device.start_seconds + self._weight_bytes / LOAD_RATE
-        weights, drafter = self._weight_bytes / GIB, self._drafter_parameters / GIB
+        weights, drafter = self._weight_bytes / GIB, self._spec.parameters / GIB
         warming = self.device.compile_seconds + _start(self._engines.capture)
         if self._engines.capture == "vllm" and self.target.recurrent_layers:
             warming += HYBRID_TUNING_SECONDS
@@ -203,7 +203,7 @@ class Model:
         layout = training_layout(
             topology, experiment.gpus, experiment.streams, rows, self._rates(True), each
         )
-        steps, checkpoint = count_steps(experiment.config, self.text), 10 * self._drafter_parameters
+        steps, checkpoint = count_steps(experiment.config, self.text), 10 * self._spec.parameters
         seconds = steps * self._rates(False).step_seconds(layout, rows)
         seconds += (math.ceil(steps / train.checkpoint_every) + 1) * checkpoint / DISK_RATE
         targets_start = loading + _start(engine, after_warmup=True)
@@ -242,7 +242,7 @@ class Model:
         rates = self.measured or Rates(
             capture_row=2 * body * passes * train.row_tokens / self._target_flops,
             train_row=flops[-1] / self._flops(TRAIN_SHARE) / (FP8_GAIN if is_wide else 1),
-            update=STEP_SECONDS + self._drafter_parameters * (40 / self.device.bandwidth + muon),
+            update=STEP_SECONDS + self._spec.parameters * (40 / self.device.bandwidth + muon),
         )
         share = 1 if whole_blocks else fmean(flops) / flops[-1]
         return replace(rates, train_row=rates.train_row * share)
@@ -265,7 +265,8 @@ class Model:
     def _engines(self) -> Engines:
         """As if vLLM can be had."""
         target, gpus, memory = self.target, self.experiment.gpus, int(self.device.gib * GIB)
-        fit = Fit(target, target.parameters, self._itemsize, gpus, memory, self.device.is_hopper)
+        card = gpus, memory, self.device.is_hopper
+        fit = Fit(target, target.parameters, self._itemsize, *card, self._spec.parameters)
         return choose_engines(self.experiment.config, fit)
 
     @property
@@ -279,19 +280,11 @@ class Model:
         slot = spec.layers * (10 * spec.hidden_size + 3 * spec.intermediate_size)
         values = train.row_slots * slot / (spec.layers if train.recompute else 1) / 2
         values += 2 * spec.vocab_size * spec.hidden_size + 6 * train.row_tokens * spec.context_width
-        return (18 * self._drafter_parameters + self._itemsize * values) / GIB
+        return (18 * self._spec.parameters + self._itemsize * values) / GIB
 
     @property
     def _spec(self) -> DrafterSpec:
         return self.experiment.drafter_spec(self.target)
-
-    @property
-    def _drafter_parameters(self) -> int:
-        spec = self._spec
-        attention = 2 * spec.head_dim * (spec.heads + spec.kv_heads)
-        return spec.hidden_size * (
-            spec.layers * (attention + 3 * spec.intermediate_size) + spec.context_width
-        )
 
     @property
     def _itemsize(self) -> int:

@@ -10,8 +10,8 @@ Engine = Literal["builtin", "vllm"]
 
 GIB = 2**30
 REPAYS_START = 10**9  # parameters; a smaller target has written its text before vLLM has started
-# The shares of a device that weights may take. vLLM wants more beside them, for its KV cache.
-BUILTIN_SHARE, VLLM_SHARE = 0.9, 0.85
+BUILTIN_SHARE = 0.9  # of a device, that the weights may take
+LEAST_CACHE, AMPLE_CACHE = 4096, 32768  # tokens of vLLM's KV cache: to start at all, and for a load
 VLLM_USABLE, VLLM_WORKSPACE = 0.92, 4 * GIB  # of a GPU: all that it takes, and its activations
 USUAL_TOKENS = 512  # that a sequence holds in the cache, over its life
 FEWEST_SEQUENCES, MOST_SEQUENCES = 16, 512
@@ -48,6 +48,7 @@ class Fit:
     gpus: int
     device_bytes: int
     is_hopper: bool
+    drafter_parameters: int = 0
 
     @property
     def weight_bytes(self) -> int:
@@ -77,8 +78,20 @@ class Fit:
             for size in range(1, max(self.gpus, 1) + 1)
             if self.shape.heads % size == 0
             and (self.shape.kv_heads % size == 0 or size % self.shape.kv_heads == 0)
-            and self.weight_bytes / size <= VLLM_SHARE * self.device_bytes
+            and self.cache_tokens(size) >= LEAST_CACHE
         ]
+
+    @property
+    def tensor_parallel(self) -> int:
+        """The fewest GPUs that leave an ample KV cache or, failing that, the most."""
+        sizes = self.tensor_parallel_sizes or [1]
+        return next((size for size in sizes if self.cache_tokens(size) >= AMPLE_CACHE), sizes[-1])
+
+    def cache_tokens(self, gpus: int) -> float:
+        """The KV cache that vLLM has left, beside the target, the drafter and its activations."""
+        usable = gpus * (VLLM_USABLE * self.device_bytes - VLLM_WORKSPACE)
+        left = usable - self.weight_bytes - 2 * self.drafter_parameters
+        return left / (2 * self.shape.cache_values)
 
 
 def choose_engines(config: Config, fit: Fit) -> Engines:
@@ -99,7 +112,7 @@ def choose_engines(config: Config, fit: Fit) -> Engines:
         generate="vllm" if generates and writes and trains else "builtin",
         capture="vllm" if captures and trains else "builtin",
         evaluate="vllm" if needed else "builtin",
-        tensor_parallel=min(fit.tensor_parallel_sizes, default=1) if size == "auto" else size,
+        tensor_parallel=fit.tensor_parallel if size == "auto" else size,
         weight_bytes=fit.weight_bytes,
     )
 

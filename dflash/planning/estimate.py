@@ -1,14 +1,15 @@
-"""The disk space that hidden states will need."""
+"""The disk space that hidden states and checkpoints will need."""
 
 import shutil
 
 from dflash.config import Config
-from dflash.drafter.spec import choose_taps, state_bytes
+from dflash.drafter.spec import DrafterSpec, choose_taps, state_bytes
 from dflash.planning.paths import RESULTS, Paths
 from dflash.planning.records import PrepareRecord
+from dflash.system.files import folder_bytes
 from dflash.target.spec import TargetShape
 
-USABLE_DISK = 0.9  # checkpoints and exports need the rest
+USABLE_DISK = 0.95  # text, logs and compiled kernels need the rest
 
 
 def bytes_per_token(config: Config, dtype: str, target: TargetShape) -> int:
@@ -17,19 +18,34 @@ def bytes_per_token(config: Config, dtype: str, target: TargetShape) -> int:
     return state_bytes(len(taps), target.hidden_size, itemsize, config.capture.fp8)
 
 
-def lack_of_space(needed: int) -> str | None:
-    """What to tell the user if so many bytes of states would not fit the disk."""
-    free = shutil.disk_usage(RESULTS).free
+def checkpoint_bytes(config: Config, spec: DrafterSpec, paths: Paths) -> int:
+    """The most that training and the export have yet to write."""
+    if paths.record("train").exists():
+        return 0
+    # Those that are kept, one being written and that from before the decay have fp32 moments.
+    # The best has none, and nor have the export and its GGUF.
+    each = 12 * (config.train.keep_checkpoints + 2) + 3 * 4
+    return max(0, each * spec.parameters - folder_bytes(paths.folder("train")))
+
+
+def lack_of_space(needed: int, reserved: int) -> str | None:
+    """What to tell the user if so many bytes of states would not fit, beside those `reserved`."""
+    free = max(0, shutil.disk_usage(RESULTS).free - reserved)
     if needed <= USABLE_DISK * free:
         return None
     return (
         f"The hidden states need {needed / 2**30:,.1f} GiB, and the disk has {free / 2**30:,.1f} "
-        "GiB free. Free some space, or set `topology: {mode: streaming}`, which stores none."
+        "GiB free beside the checkpoints. Free some space, or set `topology: {mode: streaming}`, "
+        "which stores none."
     )
 
 
 def foreseen_lack_of_space(
-    config: Config, paths: Paths, token_bytes: int, prepared: PrepareRecord | None = None
+    config: Config,
+    paths: Paths,
+    token_bytes: int,
+    reserved: int,
+    prepared: PrepareRecord | None = None,
 ) -> str | None:
     """The same before the replies are written, from a low estimate, if there is no way round."""
     data = config.data
@@ -40,4 +56,4 @@ def foreseen_lack_of_space(
         tokens = prepared.tokens
         replies += prepared.documents if data.replies == "generate" else 0
     tokens += replies * min(data.max_new_tokens, data.max_length) // 4
-    return lack_of_space(tokens * token_bytes)
+    return lack_of_space(tokens * token_bytes, reserved)

@@ -9,9 +9,10 @@ from pydantic import BaseModel, ConfigDict, JsonValue
 from dflash.config import Config
 from dflash.drafter.spec import DESIGN, DrafterSpec, design_drafter
 from dflash.planning.engines import Engines
-from dflash.planning.estimate import bytes_per_token
+from dflash.planning.estimate import bytes_per_token, checkpoint_bytes
 from dflash.planning.paths import SAVED, Paths
 from dflash.planning.records import ValidateRecord
+from dflash.planning.runs import remember_run
 from dflash.sources import Source, model_folder
 from dflash.system.files import write_text
 from dflash.target.spec import TargetShape
@@ -44,6 +45,8 @@ class Experiment(BaseModel):
     dtype: Literal["bfloat16", "float32"]
     revision: str  # the target's commit, or a hash of its folder
     adapter_revision: str = ""  # the same of target.adapter
+    quantization: str = ""  # a hash of the target's hf_quant_config.json, if that alone names it
+    writer: str = ""  # which model server.url runs: see servers.py
     design: int = DESIGN  # an earlier one, if training began under it
     start: InitDrafter | None = None
     sources: list[Source] = []
@@ -74,7 +77,13 @@ class Experiment(BaseModel):
     @property
     def weights(self) -> str:
         """What stands for the target's weights in a key."""
-        return "+".join(filter(None, [self.revision, self.adapter_revision]))
+        return "+".join(filter(None, [self.revision, self.adapter_revision, self.quantization]))
+
+    @property
+    def text_writer(self) -> str | list[str]:
+        """What stands in a key for that which writes the replies."""
+        server = self.config.server
+        return ["server", server.model, *filter(None, [self.writer])] if server.url else self.dtype
 
     @cached_property
     def target_shape(self) -> TargetShape:
@@ -100,6 +109,10 @@ class Experiment(BaseModel):
     def token_bytes(self) -> int:
         return bytes_per_token(self.config, self.dtype, self.target_shape)
 
+    @property
+    def checkpoint_bytes(self) -> int:
+        return checkpoint_bytes(self.config, self.drafter_spec(self.target_shape), self.paths)
+
     def drafter_spec(self, target: TargetShape, spare_token: int | None = 0) -> DrafterSpec:
         if self.start:
             return self.start.spec.for_target(target)
@@ -111,4 +124,5 @@ class Experiment(BaseModel):
 
     def save(self) -> None:
         """For the stages to read, and for `dflash-workflow clean` to know what is in use."""
+        remember_run(self.paths)
         write_text(self.paths.home / SAVED, self.model_dump_json(indent=2))

@@ -18,6 +18,7 @@ from dflash.sources import (
     ADAPTER_CONFIG,
     MODEL_FILES,
     NAMED_TEMPLATES,
+    QUANTIZATION_FILE,
     Source,
     adapter_file,
     adapter_files,
@@ -88,6 +89,22 @@ class HashCache:
             return self._of_folder(config_file(model, revision, key).parent)
         return self._commit(model, revision, lambda: config_file(model, revision, key))
 
+    def quantization(self, model: str, revision: str) -> str:
+        """A hash of the file beside a model's config, if that alone says it is quantized."""
+
+        def look() -> str:
+            config = config_file(model, revision)
+            beside = config.with_name(QUANTIZATION_FILE)
+            is_alone = beside.exists() and b'"quantization_config"' not in config.read_bytes()
+            return self.content(beside) if is_alone else ""
+
+        if is_local(model):
+            return look()
+        if (name := f"quantization {model}@{revision}") not in self.pins:
+            with suppress(HubFailure):  # finished work needs no network
+                self.pins[name] = look()
+        return self.pins.get(name, "")
+
     def adapter_revision(self, adapter: str, revision: str) -> str:
         if is_local(adapter):
             return short_hash(*map(self.content, adapter_files(adapter, revision)))
@@ -144,7 +161,7 @@ def code_files(module: str) -> list[Path]:
             found.add(path)
             queue += _referenced(path)
     for folder in {path.parent for path in found}:
-        found |= {folder / "__init__.py", *folder.glob("*.jinja")}
+        found |= {folder / "__init__.py", *folder.glob("*.jinja"), *folder.glob("*.lock")}
     return sorted(found)
 
 

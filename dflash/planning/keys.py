@@ -145,10 +145,8 @@ def _costly_keys(experiment: Experiment, target: Any, sources: Any, *more: Any) 
     if config.evaluate.held_out:
         settings["held_out"] = config.evaluate.held_out
     prepare = short_hash(target, config.target.thinking, sources, settings, *more)
-    writer = ["server", config.server.model] if served else experiment.dtype
-    generate = short_hash(
-        prepare, writer, _non_defaults(data, exclude={"sources", "max_dropped_fraction"})
-    )
+    asked = _non_defaults(data, exclude={"sources", "max_dropped_fraction"})
+    generate = short_hash(prepare, experiment.text_writer, asked)
     storing = _non_defaults(config.capture, exclude=ENGINE_SETTINGS)
     storing |= {"dtype": experiment.dtype} if served else {}
     capture = short_hash(generate, config.drafter.target_layers, storing, SHARD_FORMAT)

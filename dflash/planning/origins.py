@@ -5,6 +5,7 @@ each cache, a hash of only what must be equal. It is filled in from the experime
 here, and so covers those of earlier releases. If it is lost, work is done again, and no more.
 """
 
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -16,9 +17,11 @@ from dflash.planning.experiment import Experiment
 from dflash.planning.hashes import short_hash
 from dflash.planning.keys import run_of_any_length
 from dflash.planning.paths import ORIGINS, RESULTS, SAVED
-from dflash.system.files import read_json, write_text
+from dflash.system.files import read_json, user_path, write_text
 
 VERSION = 1
+LENT = ("generate", "capture", "train")
+SUPERSEDED = "superseded"  # an empty file in a cache
 
 
 class Origin(BaseModel):
@@ -41,13 +44,15 @@ def origin(experiment: Experiment, stage: str) -> Origin:
     if stage == "capture":
         stored = experiment.dtype, config.drafter.target_layers, config.capture.fp8
         return Origin(identity=short_hash(experiment.weights, stored))
-    writer = ["server", config.server.model] if config.server.url else experiment.dtype
+    # A file stands for its content when the run was planned, since it may have been edited since.
+    named = config.target.chat_template
+    template = experiment.inputs.get("target", {}).get(str(user_path(named)), named)
     sampling = data.temperature, data.seed if data.temperature else None
     own = data.openers, data.self_prompt_tokens, data.seed, data.max_new_tokens, data.max_length
     return Origin(
-        identity=short_hash(experiment.weights, writer, sampling),
+        identity=short_hash(experiment.weights, experiment.text_writer, sampling),
         wrote_replies=data.replies == "generate",
-        own_identity=short_hash(own, config.target.variables, config.target.chat_template),
+        own_identity=short_hash(own, config.target.variables, template),
         own_prompts=data.own_prompts,
     )
 
@@ -58,7 +63,7 @@ def remember_origins(*experiments: Experiment) -> None:
     caches = {
         one.paths.folder(stage).name: origin(one, stage)
         for one in [*_saved(), *experiments]
-        for stage in ("generate", "capture", "train")
+        for stage in LENT
         if not one.unresolved
     }
     if (updated := known.caches | caches) != known.caches:
@@ -66,15 +71,23 @@ def remember_origins(*experiments: Experiment) -> None:
 
 
 def lenders(experiment: Experiment, stage: str) -> dict[Path, Origin]:
-    """The other caches of this stage whose work holds here, newest first. None under `-R`."""
+    """The other caches of this stage whose work holds here, newest first."""
     own, identity = experiment.paths.folder(stage), origin(experiment, stage).identity
     found = {
         folder: other
-        for name, other in ({} if stage in experiment.forced else _read().caches).items()
+        for name, other in _read().caches.items()
         if name.startswith(stage) and other.identity == identity
-        if (folder := own.with_name(name)) != own and folder.is_dir()
+        if (folder := own.with_name(name)) != own and os.access(folder, os.R_OK)
+        if not (folder / SUPERSEDED).exists()
     }
     return {path: found[path] for path in sorted(found, key=lambda path: -path.stat().st_mtime)}
+
+
+def supersede(experiment: Experiment, stage: str) -> None:
+    """Under `-R`: the work that is being done again is not lent, now or to any later run."""
+    for folder in lenders(experiment, stage):
+        (folder / SUPERSEDED).touch()
+    (experiment.paths.folder(stage) / SUPERSEDED).unlink(missing_ok=True)
 
 
 def _saved() -> Iterator[Experiment]:

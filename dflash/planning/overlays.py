@@ -11,13 +11,14 @@ from pydantic import ValidationError
 
 from dflash.config import Config
 from dflash.errors import UserError
+from dflash.system.secrets import hide
 
 MOST_VALUES = 100_000
 
 
 def parse_config(settings: Mapping[str, Any]) -> Config:
     try:
-        return Config.model_validate(settings)
+        return Config.model_validate(hide(settings))
     except ValidationError as error:
         problems: dict[str, list[str]] = {}
         for problem in error.errors():

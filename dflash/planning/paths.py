@@ -23,6 +23,7 @@ PROGRESS, RANKS = (
     RESULTS / f"cache/ranks{LANE.lstrip('0')}",
 )  # of a living run
 BEFORE_DECAY, BEST = "before-decay.safetensors", "best.safetensors"  # see training/lineage.py
+TEMPLATE_FILE = "chat_template.jinja"  # in an export, if target.chat_template is set
 UNCACHED = ("export", "report", "sweep")  # these write under the experiment's name
 
 
@@ -47,6 +48,13 @@ class Paths:
     @property
     def previous_drafter(self) -> Path:
         return self.home / "drafter.previous"
+
+    @property
+    def earlier_drafters(self) -> list[Path]:
+        """Every export that was replaced, newest first. Only `clean` removes any."""
+        numbered = [*self.home.glob("drafter.earlier-*[0-9]")]
+        numbered.sort(key=lambda path: (len(path.name), path.name), reverse=True)
+        return [path for path in (self.previous_drafter, *numbered) if path.is_dir()]
 
     @property
     def drafter_gguf(self) -> Path:

@@ -228,7 +228,7 @@ class ExportRecord(Record):
     step: int = 0  # of the checkpoint that was taken
     target_fingerprint: str = ""
     licence: str = ""
-    replaced: bool = False  # another drafter, which is now in drafter.previous/
+    moved_to: str = ""  # the name of the folder that now holds the drafter that it replaced
     gguf_note: str = ""  # why there is no drafter.gguf
     files: dict[str, int] = {}  # the sizes of those that it wrote under results/<name>/
 
@@ -369,7 +369,8 @@ class Served(ServedAcceptance):
 class BenchRecord(Record):
     stage = "bench"
     served: Served | None = None
-    skipped: str = ""  # why `bench.engine: auto` measured nothing
+    skipped: str = ""  # why nothing was measured
+    failed: bool = False  # a server did, so the next run tries again
 
 
 class ReportRecord(Record):

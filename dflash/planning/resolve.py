@@ -8,7 +8,7 @@ from dflash.config import Config, DrafterConfig
 from dflash.drafter.spec import DrafterSpec, default_taps
 from dflash.errors import HubFailure, UserError
 from dflash.formats.config import read_spec
-from dflash.planning import released
+from dflash.planning import released, servers
 from dflash.planning.experiment import Experiment, InitDrafter, Point
 from dflash.planning.hashes import HashCache
 from dflash.planning.keys import cache_keys
@@ -28,10 +28,11 @@ from dflash.sources import (
 )
 from dflash.system import machine
 from dflash.system.files import user_path
+from dflash.system.secrets import redact
 
 
 def plan_experiment(config: Config, point: Point | None = None) -> Experiment:
-    gpus = len(machine.visible_gpus()) if config.topology.gpus == "auto" else config.topology.gpus
+    gpus = machine.count_gpus() if config.topology.gpus == "auto" else config.topology.gpus
     dtype = machine.fastest_dtype(gpus > 0) if config.dtype == "auto" else config.dtype
     hashes, unresolved = HashCache(HASHES), dict[str, str]()
 
@@ -40,12 +41,13 @@ def plan_experiment(config: Config, point: Point | None = None) -> Experiment:
         try:
             yield
         except HubFailure as error:  # a dry run needs no network
-            unresolved[section] = str(error)
+            unresolved[section] = redact(str(error))
 
     revision, start, sources, evaluation_sources = config.target.revision, None, [], []
-    adapter_revision = ""
+    adapter_revision = quantization = ""
     with on_the_hub("target"):
         revision = hashes.revision(config.target.model, revision)
+        quantization = hashes.quantization(config.target.model, revision)
         if config.target.adapter:
             adapter_revision = hashes.adapter_revision(*split_revision(config.target.adapter))
     with on_the_hub("drafter"):
@@ -69,12 +71,14 @@ def plan_experiment(config: Config, point: Point | None = None) -> Experiment:
         dtype=dtype,
         revision=revision,
         adapter_revision=adapter_revision,
+        quantization=quantization,
         start=start,
         sources=sources,
         evaluation_sources=evaluation_sources,
         unresolved=unresolved,
         point=point,
     )
+    experiment = experiment.model_copy(update={"writer": servers.writer(experiment, hashes.pins)})
     experiment = released.with_its_first_rate(experiment, hashes)
     experiment = released.with_what_can_be_held_out(experiment, hashes)
     keys = cache_keys(experiment, hashes)

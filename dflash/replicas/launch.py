@@ -17,7 +17,7 @@ from dflash.planning.engines import (
 from dflash.planning.experiment import Experiment
 from dflash.serving import install
 from dflash.serving.interface import Program
-from dflash.serving.vllm import Vllm
+from dflash.serving.vllm import Vllm, attention_flags
 from dflash.system import machine
 from dflash.target.spec import read_config
 
@@ -35,12 +35,15 @@ class Launch:
     gpus: Sequence[machine.Gpu]  # its own; none on a CPU
     sharers: int = 1  # the ranks on each of those, with this one
     number: int = 0  # among the replicas of all nodes
+    spool: Path | None = None  # for its socket: that folder is removed even if its rank is killed
+
+    @cached_property
+    def launcher(self) -> Vllm:
+        return Vllm(self.experiment.config.engines.vllm, self.experiment.gpus, self.logs)
 
     @cached_property
     def program(self) -> Program:
-        experiment = self.experiment
-        launcher = Vllm(experiment.config.engines.vllm, experiment.gpus, self.logs)
-        return launcher.program(experiment.engines.vllm_version)
+        return self.launcher.program(self.experiment.engines.vllm_version)
 
     @property
     def logs(self) -> Path:
@@ -109,7 +112,8 @@ class Launch:
             *["--skip-tokenizer-init", "--disable-uvicorn-access-log"],
             *self._memory_flags,
             *advised,
-            *config.engines.vllm.args,
+            *attention_flags(experiment.target_shape.model_type),
+            *self.launcher.own_arguments,
             *["--served-model-name", MODEL, "--dtype", experiment.dtype],
             *["--max-model-len", str(context), "--generation-config", "vllm"],
             *["--tensor-parallel-size", str(experiment.engines.tensor_parallel)],
@@ -119,8 +123,8 @@ class Launch:
     @property
     def _memory_flags(self) -> list[str]:
         """vLLM sizes its cache by watching the GPU's free memory, which others would upset."""
-        if self.sharers == 1 or not self._gpu_bytes:
-            return []
+        if self.sharers == 1 or not self._gpu_bytes:  # or it takes all, and extraction needs some
+            return ["--gpu-memory-utilization", str(VLLM_USABLE)] * bool(self.gpus)
         share = (self._weight_bytes + self._cache_bytes) / self._gpu_bytes
         return [
             *["--gpu-memory-utilization", f"{min(VLLM_USABLE, share + 0.01):.2f}"],

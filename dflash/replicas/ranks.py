@@ -48,7 +48,8 @@ def generate_on(replica: Replica, rank: Rank) -> RankResult:
 
 def connect(replica: Replica, template: Template) -> Client:
     concurrency = int(QUEUED * replica.launch.sequences)
-    settings = ServerConfig(url=replica.url, concurrency=concurrency, timeout_seconds=NEVER)
+    settings = ServerConfig(concurrency=concurrency, timeout_seconds=NEVER)
+    settings.url = replica.url  # a socket, which a config could not name
     vocabulary = replica.launch.experiment.target_shape.vocab_size
     return Client(settings, MODEL, template, vocabulary, replica.revive)
 
@@ -72,4 +73,4 @@ def open_extractor(rank: Rank, stage: str) -> Iterator["Extractor"]:
 
 def launch_of(rank: Rank) -> Launch:
     sharers = rank.job.layout.sharers(rank.local_rank)
-    return Launch(rank.job.experiment, rank.gpus, sharers, rank.index)
+    return Launch(rank.job.experiment, rank.gpus, sharers, rank.index, rank.spool)

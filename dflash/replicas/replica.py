@@ -1,15 +1,16 @@
-"""One vLLM server on loopback, which is started again if it dies."""
+"""One vLLM server on a private socket, which is started again if it dies."""
 
 import logging
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from dflash.errors import STOPPED, UserError
 from dflash.replicas.launch import Launch
+from dflash.serving.address import private_socket
 from dflash.serving.client import RequestFailure, is_healthy
-from dflash.serving.process import Process, free_url, start_server
+from dflash.serving.process import Process, start_server
 from dflash.serving.vllm import VllmClient
 
 log = logging.getLogger(__name__)
@@ -30,11 +31,15 @@ class Replica:
         """Returns once it is ready. `tick` is called whenever its work is seen to move."""
         self.launch, self.command, self.tick = launch, command, tick
         self.name, self._log_name = f"vLLM replica {launch.number}", f"vllm-{stage}-{launch.number}"
-        self.url, self.restarts = free_url(), 0
+        self._held = ExitStack()
+        self.address = self._held.enter_context(private_socket(launch.spool))
+        self.url, self.restarts = self.address.url, 0
         self.client = VllmClient(self.url)
         self._reviving, self._error = threading.Lock(), ""
         self._looked_at, self._written = time.monotonic(), 0.0
-        self.process = self._start(lambda: None)  # a rank's start-up has its own time limit
+        with self._held:
+            self.process = self._start(lambda: None)  # a rank's start-up has its own time limit
+            self._held = self._held.pop_all()
 
     def revive(self) -> None:
         """For any thread whose request has failed. Returns once the server is well."""
@@ -73,10 +78,11 @@ class Replica:
     def close(self) -> None:
         self._error = self._error or STOPPED
         self.process.close()
+        self._held.close()
 
     def _start(self, on_poll: Callable[[], None]) -> Process:
         again = f"-restart-{self.restarts}" * bool(self.restarts)
         log_file = self.launch.logs / f"{self._log_name}{again}.log"
         return start_server(
-            self.name, self.command, self.url, log_file, REMEDY, self.launch.env, on_poll
+            self.name, self.command, self.address, log_file, REMEDY, self.launch.env, on_poll
         )

@@ -23,7 +23,9 @@ def score_on_vllm(
     settings = config.engines.vllm.model_copy(update={"model": ""})  # that build is for bench
     launcher = Vllm(settings, experiment.gpus, paths.home / "logs")
     workload = Workload.of(config, asked, experiment.gpus)
-    deployment = Deployment.of(config, experiment.revision, spec, paths, engines.tensor_parallel)
+    deployment = Deployment.of(
+        config, experiment.revision, spec, paths, experiment.target_shape, engines.tensor_parallel
+    )
     answered = measure_server(
         launcher,
         launcher.program(engines.vllm_version),

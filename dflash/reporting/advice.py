@@ -1,6 +1,7 @@
 """The report's warnings: each says what was seen, and what to do about it."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from dflash.planning.records import BenchRecord, EvaluateRecord, Records, TrainRecord
@@ -14,7 +15,8 @@ FIRST_ROWS = 5.0  # seconds that any run may wait
 INFLATED = 1.05
 ALARM = "The server's acceptance differs from ours"
 WRONG_EXPORT = "The export is wrong"
-ALARMS = ALARM, WRONG_EXPORT
+BETTER_BEFORE = "An earlier export was better"
+ALARMS = ALARM, WRONG_EXPORT, BETTER_BEFORE
 
 
 def warnings(
@@ -34,6 +36,17 @@ def warnings(
     if not records.validate.served:
         found.append(("May not be servable", "No server is known to tap this family of targets."))
     return dict(found)
+
+
+def of_earlier_export(
+    better: tuple[Path, float] | None, scores: EvaluateRecord
+) -> Iterator[tuple[str, str]]:
+    if better:
+        yield (
+            BETTER_BEFORE,
+            f"On the same prompts, the drafter in {better[0]}/ had an acceptance length of "
+            f"{better[1]:.2f}, and this has {scores.acceptance_length or 1:.2f}.",
+        )
 
 
 def _of_edits(edits: Sequence[str], records: Records) -> Iterator[tuple[str, str]]:

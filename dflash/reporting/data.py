@@ -47,15 +47,18 @@ def data_figures(
     return figures | {"passes": train.epochs or (seen / tokens if tokens else None)}
 
 
+def unread_advice(unread: dict[str, str]) -> str:
+    seems = "; ".join(f"{name} seems to hold {HOLDS[kind]}" for name, kind in unread.items())
+    name, kind = next(iter(unread.items()))
+    return (
+        f"{seems}. If so, name it under data, as in `columns: {{{kind}: {name}}}`. If not, "
+        f"`columns: {{{kind}: none}}` says so."
+    )
+
+
 def prepare_warnings(prepared: PrepareRecord) -> Iterator[tuple[str, str]]:
-    if unread := prepared.unread_columns:
-        seems = "; ".join(f"{name} seems to hold {HOLDS[kind]}" for name, kind in unread.items())
-        name, kind = next(iter(unread.items()))
-        yield (
-            "Columns were not read",
-            f"{seems}. If so, name it under data, as in `columns: {{{kind}: {name}}}`. If not, "
-            f"`{kind}: none` says so.",
-        )
+    if unread := prepared.unread_columns:  # only an earlier release went on with any
+        yield "Columns were not read", unread_advice(unread)
     if count := prepared.left_out.get(UNTHOUGHT):
         yield (
             "Reasoning was left out",
@@ -68,6 +71,18 @@ def prepare_warnings(prepared: PrepareRecord) -> Iterator[tuple[str, str]]:
             "Many duplicates",
             f"{copies:,} of {prepared.rows_kept:,} conversations repeat an earlier one. "
             "data.max_copies limits that.",
+        )
+
+
+def check_agreement(agreement: float, config: Config) -> None:
+    """A server's greedy replies are the target's own first choices, or it runs another model."""
+    data = config.data
+    is_greedy = config.server.url and data.replies == "generate" and not data.temperature
+    if is_greedy and agreement < LEAST_AGREEMENT:
+        raise UserError(
+            f"The target would have chosen only {agreement:.0%} of the tokens that the server "
+            "wrote, so that runs another model. Correct server.url or server.model, or serve the "
+            "target there and add `-R generate`."
         )
 
 

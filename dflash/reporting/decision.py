@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from dflash.drafter.spec import DrafterSpec
-from dflash.planning.records import EvaluateRecord, Served, ServedRun
+from dflash.planning.records import EvaluateRecord, Records, Served, ServedRun
 from dflash.reporting.refresh import Refresh
 from dflash.sources import HELD_OUT
 from dflash.system.files import size_text
@@ -37,11 +37,35 @@ def decide(
     decision = replace(decision, reasons=[*leading, *decision.reasons])
     if not is_as_trained:
         headline = "Do not deploy it yet: its config.json is not what was trained"
+    elif scores.lossless is False:
+        headline = "Do not deploy it yet: our engine's text is not the target's"
     elif refresh and refresh.is_worse:
         headline = "Training made it worse: keep the drafter that it started from"
     else:
         return decision
     return replace(decision, deploy=False, headline=headline)
+
+
+def within_its_training(
+    decision: Decision, spec: DrafterSpec, records: Records, max_length: int
+) -> Decision:
+    """Limit the verdict on a drafter that attends further than its documents reached."""
+    lengths = records.generate.lengths if records.generate else None
+    trained = lengths.p95 if lengths else max_length
+    reach = max(mask.window or spec.max_positions for mask in spec.mask_specs)
+    if reach <= trained or (records.train.start and reach < spec.max_positions):
+        return decision
+    if records.train.start:  # how far that one was trained is not known
+        limit = "the length that it was first trained on"
+        remedy = "Evaluate it on your longest prompts"
+    else:
+        limit = f"{trained:,} tokens"
+        remedy = f"Train it with a drafter.sliding_window of at most {trained:,}, for every layer"
+    reason = (
+        f"It attends further than it was trained to, and may collapse beyond {limit}. {remedy}."
+    )
+    headline = decision.headline + f", only for contexts within {limit}" * bool(decision.deploy)
+    return replace(decision, headline=headline, reasons=[*decision.reasons, reason])
 
 
 def _on_own_traffic(scores: EvaluateRecord, served: Served | None) -> Iterator[str]:

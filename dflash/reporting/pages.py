@@ -17,15 +17,17 @@ from dflash.formats.provenance import Provenance
 from dflash.planning.paths import Paths
 from dflash.planning.records import SUMMARY_VERSION, Records
 from dflash.reporting.advice import ALARMS
-from dflash.reporting.card import least_versions
+from dflash.reporting.card import least_versions, missing_servers, serve_commands
 from dflash.reporting.data import data_figures
 from dflash.reporting.decision import Decision
 from dflash.reporting.plots import line_plot, speedup_by_load, sweep_plot, throughput_by_latency
 from dflash.reporting.sweeps import read_sweeps, shown
 from dflash.reporting.tables import Tables, stage_figures
 from dflash.reporting.templates import render
+from dflash.serving.interface import Deployment
 from dflash.sources import HELD_OUT
 from dflash.system.files import folder_bytes, read_json, write_text
+from dflash.system.secrets import hide
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +40,7 @@ def render_page(
     tables: Tables,
     warnings: dict[str, str],
     decision: Decision,
-    commands: dict[str, list[str]],
+    deployment: Deployment,
 ) -> str:
     steps = tables["steps"]
     return render(
@@ -47,7 +49,7 @@ def render_page(
         dtype=dtype,
         kind=TITLES[config.drafter.architecture],
         held_out=HELD_OUT,
-        previous=Provenance.read(paths.previous_drafter),
+        previous=Provenance.read(paths.home / records.export.moved_to),
         records=records,
         data=data_figures(config, records.prepare, records.generate),
         stages=stage_figures(records),
@@ -67,8 +69,9 @@ def render_page(
             stage: (name, folder_bytes(paths.folder(stage))) for stage, name in paths.caches.items()
         },
         settings=yaml.safe_dump(config.model_dump(), sort_keys=False, allow_unicode=True),
-        commands=commands,
-        least=least_versions(config.drafter.architecture),
+        commands=serve_commands(deployment, has_gguf=not records.export.gguf_note),
+        least=least_versions(config.drafter.architecture, deployment, config),
+        notes=missing_servers(deployment, records.export),
     )
 
 
@@ -130,7 +133,7 @@ def _shown_settings(summary: dict[str, Any]) -> dict[str, str]:
     """`auto` is shown as its value."""
     return {
         key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        for key, value in (flat(summary["config"]) | summary.get("resolved", {})).items()
+        for key, value in (flat(hide(summary["config"])) | summary.get("resolved", {})).items()
     }
 
 

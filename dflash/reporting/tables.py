@@ -7,7 +7,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dflash.planning.records import DraftLength, Records
+from dflash.planning.records import DraftLength, EvaluateRecord, Records
 from dflash.system.files import atomic
 
 VERSION = 1
@@ -62,11 +62,6 @@ def build_tables(records: Records, metrics: list[dict[str, Any]]) -> Tables:
         for name, scores in evaluation.datasets.items()
         for slot, share in enumerate(scores.slot_acceptance, 1)
     ]
-    blocks = [
-        (number, sample.dataset, sample.prompt, block.text, block.tokens)
-        for number, sample in enumerate(evaluation.samples)
-        for block in sample.blocks
-    ]
     stages = [{"stage": stage} | figures for stage, figures in stage_figures(records).items()]
     served = [
         dict(run) | {"low": low, "high": high}
@@ -80,9 +75,18 @@ def build_tables(records: Records, metrics: list[dict[str, Any]]) -> Tables:
         "slots": pd.DataFrame(slots, columns=["dataset", "slot", "accepted"]),
         "draft_lengths": pd.DataFrame(lengths, columns=list(DraftLength.model_fields)),
         "served": pd.DataFrame(served, columns=SERVED),
-        "samples": pd.DataFrame(blocks, columns=["sample", "dataset", "prompt", "text", "tokens"]),
         "stages": pd.DataFrame(stages, columns=["stage", "seconds", "tokens_per_s"]),
     }
+
+
+def build_samples(evaluation: EvaluateRecord) -> pd.DataFrame:
+    """The one table that holds text."""
+    blocks = [
+        (number, sample.dataset, sample.prompt, block.text, block.tokens)
+        for number, sample in enumerate(evaluation.samples)
+        for block in sample.blocks
+    ]
+    return pd.DataFrame(blocks, columns=["sample", "dataset", "prompt", "text", "tokens"])
 
 
 def stage_figures(records: Records) -> dict[str, dict[str, Any]]:

@@ -43,14 +43,20 @@ def spool_home(config: Config) -> Path:
 
 def spool_problem(config: Config, token_bytes: int) -> str | None:
     """Why this machine cannot hold the spool, if it cannot."""
-    home = spool_home(config)
     needed = spool_capacity(config, token_bytes) * row_bytes(config, token_bytes)
+    return room_problem(config, needed, "The spool", shrinks=True)
+
+
+def room_problem(config: Config, needed: int, what: str, shrinks: bool = False) -> str | None:
+    """Why topology.spool_dir cannot take so many bytes here, if it cannot."""
+    home = spool_home(config)
     if not home.is_dir() or not os.access(home, os.W_OK):
         return f"The spool cannot be written. Run `mkdir -p {home}`, or set topology.spool_dir."
     if needed > (free := shutil.disk_usage(home).free):
+        smaller = f"`topology: {{spool_gib: {free / 2**31:.2g}}}`, or " * shrinks
         return (
-            f"The spool may take {needed / 2**30:.1f} GiB, and {home} has {free / 2**30:.1f} free. "
-            f"Set `topology: {{spool_gib: {free / 2**31:.2g}}}`, or another topology.spool_dir."
+            f"{what} may take {needed / 2**30:.1f} GiB, and {home} has {free / 2**30:.1f} free. "
+            f"Set {smaller}another topology.spool_dir."
         )
     return None
 

@@ -1,6 +1,7 @@
 """The supervisor: starts a stage's ranks under torchrun, watches their status, and tidies up."""
 
 import logging
+import os
 import shlex
 import shutil
 import signal
@@ -27,11 +28,14 @@ from dflash.runtime.spool import spool_home
 from dflash.system import machine
 from dflash.system.files import is_locked, try_lock
 from dflash.system.progress import Bar, log_file
+from dflash.system.secrets import redact, reveal
 
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.1
 GRACE_SECONDS = 5.0
+# The variables that every node gets from this one, by how they begin.
+SHARED_VARIABLES = ("HF_", "NCCL_", "GLOO_", "TORCH", "TRITON_", "VLLM_", "DFLASH_", "XDG_CACHE_")
 
 
 START_UP_SECONDS = 1800.0  # loading a large model from a slow disk shows no progress
@@ -205,11 +209,23 @@ def node_commands(job: Job) -> list[list[str]]:
         return [["env", *settings, *torchrun]] * layout.nodes
     command = ["env", *settings, *torchrun]
     if topology.node_command:
+        command[1:1] = _shared_variables(secret=False)
         remote = f"cd {shlex.quote(str(Path.cwd()))} && exec {shlex.join(command)}"
+        if _shared_variables(secret=True):  # through standard input: see _start
+            remote = f'read -r secrets; eval "$secrets"; {remote}'
         prefixes = (topology.node_command.replace("{node}", str(n)) for n in range(layout.nodes))
-        return [[*shlex.split(prefix), remote] for prefix in prefixes]
+        return [[*map(reveal, shlex.split(prefix)), remote] for prefix in prefixes]
     on_each_node = [f"--nodes={layout.nodes}", f"--ntasks={layout.nodes}", "--ntasks-per-node=1"]
     return [["srun", *on_each_node, "--overlap", "--whole", "--cpu-bind=none", *command]]
+
+
+def _shared_variables(secret: bool) -> list[str]:
+    """The NAME=value of those that ranks need, and that ssh would not pass on."""
+    return [
+        f"{name}={value}"
+        for name, value in os.environ.items()
+        if name.startswith(SHARED_VARIABLES) and (redact(value) != value) == secret
+    ]
 
 
 @contextmanager
@@ -245,10 +261,16 @@ def _launchers(job: Job) -> Iterator[list[subprocess.Popen]]:
 
 
 def _start(command: list[str], output: Any) -> subprocess.Popen:
+    """Secrets go through standard input, since any user can read a command line."""
+    reading, writing = os.pipe()
+    if secrets := _shared_variables(secret=True):
+        os.write(writing, f"export {shlex.join(secrets)}\n".encode())
+    os.close(writing)
     try:
-        return subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
-        )
+        with os.fdopen(reading) as given:
+            return subprocess.Popen(
+                command, stdin=given, stdout=output, stderr=output, start_new_session=True
+            )
     except FileNotFoundError:
         raise UserError(
             f"Cannot start the nodes: there is no program {command[0]}. Check "

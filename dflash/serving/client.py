@@ -8,11 +8,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
-import requests
+import httpx2
 from prometheus_client.parser import text_string_to_metric_families
 
 from dflash.engines.interface import KEY_VARIABLE, Request, base_url, open_session
 from dflash.errors import UserError
+from dflash.system.secrets import redact
 
 TIMEOUT_SECONDS = 1800.0  # for one reply, which may be long, under load, and on a CPU
 
@@ -86,40 +87,37 @@ class Client(ABC):
         families = self.ask("/metrics", lambda r: list(text_string_to_metric_families(r.text)))
         return [sample for family in families for sample in family.samples]
 
-    def ask(self, path: str, read: Callable[[requests.Response], T], body: Any = None) -> T:
+    def ask(self, path: str, read: Callable[[httpx2.Response], T], body: Any = None) -> T:
         if not hasattr(self._local, "session"):
-            self._local.session = open_session(self.url)
-        return ask(self._local.session, self.url + path, self.key, read, body)
+            self._local.session = open_session(self.url, self.key)
+        return ask(self._local.session, self.url, path, read, body)
 
 
 def ask(
-    session: requests.Session,
-    url: str,
-    key: str,
-    read: Callable[[requests.Response], T],
+    session: httpx2.Client,
+    server: str,
+    path: str,
+    read: Callable[[httpx2.Response], T],
     body: Any = None,
 ) -> T:
     """Never twice: a second try would be timed as the server's own slowness."""
+    url, timeout = server + path, httpx2.Timeout(TIMEOUT_SECONDS, connect=10)
     try:
-        response = session.request(
-            "GET" if body is None else "POST",
-            url,
-            json=body,
-            headers={"Authorization": f"Bearer {key}"} if key else {},
-            timeout=(10, TIMEOUT_SECONDS),
-            allow_redirects=False,
-        )
+        method = "GET" if body is None else "POST"
+        response = session.request(method, path, json=body, timeout=timeout)
         if response.status_code in (401, 403):
             raise RequestFailure(f"{url} wants a key. Type `export {KEY_VARIABLE}=...`.")
         if response.status_code != 200:
-            said = response.text.replace(key, "<key>") if key else response.text
-            raise RequestFailure(f"{url} answered {response.status_code}: {said[:300].strip()}")
+            said = redact(response.text)[:300].strip()
+            raise RequestFailure(f"{url} answered {response.status_code}: {said}")
         return read(response)
-    except (requests.RequestException, LookupError, TypeError, ValueError) as error:
+    except (httpx2.RequestError, LookupError, TypeError, ValueError) as error:
         raise RequestFailure(f"{url} gave no usable answer ({type(error).__name__}).") from None
 
 
-def is_healthy(url: str, seconds: float = 5.0) -> bool:
-    with suppress(requests.RequestException), open_session(url) as session:
-        return session.get(f"{url}/health", timeout=seconds).ok
+def is_healthy(url: str, seconds: float = 5.0, key: str = "") -> bool:
+    """Whether a server is ready. Given a key, it must take it: /health answers anyone."""
+    with suppress(httpx2.RequestError), open_session(url, key) as session:
+        paths = ["/health", *["/props"] * bool(key)]
+        return all(session.get(path, timeout=seconds).is_success for path in paths)
     return False

@@ -8,12 +8,13 @@ from dflash.drafter.spec import DrafterSpec
 from dflash.engines.interface import api_key, base_url, open_session
 from dflash.errors import UserError
 from dflash.serving.client import Client, ask
-from dflash.serving.interface import Deployment, Launcher, Program
+from dflash.serving.interface import Deployment, Launcher, Program, merged_type
 from dflash.serving.llamacpp import LlamaCpp, LlamaCppClient
 from dflash.serving.load import Measurement, Workload, measure
 from dflash.serving.process import serving
 from dflash.serving.sglang import SglangClient
 from dflash.serving.vllm import Vllm, VllmClient
+from dflash.system.secrets import shell_line
 from dflash.target.spec import TargetShape
 
 LAUNCHERS: dict[str, type[Launcher]] = {"vllm": Vllm, "llama.cpp": LlamaCpp}
@@ -35,7 +36,7 @@ def find_engine(
             f"{name} is not known to tap a {target.model_type} model for DFlash. Set another "
             "bench.engine or, to try all the same, `target: {allow_unserved: true}`."
         )
-    return launcher, launcher.find(spec)
+    return launcher, launcher.find(spec, merged_type(config, target))
 
 
 def measure_server(
@@ -48,11 +49,14 @@ def measure_server(
     scored: bool = False,
 ) -> Measurement:
     """Start one, put it under load, and end it."""
-    command = [*program.command, *launcher.arguments(deployment), *launcher.settings.args]
+    command = [*program.command, *launcher.arguments(deployment), *launcher.own_arguments]
     start = time.perf_counter()
-    with serving(launcher.name, command, log_file, launcher.remedy, program.env) as (url, line):
-        measured = measure(launcher.client(url), workload, timed, scored)
-    measured.command, measured.seconds = line, time.perf_counter() - start
+    with (
+        launcher.address() as address,
+        serving(launcher.name, command, address, log_file, launcher.remedy, program.env),
+    ):
+        measured = measure(launcher.client(address.url, address.key), workload, timed, scored)
+    measured.command, measured.seconds = shell_line(command), time.perf_counter() - start
     return measured
 
 
@@ -60,9 +64,10 @@ def connect(url: str, engine: str) -> Client:
     """To a server that the user started. If `engine` names no kind, the server is asked."""
     key, kind = api_key(), next((c for c in CLIENTS.values() if c.engine == engine), None)
     if kind is None:
-        with open_session(url) as session:
-            models = f"{base_url(url)}/v1/models"
-            owner = ask(session, models, key, lambda r: str(r.json()["data"][0]["owned_by"]))
+        with open_session(url, key) as session:
+            owner = ask(
+                session, base_url(url), "/v1/models", lambda r: str(r.json()["data"][0]["owned_by"])
+            )
         if not (kind := CLIENTS.get(owner)):
             raise UserError(
                 f"{url} calls itself {owner[:40]}. Set bench.engine to its kind: vllm, "

@@ -1,20 +1,24 @@
 """What the workflow knows of an engine that it can start, and of what it is to serve."""
 
+import argparse
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from dflash.config import Config, EngineConfig
 from dflash.drafter.spec import DrafterSpec
-from dflash.planning.paths import Paths
+from dflash.planning.paths import TEMPLATE_FILE, Paths
+from dflash.serving.address import Address
 from dflash.serving.client import Client
 from dflash.serving.process import run
 from dflash.sources import is_local
 from dflash.system.files import user_path
-
-LEAST_CONTEXT = 4096  # an engine's own default is the target's longest, which often does not fit
+from dflash.system.secrets import reveal
+from dflash.target.spec import TargetShape
 
 
 @dataclass(frozen=True)
@@ -25,10 +29,13 @@ class Deployment:
     home: Path  # results/<name>/
     target_gguf: Path
     draft_length: int  # 0 serves the target alone
-    context: int  # tokens of one request
+    context: int | None = None  # tokens of one request; None is as many as fit
     concurrency: int | None = None  # None leaves it to the engine
     method: Literal["dflash", "dspark", "ngram"] = "dflash"  # ngram needs no drafter
     tensor_parallel: int = 1
+    model_type: str = ""  # the target's
+    has_template: bool = False  # other than the target's own; the export holds it
+    variables: Mapping[str, Any] = field(default_factory=dict)  # of the template
 
     @classmethod
     def of(
@@ -37,11 +44,11 @@ class Deployment:
         revision: str,
         spec: DrafterSpec,
         paths: Paths,
+        target_shape: TargetShape | None = None,
         tensor_parallel: int = 1,
     ) -> "Deployment":
         target = config.target
         commit = None if is_local(target.model) else revision
-        context = min(spec.max_positions, max(LEAST_CONTEXT, config.data.max_length))
         model = target.model if commit else str(user_path(target.model))
         if target.adapter:
             model, commit = str(paths.merged_target), None
@@ -50,14 +57,30 @@ class Deployment:
         trusted, drafts = target.trust_remote_code, spec.block_size - 1
         method: Literal["dflash", "dspark"] = "dspark" if spec.markov_rank else "dflash"
         return cls(
-            model, commit, trusted, paths.home, gguf, drafts, context, None, method, tensor_parallel
+            *(model, commit, trusted, paths.home, gguf, drafts),
+            method=method,
+            tensor_parallel=tensor_parallel,
+            model_type=target_shape.model_type if target_shape else "",
+            has_template=bool(target.chat_template),
+            variables=target.variables,
         )
+
+    def template_flags(self, file_flag: str, variables_flag: str) -> list[str]:
+        """The flags with which a server renders prompts as training did."""
+        file = [file_flag, str(self.home / "drafter" / TEMPLATE_FILE)] * self.has_template
+        variables = json.dumps(self.variables, ensure_ascii=False)
+        return [*file, *[variables_flag, variables] * bool(self.variables)]
 
     @property
     def hub_flags(self) -> list[str]:
         """vLLM and SGLang spell these alike."""
         pinned = ["--revision", self.revision] if self.revision else []
         return [*pinned, *["--trust-remote-code"] * self.trusted]
+
+
+def merged_type(config: Config, target: TargetShape) -> str:
+    """The target's model type if an adapter is merged into it, which saves its text part alone."""
+    return target.model_type if config.target.adapter else ""
 
 
 @dataclass(frozen=True)
@@ -82,8 +105,11 @@ class Launcher(ABC):
         return self.client.engine
 
     @abstractmethod
-    def find(self, spec: DrafterSpec) -> Program:
+    def find(self, spec: DrafterSpec, merged: str = "") -> Program:
         """The user's program, or ours. Raises if it cannot be had, or cannot serve this drafter."""
+
+    @abstractmethod
+    def address(self) -> AbstractContextManager[Address]: ...
 
     @abstractmethod
     def arguments(self, deployment: Deployment) -> list[str]: ...
@@ -108,3 +134,21 @@ class Launcher(ABC):
         return [
             str(user_path(word)) if word.startswith("~") else word for word in self.settings.command
         ]
+
+    @property
+    def own_arguments(self) -> list[str]:
+        """engines.<name>.args without keys, which any user could read on a command line."""
+        return _split_keys(self.settings.args)[1]
+
+    @property
+    def own_env(self) -> dict[str, str]:
+        """The hub's token of engines.<name>.args. An API key is left out: see address.py."""
+        token = _split_keys(self.settings.args)[0].hf_token
+        return {"HF_TOKEN": reveal(token)} if token else {}
+
+
+def _split_keys(words: list[str]) -> tuple[argparse.Namespace, list[str]]:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--api-key", "--api_key", "--api-key-file", nargs="*")
+    parser.add_argument("--hf-token", "--hf_token", nargs="?")
+    return parser.parse_known_args(words)

@@ -10,6 +10,7 @@ import shutil
 import sys
 import tarfile
 import tempfile
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from dflash.errors import UserError
 from dflash.formats.config import gguf_obstacle
 from dflash.planning.hashes import short_hash
 from dflash.serving import install
+from dflash.serving.address import Address, keyed_port
 from dflash.serving.client import Client, Sampling
 from dflash.serving.interface import Deployment, Launcher, Program
 from dflash.serving.process import run
@@ -44,7 +46,9 @@ OWN_MODEL = "Name a GGUF of the target in engines.llama.cpp.model."
 
 def arguments(deployment: Deployment) -> list[str]:
     d, slots = deployment, deployment.concurrency or 1
-    words = ["-m", str(d.target_gguf), "-c", str(d.context * slots), "-np", str(slots)]
+    words = ["-m", str(d.target_gguf), "-np", str(slots)]
+    words += ["-c", str(d.context * slots)] if d.context else []  # or else as much as fits
+    words += ["--jinja", *d.template_flags("--chat-template-file", "--chat-template-kwargs")]
     if d.draft_length and d.method == "ngram":  # it drafts nothing if the match is the longer
         words += ["--spec-type", "ngram-simple", "--spec-ngram-simple-size-m", str(d.draft_length)]
         words += ["--spec-ngram-simple-size-n", str(min(3, d.draft_length))]
@@ -83,7 +87,7 @@ class LlamaCpp(Launcher):
         "own may be too old for this drafter, so leave engines.llama.cpp.command out."
     )
 
-    def find(self, spec: DrafterSpec) -> Program:
+    def find(self, spec: DrafterSpec, merged: str = "") -> Program:
         if obstacle := gguf_obstacle(spec):
             raise UserError(
                 f"llama.cpp cannot serve this drafter: {obstacle}. Set `bench: {{engine: vllm}}`."
@@ -98,7 +102,10 @@ class LlamaCpp(Launcher):
                 f"{command[0]} (version {version}) is not a llama-server with DFlash. Name a newer "
                 "one in engines.llama.cpp.command, or leave that out, and the workflow builds one."
             )
-        return Program(command, version, env)
+        return Program(command, version, env | self.own_env)
+
+    def address(self) -> AbstractContextManager[Address]:
+        return keyed_port("LLAMA_API_KEY")
 
     def arguments(self, deployment: Deployment) -> list[str]:
         device = [] if self.gpus else ["--device", "none", "--threads", str(machine.cores())]

@@ -57,7 +57,7 @@ class Workload:
         longest = max(len(one.prompt) for own in self.datasets.values() for one in own)
         needed = min(spec.max_positions, longest + self.max_new_tokens + spec.block_size)
         # llama.cpp allocates the whole context for every request in flight.
-        context = needed if engine == "llama.cpp" else max(needed, deployment.context)
+        context = needed if engine == "llama.cpp" else None
         return replace(deployment, context=context, concurrency=self.concurrency[-1])
 
     def request(self, decoded: Decoded) -> Request:

@@ -3,8 +3,6 @@
 import logging
 import os
 import re
-import shlex
-import socket
 import subprocess
 import sys
 import time
@@ -14,8 +12,10 @@ from pathlib import Path
 
 from dflash.errors import UserError
 from dflash.serving import guard
+from dflash.serving.address import Address
 from dflash.serving.client import RequestFailure, is_healthy
 from dflash.system.progress import Bar
+from dflash.system.secrets import shell_line
 
 log = logging.getLogger(__name__)
 
@@ -26,10 +26,10 @@ POLL_SECONDS = 0.25
 
 class Process:
     def __init__(self, command: Sequence[str], log_file: Path, env: Mapping[str, str]) -> None:
-        self.command, self.log_file, self.started = shlex.join(command), log_file, time.monotonic()
+        self.log_file, self.started = log_file, time.monotonic()
         log_file.parent.mkdir(parents=True, exist_ok=True)
         with log_file.open("w", encoding="utf-8") as output:
-            print(f"$ {self.command}", file=output, flush=True)
+            print(f"$ {shell_line(command)}", file=output, flush=True)
             self.guard = subprocess.Popen(
                 [sys.executable, "-m", guard.__name__, *command],
                 stdin=subprocess.PIPE,
@@ -89,29 +89,24 @@ def run(
         return process.output()
 
 
-def free_url() -> str:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"http://127.0.0.1:{probe.getsockname()[1]}"
-
-
 def start_server(
     name: str,
     command: Sequence[str],
-    url: str,
+    address: Address,
     log_file: Path,
     remedy: str,
     env: Mapping[str, str],
     on_poll: Callable[[], None] = lambda: None,
 ) -> Process:
     """Returns once it is ready."""
-    port = url.rpartition(":")[2]
-    process = Process([*command, "--host", "127.0.0.1", "--port", port], log_file, env)
+    address.clear()
+    process = Process([*command, *address.flags], log_file, {**env, **address.env})
 
     def ready() -> bool:
         on_poll()
         if process.seconds > START_SECONDS:
             raise process.failure(f"{name} was not ready within {START_SECONDS:.0f} s", remedy)
-        return is_healthy(url)
+        return is_healthy(address.url, key=address.key)
 
     with ExitStack() as unless_ready:
         unless_ready.callback(process.close)
@@ -124,13 +119,17 @@ def start_server(
 
 @contextmanager
 def serving(
-    name: str, command: Sequence[str], log_file: Path, remedy: str, env: Mapping[str, str]
-) -> Iterator[tuple[str, str]]:
-    """Start a server on a free loopback port. Yields its URL and its whole command."""
-    url = free_url()
-    with closing(start_server(name, command, url, log_file, remedy, env)) as process:
+    name: str,
+    command: Sequence[str],
+    address: Address,
+    log_file: Path,
+    remedy: str,
+    env: Mapping[str, str],
+) -> Iterator[None]:
+    """Run a server for as long as the block lasts."""
+    with closing(start_server(name, command, address, log_file, remedy, env)) as process:
         try:
-            yield url, process.command
+            yield
         except RequestFailure as error:
             with suppress(subprocess.TimeoutExpired):  # it may be on its way down
                 process.guard.wait(3)

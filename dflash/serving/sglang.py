@@ -2,7 +2,7 @@
 
 import uuid
 
-import requests
+import httpx2
 
 from dflash.engines.interface import Request
 from dflash.serving.client import Client, Counters, Sampling
@@ -11,11 +11,19 @@ from dflash.serving.interface import Deployment
 LEAST_FOR_DSPARK = "0.5.19"  # earlier ones ignore `sample_from_anchor`, and read the wrong slots
 
 
+def unsupported_reason(deployment: Deployment) -> str:
+    """Why SGLang would draft wrongly with this drafter, if it would."""
+    if deployment.method == "dspark" and deployment.model_type.startswith("gemma4"):
+        return "SGLang would give this drafter Gemma 4's scaled embeddings, and accept few drafts."
+    return ""
+
+
 def arguments(deployment: Deployment) -> list[str]:
     d = deployment
     words = ["--model-path", d.model, *d.hub_flags, "--dtype", "bfloat16"]
     words += ["--tp-size", str(d.tensor_parallel)] * (d.tensor_parallel > 1)
-    words += ["--context-length", str(d.context), "--speculative-algorithm", d.method.upper()]
+    words += [*d.template_flags("--chat-template", "--default-chat-template-kwargs")]
+    words += ["--speculative-algorithm", d.method.upper()]
     words += ["--speculative-draft-model-path", str(d.home / "drafter")]
     if d.method == "dspark":
         return [*words, "--speculative-dspark-block-size", str(d.draft_length)]
@@ -47,7 +55,7 @@ class SglangClient(Client):
         }
         return self.ask("/generate", self._read, body)
 
-    def _read(self, response: requests.Response) -> list[int]:
+    def _read(self, response: httpx2.Response) -> list[int]:
         answer = response.json()
         names = "spec_verify_ct", "spec_num_proposed_drafts", "spec_num_correct_drafts"
         self._counted.append(Counters(*(answer["meta_info"].get(name, 0) for name in names)))

@@ -1,11 +1,11 @@
 """vLLM: its installation, its command line and its API."""
 
 import json
-import math
 import os
 import re
 import shlex
 import uuid
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,31 +15,43 @@ from dflash.drafter.spec import TITLES, DrafterSpec
 from dflash.engines.interface import Request
 from dflash.errors import UserError
 from dflash.planning.engines import VLLM_FAMILIES
+from dflash.planning.hashes import short_hash
 from dflash.serving import install
+from dflash.serving.address import Address, private_socket
 from dflash.serving.client import Client, Sampling
 from dflash.serving.interface import Deployment, Launcher, Program
 from dflash.system import machine
 
-PINNED, CUDA = "0.26.0", "13"  # that its wheel is built for
-TRANSFORMERS = "5.16.1"  # vLLM sets no upper bound, and 5.17 lacks what its Mistral 3 imports
+PINNED, CUDA = "0.36.0", "13"  # that its wheel is built for
+LOCK = Path(__file__).with_name("vllm.lock")
 LEAST = {"dflash": Version("0.26"), "dflash2": Version("0.28"), "dspark": Version("0.26")}
+SEQUENCES, PROMPT_TOKENS = 256, 8192  # at once, unless a load is given; and of prompts, in a step
+
+
+def least_version(architecture: str, merged: str = "") -> Version:
+    """The first vLLM that serves such a drafter. `merged` is as from `merged_type`."""
+    text_only = Version("0.36" if merged.startswith("qwen3_5") else "0")
+    return max(LEAST[architecture], text_only)
+
+
+def attention_flags(model_type: str) -> list[str]:
+    """On Blackwell, vLLM would first compile or download FlashInfer's kernels."""
+    is_blackwell = any(re.search(r"\bG?B[123]00\b", gpu.name) for gpu in machine.visible_gpus())
+    backend = "TRITON_ATTN" if model_type.startswith(("gemma4", "gpt_oss")) else "FLASH_ATTN"
+    return ["--attention-backend", backend] * is_blackwell
 
 
 def arguments(deployment: Deployment) -> list[str]:
-    d = deployment
-    words = [
-        "serve",
-        d.model,
-        *d.hub_flags,
-        "--dtype",
-        "bfloat16",
-        "--max-model-len",
-        str(d.context),
-    ]
+    d, sequences = deployment, deployment.concurrency or SEQUENCES
+    words = ["serve", d.model, *d.hub_flags, "--dtype", "bfloat16"]
+    words += ["--host", "127.0.0.1"]  # or anyone on the network could use it, with no key
+    words += d.template_flags("--chat-template", "--default-chat-template-kwargs")
+    # A step verifies a block for each sequence, and vLLM 0.26 sets as much again aside to draft.
+    budget = 2 * sequences * (d.draft_length + 1) + PROMPT_TOKENS
+    words += ["--max-model-len", str(d.context or "auto"), "--max-num-seqs", str(sequences)]
+    words += ["--max-num-batched-tokens", str(budget)]
     if d.tensor_parallel > 1:
         words += ["--tensor-parallel-size", str(d.tensor_parallel)]
-    if d.concurrency:
-        words += ["--max-num-seqs", str(d.concurrency)]
     if d.draft_length:
         source = (
             {"prompt_lookup_max": 4} if d.method == "ngram" else {"model": str(d.home / "drafter")}
@@ -78,11 +90,8 @@ class VllmClient(Client):
         return sum(s.value for s in self.metrics() if s.name == "vllm:generation_tokens_total")
 
     def kv_cache_tokens(self) -> int | None:
-        for sample in self.metrics():
-            sizes = [sample.labels.get(name, "") for name in ("num_gpu_blocks", "block_size")]
-            if sample.name == "vllm:cache_config_info" and all(map(str.isdecimal, sizes)):
-                return math.prod(map(int, sizes))
-        return None
+        sizes = (sample.labels.get("kv_cache_size_tokens", "") for sample in self.metrics())
+        return next(map(int, filter(str.isdecimal, sizes)), None)
 
 
 class Vllm(Launcher):
@@ -93,13 +102,13 @@ class Vllm(Launcher):
         "--gpu-memory-utilization to engines.vllm.args. For another vLLM, set engines.vllm.command."
     )
 
-    def find(self, spec: DrafterSpec | None) -> Program:
+    def find(self, spec: DrafterSpec | None, merged: str = "") -> Program:
         """With no `spec`, for the target alone."""
         version = self._own_version() if self.own_command else PINNED
         if spec:
-            _check_version(version, TITLES[spec.architecture], LEAST[spec.architecture])
-        else:
-            _check_version(version, "this workflow", min(LEAST.values()))
+            _check_version(version, TITLES[spec.architecture], least_version(spec.architecture))
+        kind = f"{merged} with an adapter" if merged else "this workflow"
+        _check_version(version, kind, least_version("dflash", merged))
         return self.program(version)
 
     def program(self, version: str) -> Program:
@@ -110,6 +119,10 @@ class Vllm(Launcher):
             venv = self._install()
             command, env = [str(venv / "bin/vllm")], install.isolated(venv)
         env.pop("VLLM_API_KEY", None)
+        if _release(version) >= Version(
+            "0.36"
+        ):  # it has one runner, and stops if asked for another
+            env.pop("VLLM_USE_V2_MODEL_RUNNER", None)
         # That sampler is compiled with nvcc at the start, and serves only top-k and top-p.
         env.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")
         # Or each command line would tune a hybrid target's kernels anew, for over a minute.
@@ -120,7 +133,10 @@ class Vllm(Launcher):
             "GLOO_SOCKET_IFNAME": "lo",
             "NCCL_SOCKET_IFNAME": "lo",
         }
-        return Program(command, version, env | inner | {"VLLM_NO_USAGE_STATS": "1"})
+        return Program(command, version, env | inner | self.own_env | {"VLLM_NO_USAGE_STATS": "1"})
+
+    def address(self) -> AbstractContextManager[Address]:
+        return private_socket()
 
     def _own_version(self) -> str:
         said = self.ask_program(self.own_command, "--version", os.environ)
@@ -134,7 +150,7 @@ class Vllm(Launcher):
     def arguments(self, deployment: Deployment) -> list[str]:
         if self.settings.model:
             deployment = replace(deployment, model=self.settings.model, revision=None)
-        return arguments(deployment)
+        return [*arguments(deployment), *attention_flags(deployment.model_type)]
 
     def prepare_target(self, folder: Path, dtype: str, gguf: Path | None) -> None:
         """It reads the target's own files."""
@@ -158,14 +174,18 @@ class Vllm(Launcher):
 
 def install_pinned() -> Path:
     def fill(folder: Path) -> None:
-        pins = f"vllm=={PINNED}", f"transformers=={TRANSFORMERS}"
-        install.pip(folder / "venv", "vllm", "install", "--only-binary", "vllm", *pins)
+        install.pip(folder / "venv", "vllm", "install", "--only-binary", "vllm", "-r", LOCK)
 
-    return install.once(install.home(f"vllm-{PINNED}"), fill) / "venv"
+    name = f"vllm-{PINNED}-{short_hash(LOCK.read_text())}"
+    return install.once(install.home(name), fill) / "venv"
+
+
+def _release(version: str) -> Version:
+    return Version(".".join(re.findall(r"\d+", version)[:2]) or "0")
 
 
 def _check_version(version: str, kind: str, least: Version) -> None:
-    if Version(".".join(re.findall(r"\d+", version)[:2])) < least:
+    if _release(version) < least:
         raise UserError(
             f"vLLM {version} cannot serve {kind}, which needs {least} or later. Install one "
             "in an environment of its own, and name it in engines.vllm.command."

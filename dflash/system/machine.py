@@ -8,7 +8,10 @@ from functools import cache
 from pathlib import Path
 from typing import Literal
 
+from dflash.errors import UserError
+
 LEAST_DRIVER = {"12": 525, "13": 580}  # for each CUDA version
+NO_DEVICES = 6  # nvidia-smi's exit status on a sound machine that has none
 
 
 @dataclass(frozen=True)
@@ -28,17 +31,41 @@ class Gpu:
         return 0 < int(self.driver.split(".")[0]) < LEAST_DRIVER.get(cuda, 0)
 
 
-@cache
-def visible_gpus() -> list[Gpu]:
-    """The NVIDIA GPUs that this process may use."""
+def _ask_nvidia_smi() -> str:
+    """Its line for each GPU. Raises if it is installed and cannot tell."""
     fields = "index,uuid,driver_version,memory.total,memory.used,name"
     query = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader,nounits"]
     try:
-        listing = subprocess.run(query, capture_output=True, text=True, check=True, timeout=60)
-    except (OSError, subprocess.SubprocessError):
+        return subprocess.run(query, capture_output=True, text=True, check=True, timeout=60).stdout
+    except FileNotFoundError:
+        return ""
+    except (OSError, subprocess.SubprocessError) as error:
+        if getattr(error, "returncode", None) == NO_DEVICES:
+            return ""
+        said = getattr(error, "stdout", None) or getattr(error, "stderr", None) or error
+        raise UserError(
+            f"nvidia-smi failed ({' '.join(str(said).split())[:200]}), so the GPUs cannot be "
+            "counted. Mend the driver, which may take a restart. To use the CPU, set "
+            "`topology: {gpus: 0}` or `export CUDA_VISIBLE_DEVICES=`."
+        ) from None
+
+
+def count_gpus() -> int:
+    """The GPUs that this process may use. A broken driver is an error, and not a count of 0."""
+    if not visible_gpus() and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
+        _ask_nvidia_smi()
+    return len(visible_gpus())
+
+
+@cache
+def visible_gpus() -> list[Gpu]:
+    """The NVIDIA GPUs that this process may use."""
+    try:
+        listing = _ask_nvidia_smi()
+    except UserError:
         return []
     by_uuid = {}
-    for line in listing.stdout.splitlines():
+    for line in listing.splitlines():
         if len(values := line.split(", ", 5)) == 6:
             index, uuid, driver, *mib, name = values
             by_uuid[uuid] = Gpu(

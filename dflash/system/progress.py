@@ -15,6 +15,7 @@ from pydantic import BaseModel, Field
 from tqdm import tqdm
 
 from dflash.system.files import write_text
+from dflash.system.secrets import redact
 
 log = logging.getLogger("dflash")
 
@@ -29,11 +30,16 @@ class _AboveTheBar(logging.Handler):
             return
 
 
+class _Redacting(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return redact(super().format(record))
+
+
 def start_log(stage: str, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     screen, file = _AboveTheBar(), logging.FileHandler(path, encoding="utf-8")
-    screen.setFormatter(logging.Formatter(f"[{stage}] %(message)s"))
-    file.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+    screen.setFormatter(_Redacting(f"[{stage}] %(message)s"))
+    file.setFormatter(_Redacting("%(asctime)s %(message)s"))
     log.handlers, log.propagate = [screen, file], False
     log.setLevel(logging.INFO)
     logging.raiseExceptions = False  # on a full disk, the error that follows says it better

@@ -4,7 +4,8 @@ Attention is plugged in through transformers' attention interface, so nothing he
 cache classes, which change between releases.
 """
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -21,9 +22,11 @@ from dflash.errors import UserError
 from dflash.target.head import EmbeddingAndHead, soft_cap
 from dflash.target.kv_cache import AttentionOptions, KVCache, Prefill
 from dflash.target.linear_attention import State, is_recurrent
-from dflash.target.spec import model_class, quantization, read_config
+from dflash.target.quantization import check_not_quantized, quantization
+from dflash.target.spec import model_class, read_config
 
 NAME = "preallocated"  # transformers takes any name with "flash" in it for FlashAttention
+BUFFER = re.compile(r"(inv_freq|_cached|attn\.(masked_)?bias)$")  # constants in older checkpoints
 
 
 class AttentionBackend(Protocol):
@@ -150,6 +153,8 @@ def load_model(folder: Path, device: torch.device, dtype: torch.dtype, trusted: 
             f"The target is quantized ({method}), and this runs it in the built-in engine. Name "
             "its bf16 original, or use the workflow, which runs such a target in vLLM."
         )
+    else:
+        check_not_quantized(folder)
     model, loading = model_class(config).from_pretrained(
         folder,
         dtype=dtype,
@@ -166,7 +171,22 @@ def load_model(folder: Path, device: torch.device, dtype: torch.dtype, trusted: 
             f"The target's files lack {len(missing)} weights, such as {missing[0]}, which "
             f"would be random. Fetch all of {folder} again."
         )
+    if ignored := _ignored_weights(model, loading["unexpected_keys"]):
+        raise UserError(
+            f"The target's files hold {len(ignored)} weights, such as {ignored[0]}, that its "
+            f"config.json gives no place, so it would run without them. Fetch all of {folder} "
+            "again, or save it anew with `model.save_pretrained(...)`."
+        )
     return model
+
+
+def _ignored_weights(model: Any, unexpected: Iterable[str]) -> list[str]:
+    """The unused weights of parts that run. Other towers and prediction layers may be left out."""
+    running = [model.get_input_embeddings(), model.get_output_embeddings()]
+    for child in model.get_decoder().children():
+        running += child if isinstance(child, nn.ModuleList) else [child]
+    parts = tuple(f"{name}." for name, module in model.named_modules() if module in running)
+    return sorted(name for name in unexpected if name.startswith(parts) and not BUFFER.search(name))
 
 
 class _LastTap(Exception):

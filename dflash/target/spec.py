@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from dflash.errors import UserError
+from dflash.target.quantization import quantization, settings_beside, stated_settings, weight_bits
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ def read_config(folder: Path, trusted: bool = False) -> Any:
     from transformers import AutoConfig
 
     try:
-        return AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
     except Exception as error:  # transformers checks configs with errors of many kinds
         advice = (
             "It brings its own code. Read that, and then set `target: {trust_remote_code: true}`."
@@ -83,6 +84,9 @@ def read_config(folder: Path, trusted: bool = False) -> Any:
         raise UserError(
             f"transformers cannot read {folder / 'config.json'} ({cause}). {advice}"
         ) from None
+    if not stated_settings(config) and (beside := settings_beside(folder)):
+        config.quantization_config = beside
+    return config
 
 
 def shape_of(config: Any) -> TargetShape:
@@ -113,7 +117,7 @@ def shape_of(config: Any) -> TargetShape:
                 "linear_attention"
             ),
             quantization=quantization(config),
-            weight_bits=_weight_bits(config),
+            weight_bits=weight_bits(config),
         )
     except (ValueError, AttributeError) as error:
         raise UserError(
@@ -125,27 +129,6 @@ def shape_of(config: Any) -> TargetShape:
 def layer_config(text: Any, layer: int) -> Any:
     """In some models, such as Gemma 4, the layers' heads differ."""
     return text.per_layer_config[layer] if getattr(text, "is_heterogeneous", False) else text
-
-
-def quantization(config: Any) -> str:
-    settings = _quantization_config(config)
-    return str(settings.get("quant_method", "of no known kind")) if settings else ""
-
-
-def _weight_bits(config: Any) -> int:
-    """AWQ and GPTQ state them, and compressed-tensors does for each group of layers."""
-    if not (settings := _quantization_config(config)):
-        return 0
-    groups = [
-        group for group in (settings.get("config_groups") or {}).values() if "weights" in group
-    ]
-    stated = [settings.get("bits"), *((group["weights"] or {}).get("num_bits") for group in groups)]
-    return max(filter(None, stated), default=4 if "fp4" in quantization(config) else 8)
-
-
-def _quantization_config(config: Any) -> dict[str, Any]:
-    found = (getattr(c, "quantization_config", None) for c in (config, config.get_text_config()))
-    return dict(next(filter(None, found), {}))
 
 
 def model_class(config: Any) -> Any:

@@ -7,11 +7,12 @@ from dataclasses import asdict, replace
 
 import torch
 
+from dflash.drafter.recipe import choose_schedule
 from dflash.engines.states import States
 from dflash.engines.store import open_corpus
 from dflash.errors import UserError
 from dflash.planning.paths import BEFORE_DECAY, BEST
-from dflash.planning.records import TrainState
+from dflash.planning.records import TrainState, newest_state
 from dflash.runtime.job import RankResult, TrainTask
 from dflash.runtime.rank import Rank
 from dflash.runtime.spool import Spool
@@ -66,6 +67,10 @@ class Loop:
             rank.peers == 1,
             rank.node_peers(),
         )
+
+        if newest_state(paths):
+            phase = choose_schedule(config).phases[-1]
+            self.trainer.bind_gradients(self.collator.batch([], phase, (0,)))
 
         # A resumed run differs from a new one only in this: all that follows starts from its step.
         resumed = checkpoints.resume(self.folder, self.trainer.drafter, self.trainer.optimizer)

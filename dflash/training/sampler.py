@@ -32,8 +32,6 @@ class RowSampler:
     def __init__(self, config: Config, lengths: np.ndarray, validation: np.ndarray) -> None:
         self.config, self.lengths = config, lengths
         self.schedule = choose_schedule(config)
-        if validation.all() or not validation.any():  # too little data for the drawn split
-            validation = np.arange(len(lengths)) == (len(lengths) - 1 or -1)
         self.training = np.flatnonzero(~validation)
         rows = -(-CALIBRATION_TOKENS // config.train.row_tokens)
         self.calibration = self._fixed(np.random.default_rng(0).permutation(self.training), rows)

@@ -69,6 +69,16 @@ class Trainer:
         self._sums = shared.head.new_zeros(2, dtype=torch.float32)  # weighted loss, weight
         self._tokens, self._flops = 0, 0.0
 
+    def bind_gradients(self, empty: Batch) -> None:
+        """Make the gradients DDP's buckets, as a first all-reduce does. Every rank must call it.
+
+        Until then each row allocates its own, for which there is no room beside loaded moments.
+        """
+        if self.ddp:
+            self._forward_backward(empty.states, empty.blocks)
+            self._zero_grad()
+            self._sums.zero_()
+
     def accumulate(self, batch: Batch, last: bool = True) -> None:
         """Add a row's gradient. With a step's `last` row, the ranks all-reduce theirs."""
         with self.ddp.no_sync() if self.ddp and not last else nullcontext():

@@ -1,0 +1,68 @@
+"""Whatever holds a source's text or tokens is no more readable than that source.
+
+Unless every user of the machine may read all the sources, those files are their owner's alone. A
+group is not carried over, since the results' group need not be the sources'.
+"""
+
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from dflash.planning.experiment import Experiment
+from dflash.planning.paths import RESULTS
+from dflash.sources import BUNDLED
+
+TEXT_STAGES = ("prepare", "generate", "capture", "evaluate", "bench")
+OTHERS = stat.S_IRWXG | stat.S_IRWXO
+
+
+def is_private(experiment: Experiment) -> bool:
+    """Whether any source is closed to some user. A data set on the hub may be."""
+    sources = [*experiment.sources, *experiment.evaluation_sources]
+    paths = (Path(path) for source in sources for path in source.paths)
+    return any(source.hub for source in sources) or not all(map(_is_public, paths))
+
+
+def protect_stage(experiment: Experiment, stage: str) -> None:
+    """Close a stage's folder and the logs, which quote examples that could not be used."""
+    if is_private(experiment):
+        paths = experiment.paths
+        for folder in [paths.log(stage).parent, *[paths.folder(stage)] * (stage in TEXT_STAGES)]:
+            folder.mkdir(parents=True, exist_ok=True)
+            _close(folder)
+
+
+def protect_earlier_work(experiment: Experiment) -> None:
+    """Close what is stored already, under any key: it may be of a source that has since grown."""
+    if is_private(experiment):
+        caches = (path for stage in TEXT_STAGES for path in RESULTS.glob(f"cache/{stage}-*"))
+        Path(".snakemake/slurm_logs").mkdir(parents=True, exist_ok=True)  # they copy our logs
+        for folder in [*caches, *RESULTS.glob("*/logs"), Path(".snakemake/slurm_logs")]:
+            if folder.stat().st_mode & OTHERS:
+                _close(folder)
+
+
+@contextmanager
+def closed_files(closed: bool) -> Iterator[None]:
+    """Files that are made in this block are their owner's alone, if `closed`."""
+    before = os.umask(OTHERS)
+    os.umask(before | OTHERS * closed)
+    try:
+        yield
+    finally:
+        os.umask(before)
+
+
+def _is_public(path: Path) -> bool:
+    with suppress(OSError):
+        reachable = all(folder.stat().st_mode & stat.S_IXOTH for folder in path.resolve().parents)
+        return path.parent == BUNDLED or bool(reachable and path.stat().st_mode & stat.S_IROTH)
+    return False
+
+
+def _close(folder: Path) -> None:
+    for path in [folder, *folder.rglob("*")]:
+        with suppress(FileNotFoundError, PermissionError):  # it has just gone, or is another's
+            path.chmod(path.stat().st_mode & ~OTHERS)

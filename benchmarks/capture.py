@@ -16,10 +16,10 @@ import torch
 import workload
 from workload import DEVICE, ROW_SLOTS, ROW_TOKENS, SPEC
 
-from dflash.data.shards import Shard, shard_path
 from dflash.drafter.recipe import Phase
 from dflash.target.capture import Capturer
 from dflash.target.model import Target
+from dflash.tokens.shards import Shard, shard_path
 from dflash.training import loader
 from dflash.training.loader import Collator
 

@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
-from dflash.data.shards import SHARD_DOCUMENTS, Document, shard_path, write_shard
+from dflash.tokens.shards import SHARD_DOCUMENTS, Document, shard_path, write_shard
 
 
 def run(stage: str) -> float:

@@ -25,25 +25,25 @@ import numpy as np
 import shapes
 
 from dflash.checks.target import count_parameters
-from dflash.data.shards import SHARD_DOCUMENTS, Document, shard_path, write_shard
+from dflash.corpus import vllm_ranks as ranks
+from dflash.corpus.reuse import EarlierText
+from dflash.corpus.states import capture_share, plan_states
+from dflash.engines.http import Sampling
 from dflash.engines.interface import Request
-from dflash.engines.reuse import EarlierText
-from dflash.engines.states import capture_share, plan_states
+from dflash.engines.vllm_replica import Replica
 from dflash.planning.engines import Fit, choose_engines
 from dflash.planning.experiment import Experiment
 from dflash.planning.overlays import parse_config
 from dflash.planning.records import GenerateRecord, PrepareRecord, ValidateRecord
 from dflash.planning.resolve import plan_experiment
 from dflash.planning.topology import Layout
-from dflash.replicas import ranks
-from dflash.replicas.replica import Replica
 from dflash.runtime.job import RankResult, ShardTask
 from dflash.runtime.rank import Rank
 from dflash.runtime.supervisor import launch
-from dflash.serving.client import Sampling
 from dflash.system import machine
 from dflash.system.progress import start_log
 from dflash.target.spec import model_class, read_config, shape_of
+from dflash.tokens.shards import SHARD_DOCUMENTS, Document, shard_path, write_shard
 
 HERE = Path(__file__).resolve().parent
 WORK = ["generate", "capture", "peer", "builtin-generate", "builtin-capture"]
@@ -131,10 +131,10 @@ def capture(rank: Rank) -> RankResult:
 
 
 @patch.object(EarlierText, "room", standard_room)
-@patch("dflash.engines.builtin_ranks.load_model", random_model)
+@patch("dflash.corpus.builtin_ranks.load_model", random_model)
 def builtin_generate(rank: Rank) -> RankResult:
     """Its first seconds, which are before any batch's slow tail."""
-    from dflash.engines import builtin_ranks
+    from dflash.corpus import builtin_ranks
 
     times = []
 
@@ -149,9 +149,9 @@ def builtin_generate(rank: Rank) -> RankResult:
     return RankResult(tokens=rank.status.done, seconds=times[-1] - times[0])
 
 
-@patch("dflash.engines.builtin_ranks.load_model", random_model)
+@patch("dflash.corpus.builtin_ranks.load_model", random_model)
 def builtin_capture(rank: Rank) -> RankResult:
-    from dflash.engines import builtin_ranks
+    from dflash.corpus import builtin_ranks
 
     capturer = builtin_ranks.open_capturer(rank)
     capturer.states(warm_up_documents())

@@ -18,12 +18,12 @@ from transformers import AutoModelForCausalLM
 from workload import DEVICE
 
 from dflash.data.reader import Tally, read_conversations
-from dflash.data.template import Template
 from dflash.engines.decoder import SpeculativeDecoder
 from dflash.engines.interface import Request
 from dflash.sources import model_folder
 from dflash.system.machine import fastest_dtype
 from dflash.target.model import Target
+from dflash.tokens.template import Template
 
 
 def transformers_rate(model: Any, template: Template, prompts: list[list[int]], new: int) -> float:

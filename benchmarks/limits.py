@@ -20,12 +20,12 @@ import pyarrow.parquet as pq
 from tabulate import tabulate
 
 from dflash.config import DataConfig
-from dflash.data.preparation import Preparation
-from dflash.data.template import Template
 from dflash.errors import UserError
 from dflash.planning.overlays import read_config
 from dflash.prepare import check_dropped
 from dflash.sources import Source, model_folder
+from dflash.tokens.preparation import Preparation
+from dflash.tokens.template import Template
 
 LARGE = "x" * 2**23
 CONFIG = "name: x\ntarget: {model: m}\ndata: {self_prompts: 1}\n"

@@ -12,7 +12,6 @@ import in_process
 import shapes
 
 from dflash.config import DrafterConfig
-from dflash.data.shards import Document, Shard
 from dflash.drafter.spec import DrafterSpec, design_drafter
 from dflash.planning.cost import flops_by_step
 from dflash.planning.experiment import Experiment
@@ -21,6 +20,7 @@ from dflash.planning.paths import RESULTS, SAVED
 from dflash.planning.records import TrainRecord
 from dflash.planning.resolve import plan_experiment
 from dflash.target.spec import shape_of
+from dflash.tokens.shards import Document, Shard
 
 # In an H100's second, from docs/performance.md: tokens, tokens, and the standard step's FLOPs.
 GENERATED_AT_8B, CAPTURED_AT_8B, TRAINED_AT_8B = 10_815, 39_700, 288.1e12 * 25_400 / 12_288

@@ -19,14 +19,14 @@ import shapes
 from recipes import ARMS
 
 from dflash.config import DrafterConfig, EngineConfig
+from dflash.engines.deployment import Deployment, Program
+from dflash.engines.http import Sampling
+from dflash.engines.vllm import Vllm
 from dflash.formats.config import serving_config
+from dflash.measure.figures import summarise
+from dflash.measure.load import Measurement, Workload
+from dflash.measure.servers import measure_server
 from dflash.planning.records import Decoded
-from dflash.serving.client import Sampling
-from dflash.serving.engines import measure_server
-from dflash.serving.figures import summarise
-from dflash.serving.interface import Deployment, Program
-from dflash.serving.load import Measurement, Workload
-from dflash.serving.vllm import Vllm
 from dflash.system.files import write_json
 
 COMPARED = {  # arms, and their draft lengths

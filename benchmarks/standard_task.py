@@ -12,11 +12,11 @@ from typing import Any
 import runs
 
 from dflash.data.reader import Tally, read_conversations
-from dflash.data.template import Template
 from dflash.planning.experiment import Experiment
 from dflash.planning.overlays import read_config
 from dflash.planning.records import EvaluateRecord
 from dflash.sources import model_folder
+from dflash.tokens.template import Template
 
 TASK, HOME = Path(__file__).with_name("standard-task.yaml"), Path("results/standard-task")
 TESTS, LONGEST_PROMPT, TRAINING_PROMPTS = ("gsm8k_test", "humaneval", "mt_bench"), 128, 4096

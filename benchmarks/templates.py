@@ -29,11 +29,11 @@ from transformers import PreTrainedTokenizerFast
 
 from dflash.config import DataConfig
 from dflash.data.conversations import ConversationParser
-from dflash.data.dialogue import Dialogue
-from dflash.data.documents import to_documents
-from dflash.data.shards import Document, reply_bounds
-from dflash.data.template import Template
 from dflash.data.values import Unusable
+from dflash.tokens.dialogue import Dialogue
+from dflash.tokens.documents import to_documents
+from dflash.tokens.shards import Document, reply_bounds
+from dflash.tokens.template import Template
 
 Messages = list[dict[str, Any]]
 Faults = Iterator[tuple[str, str]]

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from dflash.data.shards import Document
 from dflash.drafter.spec import DrafterSpec
 from dflash.system import machine
 from dflash.system.device import open_device, synchronize
+from dflash.tokens.shards import Document
 
 GPU = torch.cuda.is_available()
 DEVICE = open_device(GPU, machine.cores())

@@ -12,17 +12,17 @@ from pydantic import ValidationError
 
 from dflash.config import BenchConfig, TargetConfig
 from dflash.drafter.spec import DrafterSpec
+from dflash.engines.deployment import Deployment, Launcher, Program
+from dflash.engines.http import RequestFailure
 from dflash.errors import UserError
 from dflash.formats.config import read_spec
+from dflash.measure.figures import summarise
+from dflash.measure.load import Measurement, Workload, draft_length, draft_lengths, measure
+from dflash.measure.servers import connect, find_engine, measure_server
 from dflash.planning.experiment import Experiment
 from dflash.planning.hashes import HashCache, short_hash
 from dflash.planning.paths import HASHES, Paths
 from dflash.planning.records import BenchRecord, EvaluateRecord, Replies, Served
-from dflash.serving.client import RequestFailure
-from dflash.serving.engines import connect, find_engine, measure_server
-from dflash.serving.figures import summarise
-from dflash.serving.interface import Deployment, Launcher, Program
-from dflash.serving.load import Measurement, Workload, draft_length, draft_lengths, measure
 from dflash.stage import run_stage
 from dflash.system import machine
 from dflash.system.files import write_text

@@ -2,8 +2,8 @@
 
 import logging
 
-from dflash.engines import on_ranks
-from dflash.engines.states import plan_states
+from dflash.corpus import on_ranks
+from dflash.corpus.states import plan_states
 from dflash.planning.estimate import lack_of_space
 from dflash.planning.experiment import Experiment
 from dflash.planning.records import CaptureRecord

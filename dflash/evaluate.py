@@ -14,16 +14,15 @@ from itertools import accumulate, pairwise
 import numpy as np
 import torch
 
-from dflash.data.prompts import PromptReader
+from dflash.corpus.builtin_ranks import load_target
 from dflash.data.reader import Tally
-from dflash.data.template import Template
-from dflash.engines import scoring, timing
-from dflash.engines.breakdown import break_down
-from dflash.engines.builtin_ranks import load_target
 from dflash.engines.decoder import Proposer, SpeculativeDecoder
 from dflash.engines.interface import Reply, Request
 from dflash.errors import UserError
 from dflash.formats.weights import load_drafter
+from dflash.measure import scoring, timing
+from dflash.measure.breakdown import break_down
+from dflash.measure.counters import score_on_vllm, scores_of
 from dflash.planning.experiment import Experiment
 from dflash.planning.hashes import short_hash
 from dflash.planning.paths import Paths
@@ -39,13 +38,14 @@ from dflash.planning.records import (
     Scores,
     Speed,
 )
-from dflash.replicas.scores import score_on_vllm, scores_of
 from dflash.sources import HELD_OUT, find_sources, list_split
 from dflash.stage import run_stage
 from dflash.system import machine
 from dflash.system.device import open_device
 from dflash.system.files import write_text
 from dflash.system.progress import Bar
+from dflash.tokens.prompts import PromptReader
+from dflash.tokens.template import Template
 
 log = logging.getLogger("dflash")
 

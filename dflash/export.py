@@ -13,8 +13,8 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from dflash.data.template import Template
 from dflash.drafter.spec import DrafterSpec
+from dflash.engines.deployment import Deployment
 from dflash.errors import Damaged, UserError
 from dflash.formats.gguf import save_gguf
 from dflash.formats.provenance import Provenance, fingerprint
@@ -23,10 +23,10 @@ from dflash.planning.experiment import Experiment
 from dflash.planning.paths import BEST, TEMPLATE_FILE, Paths
 from dflash.planning.records import ExportRecord, TrainRecord
 from dflash.reporting.card import find_licence, keep_edited_card, write_card
-from dflash.serving.interface import Deployment
 from dflash.sources import model_folder
 from dflash.stage import run_stage
 from dflash.system.files import remove_partials, write_text
+from dflash.tokens.template import Template
 from dflash.training import checkpoints
 
 log = logging.getLogger("dflash")

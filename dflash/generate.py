@@ -9,24 +9,24 @@ from contextlib import suppress
 
 import numpy as np
 
-from dflash.data.shards import (
-    SHARD_DOCUMENTS,
-    Corpus,
-    Shard,
-    shard_path,
-    write_shard,
-)
-from dflash.data.survey import Survey
-from dflash.data.template import Template
-from dflash.engines import on_ranks, server
-from dflash.engines.journal import clear_journals
-from dflash.engines.store import write_prompt_hashes
+from dflash.corpus import on_ranks, server
+from dflash.corpus.journal import clear_journals
+from dflash.corpus.store import write_prompt_hashes
 from dflash.errors import Damaged, UserError
 from dflash.planning.estimate import foreseen_lack_of_space
 from dflash.planning.experiment import Experiment
 from dflash.planning.records import READING, GenerateRecord, PrepareRecord, Throughput
 from dflash.reporting.data import write_data
 from dflash.stage import run_stage
+from dflash.tokens.shards import (
+    SHARD_DOCUMENTS,
+    Corpus,
+    Shard,
+    shard_path,
+    write_shard,
+)
+from dflash.tokens.survey import Survey
+from dflash.tokens.template import Template
 
 log = logging.getLogger("dflash")
 

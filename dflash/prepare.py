@@ -4,11 +4,7 @@ import logging
 
 from dflash.config import DataConfig
 from dflash.data.conversations import ConversationParser
-from dflash.data.preparation import CHOSEN, COPY, Preparation
 from dflash.data.reader import Tally, read_conversations
-from dflash.data.shards import shard_path, write_shard
-from dflash.data.survey import Survey
-from dflash.data.template import Template
 from dflash.errors import UserError
 from dflash.planning.experiment import Experiment
 from dflash.planning.records import READING, PrepareRecord
@@ -16,6 +12,10 @@ from dflash.reporting.data import prepare_warnings, unread_advice, write_data
 from dflash.sources import Source
 from dflash.stage import run_stage
 from dflash.system.progress import Bar
+from dflash.tokens.preparation import CHOSEN, COPY, Preparation
+from dflash.tokens.shards import shard_path, write_shard
+from dflash.tokens.survey import Survey
+from dflash.tokens.template import Template
 
 log = logging.getLogger("dflash")
 

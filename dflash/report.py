@@ -8,6 +8,7 @@ from typing import Any
 from dflash.config import Config
 from dflash.drafter.recipe import choose_schedule
 from dflash.drafter.spec import DrafterSpec
+from dflash.engines.deployment import Deployment
 from dflash.formats.config import read_spec
 from dflash.formats.provenance import Provenance, clearly_better
 from dflash.planning.experiment import Experiment, Point
@@ -31,7 +32,6 @@ from dflash.reporting.pages import flat, render_page, write_index
 from dflash.reporting.refresh import refresh_of
 from dflash.reporting.tables import build_samples, build_tables, stage_figures, write_tables
 from dflash.reporting.templates import number
-from dflash.serving.interface import Deployment
 from dflash.stage import run_stage
 from dflash.system.files import write_json, write_text
 from dflash.training import tensorboard

@@ -12,7 +12,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import IO, TypeVar
 
-from dflash.engines.identity import identify_servers
+from dflash.corpus.identity import identify_servers
 from dflash.errors import STOPPED, Damaged, UserError, explain
 from dflash.planning.experiment import Experiment
 from dflash.planning.origins import LENT, remember_origins, supersede

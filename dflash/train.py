@@ -9,10 +9,10 @@ import math
 import shutil
 from dataclasses import asdict
 
+from dflash.corpus import on_ranks
+from dflash.corpus.states import plan_states
+from dflash.corpus.store import open_corpus
 from dflash.drafter.spec import DrafterSpec
-from dflash.engines import on_ranks
-from dflash.engines.states import plan_states
-from dflash.engines.store import open_corpus
 from dflash.errors import STOPPED, Damaged, UserError
 from dflash.formats.provenance import Provenance
 from dflash.planning.experiment import Experiment

@@ -20,20 +20,20 @@ from dflash.checks.network import all_reduce_bandwidth
 from dflash.checks.space import space_problems
 from dflash.config import DataConfig
 from dflash.data.conversations import ConversationParser
-from dflash.data.prompts import PromptReader
 from dflash.data.reader import Tally, read_conversations
-from dflash.data.template import Template
 from dflash.drafter.spec import DrafterSpec
 from dflash.errors import UserError
+from dflash.measure.servers import find_engine
 from dflash.planning.engines import Fit, choose_engines
 from dflash.planning.experiment import Experiment
 from dflash.planning.records import ValidateRecord
-from dflash.serving.engines import find_engine
 from dflash.sources import Source, adapter_files, config_file, model_folder, split_revision
 from dflash.stage import run_stage
 from dflash.system import machine
 from dflash.target.quantization import check_not_quantized
 from dflash.target.spec import TargetShape, read_config, shape_of
+from dflash.tokens.prompts import PromptReader
+from dflash.tokens.template import Template
 
 log = logging.getLogger("dflash")
 

@@ -16,14 +16,13 @@ import numpy as np
 import torch
 
 from dflash.config import Config
-from dflash.data.shards import Document
+from dflash.corpus.builtin_ranks import load_capturer, load_plain_model, trial_prompts
 from dflash.drafter.recipe import choose_schedule
-from dflash.engines.builtin_ranks import load_capturer, load_plain_model, trial_prompts
+from dflash.engines.vllm_launch import Launch
+from dflash.engines.vllm_states import check_states, extracting
 from dflash.planning.experiment import Experiment
 from dflash.planning.records import PeakFlops, WarmupRecord
 from dflash.planning.topology import Rates
-from dflash.replicas.extraction import check_states, extracting
-from dflash.replicas.launch import Launch
 from dflash.runtime.spool import spool_home
 from dflash.stage import run_stage
 from dflash.system import machine
@@ -38,6 +37,7 @@ from dflash.system.progress import Bar
 from dflash.target.head import load_embedding_and_head
 from dflash.target.reference import checked_target, state_cosines
 from dflash.target.storing import Capturing
+from dflash.tokens.shards import Document
 from dflash.training.loader import Collator
 from dflash.training.step import Trainer, build_trainer
 

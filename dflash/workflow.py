@@ -15,9 +15,8 @@ import psutil
 
 from dflash.checks.space import space_problems
 from dflash.config import Config
-from dflash.engines.identity import identify_servers
+from dflash.corpus.identity import identify_servers
 from dflash.errors import UserError, explain
-from dflash.mend import mend
 from dflash.planning.experiment import Experiment
 from dflash.planning.hashes import short_hash
 from dflash.planning.keys import training_code
@@ -27,6 +26,7 @@ from dflash.planning.privacy import protect_earlier_work
 from dflash.planning.records import BenchRecord, TrainRecord, ValidateRecord
 from dflash.planning.resolve import plan_experiment
 from dflash.planning.sweep import plan_sweep
+from dflash.repair import mend
 from dflash.runtime import slurm
 from dflash.system import machine
 from dflash.system.files import is_locked, try_lock

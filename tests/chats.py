@@ -8,12 +8,12 @@ import tiny
 
 from dflash.commands.documents import marked
 from dflash.config import DataConfig
-from dflash.data.dialogue import Dialogue
-from dflash.data.documents import to_documents
-from dflash.data.preparation import Preparation
-from dflash.data.shards import Shard, write_shard
-from dflash.data.template import Template
 from dflash.sources import Source
+from dflash.tokens.dialogue import Dialogue
+from dflash.tokens.documents import to_documents
+from dflash.tokens.preparation import Preparation
+from dflash.tokens.shards import Shard, write_shard
+from dflash.tokens.template import Template
 
 INPUTS = Path(__file__).with_name("inputs")
 # Tools; a default system prompt; and reasoning, which is shown only since the user last spoke.

@@ -13,9 +13,9 @@ from plans import experiment
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from dflash.data.shards import Shard
 from dflash.errors import UserError
 from dflash.planning.origins import origin
+from dflash.tokens.shards import Shard
 
 PEFT = Path(sys.prefix, "peft")
 KINDS = {

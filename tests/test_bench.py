@@ -20,21 +20,21 @@ from mocks import serving
 
 from dflash import bench
 from dflash.config import BenchConfig
+from dflash.engines import install, process
+from dflash.engines.address import private_socket
+from dflash.engines.deployment import Deployment
+from dflash.engines.http import Counters, Sampling
 from dflash.engines.interface import Request
+from dflash.engines.vllm import VllmClient
 from dflash.errors import UserError
+from dflash.measure.figures import summarise
+from dflash.measure.load import Answered, Measurement, Timed, Timing, Workload, measure, steady_load
+from dflash.measure.servers import find_engine
 from dflash.planning.paths import Paths
 from dflash.planning.records import Decoded, EvaluateRecord, ExportRecord, Served, ServedRun
 from dflash.reporting.advice import ALARM
 from dflash.reporting.card import serve_commands, write_card
 from dflash.reporting.decision import decide, disagreement
-from dflash.serving import install, process
-from dflash.serving.address import private_socket
-from dflash.serving.client import Counters, Sampling
-from dflash.serving.engines import find_engine
-from dflash.serving.figures import summarise
-from dflash.serving.interface import Deployment
-from dflash.serving.load import Answered, Measurement, Timed, Timing, Workload, measure, steady_load
-from dflash.serving.vllm import VllmClient
 
 FAKE = [sys.executable, str(ROOT / "tests/fake_vllm.py")]
 WORKLOAD = Workload(

@@ -9,10 +9,10 @@ import sys
 import pytest
 from safetensors import safe_open
 
-from dflash.data.shards import Shard, write_shard
 from dflash.errors import UserError
-from dflash.mend import mend
 from dflash.planning.experiment import Experiment
+from dflash.repair import mend
+from dflash.tokens.shards import Shard, write_shard
 
 DAMAGES = {
     "deleted": lambda path: path.unlink(),

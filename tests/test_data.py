@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 import tiny
 
-from dflash.data import shards
-from dflash.data.packing import pack
-from dflash.data.shards import Corpus, Document, Shard, shard_path, write_shard
 from dflash.errors import Damaged, UserError
 from dflash.planning.overlays import parse_config
 from dflash.planning.topology import Layout
+from dflash.tokens import shards
+from dflash.tokens.packing import pack
+from dflash.tokens.shards import Corpus, Document, Shard, shard_path, write_shard
 from dflash.training.sampler import RowSampler, node_rows
 
 

@@ -8,9 +8,9 @@ import tiny
 import torch
 from trained import engine, requests
 
-from dflash.engines import scoring, timing
 from dflash.engines.decoder import SpeculativeDecoder
 from dflash.engines.interface import Reply, Request
+from dflash.measure import scoring, timing
 from dflash.target.model import Target
 
 

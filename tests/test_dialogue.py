@@ -11,10 +11,10 @@ from tokenizers.processors import TemplateProcessing
 
 from dflash.config import DataConfig
 from dflash.data.conversations import Conversation, ConversationParser
-from dflash.data.documents import to_documents
-from dflash.data.shards import prompt_hash, prompt_hashes
-from dflash.data.template import Template
 from dflash.data.values import Unusable
+from dflash.tokens.documents import to_documents
+from dflash.tokens.shards import prompt_hash, prompt_hashes
+from dflash.tokens.template import Template
 
 KEEP = DataConfig(replies="keep")
 

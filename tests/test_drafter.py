@@ -11,8 +11,6 @@ import torch.nn.functional as F
 from torch.nn.attention.flex_attention import create_block_mask
 
 from dflash.config import DrafterConfig
-from dflash.data.packing import PackedRow
-from dflash.data.shards import Document
 from dflash.drafter import loss
 from dflash.drafter.dflash2 import Selector
 from dflash.drafter.mask import DenseAttention, SparseAttention, apply_window, visible
@@ -20,6 +18,8 @@ from dflash.drafter.model import Drafter, expand_to_slots
 from dflash.drafter.recipe import FAST, MUON, PAPER, Phase, Schedule
 from dflash.drafter.spec import MaskSpec, choose_taps
 from dflash.errors import UserError
+from dflash.tokens.packing import PackedRow
+from dflash.tokens.shards import Document
 from dflash.training.optimizer import Muon, newton_schulz
 
 

@@ -19,11 +19,11 @@ from transformers import PreTrainedTokenizerFast
 
 from dflash.checks.target import own_head_problems
 from dflash.config import TargetConfig
-from dflash.engines import scoring
 from dflash.errors import UserError
 from dflash.formats.config import read_spec
 from dflash.formats.gguf import save_gguf
 from dflash.formats.weights import load_drafter, save_drafter
+from dflash.measure import scoring
 
 AUTHORS = Path(os.environ.get("DFLASH_AUTHORS", Path(sys.prefix, "authors")))
 OF_THE_AUTHORS = [kind for kind in KINDS if kind != "dspark"]

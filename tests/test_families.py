@@ -10,11 +10,7 @@ from trained import requests
 from transformers import AutoModelForCausalLM
 
 from dflash.config import DataConfig, DrafterConfig
-from dflash.data.dialogue import Dialogue
-from dflash.data.documents import to_documents
 from dflash.data.reader import Tally, read_conversations
-from dflash.data.shards import Document, Shard
-from dflash.data.template import Template
 from dflash.drafter.model import Drafter
 from dflash.drafter.recipe import FAST, Phase
 from dflash.drafter.spec import design_drafter
@@ -29,6 +25,10 @@ from dflash.target.kv_cache import Prefill
 from dflash.target.model import Target
 from dflash.target.reference import PROMPTS, checked_target
 from dflash.target.spec import read_config, shape_of
+from dflash.tokens.dialogue import Dialogue
+from dflash.tokens.documents import to_documents
+from dflash.tokens.shards import Document, Shard
+from dflash.tokens.template import Template
 from dflash.training.loader import Collator
 from dflash.training.step import Trainer
 from dflash.training.validation import context_scale

@@ -7,7 +7,6 @@ import torch.nn.functional as F
 
 pytest.importorskip("triton")
 
-from dflash.data.states import decode_states, encode_states
 from dflash.drafter.mask import DenseAttention, apply_window
 from dflash.drafter.recipe import FAST, Phase
 from dflash.drafter.spec import MaskSpec
@@ -21,6 +20,7 @@ from dflash.system.device import compile_counts
 from dflash.target import capture
 from dflash.target.capture import Capturer
 from dflash.target.model import Target
+from dflash.tokens.states import decode_states, encode_states
 from dflash.training.backends import use_fp8
 from dflash.training.optimizer import Optimizer, newton_schulz
 

@@ -14,13 +14,13 @@ import tiny
 
 from dflash.config import Config, DataConfig
 from dflash.data.conversations import Conversation
-from dflash.data.documents import to_documents
+from dflash.engines.deployment import Deployment
 from dflash.errors import UserError
 from dflash.planning.overlays import known_keys
 from dflash.planning.paths import Paths
 from dflash.planning.records import ExportRecord
 from dflash.reporting.card import write_card
-from dflash.serving.interface import Deployment
+from dflash.tokens.documents import to_documents
 
 
 def numbers(section=Config, prefix=""):

@@ -19,10 +19,10 @@ from chats import jsonl
 from folders import ROOT
 from mocks import serving
 
-from dflash.data.shards import Shard
+from dflash.measure.servers import LAUNCHERS
 from dflash.planning.overlays import parse_config
 from dflash.reporting.pages import write_index
-from dflash.serving.engines import LAUNCHERS
+from dflash.tokens.shards import Shard
 
 MARKER, KEY = "zebracorn", "sk-planted-0123456789"
 FAKE = [sys.executable, str(ROOT / "tests/fake_vllm.py")]
@@ -162,7 +162,7 @@ def test_the_index_shows_no_key_that_an_earlier_release_stored(finished):
 
 
 def test_llama_cpp_gets_a_random_key_and_a_stranger_on_its_port_is_not_taken_for_it():
-    from dflash.serving.client import is_healthy
+    from dflash.engines.http import is_healthy
 
     launcher = LAUNCHERS["llama.cpp"](plans.config().engines.llama_cpp, 0, Path())
     with launcher.address() as ours, launcher.address() as other:

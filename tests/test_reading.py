@@ -15,11 +15,11 @@ from dflash.config import DataConfig
 from dflash.data import files
 from dflash.data.conversations import Conversation, ConversationParser
 from dflash.data.reader import Tally, read_conversations
-from dflash.data.shards import Digest
-from dflash.data.template import Template
 from dflash.data.values import MAX_EXAMPLE_CHARACTERS
 from dflash.errors import UserError
 from dflash.prepare import check_dropped
+from dflash.tokens.shards import Digest
+from dflash.tokens.template import Template
 
 PAIRS = [
     ("007", "NA"),

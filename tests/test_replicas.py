@@ -22,18 +22,18 @@ from safetensors.torch import load_file, save_file
 from dflash import warmup
 from dflash.checks.engines import engine_problems, obtain
 from dflash.config import TopologyConfig
-from dflash.data.shards import Shard
+from dflash.corpus.vllm_ranks import launch_of
+from dflash.engines import vllm_states as extraction
+from dflash.engines.vllm_launch import Launch
 from dflash.errors import UserError
 from dflash.planning.engines import Engines, Fit, choose_engines
 from dflash.planning.topology import Rates, target_layout, training_layout
-from dflash.replicas import extraction
-from dflash.replicas.launch import Launch
-from dflash.replicas.ranks import launch_of
 from dflash.runtime.job import Job, ShardTask
 from dflash.runtime.rank import Rank
 from dflash.system import machine
 from dflash.target.head import load_embedding_and_head
 from dflash.target.spec import read_config, shape_of
+from dflash.tokens.shards import Shard
 
 pytestmark = pytest.mark.usefixtures("in_a_folder")
 
@@ -127,7 +127,7 @@ def test_without_vllm_ours_is_used_where_it_can_be_and_was_not_ruled_out(caplog)
 
 def test_a_driver_too_old_for_the_wheel_is_seen_before_it_is_installed(monkeypatch, caplog):
     monkeypatch.setattr(machine, "visible_gpus", lambda: [machine.Gpu("0", "H100", "550.54")])
-    monkeypatch.setattr("dflash.serving.vllm.install_pinned", pytest.fail)
+    monkeypatch.setattr("dflash.engines.vllm.install_pinned", pytest.fail)
     experiment = plans.experiment(topology={"gpus": 1})
     chosen = choose_engines(experiment.config, fit("8b"))
     assert not obtain(experiment, chosen, fit("8b"), tiny.spec()).on_vllm
@@ -321,7 +321,7 @@ def test_a_replica_leaves_memory_free_and_gets_nothing_that_would_stop_it(
 
 
 def test_every_package_of_vllms_environment_is_pinned():
-    from dflash.serving.vllm import LOCK, PINNED
+    from dflash.engines.vllm import LOCK, PINNED
 
     pins = dict(line.split("==") for line in LOCK.read_text().splitlines()[1:])
     assert pins["vllm"] == PINNED == "0.36.0" and {"torch", "transformers", "numpy"} < pins.keys()

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 import tiny
 
-from dflash.data.shards import write_shard
 from dflash.errors import UserError
 from dflash.planning.experiment import Experiment
 from dflash.planning.overlays import parse_config
@@ -19,6 +18,7 @@ from dflash.runtime.spool import Spool, row_bytes, spool_capacity
 from dflash.runtime.supervisor import RankFailure, Watch
 from dflash.system import device
 from dflash.system.files import try_lock
+from dflash.tokens.shards import write_shard
 
 
 def config(**topology):

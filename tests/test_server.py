@@ -16,16 +16,16 @@ from chats import chat
 from mocks import serving
 
 from dflash.config import ServerConfig
-from dflash.data import preparation
-from dflash.data.shards import Corpus, Shard, shard_path
-from dflash.data.template import Template
-from dflash.engines import completions as client
+from dflash.corpus.journal import Journal
+from dflash.corpus.replies import Writer
+from dflash.corpus.server import write_all
+from dflash.engines import remote as client
 from dflash.engines.interface import Request
-from dflash.engines.journal import Journal
-from dflash.engines.replies import Writer
-from dflash.engines.server import write_all
 from dflash.errors import UserError
 from dflash.prepare import prepare
+from dflash.tokens import preparation
+from dflash.tokens.shards import Corpus, Shard, shard_path
+from dflash.tokens.template import Template
 
 KEY = "sk-not-a-real-key"
 ASKED = [Request([40, 41, n], 8) for n in range(60, 66)]

@@ -6,13 +6,13 @@ import tiny
 import torch
 from safetensors.torch import load_file, save_file
 
-from dflash.data.shards import Document
 from dflash.errors import UserError
 from dflash.target.agreement import count_agreement
 from dflash.target.capture import Capturer
 from dflash.target.head import load_embedding_and_head
 from dflash.target.model import Target
 from dflash.target.spec import read_config, shape_of
+from dflash.tokens.shards import Document
 
 
 def test_captured_states_equal_a_hook_on_the_tapped_layer():

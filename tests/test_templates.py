@@ -14,13 +14,13 @@ from chats import INPUTS, chat, jsonl, prepared, rewritten, shown
 from transformers import AutoTokenizer
 
 from dflash.config import DataConfig, TargetConfig
-from dflash.data import prefixes
 from dflash.data.conversations import Conversation, ConversationParser
-from dflash.data.documents import to_documents
-from dflash.data.spans import UNTHOUGHT
-from dflash.data.template import Template
 from dflash.data.values import Unusable
 from dflash.errors import UserError
+from dflash.tokens import prefixes
+from dflash.tokens.documents import to_documents
+from dflash.tokens.spans import UNTHOUGHT
+from dflash.tokens.template import Template
 
 KEEP = DataConfig(replies="keep", max_length=10**6)
 MADE_UP = sorted(INPUTS.glob("templates/*.jinja"))

@@ -17,15 +17,12 @@ from chats import INPUTS, chat, jsonl
 
 from dflash import sweep
 from dflash.config import DataConfig
-from dflash.data.preparation import Preparation
-from dflash.data.shards import Corpus, Shard
-from dflash.data.template import Template
-from dflash.engines.breakdown import break_down
+from dflash.corpus.replies import Writer
+from dflash.corpus.states import States
 from dflash.engines.interface import Reply
-from dflash.engines.replies import Writer
-from dflash.engines.states import States
 from dflash.errors import UserError
 from dflash.evaluate import evaluate
+from dflash.measure.breakdown import break_down
 from dflash.planning.engines import Engines
 from dflash.planning.experiment import Experiment
 from dflash.planning.origins import remember_origins
@@ -35,6 +32,9 @@ from dflash.prepare import prepare
 from dflash.reporting.sweeps import _rank
 from dflash.sources import Source
 from dflash.stage import lock_folder
+from dflash.tokens.preparation import Preparation
+from dflash.tokens.shards import Corpus, Shard
+from dflash.tokens.template import Template
 from dflash.training import checkpoints
 
 COUNTS = [f"Count to {n}." for n in range(300)]

@@ -13,11 +13,11 @@ import torch
 from folders import Folder, wait_until
 from transformers import AutoModelForCausalLM
 
-from dflash.data.shards import Shard
+from dflash.engines.vllm import install_pinned
 from dflash.formats.config import CLASSES
-from dflash.serving.vllm import install_pinned
 from dflash.target.capture import Capturer
 from dflash.target.model import Target
+from dflash.tokens.shards import Shard
 
 COMMAND, GPU = os.getenv("TEST_VLLM", ""), torch.cuda.is_available()
 pytestmark = [pytest.mark.full, pytest.mark.skipif(not (COMMAND or GPU), reason="needs vLLM")]

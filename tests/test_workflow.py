@@ -11,8 +11,8 @@ import pytest
 import tiny
 from folders import ROOT
 
-from dflash.data.shards import Corpus
 from dflash.planning.hashes import code_files
+from dflash.tokens.shards import Corpus
 
 STAGES = [
     "validate",

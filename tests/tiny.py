@@ -13,10 +13,10 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-from dflash.data.shards import Document
 from dflash.drafter.model import Drafter
 from dflash.drafter.spec import DrafterSpec
 from dflash.target.head import EmbeddingAndHead
+from dflash.tokens.shards import Document
 from dflash.training.loader import Collator
 
 CPU = torch.device("cpu")

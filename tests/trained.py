@@ -6,13 +6,13 @@ import numpy as np
 import tiny
 import torch
 
-from dflash.data.shards import Document
 from dflash.drafter.model import Drafter
 from dflash.drafter.recipe import FAST, Phase
 from dflash.engines.decoder import Proposer, SpeculativeDecoder
 from dflash.engines.interface import Request
 from dflash.formats.weights import load_drafter, save_drafter
 from dflash.target.capture import Capturer
+from dflash.tokens.shards import Document
 from dflash.training.step import Trainer
 from dflash.training.validation import acceptance_length, context_scale
 

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from dflash.config import Config
 from dflash.drafter.spec import DrafterSpec
+from dflash.engines.deployment import merged_type
+from dflash.engines.vllm import Vllm
 from dflash.errors import UserError
 from dflash.planning.engines import GIB, VLLM_FAMILIES, Engines, Fit
 from dflash.planning.experiment import Experiment
-from dflash.serving.interface import merged_type
-from dflash.serving.vllm import Vllm
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,6 @@ from huggingface_hub.utils import disable_progress_bars
 
 from dflash.commands.folder import find_export
 from dflash.data.conversations import ConversationParser
-from dflash.data.template import Template
 from dflash.engines.decoder import Proposer, SpeculativeDecoder
 from dflash.engines.interface import Request
 from dflash.errors import UserError
@@ -20,6 +19,7 @@ from dflash.sources import model_folder
 from dflash.system import machine
 from dflash.system.device import open_device
 from dflash.target.model import Target
+from dflash.tokens.template import Template
 
 
 def answer(prompt: str, name: str | None, max_new_tokens: int, temperature: float) -> None:

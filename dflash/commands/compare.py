@@ -14,30 +14,30 @@ from huggingface_hub.utils import disable_progress_bars
 from dflash.checks import target as checks
 from dflash.commands.ranking import Entrant, lines, rank
 from dflash.config import Config
-from dflash.data.prompts import PromptReader
 from dflash.data.reader import Tally
-from dflash.data.template import Template
 from dflash.drafter.spec import DrafterSpec, mismatches
 from dflash.engines.decoder import Proposer, SpeculativeDecoder
+from dflash.engines.deployment import Deployment
 from dflash.engines.interface import Request
 from dflash.errors import UserError
 from dflash.formats.config import read_spec
 from dflash.formats.gguf import save_gguf
 from dflash.formats.provenance import Provenance, fingerprint
 from dflash.formats.weights import load_drafter, save_drafter
+from dflash.measure.figures import summarise
+from dflash.measure.load import Workload, draft_lengths
+from dflash.measure.servers import find_engine, measure_server
 from dflash.planning.overlays import parse_config
 from dflash.planning.paths import Paths
 from dflash.planning.records import Decoded, Replies, Served
-from dflash.serving.engines import find_engine, measure_server
-from dflash.serving.figures import summarise
-from dflash.serving.interface import Deployment
-from dflash.serving.load import Workload, draft_lengths
 from dflash.sources import find_sources, list_split, model_folder, split_revision
 from dflash.system import machine
 from dflash.system.device import open_device
 from dflash.system.progress import Bar
 from dflash.target.model import Target
 from dflash.target.spec import TargetShape, read_config, shape_of
+from dflash.tokens.prompts import PromptReader
+from dflash.tokens.template import Template
 
 
 def compare(drafters: list[str], as_json: bool, **options: Any) -> None:

@@ -9,15 +9,15 @@ from pathlib import Path
 from huggingface_hub.utils import disable_progress_bars
 
 from dflash.commands.folder import experiments
-from dflash.data.preparation import Preparation
-from dflash.data.shards import Document, Shard, reply_bounds
-from dflash.data.template import Template
 from dflash.errors import UserError
 from dflash.planning.experiment import Experiment
 from dflash.planning.overlays import read_config
 from dflash.planning.paths import SAVED
 from dflash.planning.resolve import plan_experiment
 from dflash.sources import model_folder
+from dflash.tokens.preparation import Preparation
+from dflash.tokens.shards import Document, Shard, reply_bounds
+from dflash.tokens.template import Template
 
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # data must not command the terminal
 

@@ -5,19 +5,19 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from dflash.corpus.reuse import EarlierText
 from dflash.data.conversations import ConversationParser
-from dflash.data.documents import to_documents
 from dflash.data.files import read_examples
-from dflash.data.preparation import Preparation
 from dflash.data.reader import Tally, read_conversations
-from dflash.data.shards import SHARD_DOCUMENTS
-from dflash.data.template import Template
-from dflash.engines.reuse import EarlierText
 from dflash.planning.cost import Text, mean_reply
 from dflash.planning.experiment import Experiment
 from dflash.planning.origins import lenders
 from dflash.planning.records import GenerateRecord
 from dflash.sources import Source, model_folder
+from dflash.tokens.documents import to_documents
+from dflash.tokens.preparation import Preparation
+from dflash.tokens.shards import SHARD_DOCUMENTS
+from dflash.tokens.template import Template
 
 SAMPLED = 200  # examples
 

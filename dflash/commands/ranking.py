@@ -9,8 +9,8 @@ from typing import Any
 from tabulate import tabulate
 
 from dflash.drafter.spec import DrafterSpec
-from dflash.engines import scoring
 from dflash.engines.interface import Reply
+from dflash.measure import scoring
 from dflash.planning.records import Served
 from dflash.reporting.templates import number, span
 

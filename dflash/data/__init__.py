@@ -1,1 +1,1 @@
-"""From users' files to tokens: examples, conversations, documents, shards and packed rows."""
+"""From a user's files to conversations."""

@@ -34,9 +34,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from dflash.data.packing import TILE, PackedRow
 from dflash.drafter.spec import FIRST_DRAFT_SLOT, MaskSpec
 from dflash.system.device import to_device
+from dflash.tokens.packing import TILE, PackedRow
 
 
 @dataclass(frozen=True)

@@ -174,7 +174,7 @@ def mismatches(spec: DrafterSpec, target: TargetShape) -> list[str]:
 
 
 def state_bytes(taps: int, hidden_size: int, itemsize: int, fp8: bool) -> int:
-    """The stored size of one token's context: see data/states.py."""
+    """The stored size of one token's context: see tokens/states.py."""
     return taps * (hidden_size + 4 if fp8 else hidden_size * itemsize)
 
 

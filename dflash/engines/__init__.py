@@ -1,1 +1,1 @@
-"""What runs the target over a corpus: our own decoder and ranks, or a server."""
+"""The programs that run the target: ours, vLLM, SGLang, llama.cpp and the user's servers."""

@@ -16,12 +16,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dflash.data.packing import pad, token_budget
 from dflash.drafter.model import Drafter
 from dflash.engines.interface import Reply, Request
 from dflash.system.device import can_capture_cuda_graph, capture_cuda_graph, free_bytes, synchronize
 from dflash.target.kv_cache import AttentionOptions, GroupedDecodeStep, KVCache, Prefill
 from dflash.target.model import Target
+from dflash.tokens.packing import pad, token_budget
 
 MAX_BATCH = {"cpu": 256, "cuda": 4096}  # larger batches are no faster
 GROUP_SIZE = 32  # on a CPU, so many sequences share a KV cache that is only as long as they need

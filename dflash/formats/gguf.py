@@ -12,10 +12,10 @@ import torch
 from safetensors.torch import load_file
 
 from dflash.config import TargetConfig
-from dflash.data.template import Template
 from dflash.drafter.spec import DrafterSpec
 from dflash.formats.config import DFLASH2_KEYS, gguf_obstacle, read_spec
 from dflash.system.files import atomic, read_json
+from dflash.tokens.template import Template
 
 ARCHITECTURE = "dflash"
 RENAMES = {  # parts of the export's tensor names, and llama.cpp's for them

@@ -17,7 +17,7 @@ from pydantic import BaseModel
 from dflash.config import Config, EngineConfig
 from dflash.drafter.recipe import choose_schedule
 from dflash.drafter.spec import DESIGN
-from dflash.planning import upgrade
+from dflash.planning import migrate as upgrade
 from dflash.planning.experiment import Experiment
 from dflash.planning.hashes import HashCache, code_hash, short_hash
 from dflash.planning.paths import Paths

@@ -13,7 +13,6 @@ from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 
 from dflash.config import TargetConfig
-from dflash.data.survey import Lengths
 from dflash.drafter.spec import DrafterSpec
 from dflash.errors import UserError, check_version
 from dflash.formats.provenance import Provenance
@@ -22,6 +21,7 @@ from dflash.planning.paths import Paths
 from dflash.planning.topology import Rates
 from dflash.system.files import read_json, write_json
 from dflash.target.spec import TargetShape
+from dflash.tokens.survey import Lengths
 
 VERSION = 1
 SUMMARY_VERSION = 1

@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from dflash.drafter.recipe import RECIPES, choose_schedule
-from dflash.planning import upgrade
+from dflash.planning import migrate as upgrade
 from dflash.planning.experiment import Experiment
 from dflash.planning.hashes import HashCache
 from dflash.planning.keys import cache_keys

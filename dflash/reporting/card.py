@@ -15,6 +15,8 @@ from pathlib import Path
 
 from dflash.config import Config, ExportConfig
 from dflash.drafter.spec import TITLES
+from dflash.engines import llamacpp, sglang, vllm
+from dflash.engines.deployment import Deployment
 from dflash.planning.hashes import short_hash
 from dflash.planning.paths import TEMPLATE_FILE
 from dflash.planning.records import (
@@ -26,8 +28,6 @@ from dflash.planning.records import (
 )
 from dflash.reporting.decision import Decision
 from dflash.reporting.templates import render
-from dflash.serving import llamacpp, sglang, vllm
-from dflash.serving.interface import Deployment
 from dflash.sources import BUNDLED, HELD_OUT, is_local, public_name
 from dflash.system.files import user_path, write_text
 

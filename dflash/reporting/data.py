@@ -5,12 +5,12 @@ from contextlib import suppress
 from typing import Any
 
 from dflash.config import Config
-from dflash.data.preparation import COPY
-from dflash.data.spans import UNTHOUGHT
 from dflash.errors import UserError
 from dflash.planning.paths import Paths
 from dflash.planning.records import GenerateRecord, PrepareRecord
 from dflash.system.files import write_json
+from dflash.tokens.preparation import COPY
+from dflash.tokens.spans import UNTHOUGHT
 
 DUPLICATED = 0.2  # of the conversations
 LEAST_AGREEMENT = 0.75

@@ -12,6 +12,7 @@ import yaml
 
 from dflash.config import Config
 from dflash.drafter.spec import TITLES
+from dflash.engines.deployment import Deployment
 from dflash.errors import UserError, check_version
 from dflash.formats.provenance import Provenance
 from dflash.planning.paths import Paths
@@ -24,7 +25,6 @@ from dflash.reporting.plots import line_plot, speedup_by_load, sweep_plot, throu
 from dflash.reporting.sweeps import read_sweeps, shown
 from dflash.reporting.tables import Tables, stage_figures
 from dflash.reporting.templates import render
-from dflash.serving.interface import Deployment
 from dflash.sources import HELD_OUT
 from dflash.system.files import folder_bytes, read_json, write_text
 from dflash.system.secrets import hide

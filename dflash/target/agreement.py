@@ -2,9 +2,9 @@
 
 import torch
 
-from dflash.data.shards import Document
 from dflash.target.kv_cache import Prefill
 from dflash.target.model import Target
+from dflash.tokens.shards import Document
 
 MOST_TOKENS = 256  # of one document's replies, so that no document outweighs the others
 

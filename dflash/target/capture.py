@@ -14,9 +14,6 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from dflash.data.packing import TILE, PackedRow, pad, token_budget
-from dflash.data.shards import Document
-from dflash.data.states import encode_states
 from dflash.errors import UserError
 from dflash.system.device import (
     is_hopper,
@@ -27,6 +24,9 @@ from dflash.target.kv_cache import AttentionOptions, Prefill
 from dflash.target.linear_attention import is_recurrent
 from dflash.target.model import Target, unsupported
 from dflash.target.storing import Begun, Capturing, are_sound
+from dflash.tokens.packing import TILE, PackedRow, pad, token_budget
+from dflash.tokens.shards import Document
+from dflash.tokens.states import encode_states
 
 
 class Capturer(Capturing):

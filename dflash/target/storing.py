@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dflash.data.shards import Document, write_shard
+from dflash.tokens.shards import Document, write_shard
 
 Destination = Path | Callable[[], Path]  # where a shard goes, or a function that waits for room
 

@@ -15,15 +15,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dflash.data.packing import PackedRow
-from dflash.data.shards import Document, Shard
-from dflash.data.states import decode_states
+from dflash.corpus.states import States
 from dflash.drafter.mask import Blocks
 from dflash.drafter.recipe import SHORTLIST_SHARE, Phase
 from dflash.drafter.spec import DrafterSpec, row_flops, state_bytes
-from dflash.engines.states import States
 from dflash.errors import Damaged
 from dflash.runtime.spool import Spool
+from dflash.tokens.packing import PackedRow
+from dflash.tokens.shards import Document, Shard
+from dflash.tokens.states import decode_states
 from dflash.training.sampler import RowPlan
 
 SMALL_ROW = 2**27  # bytes of states

@@ -7,9 +7,9 @@ from dataclasses import asdict, replace
 
 import torch
 
+from dflash.corpus.states import States
+from dflash.corpus.store import open_corpus
 from dflash.drafter.recipe import choose_schedule
-from dflash.engines.states import States
-from dflash.engines.store import open_corpus
 from dflash.errors import UserError
 from dflash.planning.paths import BEFORE_DECAY, BEST
 from dflash.planning.records import TrainState, newest_state

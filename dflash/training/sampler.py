@@ -12,9 +12,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from dflash.config import Config
-from dflash.data.packing import pack
 from dflash.drafter.recipe import Phase, choose_schedule
 from dflash.planning.topology import Layout
+from dflash.tokens.packing import pack
 
 CALIBRATION_TOKENS = 16384
 

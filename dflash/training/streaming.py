@@ -6,15 +6,15 @@ Target ranks belong to no process group. The spool tells them after which step t
 from collections.abc import Iterator
 from functools import partial
 
-from dflash.data.shards import Document
-from dflash.engines.builtin_ranks import open_capturer
-from dflash.engines.store import open_corpus
-from dflash.replicas.ranks import open_extractor
+from dflash.corpus.builtin_ranks import open_capturer
+from dflash.corpus.store import open_corpus
+from dflash.corpus.vllm_ranks import open_extractor
 from dflash.runtime.job import RankResult, TrainTask
 from dflash.runtime.rank import Rank
 from dflash.runtime.spool import Spool
 from dflash.system.device import compile_counts
 from dflash.target.storing import Destination
+from dflash.tokens.shards import Document
 from dflash.training.sampler import RowSampler, node_rows
 
 

@@ -1,0 +1,1 @@
+"""Writing the training text and its hidden states, and reusing earlier runs'."""

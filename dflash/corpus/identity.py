@@ -1,0 +1,61 @@
+"""Asking each of server.url for its answers to fixed prompts: see planning/servers.py."""
+
+import json
+from collections.abc import Iterable
+from contextlib import closing
+
+from dflash.engines.interface import Request
+from dflash.engines.remote import Client
+from dflash.errors import UserError
+from dflash.planning.experiment import Experiment
+from dflash.planning.hashes import HashCache, short_hash
+from dflash.planning.paths import HASHES
+from dflash.planning.servers import pin_writer
+from dflash.sources import BUNDLED, model_folder
+from dflash.tokens.template import Template
+
+PROMPTS, TOKENS = 8, 16  # of each bundled set, and of each answer
+SECONDS = 60.0
+
+
+def identify_servers(experiments: Iterable[Experiment], forced: bool = False) -> bool:
+    """Ask the servers that have text to write. Says whether any answered: then plan again."""
+    due = {
+        (one.weights, one.config.server.model_dump_json()): one
+        for one in experiments
+        if one.config.server.url and not one.unresolved
+        if forced or not any(one.paths.record(stage).exists() for stage in ("generate", "train"))
+    }
+    return sum(map(_identify, due.values())) > 0
+
+
+def _identify(experiment: Experiment) -> bool:
+    config = experiment.config
+    try:
+        folder = model_folder(config.target.model, experiment.revision, weights=False)
+        template = Template.load(folder, config.target)
+    except UserError:  # validate lists it with the others
+        return False
+    asked = ((url, _answers(experiment, template, url)) for url in config.server.urls)
+    if answers := {url: own for url, own in asked if own}:
+        hashes = HashCache(HASHES)
+        pin_writer(experiment, hashes.pins, answers)
+        hashes.save()
+    return bool(answers)
+
+
+def _answers(experiment: Experiment, template: Template, url: str) -> list[str]:
+    """A hash of each greedy answer. Empty if the server fails, which generate will explain."""
+    changes = {"url": url, "retries": 0, "timeout_seconds": SECONDS}
+    settings, model = experiment.config.server.model_copy(update=changes), experiment.config.target
+    lines = (path.read_bytes().splitlines()[:PROMPTS] for path in sorted(BUNDLED.glob("*.jsonl")))
+    texts = [json.loads(line)["messages"][0]["content"] for own in lines for line in own]
+    # Without the chat template, so that an edit of that is no other server.
+    asked = [Request(template.encode(template.start + text), TOKENS) for text in texts]
+    with closing(Client(settings, model.model, template, 2**31)) as client:
+        try:
+            client.probe()
+            replies = client.pool.map(lambda one: client.ask(one, template.stop_tokens, 0.0), asked)
+            return [short_hash(template.decode(reply)) for reply in replies]
+        except UserError:
+            return []

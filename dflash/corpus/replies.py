@@ -1,0 +1,183 @@
+"""The target writes prompts for itself, and answers those and the user's, turn by turn."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from dflash.corpus.reuse import EarlierText
+from dflash.data.conversations import Conversation
+from dflash.engines.interface import Complete, Request
+from dflash.planning.experiment import Experiment
+from dflash.planning.records import PrepareRecord
+from dflash.tokens.dialogue import Dialogue
+from dflash.tokens.shards import (
+    SHARD_DOCUMENTS,
+    Document,
+    Shard,
+    held_out,
+    prompt_hash,
+    shard_path,
+    write_shard,
+)
+from dflash.tokens.template import Template
+
+log = logging.getLogger(__name__)
+
+PROMPT_TEMPERATURE = 0.8
+PROMPT, REPLY = 0, 1  # two streams of random numbers
+OWN_COPIES = 2**32  # the target's own prompts are numbered from here, apart from the user's
+LEAST_SHARE = 1 / 16  # of a wave's room that a shard takes, so that few are in memory at once
+
+
+@dataclass
+class Entry:
+    """A conversation of a shard. Its sampled replies follow from its prompts and `copy` alone."""
+
+    dialogue: Dialogue
+    copy: int = 0  # how many before it have the same first prompt
+    is_first_turn: bool = True
+
+    def answer(self, reply: list[int]) -> None:
+        self.dialogue.answer(reply)
+        self.is_first_turn = False
+
+
+class Draft(NamedTuple):
+    """A shard that is being written."""
+
+    reused: list[Document]
+    entries: list[Entry]
+
+
+@dataclass
+class Wave:
+    shards: dict[int, Draft]
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [entry for draft in self.shards.values() for entry in draft.entries]
+
+
+class Writer:
+    """Shards are numbered with the prepared ones first, then those of the target's own prompts."""
+
+    def __init__(self, experiment: Experiment, template: Template) -> None:
+        self.paths, self.data = experiment.paths, experiment.config.data
+        self.template = template
+        self.prepared = PrepareRecord.read(self.paths).shards
+        self.earlier = EarlierText(experiment, template)
+
+    def waves(self, numbers: list[int], size: int) -> Iterator[list[int]]:
+        """Groups of shards, each with about `size` shards' worth of replies that are new."""
+        wave: list[int] = []
+        load, reused = 0.0, 0.0
+        for number in numbers:
+            share = self._new_share(number)
+            if wave and load + max(share, LEAST_SHARE) > size:
+                yield wave
+                wave, load = [], 0.0
+            wave.append(number)
+            load, reused = load + max(share, LEAST_SHARE), reused + 1 - share
+        if reused:
+            percent = int(100 * reused / len(numbers))
+            log.info("%d%% of the text was written before, and is reused.", percent)
+        yield wave
+
+    def write(self, numbers: list[int], complete: Complete) -> None:
+        """Write these shards, with each turn of all their conversations as one batch."""
+        wave = self.begin(numbers, complete)
+        self.converse(wave.entries, complete)
+        self.store(wave)
+
+    def begin(self, numbers: list[int], complete: Complete) -> Wave:
+        """`complete` writes the target's own prompts."""
+        prepared = {n: Draft([], self._prepared(n)) for n in numbers if n < self.prepared}
+        return Wave(prepared | self._own([n for n in numbers if n >= self.prepared], complete))
+
+    def converse(self, entries: list[Entry], complete: Complete) -> None:
+        while entries := [entry for entry in entries if self._catch_up(entry)]:
+            requests = [self._request(entry) for entry in entries]
+            replies = complete(requests, self.template.stop_tokens, self.data.temperature)
+            for entry, reply in zip(entries, replies, strict=True):
+                entry.answer(reply)
+
+    def store(self, wave: Wave) -> None:
+        for number, (reused, entries) in wave.shards.items():
+            written = (document for entry in entries for document in entry.dialogue.documents)
+            write_shard(shard_path(self.paths.folder("generate"), number), [*reused, *written])
+
+    def _catch_up(self, entry: Entry) -> bool:
+        """Give it the replies that are stored. Says whether it needs another."""
+        while entry.dialogue.open and (reply := self._stored(entry)):
+            entry.answer(reply)
+        return entry.dialogue.open
+
+    def _stored(self, entry: Entry) -> list[int] | None:
+        prompt = entry.dialogue.document.tokens
+        return self.earlier.reply(prompt, entry.copy * entry.is_first_turn)
+
+    def _request(self, entry: Entry) -> Request:
+        prompt = entry.dialogue.document.tokens
+        seed = self.data.seed, REPLY, prompt_hash(prompt), entry.copy
+        return Request(prompt.tolist(), self.earlier.room(prompt), seed)
+
+    def _new_share(self, number: int) -> float:
+        if number >= self.prepared:
+            wanted = len(self._own_indices(number))
+            return 1 - self.earlier.own_documents(number - self.prepared, wanted)[1] / wanted
+        if self.earlier.is_empty:
+            return 1.0
+        entries = self._prepared(number)
+        return sum(not self._stored(entry) for entry in entries) / len(entries)
+
+    def _prepared(self, number: int) -> list[Entry]:
+        openings = Shard(shard_path(self.paths.folder("prepare"), number))
+        copies = self._copies[number] if self.data.temperature else [0] * len(openings)
+        return [self._entry(*pair) for pair in zip(openings, copies, strict=True)]
+
+    @cached_property
+    def _copies(self) -> list[list[int]]:
+        seen, copies = Counter[int](), []
+        for number in range(self.prepared):
+            copies.append(own := list[int]())
+            for opening in Shard(shard_path(self.paths.folder("prepare"), number)):
+                own.append(seen[identity := prompt_hash(opening.tokens)])
+                seen[identity] += 1
+        return copies
+
+    def _own(self, numbers: list[int], complete: Complete) -> dict[int, Draft]:
+        data, template = self.data, self.template
+        shards: dict[int, Draft] = {}
+        origins, requests = [], []
+        for number in numbers:
+            indices = self._own_indices(number)
+            reused, count = self.earlier.own_documents(number - self.prepared, len(indices))
+            shards[number] = Draft(reused, [])
+            for index in indices[count:]:
+                opener = data.openers[index % len(data.openers)]
+                origins.append((number, index, opener))
+                seed = data.seed, PROMPT, index
+                requests.append(Request(template.user_turn(opener), data.self_prompt_tokens, seed))
+        replies = complete(requests, template.user_stop_tokens(), PROMPT_TEMPERATURE)
+        for (number, index, opener), reply in zip(origins, replies, strict=True):
+            text = (opener + template.decode(reply)).strip()
+            asked = Conversation([{"role": "user", "content": text}])
+            tokens = np.array(template.prompt(asked), np.int32)
+            if text and len(tokens) + 2 <= data.max_length:
+                validation = held_out(tokens, data.validation_fraction, data.seed)
+                opening = Document(tokens, np.zeros(len(tokens), bool), validation)
+                copy = OWN_COPIES + index if data.temperature else 0
+                shards[number].entries.append(self._entry(opening, copy))
+        return shards
+
+    def _own_indices(self, number: int) -> range:
+        first = (number - self.prepared) * SHARD_DOCUMENTS
+        return range(first, min(first + SHARD_DOCUMENTS, self.data.own_prompts))
+
+    def _entry(self, opening: Document, copy: int) -> Entry:
+        return Entry(Dialogue(self.template, opening, self.data.max_length), copy)

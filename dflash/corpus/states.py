@@ -1,0 +1,167 @@
+"""The stored hidden states: which shard holds each document's, and which are still to capture.
+
+States are found by their document's text. A shard of another cache that holds any is hard-linked
+into this one. So it takes no more disk, and stays when that cache is removed.
+"""
+
+import itertools
+import logging
+import time
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from pydantic import BaseModel
+
+from dflash.corpus.store import open_corpus
+from dflash.errors import Damaged, check_version
+from dflash.planning.experiment import Experiment
+from dflash.planning.origins import lenders
+from dflash.planning.paths import Paths
+from dflash.planning.records import GenerateRecord
+from dflash.runtime.job import RankResult
+from dflash.runtime.rank import Rank
+from dflash.system.files import read_json, write_text
+from dflash.tokens.shards import Document, Shard, shard_path
+
+if TYPE_CHECKING:
+    from dflash.target.storing import Capturing
+
+log = logging.getLogger(__name__)
+
+SHARD_BYTES = 400 * 2**20
+MOST_DOCUMENTS = 256
+PLAN_VERSION = 2
+
+
+class Plan(BaseModel):
+    version: int = PLAN_VERSION
+    digest: str  # of the corpus
+    homes: list[tuple[int, int]] = []  # for each document: its shard, and its index there
+    starts: list[int] = []  # version 1 had the corpus in order: each shard's first document
+
+
+class States:
+    """The corpus's documents, with their states."""
+
+    def __init__(self, paths: Paths) -> None:
+        self.folder, generated = paths.folder("capture"), GenerateRecord.read(paths)
+        plan = _read_plan(self.folder)
+        if not plan or plan.digest != generated.digest:
+            raise Damaged(self.folder / "plan.json", "it is missing or cut short")
+        sizes = np.diff([*plan.starts, generated.conversations]).tolist()
+        in_order = [(shard, index) for shard, size in enumerate(sizes) for index in range(size)]
+        self.homes = np.array(plan.homes or in_order)
+        self._open = lru_cache(4096)(Shard)
+
+    def __getitem__(self, document: int) -> Document:
+        shard, index = self.homes[document].tolist()
+        return self._open(shard_path(self.folder, shard))[index]
+
+    def members(self, shard: int) -> list[int]:
+        """The documents of a shard that is still to be captured, in order."""
+        return np.flatnonzero(self.homes[:, 0] == shard).tolist()
+
+
+def plan_states(experiment: Experiment, thorough: bool = False) -> dict[int, int]:
+    """Gives the number and the tokens of each shard to capture. `thorough` reads every byte."""
+    paths, folder = experiment.paths, experiment.paths.folder("capture")
+    own = {int(p.stem[-6:]): p for p in sorted(folder.glob("shard-*.arrow")) if _kept(p, thorough)}
+    with suppress(Damaged):
+        if own.keys() >= set(States(paths).homes[:, 0].tolist()):
+            return {}
+    (folder / "plan.json").unlink(missing_ok=True)  # first: the numbers may change their meaning
+
+    corpus, homeless = open_corpus(paths, in_order=True), defaultdict[int, deque[int]](deque)
+    for document, text in enumerate(t for path in corpus.paths for t in Shard(path).text_hashes()):
+        homeless[text].append(document)
+    homes: dict[int, tuple[int, int]] = {}
+
+    def house(number: int) -> bool:
+        """Take from a shard what is needed, or else remove it."""
+        path, before = shard_path(folder, number), len(homes)
+        for index, text in enumerate(Shard(path).text_hashes()):
+            if homeless.get(text):
+                homes[homeless[text].popleft()] = number, index
+        if len(homes) == before:
+            path.unlink()
+        return len(homes) > before
+
+    taken = {number for number in own if house(number)}
+    free, had = (number for number in itertools.count() if number not in taken), len(homes)
+    number = next(free)
+    for path in (
+        p for other in lenders(experiment, "capture") for p in other.glob("shard-*.arrow")
+    ):
+        with suppress(OSError):  # it is on another disk, or this one has no hard links
+            if len(homes) < len(corpus.lengths) and _damage(path, thorough) is None:
+                shard_path(folder, number).hardlink_to(path)
+                number = next(free) if house(number) else number
+    if len(homes) > had:
+        log.info(
+            "The states of %d documents were captured before, and are reused.", len(homes) - had
+        )
+
+    left, missing = [index for index in range(len(corpus.lengths)) if index not in homes], {}
+    groups = _divide(left, corpus.lengths * experiment.token_bytes)
+    for group, shard in zip(groups, itertools.chain([number], free), strict=False):
+        homes |= {document: (shard, index) for index, document in enumerate(group)}
+        missing[shard] = int(corpus.lengths[group].sum())
+    plan = Plan(digest=GenerateRecord.read(paths).digest, homes=[homes[d] for d in sorted(homes)])
+    write_text(folder / "plan.json", plan.model_dump_json(exclude={"starts"}))
+    return missing
+
+
+def capture_share(rank: Rank, capturer: "Capturing") -> RankResult:
+    """Write this rank's share of the shards that the plan lacks."""
+    paths = rank.job.experiment.paths
+    corpus, states = open_corpus(paths, in_order=True), States(paths)
+    shards = (
+        (shard_path(states.folder, number), [corpus[index] for index in states.members(number)])
+        for number in rank.shards
+    )
+    start, tokens = time.perf_counter(), 0
+    for count in capturer.write(shards):
+        rank.report(tokens := tokens + count)
+    return RankResult(tokens=tokens, seconds=time.perf_counter() - start)
+
+
+def _divide(documents: list[int], sizes: np.ndarray) -> Iterator[list[int]]:
+    group: list[int] = []
+    size = 0
+    for document in documents:
+        group.append(document)
+        size += int(sizes[document])
+        if size >= SHARD_BYTES or len(group) == MOST_DOCUMENTS or document == documents[-1]:
+            yield group
+            group, size = [], 0
+
+
+def _read_plan(folder: Path) -> Plan | None:
+    try:
+        stored = read_json(folder / "plan.json")
+        check_version(folder / "plan.json", stored["version"], PLAN_VERSION)
+        return Plan.model_validate(stored)
+    except (FileNotFoundError, ValueError, LookupError, TypeError):
+        return None
+
+
+def _kept(path: Path, thorough: bool) -> bool:
+    if error := _damage(path, thorough):
+        log.warning("%s It will be captured again.", error)
+        path.unlink()
+    return error is None
+
+
+def _damage(path: Path, thorough: bool) -> Damaged | None:
+    try:
+        shard = Shard(path)
+        if thorough:
+            list(shard)
+    except Damaged as error:
+        return error
+    return None

@@ -1,0 +1,71 @@
+"""SGLang: its command line and its API. The user starts it."""
+
+import uuid
+
+import httpx2
+
+from dflash.engines.deployment import Deployment
+from dflash.engines.http import Client, Counters, Sampling
+from dflash.engines.interface import Request
+
+LEAST_FOR_DSPARK = "0.5.19"  # earlier ones ignore `sample_from_anchor`, and read the wrong slots
+
+
+def unsupported_reason(deployment: Deployment) -> str:
+    """Why SGLang would draft wrongly with this drafter, if it would."""
+    if deployment.method == "dspark" and deployment.model_type.startswith("gemma4"):
+        return "SGLang would give this drafter Gemma 4's scaled embeddings, and accept few drafts."
+    return ""
+
+
+def arguments(deployment: Deployment) -> list[str]:
+    d = deployment
+    words = ["--model-path", d.model, *d.hub_flags, "--dtype", "bfloat16"]
+    words += ["--tp-size", str(d.tensor_parallel)] * (d.tensor_parallel > 1)
+    words += [*d.template_flags("--chat-template", "--default-chat-template-kwargs")]
+    words += ["--speculative-algorithm", d.method.upper()]
+    words += ["--speculative-draft-model-path", str(d.home / "drafter")]
+    if d.method == "dspark":
+        return [*words, "--speculative-dspark-block-size", str(d.draft_length)]
+    return [*words, "--speculative-num-draft-tokens", str(d.draft_length + 1)]  # with the anchor
+
+
+class SglangClient(Client):
+    """Its counters come with each reply."""
+
+    engine = "sglang"
+
+    def __init__(self, url: str, key: str = "") -> None:
+        super().__init__(url, key)
+        self._counted: list[Counters] = []
+
+    def complete(self, request: Request, sampling: Sampling) -> list[int]:
+        body = {
+            "input_ids": list(request.prompt),
+            "extra_key": uuid.uuid4().hex,  # of the prefix cache
+            "sampling_params": {
+                "max_new_tokens": request.max_new_tokens,
+                "stop_token_ids": sampling.stop_tokens,
+                "temperature": sampling.temperature,
+                "top_k": -1,
+                "top_p": 1.0,
+                "min_p": 0.0,
+                "repetition_penalty": 1.0,
+            },
+        }
+        return self.ask("/generate", self._read, body)
+
+    def _read(self, response: httpx2.Response) -> list[int]:
+        answer = response.json()
+        names = "spec_verify_ct", "spec_num_proposed_drafts", "spec_num_correct_drafts"
+        self._counted.append(Counters(*(answer["meta_info"].get(name, 0) for name in names)))
+        return list(answer["output_ids"])
+
+    def counters(self) -> Counters:
+        return Counters(*map(sum, zip(*self._counted, strict=True)))
+
+    def accepted_by_slot(self) -> list[float]:
+        return []
+
+    def version(self) -> str:
+        return self.ask("/server_info", lambda r: r.json()["version"])

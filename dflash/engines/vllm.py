@@ -1,0 +1,192 @@
+"""vLLM: its installation, its command line and its API."""
+
+import json
+import os
+import re
+import shlex
+import uuid
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from pathlib import Path
+
+from packaging.version import Version
+
+from dflash.drafter.spec import TITLES, DrafterSpec
+from dflash.engines import install
+from dflash.engines.address import Address, private_socket
+from dflash.engines.deployment import Deployment, Launcher, Program
+from dflash.engines.http import Client, Sampling
+from dflash.engines.interface import Request
+from dflash.errors import UserError
+from dflash.planning.engines import VLLM_FAMILIES
+from dflash.planning.hashes import short_hash
+from dflash.system import machine
+
+PINNED, CUDA = "0.36.0", "13"  # that its wheel is built for
+LOCK = Path(__file__).with_name("vllm.lock")
+LEAST = {"dflash": Version("0.26"), "dflash2": Version("0.28"), "dspark": Version("0.26")}
+SEQUENCES, PROMPT_TOKENS = 256, 8192  # at once, unless a load is given; and of prompts, in a step
+
+
+def least_version(architecture: str, merged: str = "") -> Version:
+    """The first vLLM that serves such a drafter. `merged` is as from `merged_type`."""
+    text_only = Version("0.36" if merged.startswith("qwen3_5") else "0")
+    return max(LEAST[architecture], text_only)
+
+
+def attention_flags(model_type: str) -> list[str]:
+    """On Blackwell, vLLM would first compile or download FlashInfer's kernels."""
+    is_blackwell = any(re.search(r"\bG?B[123]00\b", gpu.name) for gpu in machine.visible_gpus())
+    backend = "TRITON_ATTN" if model_type.startswith(("gemma4", "gpt_oss")) else "FLASH_ATTN"
+    return ["--attention-backend", backend] * is_blackwell
+
+
+def arguments(deployment: Deployment) -> list[str]:
+    d, sequences = deployment, deployment.concurrency or SEQUENCES
+    words = ["serve", d.model, *d.hub_flags, "--dtype", "bfloat16"]
+    words += ["--host", "127.0.0.1"]  # or anyone on the network could use it, with no key
+    words += d.template_flags("--chat-template", "--default-chat-template-kwargs")
+    # A step verifies a block for each sequence, and vLLM 0.26 sets as much again aside to draft.
+    budget = 2 * sequences * (d.draft_length + 1) + PROMPT_TOKENS
+    words += ["--max-model-len", str(d.context or "auto"), "--max-num-seqs", str(sequences)]
+    words += ["--max-num-batched-tokens", str(budget)]
+    if d.tensor_parallel > 1:
+        words += ["--tensor-parallel-size", str(d.tensor_parallel)]
+    if d.draft_length:
+        source = (
+            {"prompt_lookup_max": 4} if d.method == "ngram" else {"model": str(d.home / "drafter")}
+        )
+        drafting = {"method": d.method, **source, "num_speculative_tokens": d.draft_length}
+        words += ["--speculative-config", json.dumps(drafting, ensure_ascii=False)]
+    return words
+
+
+class VllmClient(Client):
+    engine = "vllm"
+
+    def complete(self, request: Request, sampling: Sampling) -> list[int]:
+        body = {
+            "prompt": list(request.prompt),
+            "max_tokens": request.max_new_tokens,
+            "return_token_ids": True,
+            "stop_token_ids": sampling.stop_tokens,
+            "cache_salt": uuid.uuid4().hex,  # prompts repeat here, as real ones would not
+            "temperature": sampling.temperature,
+            "top_k": -1,
+            "top_p": 1.0,
+            "min_p": 0.0,
+            "repetition_penalty": 1.0,
+            "presence_penalty": 0.0,
+            "frequency_penalty": 0.0,
+        }
+        return self.ask(
+            "/v1/completions", lambda r: list(r.json()["choices"][0]["token_ids"]), body
+        )
+
+    def version(self) -> str:
+        return self.ask("/version", lambda r: r.json()["version"])
+
+    def tokens_written(self) -> float:
+        return sum(s.value for s in self.metrics() if s.name == "vllm:generation_tokens_total")
+
+    def kv_cache_tokens(self) -> int | None:
+        sizes = (sample.labels.get("kv_cache_size_tokens", "") for sample in self.metrics())
+        return next(map(int, filter(str.isdecimal, sizes)), None)
+
+
+class Vllm(Launcher):
+    client = VllmClient
+    families = VLLM_FAMILIES
+    remedy = (
+        "If memory ran out, lower bench.concurrency, raise target.tensor_parallel, or add "
+        "--gpu-memory-utilization to engines.vllm.args. For another vLLM, set engines.vllm.command."
+    )
+
+    def find(self, spec: DrafterSpec | None, merged: str = "") -> Program:
+        """With no `spec`, for the target alone."""
+        version = self._own_version() if self.own_command else PINNED
+        if spec:
+            _check_version(version, TITLES[spec.architecture], least_version(spec.architecture))
+        kind = f"{merged} with an adapter" if merged else "this workflow"
+        _check_version(version, kind, least_version("dflash", merged))
+        return self.program(version)
+
+    def program(self, version: str) -> Program:
+        """That `find` has found. Asking it for its version again would take ten seconds."""
+        if command := self.own_command:
+            env = dict(os.environ)
+        else:
+            venv = self._install()
+            command, env = [str(venv / "bin/vllm")], install.isolated(venv)
+        env.pop("VLLM_API_KEY", None)
+        if _release(version) >= Version(
+            "0.36"
+        ):  # it has one runner, and stops if asked for another
+            env.pop("VLLM_USE_V2_MODEL_RUNNER", None)
+        # That sampler is compiled with nvcc at the start, and serves only top-k and top-p.
+        env.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")
+        # Or each command line would tune a hybrid target's kernels anew, for over a minute.
+        env.setdefault("TRITON_CACHE_DIR", str(install.home("vllm-compiled") / "triton"))
+        # Its inner sockets would otherwise listen on the network.
+        inner = {
+            "VLLM_HOST_IP": "127.0.0.1",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "NCCL_SOCKET_IFNAME": "lo",
+        }
+        return Program(command, version, env | inner | self.own_env | {"VLLM_NO_USAGE_STATS": "1"})
+
+    def address(self) -> AbstractContextManager[Address]:
+        return private_socket()
+
+    def _own_version(self) -> str:
+        said = self.ask_program(self.own_command, "--version", os.environ)
+        if not (versions := re.findall(r"(?m)^(?:vllm )?(\d+\.\d+\S*)$", said)):
+            raise UserError(
+                f"`{shlex.join(self.own_command)} --version` prints no version. Set "
+                "engines.vllm.command to the program `vllm`, without `serve`."
+            )
+        return str(versions[-1])
+
+    def arguments(self, deployment: Deployment) -> list[str]:
+        if self.settings.model:
+            deployment = replace(deployment, model=self.settings.model, revision=None)
+        return [*arguments(deployment), *attention_flags(deployment.model_type)]
+
+    def prepare_target(self, folder: Path, dtype: str, gguf: Path | None) -> None:
+        """It reads the target's own files."""
+
+    def _install(self) -> Path:
+        if not self.gpus:
+            raise UserError(
+                "vLLM's wheel needs a GPU, and this run has none. Name a CPU build in "
+                "engines.vllm.command, or another engine: llama.cpp for bench.engine, and builtin "
+                "for target.engine and capture.engine."
+            )
+        for gpu in machine.visible_gpus()[:1]:
+            if gpu.is_too_old_for(CUDA):
+                least = machine.LEAST_DRIVER[CUDA]
+                raise UserError(
+                    f"The NVIDIA driver is {gpu.driver}, and vLLM's wheel needs {least}. "
+                    "Upgrade it, or name a vLLM built for your CUDA in engines.vllm.command."
+                )
+        return install_pinned()
+
+
+def install_pinned() -> Path:
+    def fill(folder: Path) -> None:
+        install.pip(folder / "venv", "vllm", "install", "--only-binary", "vllm", "-r", LOCK)
+
+    name = f"vllm-{PINNED}-{short_hash(LOCK.read_text())}"
+    return install.once(install.home(name), fill) / "venv"
+
+
+def _release(version: str) -> Version:
+    return Version(".".join(re.findall(r"\d+", version)[:2]) or "0")
+
+
+def _check_version(version: str, kind: str, least: Version) -> None:
+    if _release(version) < least:
+        raise UserError(
+            f"vLLM {version} cannot serve {kind}, which needs {least} or later. Install one "
+            "in an environment of its own, and name it in engines.vllm.command."
+        )

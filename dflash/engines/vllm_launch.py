@@ -1,0 +1,146 @@
+"""The command line and the environment of one replica."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from dflash.drafter.spec import choose_taps
+from dflash.engines import install
+from dflash.engines.deployment import Program
+from dflash.engines.vllm import Vllm, attention_flags
+from dflash.planning.engines import (
+    FEWEST_SEQUENCES,
+    GIB,
+    VLLM_USABLE,
+    vllm_cache_bytes,
+    vllm_sequences,
+)
+from dflash.planning.experiment import Experiment
+from dflash.system import machine
+from dflash.target.spec import read_config
+
+MODEL = "target"  # its name on a replica
+SHARED_CACHE = 8 * GIB  # the largest KV cache on a GPU that other ranks use too
+BATCH_TOKENS = 16384
+OPENER_TOKENS = 1024  # room for what comes before a prompt that the target writes
+# With torchrun's variables, vLLM would look for that job's store.
+OF_TORCHRUN = ("TORCHELASTIC_", "MASTER_", "LOCAL_", "GROUP_", "ROLE_", "RANK", "WORLD_SIZE")
+
+
+@dataclass(frozen=True)
+class Launch:
+    experiment: Experiment
+    gpus: Sequence[machine.Gpu]  # its own; none on a CPU
+    sharers: int = 1  # the ranks on each of those, with this one
+    number: int = 0  # among the replicas of all nodes
+    spool: Path | None = None  # for its socket: that folder is removed even if its rank is killed
+
+    @cached_property
+    def launcher(self) -> Vllm:
+        return Vllm(self.experiment.config.engines.vllm, self.experiment.gpus, self.logs)
+
+    @cached_property
+    def program(self) -> Program:
+        return self.launcher.program(self.experiment.engines.vllm_version)
+
+    @property
+    def logs(self) -> Path:
+        return self.experiment.paths.home / "logs"
+
+    @property
+    def env(self) -> dict[str, str]:
+        env = {k: v for k, v in self.program.env.items() if not k.startswith(OF_TORCHRUN)}
+        env["VLLM_ALLOW_LONG_MAX_MODEL_LEN"] = "1"  # for the one token that capture must ask for
+        if self.gpus:
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.id for gpu in self.gpus)
+        if self.number:  # they start together, and a compile cache takes one writer
+            root = env.get("VLLM_CACHE_ROOT") or install.home("vllm-compiled")
+            env["VLLM_CACHE_ROOT"] = str(Path(root, f"replica-{self.number}"))
+        return env
+
+    @property
+    def sequences(self) -> int:
+        if not self.gpus:
+            return FEWEST_SEQUENCES
+        return vllm_sequences(self.experiment.target_shape, self._cache_bytes * len(self.gpus))
+
+    def for_text(self) -> list[str]:
+        data, most = self.experiment.config.data, self.experiment.target_shape.max_positions
+        context = max(data.max_length, min(most, OPENER_TOKENS + data.self_prompt_tokens))
+        return self._command(context, [], [])
+
+    def for_states(self, folder: Path) -> list[str]:
+        """It writes the states of each request to a file in `folder`."""
+        config = self.experiment.config
+        taps = choose_taps(config.drafter, self.experiment.target_shape.layers)
+        layers = {"eagle_aux_hidden_state_layer_ids": [tap + 1 for tap in taps]}  # by their input
+        extraction = {
+            "method": "extract_hidden_states",
+            "num_speculative_tokens": 1,
+            "draft_model_config": {"hf_config": layers},
+        }
+        connector = {
+            "kv_connector": "ExampleHiddenStatesConnector",
+            "kv_role": "kv_producer",
+            "kv_connector_extra_config": {"shared_storage_path": str(folder.resolve())},
+        }
+        return self._command(
+            config.data.max_length + 2,
+            ["--compilation-config", json.dumps({"cudagraph_mode": "NONE"})],  # it never decodes
+            [
+                *["--speculative-config", json.dumps(extraction)],
+                *["--kv-transfer-config", json.dumps(connector)],
+                "--no-enable-prefix-caching",  # a hit would leave out its tokens' states
+            ],
+        )
+
+    def _command(self, context: int, advised: list[str], required: list[str]) -> list[str]:
+        """A later flag wins. So the user's come after our advice, and before what must hold."""
+        experiment, config = self.experiment, self.experiment.config
+        folder, trusted = experiment.target_folder, config.target.trust_remote_code
+        model, batch = read_config(folder, trusted), min(BATCH_TOKENS, self.sequences * context)
+        is_hybrid = experiment.target_shape.recurrent_layers > 0
+        return [
+            *self.program.command,
+            *["serve", str(folder), "--max-num-seqs", str(self.sequences)],
+            *["--max-num-batched-tokens", str(batch)] * bool(self.gpus),
+            *["--trust-remote-code"] * trusted,
+            *["--language-model-only"] * (model.get_text_config() is not model),
+            *["--gdn-prefill-backend", "triton"] * is_hybrid,  # the other needs nvcc
+            *["--skip-tokenizer-init", "--disable-uvicorn-access-log"],
+            *self._memory_flags,
+            *advised,
+            *attention_flags(experiment.target_shape.model_type),
+            *self.launcher.own_arguments,
+            *["--served-model-name", MODEL, "--dtype", experiment.dtype],
+            *["--max-model-len", str(context), "--generation-config", "vllm"],
+            *["--tensor-parallel-size", str(experiment.engines.tensor_parallel)],
+            *required,
+        ]
+
+    @property
+    def _memory_flags(self) -> list[str]:
+        """vLLM sizes its cache by watching the GPU's free memory, which others would upset."""
+        if self.sharers == 1 or not self._gpu_bytes:  # or it takes all, and extraction needs some
+            return ["--gpu-memory-utilization", str(VLLM_USABLE)] * bool(self.gpus)
+        share = (self._weight_bytes + self._cache_bytes) / self._gpu_bytes
+        return [
+            *["--gpu-memory-utilization", f"{min(VLLM_USABLE, share + 0.01):.2f}"],
+            *["--kv-cache-memory-bytes", str(self._cache_bytes)],
+        ]
+
+    @property
+    def _cache_bytes(self) -> int:
+        """On each GPU."""
+        free = vllm_cache_bytes(self._gpu_bytes / self.sharers, self._weight_bytes)
+        return free if self.sharers == 1 else min(free, SHARED_CACHE)
+
+    @property
+    def _weight_bytes(self) -> int:
+        return self.experiment.engines.weight_bytes // len(self.gpus)
+
+    @property
+    def _gpu_bytes(self) -> int:
+        return min((gpu.bytes for gpu in self.gpus), default=0)

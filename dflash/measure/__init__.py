@@ -1,0 +1,1 @@
+"""From replies and timings to figures."""

@@ -1,0 +1,204 @@
+"""Measuring one server: its speed under a steady load, and its acceptance on every prompt.
+
+The load is a closed loop: each of `concurrency` clients sends its next request as soon as its last
+is answered. Requests are timed only while all clients are busy, and the throughput is then the
+concurrency times their tokens over their seconds (Little's law).
+"""
+
+import itertools
+import math
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent import futures
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeVar
+
+from pydantic import BaseModel
+
+from dflash.config import BenchConfig, Config
+from dflash.drafter.spec import DrafterSpec
+from dflash.engines.deployment import Deployment
+from dflash.engines.http import Client, Counters, Sampling
+from dflash.engines.interface import Request
+from dflash.planning.records import Decoded, Replies
+from dflash.system.progress import Bar
+
+T = TypeVar("T")
+
+CONCURRENCY = {"gpu": [1, 8, 32, 128], "cpu": [1, 4]}
+PROMPTS = {"gpu": 8, "cpu": 4}  # of each data set, at least, for each timing
+WARM_UP_TOKENS = 32
+WAVES = 3  # each client sends at least about this many timed requests
+
+
+@dataclass(frozen=True)
+class Workload:
+    datasets: dict[str, list[Decoded]]  # evaluate's prompts, with our own engine's replies
+    max_new_tokens: int
+    sampling: Sampling
+    concurrency: list[int]
+    least_prompts: int  # to time, of each data set
+
+    @classmethod
+    def of(cls, config: Config, replies: Replies, gpus: int) -> "Workload":
+        settings, device = config.bench, "gpu" if gpus else "cpu"
+        return cls(
+            replies.datasets,
+            config.evaluate.max_new_tokens,
+            Sampling(config.evaluate.temperature, replies.stop_tokens),
+            CONCURRENCY[device] if settings.concurrency == "auto" else settings.concurrency,
+            PROMPTS[device] if settings.prompts == "auto" else settings.prompts,
+        )
+
+    def fit(self, deployment: Deployment, spec: DrafterSpec, engine: str) -> Deployment:
+        """With room for this load."""
+        longest = max(len(one.prompt) for own in self.datasets.values() for one in own)
+        needed = min(spec.max_positions, longest + self.max_new_tokens + spec.block_size)
+        # llama.cpp allocates the whole context for every request in flight.
+        context = needed if engine == "llama.cpp" else None
+        return replace(deployment, context=context, concurrency=self.concurrency[-1])
+
+    def request(self, decoded: Decoded) -> Request:
+        return Request(decoded.prompt, self.max_new_tokens)
+
+    def timed(self, concurrency: int) -> list[tuple[str, Request]]:
+        """As many from each data set, evenly spread over it, and the sets in turn."""
+        count = max(self.least_prompts, math.ceil(WAVES * concurrency / len(self.datasets)))
+        return [
+            (
+                name,
+                self.request(
+                    own[index * len(own) // count if count < len(own) else index % len(own)]
+                ),
+            )
+            for index in range(count)
+            for name, own in self.datasets.items()
+        ]
+
+
+class Timed(NamedTuple):
+    dataset: str
+    tokens: int
+    seconds: float
+
+
+class Timing(BaseModel):
+    requests: list[Timed]
+    counters: Counters
+
+
+class Answered(BaseModel):
+    """All the prompts of a data set."""
+
+    replies: list[list[int]]
+    counters: Counters
+    accepted_by_slot: list[float] = []
+
+
+class Measurement(BaseModel):
+    """Of one server. It is stored, so that a bench that was interrupted goes on with the next."""
+
+    version: int = 1
+    command: str = ""
+    seconds: float = 0.0
+    timings: dict[int, Timing]  # by concurrency
+    datasets: dict[str, Answered]
+    kv_cache_tokens: int | None
+
+
+def draft_lengths(settings: BenchConfig, spec: DrafterSpec) -> list[int]:
+    """Those to time."""
+    if settings.draft_lengths != "auto":
+        return settings.draft_lengths
+    return sorted({max(1, spec.block_size // part - 1) for part in (4, 2, 1)})
+
+
+def measure(client: Client, workload: Workload, timed: bool, scored: bool) -> Measurement:
+    """A server that is `scored` answers every prompt, for its acceptance."""
+    timings, datasets, most = {}, {}, workload.concurrency[-1]
+    with Bar("bench", None, "token") as bar:
+
+        def send(request: Request) -> tuple[list[int], float]:
+            start = time.perf_counter()
+            tokens = client.complete(request, workload.sampling)
+            seconds = time.perf_counter() - start
+            bar.advance(len(tokens))
+            return tokens, seconds
+
+        for concurrency in workload.concurrency if timed else []:
+            names, asked = zip(*workload.timed(concurrency), strict=True)
+            short = min(WARM_UP_TOKENS, workload.max_new_tokens)
+            _send_all(
+                send, [replace(r, max_new_tokens=short) for r in asked[:concurrency]], concurrency
+            )
+            before, answers = client.counters(), steady_load(send, asked, concurrency)
+            pairs = zip(names, answers, strict=True)
+            requests = [Timed(name, len(tokens), seconds) for name, (tokens, seconds) in pairs]
+            timings[concurrency] = Timing(
+                requests=requests, counters=client.counters().since(before)
+            )
+        for name, own in workload.datasets.items() if scored else []:
+            before, slots = client.counters(), client.accepted_by_slot()
+            answers = _send_all(send, list(map(workload.request, own)), most)
+            by_slot = itertools.zip_longest(client.accepted_by_slot(), slots, fillvalue=0.0)
+            datasets[name] = Answered(
+                replies=[tokens for tokens, _ in answers],
+                counters=client.counters().since(before),
+                accepted_by_slot=[now - then for now, then in by_slot],
+            )
+    return Measurement(timings=timings, datasets=datasets, kv_cache_tokens=client.kv_cache_tokens())
+
+
+def draft_length(client: Client, workload: Workload) -> int:
+    """How many tokens a server drafts at a time, by its counters. 0 if it drafts none."""
+    before = client.counters()
+    for _, request in workload.timed(1)[:4]:
+        client.complete(request, workload.sampling)
+    counted = client.counters().since(before)
+    # llama.cpp drafts fewer near a request's limit.
+    return math.ceil(counted.drafted / counted.verify_steps) if counted.verify_steps else 0
+
+
+def steady_load(
+    send: Callable[[Request], T], asked: Sequence[Request], concurrency: int
+) -> list[T]:
+    """The answers to `asked`, every one of which ran beside `concurrency` - 1 others.
+
+    Untimed requests come before them, of staggered lengths so that the clients do not move in step,
+    and more follow until the last timed one is answered.
+    """
+    ramp = [
+        replace(request, max_new_tokens=math.ceil(request.max_new_tokens * index / concurrency))
+        for index, request in zip(range(1, concurrency + 1), reversed(asked), strict=False)
+    ]
+    queue = enumerate(itertools.chain(ramp, itertools.cycle(asked)), -len(ramp))
+    answers: dict[int, T] = {}
+    turn, failed = threading.Lock(), threading.Event()
+
+    def client(_: int) -> None:
+        while len(answers) < len(asked) and not failed.is_set():
+            with turn:
+                index, request = next(queue)
+            answer = send(request)
+            if 0 <= index < len(asked):
+                answers[index] = answer
+
+    try:
+        _send_all(client, range(concurrency), concurrency)
+    finally:
+        failed.set()
+    return [answers[index] for index in range(len(asked))]
+
+
+def _send_all(send: Callable[[Any], T], asked: Iterable[Any], concurrency: int) -> list[T]:
+    """Raises the first failure at once, without waiting for the requests in flight."""
+    pool = ThreadPoolExecutor(concurrency)
+    try:
+        sent = [pool.submit(send, one) for one in asked]
+        for future in futures.as_completed(sent):
+            future.result()
+        return [future.result() for future in sent]
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

@@ -1,1 +1,0 @@
-"""The target in vLLM servers that the workflow starts: for text, states and acceptance."""

@@ -1,1 +1,0 @@
-"""Real servers: installing, starting and measuring them. Nothing of theirs is imported here."""

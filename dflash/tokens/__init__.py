@@ -1,0 +1,1 @@
+"""From conversations to documents: tokens, their shards, and packed rows."""

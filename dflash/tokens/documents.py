@@ -1,0 +1,126 @@
+"""From a conversation to documents, in which every reply follows exactly the prompt it would have.
+
+Many templates show a turn differently once another follows it, as when they drop its reasoning.
+So a turn joins the document before it only if that is still the start of its prompt.
+"""
+
+import json
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+
+from dflash.config import DataConfig
+from dflash.data.conversations import Conversation
+from dflash.data.messages import says_something
+from dflash.data.values import Unusable
+from dflash.tokens.prefixes import Encoder, Prompts
+from dflash.tokens.shards import Document, held_out
+from dflash.tokens.spans import reply_span
+from dflash.tokens.template import Template
+
+
+def to_documents(
+    template: Template,
+    data: DataConfig,
+    conversation: Conversation,
+    left_out: Counter[str] | None = None,
+) -> list[Document]:
+    """A first prompt for the target to answer or, if replies are kept, the whole conversation.
+
+    `left_out` counts what the documents lack of it, by reason.
+    """
+    conversation = template.fitted(conversation)
+    if data.replies == "generate":
+        documents = [_opening(template, data, conversation)]
+    elif conversation.plain:
+        documents = _running_text(template, data, conversation)
+    else:
+        for windows in (True, False):
+            prompts, lacking = Prompts(template, conversation, windows), Counter[str]()
+            documents = _transcripts(template, data, prompts, lacking)
+            if prompts.is_exact():
+                break
+        if left_out is not None:
+            left_out.update(lacking)
+    first = documents[0]
+    prompt = first.tokens[: first.supervised.argmax() or None]
+    identity = first.tokens if conversation.plain else prompt
+    validation = held_out(identity, data.validation_fraction, data.seed)
+    return [replace(document, validation=validation) for document in documents]
+
+
+def _opening(template: Template, data: DataConfig, conversation: Conversation) -> Document:
+    turns = conversation.reply_turns()
+    tokens = template.prompt(conversation.before(turns[0]), data.max_length)
+    if conversation.plain:  # any start of it will do
+        tokens = tokens[: data.max_length // 2]
+    _check_room(len(tokens), data)
+    rest = ""
+    if len(turns) > 1:
+        template.render(conversation.before(turns[-1]))  # what it refuses is counted now
+        own = {"variables": conversation.variables} if conversation.variables else {}
+        rest = json.dumps({"messages": asked_of(conversation), "tools": conversation.tools} | own)
+    return Document(np.array(tokens, np.int32), np.zeros(len(tokens), bool), conversation=rest)
+
+
+def asked_of(conversation: Conversation) -> list[dict]:
+    """The messages, without the replies that will be written anew."""
+    turns = set(conversation.reply_turns())
+    return [
+        {"role": "assistant", "content": ""} if i in turns and "tool_calls" not in m else m
+        for i, m in enumerate(conversation.messages[: max(turns)])
+    ]
+
+
+def _running_text(template: Template, data: DataConfig, text: Conversation) -> list[Document]:
+    tokens, start = template.prompt(text), template.encode(template.start)
+    size = data.max_length - len(start)
+    pieces = [start + tokens[i : i + size] for i in range(len(start), len(tokens), size)]
+    if len(tokens) < 3:
+        raise Unusable("too short")
+    return [Document(np.array(p, np.int32), np.arange(len(p)) > 0) for p in pieces if len(p) > 2]
+
+
+def _transcripts(
+    template: Template, data: DataConfig, prompts: Prompts, left_out: Counter[str]
+) -> list[Document]:
+    conversation, encode, most = prompts.conversation, Encoder(template), data.max_length
+    documents: list[Document] = []
+    for turn, message in enumerate(conversation.messages):
+        if message["role"] != "assistant" or "weight" in message or not says_something(message):
+            continue
+        window, window_prompt = prompts.advance(turn)
+        prompt = encode(template.head(prompts.text, most))
+        if not documents:
+            _check_room(len(prompt), data)
+        elif len(prompts.text) > most and len(prompt) > most:
+            left_out["later turns, past data.max_length"] += 1
+            break
+        span = reply_span(template, window, window_prompt, message, left_out)
+        tokens = encode(template.head(prompts.text + span, most))
+        if not _starts(tokens, prompt):  # a token would lie across the prompt's end
+            tokens = np.concatenate(
+                [prompt, np.array(template.encode_onward(template.head(span, most)), np.int32)]
+            )
+        supervised = np.arange(len(tokens)) >= len(prompt)
+        if documents and _starts(prompt, documents[-1].tokens):
+            earlier = documents.pop().supervised
+            supervised[: len(earlier)] = earlier
+        documents.append(Document(tokens, supervised))
+    if not documents:
+        template.render(conversation)  # it may have a better reason
+        raise Unusable("no reply", "to have the target write one, set data.replies to generate")
+    cut = (Document(one.tokens[:most], one.supervised[:most]) for one in documents)
+    return [document for document in cut if document.supervised.any()]
+
+
+def _starts(tokens: np.ndarray, prefix: np.ndarray) -> bool:
+    return tokens[: len(prefix)].tobytes() == prefix.tobytes()
+
+
+def _check_room(prompt_length: int, data: DataConfig) -> None:
+    if prompt_length + 2 > data.max_length:  # a block needs an anchor and a label
+        raise Unusable(
+            "too long", f"its prompt has {prompt_length} tokens or more; raise data.max_length"
+        )

@@ -1,0 +1,118 @@
+"""From data.sources to documents: which conversations are taken, and a count of all the others."""
+
+import heapq
+import itertools
+import random
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import xxhash
+
+from dflash.config import DataConfig
+from dflash.data.conversations import Conversation, ConversationParser
+from dflash.data.reader import Tally, read_conversations
+from dflash.data.values import Unusable
+from dflash.sources import Source
+from dflash.tokens.documents import asked_of, to_documents
+from dflash.tokens.shards import SHARD_DOCUMENTS, Document
+from dflash.tokens.template import Template
+
+T = TypeVar("T")
+
+COPY, UNSAMPLED, SET_ASIDE = "over data.max_copies", "outside data.max_rows", "in evaluate.held_out"
+UNSHARED = "outside data.share"
+CHOSEN = COPY, UNSAMPLED, SET_ASIDE, UNSHARED  # reasons that are no faults
+
+
+class Preparation:
+    def __init__(
+        self, sources: list[Source], data: DataConfig, template: Template, held_out: int = 0
+    ) -> None:
+        self.sources, self.data, self.template = sources, data, template
+        self.parser = ConversationParser(data.columns, data.roles, data.replies == "keep")
+        self.tally, self.left_out, self.duplicates = Tally(unlogged=CHOSEN), Counter[str](), 0
+        self.aside: dict[int, Conversation] = {}  # by the hash of its first prompt
+        if held_out:
+            self.aside = self._set_aside(held_out)
+
+    def shards(self) -> Iterator[list[Document]]:
+        sample = self._sample(self.data.max_rows) if self.data.max_rows else None
+
+        def convert(number: int, conversation: Conversation, repeated: bool) -> list[Document]:
+            if sample is not None and number not in sample:
+                raise Unusable(UNSAMPLED)
+            if self.data.share < 1 and self._draw(conversation) >= self.data.share:
+                raise Unusable(UNSHARED)
+            documents = to_documents(self.template, self.data, conversation, self.left_out)
+            self.duplicates += repeated
+            return documents
+
+        documents = itertools.chain.from_iterable(self._read(convert, self.tally))
+        while shard := list(itertools.islice(documents, SHARD_DOCUMENTS)):
+            yield shard
+
+    def _set_aside(self, size: int) -> dict[int, Conversation]:
+        """The usable conversations whose first prompts hash highest, but at most half of all.
+
+        So as the data grows, one that was trained on is never set aside later.
+        """
+        seen, best = set[int](), list[tuple[int, Conversation]]()
+
+        def consider(number: int, conversation: Conversation, repeated: bool) -> None:
+            draw = self._opening(conversation)
+            if draw not in seen and (len(best) < size or draw > best[0][0]):
+                to_documents(self.template, self.data, conversation)
+                push = heapq.heappush if len(best) < size else heapq.heapreplace
+                push(best, (draw, conversation))
+            seen.add(draw)
+
+        for _ in self._read(consider, Tally(quiet=True)):
+            pass
+        usable = len(seen) if len(best) == size else len(best)
+        return dict(heapq.nlargest(usable // 2, best))
+
+    def _opening(self, conversation: Conversation) -> int:
+        asked = conversation.messages[: conversation.reply_turns()[0]]
+        text = ascii([asked, conversation.tools, conversation.variables])
+        return xxhash.xxh3_64_intdigest(text.encode(), self.data.seed)
+
+    def _draw(self, conversation: Conversation) -> float:
+        """From 0 to 1, by its content: a larger share, or more data, keeps all that was taken."""
+        return random.Random(self._identity(conversation) ^ self.data.seed).random()
+
+    def _sample(self, size: int) -> set[int]:
+        """The usable conversations with the highest random draws. Few others need tokenizing."""
+        draws, best = random.Random(self.data.seed), list[tuple[float, int]]()
+
+        def consider(number: int, conversation: Conversation, repeated: bool) -> None:
+            entry = draws.random(), number
+            if len(best) < size or entry > best[0]:
+                to_documents(self.template, self.data, conversation)
+                (heapq.heappush if len(best) < size else heapq.heapreplace)(best, entry)
+
+        for _ in self._read(consider, Tally(quiet=True)):
+            pass
+        return {number for _, number in best}
+
+    def _read(self, convert: Callable[[int, Conversation, bool], T], tally: Tally) -> Iterator[T]:
+        """`convert` is given a conversation's number, and whether one like it came before."""
+        numbers, copies = itertools.count(), Counter[int]()
+
+        def counted(conversation: Conversation) -> T:
+            if self.aside and self._opening(conversation) in self.aside:
+                raise Unusable(SET_ASIDE)
+            copies[identity := self._identity(conversation)] += 1
+            if self.data.max_copies and copies[identity] > self.data.max_copies:
+                raise Unusable(COPY)
+            return convert(next(numbers), conversation, copies[identity] > 1)
+
+        for path in (path for source in self.sources for path in source.files()):
+            yield from read_conversations(path, counted, tally, self.parser)
+
+    def _identity(self, conversation: Conversation) -> int:
+        """Replies that are to be written anew do not tell conversations apart."""
+        keeps = self.data.replies == "keep"
+        messages = conversation.messages if keeps else asked_of(conversation)
+        text = ascii([messages, conversation.tools, conversation.variables])
+        return xxhash.xxh3_64_intdigest(text.encode())

@@ -31,7 +31,7 @@ from dflash.corpus.states import capture_share, plan_states
 from dflash.engines.http import Sampling
 from dflash.engines.interface import Request
 from dflash.engines.vllm_replica import Replica
-from dflash.planning.engines import Fit, choose_engines
+from dflash.planning.engines import MemoryFit, choose_engines
 from dflash.planning.experiment import Experiment
 from dflash.planning.overlays import parse_config
 from dflash.planning.records import GenerateRecord, PrepareRecord, ValidateRecord
@@ -65,7 +65,7 @@ def set_up(shape: str, engine: Path, args: str) -> Experiment:
         }
     )
     experiment, memory = plan_experiment(config), min(g.bytes for g in machine.visible_gpus())
-    fit = Fit(shape_of(model), count_parameters(model, False), 2, 1, memory, True)
+    fit = MemoryFit(shape_of(model), count_parameters(model, False), 2, 1, memory, True)
     engines = choose_engines(config, fit)
     record = ValidateRecord(
         target=fit.shape, target_folder="target", engines=engines, environment={}

@@ -54,7 +54,7 @@ SHOWN_CHARACTERS = 600  # of a sample's prompt
 
 
 @dataclass
-class Trial:
+class PromptResult:
     """One prompt, and what became of it."""
 
     dataset: str
@@ -84,15 +84,17 @@ def evaluate(experiment: Experiment) -> EvaluateRecord:
         prompts[source.name] = reader.of_source(source, tallies[source.name])
     groups = {
         name: [
-            Trial(name, prompt.text, Request(prompt.tokens, settings.max_new_tokens, (index,)))
+            PromptResult(
+                name, prompt.text, Request(prompt.tokens, settings.max_new_tokens, (index,))
+            )
             for index, prompt in enumerate(own)
         ]
         for name, own in prompts.items()
     }
-    if not (trials := _first(groups, None)):
+    if not (results := _first(groups, None)):
         reasons = "".join(tally.explain() for tally in tallies.values())
         raise UserError(f"No prompt is left to evaluate:{reasons}\nSet other evaluate.sources.")
-    asked = sorted([*trial.request.prompt] for trial in trials)
+    asked = sorted([*result.request.prompt] for result in results)
     decode = _on_vllm if experiment.engines.evaluate == "vllm" else _in_our_engine
     record, replies = decode(experiment, template, groups)
     record.prompts_digest = short_hash(asked, settings.max_new_tokens, settings.temperature)
@@ -103,7 +105,7 @@ def evaluate(experiment: Experiment) -> EvaluateRecord:
 
 
 def _on_vllm(
-    experiment: Experiment, template: Template, groups: dict[str, list[Trial]]
+    experiment: Experiment, template: Template, groups: dict[str, list[PromptResult]]
 ) -> tuple[EvaluateRecord, Replies]:
     overall, each, replies = score_on_vllm(experiment, _replies(template, groups))
     record = EvaluateRecord(
@@ -116,50 +118,50 @@ def _on_vllm(
 
 
 def _in_our_engine(
-    experiment: Experiment, template: Template, groups: dict[str, list[Trial]]
+    experiment: Experiment, template: Template, groups: dict[str, list[PromptResult]]
 ) -> tuple[EvaluateRecord, Replies]:
     config, paths, settings = experiment.config, experiment.paths, experiment.config.evaluate
-    trials, device = _first(groups, None), open_device(experiment.gpus > 0, machine.cores())
+    results, device = _first(groups, None), open_device(experiment.gpus > 0, machine.cores())
     drafter = load_drafter(paths.drafter, device, getattr(torch, experiment.dtype))
     unwarmed = not config.train.steps  # otherwise warmup has checked it
     target = load_target(experiment, device, drafter.spec.target_layer_ids, check=unwarmed)
 
     timed = _first(groups, settings.timed_prompts)
-    log.info("Decoding %d prompts, and timing %d of them.", len(trials), len(timed))
+    log.info("Decoding %d prompts, and timing %d of them.", len(results), len(timed))
     with Bar("evaluate", None, "step") as bar:
         stops, temperature = template.stop_tokens, settings.temperature
         proposer = Proposer(drafter, target)
         speculative = SpeculativeDecoder(target, stops, temperature, proposer, bar.advance)
         plain = replace(speculative, proposer=None)
-        _decode(trials, plain, speculative)
-        slots = scoring.acceptance([t.reply for t in trials], speculative.block).slot_acceptance
+        _decode(results, plain, speculative)
+        slots = scoring.acceptance([t.reply for t in results], speculative.block).slot_acceptance
         lengths = timing.draft_lengths(speculative, timed[0].request, slots) if timed else []
         best_length, best = _time(timed, plain, speculative, lengths)
-        gain = _gain(experiment, trials, plain)
+        gain = _gain(experiment, results, plain)
         shown = _to_show(experiment, template, groups, speculative)
 
-    lead = groups.get(HELD_OUT) or trials
+    lead = groups.get(HELD_OUT) or results
     record = EvaluateRecord(
-        **dict(_score(trials, speculative)),
+        **dict(_score(results, speculative)),
         datasets={
             name: DatasetScores(**dict(_score(group, speculative)))
             for name, group in groups.items()
         },
-        breakdown=break_down(template, [(trial.request.prompt, trial.reply) for trial in lead]),
+        breakdown=break_down(template, [(result.request.prompt, result.reply) for result in lead]),
         gain=gain,
         draft_lengths=lengths,
         best_draft_length=best_length if best.speedup else None,
         best_speedup=best.speedup,
         best_speedup_interval=best.speedup_interval,
-        samples=[_sample(trial, template) for trial in shown],
+        samples=[_sample(result, template) for result in shown],
         device=machine.device_name(experiment.gpus),
     )
     return record, _replies(template, groups)
 
 
-def _replies(template: Template, groups: dict[str, list[Trial]]) -> Replies:
+def _replies(template: Template, groups: dict[str, list[PromptResult]]) -> Replies:
     decoded = {
-        name: [Decoded(list(trial.request.prompt), trial.reply.tokens) for trial in group]
+        name: [Decoded(list(result.request.prompt), result.reply.tokens) for result in group]
         for name, group in groups.items()
         if group
     }
@@ -175,41 +177,41 @@ def _check_export(paths: Paths) -> None:
         )
 
 
-def _first(groups: dict[str, list[Trial]], count: int | None) -> list[Trial]:
-    return [trial for group in groups.values() for trial in group[:count]]
+def _first(groups: dict[str, list[PromptResult]], count: int | None) -> list[PromptResult]:
+    return [result for group in groups.values() for result in group[:count]]
 
 
 def _decode(
-    trials: list[Trial], plain: SpeculativeDecoder, speculative: SpeculativeDecoder
+    results: list[PromptResult], plain: SpeculativeDecoder, speculative: SpeculativeDecoder
 ) -> None:
-    requests = [trial.request for trial in trials]
+    requests = [result.request for result in results]
     replies = greedy = speculative.decode(requests)
     if speculative.temperature:  # only greedy replies can be compared token by token
         plain = replace(plain, temperature=0.0)
         greedy = replace(speculative, temperature=0.0).decode(requests)
-    for trial, reply, ours, theirs in zip(
-        trials, replies, greedy, plain.decode(requests), strict=True
+    for result, reply, ours, theirs in zip(
+        results, replies, greedy, plain.decode(requests), strict=True
     ):
-        trial.reply = reply
-        trial.margin = scoring.divergence_margin(
-            plain.target, trial.request.prompt, ours.tokens, theirs.tokens
+        result.reply = reply
+        result.margin = scoring.divergence_margin(
+            plain.target, result.request.prompt, ours.tokens, theirs.tokens
         )
 
 
 def _gain(
-    experiment: Experiment, trials: list[Trial], plain: SpeculativeDecoder
+    experiment: Experiment, results: list[PromptResult], plain: SpeculativeDecoder
 ) -> Difference | None:
     """Over a warm start as it was at step 0, on this target and these prompts."""
     if not (experiment.config.train.steps and (folder := experiment.init_folder)):
         return None
     start = load_drafter(folder, plain.device, plain.target.dtype)
     decoder = replace(plain, proposer=Proposer(start, plain.target))
-    before = decoder.decode([trial.request for trial in trials])
-    return scoring.difference([trial.reply for trial in trials], before)
+    before = decoder.decode([result.request for result in results])
+    return scoring.difference([result.reply for result in results], before)
 
 
 def _time(
-    trials: list[Trial],
+    results: list[PromptResult],
     plain: SpeculativeDecoder,
     speculative: SpeculativeDecoder,
     estimates: list[DraftLength],
@@ -224,10 +226,10 @@ def _time(
             speculative, proposer=replace(speculative.proposer, drafts=promising)
         )
     timings = timing.time_requests(
-        plain, [*decoders.values()], [t.request for t in trials], [t.reply for t in trials]
+        plain, [*decoders.values()], [t.request for t in results], [t.reply for t in results]
     )
-    for trial, own in zip(trials, timings, strict=True):
-        trial.timing = *own[0], *own[1]
+    for result, own in zip(results, timings, strict=True):
+        result.timing = *own[0], *own[1]
     speeds = {
         length: timing.speed([(*own[0], *own[index]) for own in timings])
         for index, length in enumerate(decoders, 1)
@@ -235,16 +237,16 @@ def _time(
     return max(speeds.items(), key=lambda pair: pair[1].speedup or 0)
 
 
-def _score(trials: list[Trial], decoder: SpeculativeDecoder) -> Scores:
-    margins = [trial.margin for trial in trials if trial.margin is not None]
-    timings = [trial.timing for trial in trials if trial.timing]
+def _score(results: list[PromptResult], decoder: SpeculativeDecoder) -> Scores:
+    margins = [result.margin for result in results if result.margin is not None]
+    timings = [result.timing for result in results if result.timing]
     return Scores(
-        prompts=len(trials),
+        prompts=len(results),
         timed_prompts=len(timings),
-        **dict(scoring.acceptance([trial.reply for trial in trials], decoder.block)),
+        **dict(scoring.acceptance([result.reply for result in results], decoder.block)),
         **dict(timing.speed(timings)),
         lossless=max(margins, default=0.0) <= scoring.TIE[decoder.target.dtype],
-        identical=len(trials) - len(margins),
+        identical=len(results) - len(margins),
         widest_parting=max(margins, default=None),
     )
 
@@ -252,9 +254,9 @@ def _score(trials: list[Trial], decoder: SpeculativeDecoder) -> Scores:
 def _to_show(
     experiment: Experiment,
     template: Template,
-    groups: dict[str, list[Trial]],
+    groups: dict[str, list[PromptResult]],
     decoder: SpeculativeDecoder,
-) -> list[Trial]:
+) -> list[PromptResult]:
     """The report's samples. A report gets forwarded, so they are the bundled prompts'."""
     config = experiment.config
     if config.evaluate.show_own_prompts:
@@ -267,22 +269,24 @@ def _to_show(
             continue
         for prompt in reader.of_source(source, Tally(quiet=True))[:1]:
             request = Request(prompt.tokens, config.evaluate.max_new_tokens)
-            shown.append(Trial(source.name, prompt.text, request))
-    undecoded = [trial for trial in shown if not trial.reply.tokens]
-    for trial, reply in zip(undecoded, decoder.decode([t.request for t in undecoded]), strict=True):
-        trial.reply = reply
+            shown.append(PromptResult(source.name, prompt.text, request))
+    undecoded = [result for result in shown if not result.reply.tokens]
+    for result, reply in zip(
+        undecoded, decoder.decode([t.request for t in undecoded]), strict=True
+    ):
+        result.reply = reply
     return shown
 
 
-def _sample(trial: Trial, template: Template) -> Sample:
+def _sample(result: PromptResult, template: Template) -> Sample:
     """The reply's text, cut where each verify step began."""
-    counts = [1, *trial.reply.commits]
-    text = template.decode(trial.reply.tokens)
-    ends = [len(template.settled(trial.reply.tokens[:end])) for end in accumulate(counts[:-1])]
+    counts = [1, *result.reply.commits]
+    text = template.decode(result.reply.tokens)
+    ends = [len(template.settled(result.reply.tokens[:end])) for end in accumulate(counts[:-1])]
     spans = pairwise([0, *accumulate(ends, max), len(text)])
     return Sample(
-        dataset=trial.dataset,
-        prompt=trial.text[:SHOWN_CHARACTERS] + "…" * (len(trial.text) > SHOWN_CHARACTERS),
+        dataset=result.dataset,
+        prompt=result.text[:SHOWN_CHARACTERS] + "…" * (len(result.text) > SHOWN_CHARACTERS),
         blocks=[Commit(text=text[a:b], tokens=n) for (a, b), n in zip(spans, counts, strict=True)],
     )
 

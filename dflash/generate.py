@@ -15,7 +15,7 @@ from dflash.corpus.store import write_prompt_hashes
 from dflash.errors import Damaged, UserError
 from dflash.planning.estimate import foreseen_lack_of_space
 from dflash.planning.experiment import Experiment
-from dflash.planning.records import READING, GenerateRecord, PrepareRecord, Throughput
+from dflash.planning.records import TOKENIZATION_VERSION, GenerateRecord, PrepareRecord, Throughput
 from dflash.reporting.data import write_data
 from dflash.stage import run_stage
 from dflash.tokens.shards import (
@@ -53,7 +53,7 @@ def generate(experiment: Experiment) -> GenerateRecord:
     survey = Survey(template.stop_tokens)
     used = _survey(corpus, survey, experiment.target_shape.vocab_size)
     return GenerateRecord(
-        reading=READING,
+        reading=TOKENIZATION_VERSION,
         shards=count,
         conversations=survey.documents,
         own_prompts=survey.documents - [*corpus.starts, survey.documents][prepared.shards],

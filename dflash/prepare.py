@@ -7,7 +7,7 @@ from dflash.data.conversations import ConversationParser
 from dflash.data.reader import Tally, read_conversations
 from dflash.errors import UserError
 from dflash.planning.experiment import Experiment
-from dflash.planning.records import READING, PrepareRecord
+from dflash.planning.records import TOKENIZATION_VERSION, PrepareRecord
 from dflash.reporting.data import prepare_warnings, unread_advice, write_data
 from dflash.sources import Source
 from dflash.stage import run_stage
@@ -28,8 +28,8 @@ def prepare(experiment: Experiment) -> PrepareRecord:
     template = Template.load(experiment.target_folder, experiment.config.target)
     wanted, survey = experiment.config.evaluate.held_out, Survey(template.stop_tokens)
     preparation = Preparation(experiment.sources, data, template, wanted)
-    if len(preparation.aside) < wanted:
-        log.warning("Only %d conversations are held out: half of them.", len(preparation.aside))
+    if len(preparation.held_out) < wanted:
+        log.warning("Only %d conversations are held out: half of them.", len(preparation.held_out))
     tally, parser = preparation.tally, preparation.parser
     with Bar("prepare", None, "example") as bar:
         for documents in preparation.shards():
@@ -44,7 +44,7 @@ def prepare(experiment: Experiment) -> PrepareRecord:
     if unread:
         raise UserError(f"A column was not read: {unread_advice(unread)}")
     record = PrepareRecord(
-        reading=READING,
+        reading=TOKENIZATION_VERSION,
         rows_read=tally.read,
         rows_kept=tally.kept,
         dropped=dict(tally.dropped),
@@ -56,7 +56,7 @@ def prepare(experiment: Experiment) -> PrepareRecord:
         cut_off_fraction=survey.cut_off_fraction,
         duplicates=preparation.duplicates + tally.dropped[COPY],
         left_out=dict(preparation.left_out),
-        held_out=len(preparation.aside),
+        held_out=len(preparation.held_out),
         unread_columns={},
     )
     if tally.read:

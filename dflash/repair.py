@@ -31,13 +31,13 @@ from dflash.training.metrics import read_metrics
 UNREADABLE = OSError, ValueError, SafetensorError
 
 
-def mend(experiment: Experiment, forced_export: bool = False) -> None:
+def repair(experiment: Experiment, forced_export: bool = False) -> None:
     paths = experiment.paths
     remember_origins(experiment)
     if forced_export:
         paths.reopen("export")
     for kind in Record.__subclasses__():
-        _mend_record(kind, paths)
+        _repair_record(kind, paths)
     if "merged" in paths.keys:
         _check_merged_target(paths)
     shown = paths.home_marker("prepare")
@@ -55,15 +55,15 @@ def mend(experiment: Experiment, forced_export: bool = False) -> None:
         if not _is_whole(paths.home / SAVED):
             experiment.save()
     if paths.record("generate").exists():
-        _mend_prompts(paths, "generate", GenerateRecord.read(paths))
+        _repair_prompts(paths, "generate", GenerateRecord.read(paths))
     if paths.record("train").exists():
         trained = TrainRecord.read(paths)
-        _mend_prompts(paths, "train", trained.upstream.generate)
-        _mend_metrics(paths, trained.steps)
+        _repair_prompts(paths, "train", trained.upstream.generate)
+        _repair_metrics(paths, trained.steps)
         _check_final_checkpoint(paths, trained.steps)
 
 
-def _mend_record(kind: type[Record], paths: Paths) -> None:
+def _repair_record(kind: type[Record], paths: Paths) -> None:
     """A costly stage has two copies of its record. Either is enough."""
     copies = {paths.record(kind.stage), paths.marker(kind.stage)}
     whole = [path for path in copies if kind.load(path)]
@@ -112,7 +112,7 @@ def _is_whole(path: Path, size: int = 0) -> bool:
         return False
 
 
-def _mend_prompts(paths: Paths, stage: str, generated: GenerateRecord | None) -> None:
+def _repair_prompts(paths: Paths, stage: str, generated: GenerateRecord | None) -> None:
     """prompts.u64 tells evaluate which prompts were trained on."""
     path, original = (paths.folder(one) / "prompts.u64" for one in (stage, "generate"))
     if generated is None:  # nothing was trained on
@@ -134,7 +134,7 @@ def _has_prompts(path: Path, generated: GenerateRecord) -> bool:
     return size > 0 and size % 8 == 0 and generated.prompts in (None, size // 8)
 
 
-def _mend_metrics(paths: Paths, steps: int) -> None:
+def _repair_metrics(paths: Paths, steps: int) -> None:
     lines = read_metrics(paths.metrics)
     if not steps or (lines and lines[-1]["step"] == steps):
         return

@@ -15,7 +15,7 @@ from typing import IO, TypeVar
 from dflash.corpus.identity import identify_servers
 from dflash.errors import STOPPED, Damaged, UserError, explain
 from dflash.planning.experiment import Experiment
-from dflash.planning.origins import LENT, remember_origins, supersede
+from dflash.planning.origins import REUSED, remember_origins, supersede
 from dflash.planning.overlays import read_config
 from dflash.planning.paths import LANE, PROGRESS, STAGE_LOCK
 from dflash.planning.privacy import protect_earlier_work, protect_stage
@@ -111,7 +111,7 @@ def _reuse_or_run(kind: type[R], work: Callable[[Experiment], R], experiment: Ex
     if costly and stage in experiment.forced and paths.record(stage).exists():
         paths.record(stage).unlink()  # first, so that half a folder is never taken as done
         shutil.rmtree(folder)
-    if stage in experiment.forced and stage in LENT:
+    if stage in experiment.forced and stage in REUSED:
         supersede(experiment, stage)
     protect_stage(experiment, stage)
     folder.mkdir(parents=True, exist_ok=True)

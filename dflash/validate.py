@@ -24,7 +24,7 @@ from dflash.data.reader import Tally, read_conversations
 from dflash.drafter.spec import DrafterSpec
 from dflash.errors import UserError
 from dflash.measure.servers import find_engine
-from dflash.planning.engines import Fit, choose_engines
+from dflash.planning.engines import MemoryFit, choose_engines
 from dflash.planning.experiment import Experiment
 from dflash.planning.records import ValidateRecord
 from dflash.sources import Source, adapter_files, config_file, model_folder, split_revision
@@ -68,7 +68,7 @@ def validate(experiment: Experiment) -> ValidateRecord:
         memory = min(sizes, default=psutil.virtual_memory().total)
         parameters = target.count_parameters(model_config, settings.trust_remote_code)
         itemsize, is_hopper = 2 if dtype == "bfloat16" else 4, torch.capability == [9, 0]
-        fit = Fit(shape, parameters, itemsize, wanted, memory, is_hopper, spec.parameters)
+        fit = MemoryFit(shape, parameters, itemsize, wanted, memory, is_hopper, spec.parameters)
         engines = choose_engines(config, fit)
         problems += engine_problems(experiment, engines, fit)
         problems += space_problems(experiment, shape, engines.capture == "vllm")

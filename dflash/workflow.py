@@ -26,7 +26,7 @@ from dflash.planning.privacy import protect_earlier_work
 from dflash.planning.records import BenchRecord, TrainRecord, ValidateRecord
 from dflash.planning.resolve import plan_experiment
 from dflash.planning.sweep import plan_sweep
-from dflash.repair import mend
+from dflash.repair import repair
 from dflash.runtime import slurm
 from dflash.system import machine
 from dflash.system.files import is_locked, try_lock
@@ -56,9 +56,9 @@ class Stages:
                         self._plan(config)
                     for experiment in (self.experiment, *self.points):
                         protect_earlier_work(experiment)
-                    mend(self.experiment, "export" in forced)
+                    repair(self.experiment, "export" in forced)
                     for point in self.points:
-                        mend(point)
+                        repair(point)
                     if not all(p.paths.marker("report").exists() for p in self.points):
                         self.experiment.paths.clear_home_markers("sweep")
         except (UserError, OSError) as error:

@@ -11,7 +11,7 @@ from safetensors import safe_open
 
 from dflash.errors import UserError
 from dflash.planning.experiment import Experiment
-from dflash.repair import mend
+from dflash.repair import repair
 from dflash.tokens.shards import Shard, write_shard
 
 DAMAGES = {
@@ -104,7 +104,7 @@ def test_what_can_be_derived_is_written_again_at_once(damage, finished, monkeypa
     before, metrics = [path.read_bytes() for path in paths], finished.metrics()
     for path in [*paths, finished.cache("train") / "metrics.jsonl"]:
         DAMAGES[damage](path)
-    mend(experiment)
+    repair(experiment)
     assert len(paths) == 6 and [path.read_bytes() for path in paths] == before
     for key in ("step", "loss", "val_acceptance_length"):
         assert [line.get(key) for line in finished.metrics()] == pytest.approx(
@@ -112,7 +112,7 @@ def test_what_can_be_derived_is_written_again_at_once(damage, finished, monkeypa
         )
     (finished.cache("train") / "record.json").write_text('{"version": 2}')
     with pytest.raises(UserError, match="Upgrade"):
-        mend(experiment)
+        repair(experiment)
 
 
 def test_a_bad_final_checkpoint_plan_and_export_take_one_run(finished, unbroken):

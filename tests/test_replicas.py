@@ -26,7 +26,7 @@ from dflash.corpus.vllm_ranks import launch_of
 from dflash.engines import vllm_states as extraction
 from dflash.engines.vllm_launch import Launch
 from dflash.errors import UserError
-from dflash.planning.engines import Engines, Fit, choose_engines
+from dflash.planning.engines import Engines, MemoryFit, choose_engines
 from dflash.planning.topology import Rates, target_layout, training_layout
 from dflash.runtime.job import Job, ShardTask
 from dflash.runtime.rank import Rank
@@ -55,7 +55,7 @@ SHAPES = {
 def fit(name, gpus=8):
     config = shapes.config(SHAPES[name][0])
     config.update(SHAPES[name][1])
-    return Fit(shape := shape_of(config), shape.parameters, 2, gpus, H100, True)
+    return MemoryFit(shape := shape_of(config), shape.parameters, 2, gpus, H100, True)
 
 
 @pytest.mark.parametrize(

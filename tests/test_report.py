@@ -10,13 +10,13 @@ from folders import MARKUP
 from playwright.sync_api import sync_playwright
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from dflash.planning.records import CompileTotals, Side
+from dflash.planning.records import CompileTotals, RankTimes
 from dflash.reporting import advice
 from dflash.reporting.data import agreement_warnings
 from dflash.reporting.pages import write_index
 from dflash.training import tensorboard
 
-SIDES = {"drafter": Side(ranks=1, busy_seconds=950, waiting_seconds=50)}
+SIDES = {"drafter": RankTimes(ranks=1, busy_seconds=950, waiting_seconds=50)}
 SOUND = {
     "validate": {"served": True},
     "export": {"step": 9},
@@ -48,7 +48,7 @@ SOUND = {
         ("train", {}, [3.3, 2.8, 3.0], "Overfitting"),
         (
             "train",
-            {"sides": {"drafter": Side(ranks=1, busy_seconds=70, waiting_seconds=30)}},
+            {"sides": {"drafter": RankTimes(ranks=1, busy_seconds=70, waiting_seconds=30)}},
             [],
             "Starved drafters",
         ),

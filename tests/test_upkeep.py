@@ -73,8 +73,8 @@ def write(in_a_folder, target_folder):
 
         writer = Writer(experiment, Template.load(target_folder, experiment.config.target))
         count = prepared.shards + -(-data.get("self_prompts", 0) // 256)
-        for wave in writer.waves(list(range(count)), 1):
-            writer.write(wave, complete)
+        for batch in writer.batches(list(range(count)), 1):
+            writer.write(batch, complete)
         record = GenerateRecord(shards=count, conversations=0, tokens=0, digest="", spare_token=0)
         record.write(paths.record("generate"))
         return texts(Corpus(paths.folder("generate"), count)), len(asked)
@@ -245,7 +245,7 @@ def test_held_out_conversations_stay_out_as_the_data_grows(target_folder, tmp_pa
         trained = {
             template.decode(d.tokens.tolist()).split()[1] for s in preparation.shards() for d in s
         }
-        return {one.messages[0]["content"] for one in preparation.aside.values()}, trained
+        return {one.messages[0]["content"] for one in preparation.held_out.values()}, trained
 
     (aside, trained), (later, _) = split(50, 10), split(100, 10)
     assert (len(aside), len(trained), len(later)) == (10, 40, 10)

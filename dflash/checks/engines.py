@@ -9,7 +9,7 @@ from dflash.drafter.spec import DrafterSpec
 from dflash.engines.deployment import merged_type
 from dflash.engines.vllm import Vllm
 from dflash.errors import UserError
-from dflash.planning.engines import GIB, VLLM_FAMILIES, Engines, Fit
+from dflash.planning.engines import GIB, VLLM_FAMILIES, Engines, MemoryFit
 from dflash.planning.experiment import Experiment
 
 log = logging.getLogger(__name__)
@@ -17,15 +17,15 @@ log = logging.getLogger(__name__)
 FALLBACK_COSTS = {"generate": "generate about 6 times", "capture": "capture up to 2 times"}
 
 
-def engine_problems(experiment: Experiment, engines: Engines, fit: Fit) -> Iterator[str]:
+def engine_problems(experiment: Experiment, engines: Engines, fit: MemoryFit) -> Iterator[str]:
     config = experiment.config
-    if fit.obstacle and "builtin" in (config.target.engine, config.capture.engine):
+    if fit.unsupported_reason and "builtin" in (config.target.engine, config.capture.engine):
         yield (
-            f"{fit.obstacle}, so only vLLM can run it. Set target.engine and capture.engine to "
+            f"{fit.unsupported_reason}, so only vLLM can run it. Set target.engine and capture.engine to "
             f"auto. {_without_vllm(fit)}"
         )
-    elif fit.obstacle and not (fit.gpus or config.engines.vllm.command):
-        yield f"{fit.obstacle}, so only vLLM can run it, on GPUs. {_without_vllm(fit)}"
+    elif fit.unsupported_reason and not (fit.gpus or config.engines.vllm.command):
+        yield f"{fit.unsupported_reason}, so only vLLM can run it, on GPUs. {_without_vllm(fit)}"
     elif _insists(config, engines):
         yield from _vllm_problems(experiment, engines, fit)
     if config.target.adapter and fit.shape.needs_vllm:
@@ -35,7 +35,7 @@ def engine_problems(experiment: Experiment, engines: Engines, fit: Fit) -> Itera
         )
 
 
-def obtain(experiment: Experiment, engines: Engines, fit: Fit, spec: DrafterSpec) -> Engines:
+def obtain(experiment: Experiment, engines: Engines, fit: MemoryFit, spec: DrafterSpec) -> Engines:
     """Find or install vLLM. If it cannot be had and was only the quicker, fall back to ours."""
     config = experiment.config
     if not engines.on_vllm:
@@ -47,8 +47,8 @@ def obtain(experiment: Experiment, engines: Engines, fit: Fit, spec: DrafterSpec
         served = spec if engines.evaluate == "vllm" else None
         version = launcher.find(served, merged_type(config, fit.shape)).version
     except UserError as error:
-        if fit.obstacle:
-            raise UserError(f"{fit.obstacle}, so only vLLM can run it. {error}") from None
+        if fit.unsupported_reason:
+            raise UserError(f"{fit.unsupported_reason}, so only vLLM can run it. {error}") from None
         if _insists(config, engines):
             raise
         costs = [cost for stage, cost in FALLBACK_COSTS.items() if stage in engines.on_vllm]
@@ -69,7 +69,7 @@ def _insists(config: Config, engines: Engines) -> bool:
     return bool(engines.on_vllm) and (named or engines.evaluate == "vllm")
 
 
-def _vllm_problems(experiment: Experiment, engines: Engines, fit: Fit) -> Iterator[str]:
+def _vllm_problems(experiment: Experiment, engines: Engines, fit: MemoryFit) -> Iterator[str]:
     config, size, sizes = experiment.config, engines.tensor_parallel, fit.tensor_parallel_sizes
     if not sizes:
         yield (
@@ -100,7 +100,7 @@ def _vllm_problems(experiment: Experiment, engines: Engines, fit: Fit) -> Iterat
         )
 
 
-def _without_vllm(fit: Fit) -> str:
+def _without_vllm(fit: MemoryFit) -> str:
     if fit.shape.needs_vllm:
         return "Or set `target: {model: ...}` to its bf16 original; a drafter serves beside either."
     smaller = ", set `dtype: bfloat16`" if fit.itemsize > 2 else ""

@@ -12,7 +12,7 @@ import torch
 from huggingface_hub.utils import disable_progress_bars
 
 from dflash.checks import target as checks
-from dflash.commands.ranking import Entrant, lines, rank
+from dflash.commands.ranking import Candidate, lines, rank
 from dflash.config import Config
 from dflash.data.reader import Tally
 from dflash.drafter.spec import DrafterSpec, mismatches
@@ -48,22 +48,24 @@ def compare(drafters: list[str], as_json: bool, **options: Any) -> None:
     model_config = read_config(folder, settings.trust_remote_code)
     shape = shape_of(model_config)
     _refuse(*checks.family_problems(settings, model_config, shape), *checks.weight_problems(folder))
-    entrants = [_find(name, config, folder, shape) for name in drafters]
+    candidates = [_find(name, config, folder, shape) for name in drafters]
     template = Template.load(folder, settings)
     requests = _requests(config, template, shape)
-    _name_those_of_other_weights(entrants, folder)
+    _name_those_of_other_weights(candidates, folder)
 
     gpus = machine.count_gpus()
-    _decode(entrants, requests, config, folder, template, gpus)
+    _decode(candidates, requests, config, folder, template, gpus)
     ngram = None
     if config.bench.wanted:
         decoded = [Decoded(list(r.prompt), []) for r in requests]
         replies = Replies(stop_tokens=sorted(template.stop_tokens), datasets={"all": decoded})
         with tempfile.TemporaryDirectory() as scratch:
             workload = Workload.of(config, replies, gpus)
-            ngram = _serve(entrants, workload, config, folder, shape, Path(scratch))
-    figures = rank(entrants, ngram)
-    print(json.dumps(figures, indent=2) if as_json else "\n".join(lines(figures, entrants, ngram)))
+            ngram = _serve(candidates, workload, config, folder, shape, Path(scratch))
+    figures = rank(candidates, ngram)
+    print(
+        json.dumps(figures, indent=2) if as_json else "\n".join(lines(figures, candidates, ngram))
+    )
 
 
 def _as_config(target: str, prompts: list[str], engine: str | None, **options: Any) -> Config:
@@ -90,7 +92,7 @@ def _as_config(target: str, prompts: list[str], engine: str | None, **options: A
     )
 
 
-def _find(name: str, config: Config, target: Path, shape: TargetShape) -> Entrant:
+def _find(name: str, config: Config, target: Path, shape: TargetShape) -> Candidate:
     exported = Paths(name, {}, False).drafter  # an experiment's name will do
     model, revision = split_revision(str(exported) if exported.is_dir() else name)
     folder = model_folder(model, revision, "A drafter")
@@ -100,14 +102,16 @@ def _find(name: str, config: Config, target: Path, shape: TargetShape) -> Entran
     named = config.changed(drafter={"init": name})
     _refuse(*checks.drafter_problems(named, spec, shape), *checks.weight_problems(folder))
     _refuse(*checks.own_head_problems(folder, target, shape))
-    return Entrant(name, folder, spec)
+    return Candidate(name, folder, spec)
 
 
-def _name_those_of_other_weights(entrants: list[Entrant], target: Path) -> None:
+def _name_those_of_other_weights(candidates: list[Candidate], target: Path) -> None:
     weights = fingerprint(target)
-    for entrant in entrants:
-        if Provenance.read(entrant.folder).target_fingerprint not in (None, weights):
-            print(f"{entrant.name} was trained for other weights of this target.", file=sys.stderr)
+    for candidate in candidates:
+        if Provenance.read(candidate.folder).target_fingerprint not in (None, weights):
+            print(
+                f"{candidate.name} was trained for other weights of this target.", file=sys.stderr
+            )
 
 
 def _refuse(*problems: str) -> None:
@@ -135,7 +139,7 @@ def _dtype(config: Config, gpus: int) -> str:
 
 
 def _decode(
-    entrants: list[Entrant],
+    candidates: list[Candidate],
     requests: list[Request],
     config: Config,
     folder: Path,
@@ -145,16 +149,16 @@ def _decode(
     device, dtype = open_device(gpus > 0, machine.cores()), getattr(torch, _dtype(config, gpus))
     target = Target.load(folder, device, dtype, trusted=config.target.trust_remote_code)
     with Bar("compare", None, "step") as bar:
-        for entrant in entrants:
-            target.taps = entrant.spec.target_layer_ids
-            proposer = Proposer(load_drafter(entrant.folder, device, dtype), target)
+        for candidate in candidates:
+            target.taps = candidate.spec.target_layer_ids
+            proposer = Proposer(load_drafter(candidate.folder, device, dtype), target)
             stops, temperature = template.stop_tokens, config.evaluate.temperature
             decoder = SpeculativeDecoder(target, stops, temperature, proposer, bar.advance)
-            entrant.replies = decoder.decode(requests)
+            candidate.replies = decoder.decode(requests)
 
 
 def _serve(
-    entrants: list[Entrant],
+    candidates: list[Candidate],
     workload: Workload,
     config: Config,
     target: Path,
@@ -164,9 +168,9 @@ def _serve(
     """Each drafter as the workflow would export it. Gives the figures of n-gram drafting."""
     gc.collect()  # the server needs the memory that our own target had
     torch.cuda.empty_cache()
-    gpus, first = len(machine.visible_gpus()), entrants[0].spec
-    for entrant in entrants:  # so that none is refused after others have been measured
-        launcher, program = find_engine(config, gpus, shape, entrant.spec, scratch)
+    gpus, first = len(machine.visible_gpus()), candidates[0].spec
+    for candidate in candidates:  # so that none is refused after others have been measured
+        launcher, program = find_engine(config, gpus, shape, candidate.spec, scratch)
     launcher.prepare_target(target, _dtype(config, gpus), scratch / "target.gguf")
 
     def deployment(spec: DrafterSpec) -> Deployment:
@@ -185,12 +189,12 @@ def _serve(
         return summarise(launcher.name, program.version, device, workload, plain, drafted)
 
     plain = measure(deployment(first), 0)
-    for entrant in entrants:
-        weights = load_drafter(entrant.folder, torch.device("cpu"), torch.float32).state_dict()
-        save_drafter(scratch / "drafter", entrant.spec, weights, _dtype(config, gpus))
+    for candidate in candidates:
+        weights = load_drafter(candidate.folder, torch.device("cpu"), torch.float32).state_dict()
+        save_drafter(scratch / "drafter", candidate.spec, weights, _dtype(config, gpus))
         if launcher.name == "llama.cpp":
             gguf = scratch / "drafter.gguf"
-            if obstacle := save_gguf(gguf, scratch / "drafter", target, config.target):
-                raise UserError(f"{entrant.name}: {obstacle}")
-        entrant.served = summary(deployment(entrant.spec), entrant.spec)
+            if reason := save_gguf(gguf, scratch / "drafter", target, config.target):
+                raise UserError(f"{candidate.name}: {reason}")
+        candidate.served = summary(deployment(candidate.spec), candidate.spec)
     return summary(replace(deployment(first), method="ngram"), first)

@@ -11,7 +11,7 @@ from dflash.data.files import read_examples
 from dflash.data.reader import Tally, read_conversations
 from dflash.planning.cost import Text, mean_reply
 from dflash.planning.experiment import Experiment
-from dflash.planning.origins import lenders
+from dflash.planning.origins import reusable_caches
 from dflash.planning.records import GenerateRecord
 from dflash.sources import Source, model_folder
 from dflash.tokens.documents import to_documents
@@ -60,14 +60,16 @@ def _sample(experiment: Experiment, template: Template, source: Source) -> Itera
 def with_reuse(experiment: Experiment, text: Text) -> Text:
     """States are taken to be stored for those replies that are, if any cache holds such states."""
     data = experiment.config.data
-    if not (text.written and lenders(experiment, "generate")):
+    if not (text.written and reusable_caches(experiment, "generate")):
         return text
     earlier = EarlierText(experiment, _template(experiment))
     asked = (text.documents - data.own_prompts) * (data.replies == "generate")
     found = asked * _share_answered(experiment, earlier) if asked else 0.0
     for shard, first in enumerate(range(0, data.own_prompts, SHARD_DOCUMENTS)):
         found += earlier.own_documents(shard, min(SHARD_DOCUMENTS, data.own_prompts - first))[1]
-    has_states = any(any(one.glob("shard-*.arrow")) for one in lenders(experiment, "capture"))
+    has_states = any(
+        any(one.glob("shard-*.arrow")) for one in reusable_caches(experiment, "capture")
+    )
     return replace(
         text,
         reused_replies=found / (asked + data.own_prompts),

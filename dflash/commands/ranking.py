@@ -18,7 +18,7 @@ NO_WINNER = "no clear difference"
 
 
 @dataclass
-class Entrant:
+class Candidate:
     name: str
     folder: Path
     spec: DrafterSpec
@@ -26,26 +26,26 @@ class Entrant:
     served: Served | None = None
 
 
-def rank(entrants: list[Entrant], ngram: Served | None) -> dict[str, Any]:
-    scores = [scoring.acceptance(one.replies, one.spec.block_size) for one in entrants]
-    ranked = sorted(range(len(entrants)), key=lambda i: -(scores[i].acceptance_length or 0))
+def rank(candidates: list[Candidate], ngram: Served | None) -> dict[str, Any]:
+    scores = [scoring.acceptance(one.replies, one.spec.block_size) for one in candidates]
+    ranked = sorted(range(len(candidates)), key=lambda i: -(scores[i].acceptance_length or 0))
     differences = {
-        (a, b): scoring.difference(entrants[a].replies, entrants[b].replies)
+        (a, b): scoring.difference(candidates[a].replies, candidates[b].replies)
         for a, b in itertools.combinations(ranked, 2)
     }
     leads = [d and d.sign > 0 for (a, _), d in differences.items() if a == ranked[0]]
-    winner = entrants[ranked[0]].name if leads and all(leads) else None
+    winner = candidates[ranked[0]].name if leads and all(leads) else None
     return {
         "version": 1,
-        "prompts": len(entrants[0].replies),
+        "prompts": len(candidates[0].replies),
         "drafters": [
             {"name": one.name, "block_size": one.spec.block_size}
             | score.model_dump(include={"acceptance_length", "acceptance_interval"})
             | {"served": _best(one.served)}
-            for one, score in zip(entrants, scores, strict=True)
+            for one, score in zip(candidates, scores, strict=True)
         ],
         "differences": [
-            {"first": entrants[a].name, "second": entrants[b].name} | found.model_dump()
+            {"first": candidates[a].name, "second": candidates[b].name} | found.model_dump()
             for (a, b), found in differences.items()
             if found
         ],
@@ -59,7 +59,9 @@ def _best(served: Served | None) -> dict[str, Any] | None:
     return served.model_dump(include={"engine", "version", "best"}) if served else None
 
 
-def lines(figures: dict[str, Any], entrants: list[Entrant], ngram: Served | None) -> Iterator[str]:
+def lines(
+    figures: dict[str, Any], candidates: list[Candidate], ngram: Served | None
+) -> Iterator[str]:
     def speeds(served: Served | None) -> list[str]:
         runs = served.best if served else []
         return [
@@ -73,9 +75,9 @@ def lines(figures: dict[str, Any], entrants: list[Entrant], ngram: Served | None
             one["block_size"],
             number(one["acceptance_length"]),
             span(one["acceptance_interval"]),
-            *speeds(entrant.served),
+            *speeds(candidate.served),
         ]
-        for one, entrant in zip(figures["drafters"], entrants, strict=True)
+        for one, candidate in zip(figures["drafters"], candidates, strict=True)
     ]
     headers = ["drafter", "block", "acceptance length", "95% interval"]
     if ngram:
@@ -85,7 +87,7 @@ def lines(figures: dict[str, Any], entrants: list[Entrant], ngram: Served | None
     for one in figures["differences"]:
         bounds = span(one["interval"]) or "too few prompts for an interval"
         yield f"{one['first']} less {one['second']}: {one['difference']:+.2f} ({bounds})"
-    if len(entrants) > 1:
+    if len(candidates) > 1:
         yield f"By acceptance length on {figures['prompts']} prompts: {figures['verdict']}."
-    if len({one.spec.block_size for one in entrants}) > 1 and not ngram:
+    if len({one.spec.block_size for one in candidates}) > 1 and not ngram:
         yield "A longer block also costs more to verify. --engine measures what is left."

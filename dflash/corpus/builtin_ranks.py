@@ -47,12 +47,12 @@ def generate(rank: Rank) -> RankResult:
 
     template = Template.load(experiment.target_folder, experiment.config.target)
     writer = Writer(experiment, template)
-    # As many shards at a time as fill the device. An interruption loses one such wave.
+    # As many shards at a time as fill the device. An interruption loses one such batch.
     replying = decoder(frozenset(template.stop_tokens), data.temperature)
     size = max(1, replying.max_batch_size(128 + data.max_new_tokens) // SHARD_DOCUMENTS)
     start = time.perf_counter()
-    for wave in writer.waves(rank.shards, size):
-        writer.write(wave, complete)
+    for batch in writer.batches(rank.shards, size):
+        writer.write(batch, complete)
     return RankResult(tokens=rank.status.done, seconds=time.perf_counter() - start)
 
 

@@ -31,11 +31,11 @@ log = logging.getLogger(__name__)
 PROMPT_TEMPERATURE = 0.8
 PROMPT, REPLY = 0, 1  # two streams of random numbers
 OWN_COPIES = 2**32  # the target's own prompts are numbered from here, apart from the user's
-LEAST_SHARE = 1 / 16  # of a wave's room that a shard takes, so that few are in memory at once
+LEAST_SHARE = 1 / 16  # of a batch's room that a shard takes, so that few are in memory at once
 
 
 @dataclass
-class Entry:
+class PendingConversation:
     """A conversation of a shard. Its sampled replies follow from its prompts and `copy` alone."""
 
     dialogue: Dialogue
@@ -47,20 +47,20 @@ class Entry:
         self.is_first_turn = False
 
 
-class Draft(NamedTuple):
+class PendingShard(NamedTuple):
     """A shard that is being written."""
 
     reused: list[Document]
-    entries: list[Entry]
+    entries: list[PendingConversation]
 
 
 @dataclass
-class Wave:
-    shards: dict[int, Draft]
+class ShardBatch:
+    shards: dict[int, PendingShard]
 
     @property
-    def entries(self) -> list[Entry]:
-        return [entry for draft in self.shards.values() for entry in draft.entries]
+    def entries(self) -> list[PendingConversation]:
+        return [entry for shard in self.shards.values() for entry in shard.entries]
 
 
 class Writer:
@@ -72,56 +72,58 @@ class Writer:
         self.prepared = PrepareRecord.read(self.paths).shards
         self.earlier = EarlierText(experiment, template)
 
-    def waves(self, numbers: list[int], size: int) -> Iterator[list[int]]:
+    def batches(self, numbers: list[int], size: int) -> Iterator[list[int]]:
         """Groups of shards, each with about `size` shards' worth of replies that are new."""
-        wave: list[int] = []
+        batch: list[int] = []
         load, reused = 0.0, 0.0
         for number in numbers:
             share = self._new_share(number)
-            if wave and load + max(share, LEAST_SHARE) > size:
-                yield wave
-                wave, load = [], 0.0
-            wave.append(number)
+            if batch and load + max(share, LEAST_SHARE) > size:
+                yield batch
+                batch, load = [], 0.0
+            batch.append(number)
             load, reused = load + max(share, LEAST_SHARE), reused + 1 - share
         if reused:
             percent = int(100 * reused / len(numbers))
             log.info("%d%% of the text was written before, and is reused.", percent)
-        yield wave
+        yield batch
 
     def write(self, numbers: list[int], complete: Complete) -> None:
         """Write these shards, with each turn of all their conversations as one batch."""
-        wave = self.begin(numbers, complete)
-        self.converse(wave.entries, complete)
-        self.store(wave)
+        batch = self.begin(numbers, complete)
+        self.converse(batch.entries, complete)
+        self.store(batch)
 
-    def begin(self, numbers: list[int], complete: Complete) -> Wave:
+    def begin(self, numbers: list[int], complete: Complete) -> ShardBatch:
         """`complete` writes the target's own prompts."""
-        prepared = {n: Draft([], self._prepared(n)) for n in numbers if n < self.prepared}
-        return Wave(prepared | self._own([n for n in numbers if n >= self.prepared], complete))
+        prepared = {n: PendingShard([], self._prepared(n)) for n in numbers if n < self.prepared}
+        return ShardBatch(
+            prepared | self._own([n for n in numbers if n >= self.prepared], complete)
+        )
 
-    def converse(self, entries: list[Entry], complete: Complete) -> None:
+    def converse(self, entries: list[PendingConversation], complete: Complete) -> None:
         while entries := [entry for entry in entries if self._catch_up(entry)]:
             requests = [self._request(entry) for entry in entries]
             replies = complete(requests, self.template.stop_tokens, self.data.temperature)
             for entry, reply in zip(entries, replies, strict=True):
                 entry.answer(reply)
 
-    def store(self, wave: Wave) -> None:
-        for number, (reused, entries) in wave.shards.items():
+    def store(self, batch: ShardBatch) -> None:
+        for number, (reused, entries) in batch.shards.items():
             written = (document for entry in entries for document in entry.dialogue.documents)
             write_shard(shard_path(self.paths.folder("generate"), number), [*reused, *written])
 
-    def _catch_up(self, entry: Entry) -> bool:
+    def _catch_up(self, entry: PendingConversation) -> bool:
         """Give it the replies that are stored. Says whether it needs another."""
         while entry.dialogue.open and (reply := self._stored(entry)):
             entry.answer(reply)
         return entry.dialogue.open
 
-    def _stored(self, entry: Entry) -> list[int] | None:
+    def _stored(self, entry: PendingConversation) -> list[int] | None:
         prompt = entry.dialogue.document.tokens
         return self.earlier.reply(prompt, entry.copy * entry.is_first_turn)
 
-    def _request(self, entry: Entry) -> Request:
+    def _request(self, entry: PendingConversation) -> Request:
         prompt = entry.dialogue.document.tokens
         seed = self.data.seed, REPLY, prompt_hash(prompt), entry.copy
         return Request(prompt.tolist(), self.earlier.room(prompt), seed)
@@ -135,7 +137,7 @@ class Writer:
         entries = self._prepared(number)
         return sum(not self._stored(entry) for entry in entries) / len(entries)
 
-    def _prepared(self, number: int) -> list[Entry]:
+    def _prepared(self, number: int) -> list[PendingConversation]:
         openings = Shard(shard_path(self.paths.folder("prepare"), number))
         copies = self._copies[number] if self.data.temperature else [0] * len(openings)
         return [self._entry(*pair) for pair in zip(openings, copies, strict=True)]
@@ -150,14 +152,14 @@ class Writer:
                 seen[identity] += 1
         return copies
 
-    def _own(self, numbers: list[int], complete: Complete) -> dict[int, Draft]:
+    def _own(self, numbers: list[int], complete: Complete) -> dict[int, PendingShard]:
         data, template = self.data, self.template
-        shards: dict[int, Draft] = {}
+        shards: dict[int, PendingShard] = {}
         origins, requests = [], []
         for number in numbers:
             indices = self._own_indices(number)
             reused, count = self.earlier.own_documents(number - self.prepared, len(indices))
-            shards[number] = Draft(reused, [])
+            shards[number] = PendingShard(reused, [])
             for index in indices[count:]:
                 opener = data.openers[index % len(data.openers)]
                 origins.append((number, index, opener))
@@ -179,5 +181,5 @@ class Writer:
         first = (number - self.prepared) * SHARD_DOCUMENTS
         return range(first, min(first + SHARD_DOCUMENTS, self.data.own_prompts))
 
-    def _entry(self, opening: Document, copy: int) -> Entry:
-        return Entry(Dialogue(self.template, opening, self.data.max_length), copy)
+    def _entry(self, opening: Document, copy: int) -> PendingConversation:
+        return PendingConversation(Dialogue(self.template, opening, self.data.max_length), copy)

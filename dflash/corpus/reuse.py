@@ -16,7 +16,7 @@ import numpy as np
 
 from dflash.errors import Damaged
 from dflash.planning.experiment import Experiment
-from dflash.planning.origins import lenders, origin
+from dflash.planning.origins import origin, reusable_caches
 from dflash.planning.records import GenerateRecord
 from dflash.tokens.shards import (
     SHARD_DOCUMENTS,
@@ -46,7 +46,7 @@ class EarlierText:
         self._replies: dict[int, list[Stored]] = {}  # by prompt; several if it was sampled often
         self._own: list[tuple[Path, int, int]] = []  # a cache, its first such shard, its prompts
         own_identity = origin(experiment, "generate").own_identity
-        for folder, other in lenders(experiment, "generate").items():
+        for folder, other in reusable_caches(experiment, "generate").items():
             if other.wrote_replies:
                 self._index(folder)
             record = GenerateRecord.load(folder / "record.json")

@@ -44,9 +44,9 @@ def generate(experiment: Experiment, shards: list[int]) -> Throughput:
 def write_all(
     client: Client, journal: Journal, writer: Writer, shards: list[int], show: Callable[[], None]
 ) -> None:
-    queued = client.concurrency // SHARD_DOCUMENTS + 2  # waves with conversations yet to start
+    queued = client.concurrency // SHARD_DOCUMENTS + 2  # batches with conversations yet to start
     room, running = threading.Semaphore(queued), set[Future[None]]()
-    waves = ThreadPoolExecutor(queued + client.concurrency)
+    batches = ThreadPoolExecutor(queued + client.concurrency)
 
     def check(seconds: float) -> None:
         for ended in wait(running, seconds, FIRST_EXCEPTION).done:
@@ -55,15 +55,15 @@ def write_all(
         show()
 
     try:
-        for numbers in list(writer.waves(shards, 1)):
+        for numbers in list(writer.batches(shards, 1)):
             check(0)
             while not room.acquire(timeout=TICK):
                 check(0)
-            running.add(waves.submit(_write, client, journal, writer, numbers, room.release))
+            running.add(batches.submit(_write, client, journal, writer, numbers, room.release))
         while running:
             check(TICK)
     finally:
-        waves.shutdown(wait=False, cancel_futures=True)
+        batches.shutdown(wait=False, cancel_futures=True)
 
 
 def _write(
@@ -85,10 +85,12 @@ def _write(
     ) -> list[list[int]]:
         return [ask(request, stops, temperature) for request in asked]
 
-    wave = writer.begin(numbers, side_by_side)
-    talks = [client.pool.submit(writer.converse, [entry], in_this_thread) for entry in wave.entries]
+    batch = writer.begin(numbers, side_by_side)
+    talks = [
+        client.pool.submit(writer.converse, [entry], in_this_thread) for entry in batch.entries
+    ]
     client.pool.submit(on_all_started)  # the pool takes its work in order
     for talk in talks:
         talk.result()
-    writer.store(wave)
+    writer.store(batch)
     journal.drop(numbers[0])

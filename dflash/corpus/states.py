@@ -20,7 +20,7 @@ from pydantic import BaseModel
 from dflash.corpus.store import open_corpus
 from dflash.errors import Damaged, check_version
 from dflash.planning.experiment import Experiment
-from dflash.planning.origins import lenders
+from dflash.planning.origins import reusable_caches
 from dflash.planning.paths import Paths
 from dflash.planning.records import GenerateRecord
 from dflash.runtime.job import RankResult
@@ -55,16 +55,16 @@ class States:
             raise Damaged(self.folder / "plan.json", "it is missing or cut short")
         sizes = np.diff([*plan.starts, generated.conversations]).tolist()
         in_order = [(shard, index) for shard, size in enumerate(sizes) for index in range(size)]
-        self.homes = np.array(plan.homes or in_order)
+        self.locations = np.array(plan.homes or in_order)
         self._open = lru_cache(4096)(Shard)
 
     def __getitem__(self, document: int) -> Document:
-        shard, index = self.homes[document].tolist()
+        shard, index = self.locations[document].tolist()
         return self._open(shard_path(self.folder, shard))[index]
 
     def members(self, shard: int) -> list[int]:
         """The documents of a shard that is still to be captured, in order."""
-        return np.flatnonzero(self.homes[:, 0] == shard).tolist()
+        return np.flatnonzero(self.locations[:, 0] == shard).tolist()
 
 
 def plan_states(experiment: Experiment, thorough: bool = False) -> dict[int, int]:
@@ -72,46 +72,48 @@ def plan_states(experiment: Experiment, thorough: bool = False) -> dict[int, int
     paths, folder = experiment.paths, experiment.paths.folder("capture")
     own = {int(p.stem[-6:]): p for p in sorted(folder.glob("shard-*.arrow")) if _kept(p, thorough)}
     with suppress(Damaged):
-        if own.keys() >= set(States(paths).homes[:, 0].tolist()):
+        if own.keys() >= set(States(paths).locations[:, 0].tolist()):
             return {}
     (folder / "plan.json").unlink(missing_ok=True)  # first: the numbers may change their meaning
 
-    corpus, homeless = open_corpus(paths, in_order=True), defaultdict[int, deque[int]](deque)
+    corpus, unassigned = open_corpus(paths, in_order=True), defaultdict[int, deque[int]](deque)
     for document, text in enumerate(t for path in corpus.paths for t in Shard(path).text_hashes()):
-        homeless[text].append(document)
-    homes: dict[int, tuple[int, int]] = {}
+        unassigned[text].append(document)
+    locations: dict[int, tuple[int, int]] = {}
 
-    def house(number: int) -> bool:
+    def claim_shard(number: int) -> bool:
         """Take from a shard what is needed, or else remove it."""
-        path, before = shard_path(folder, number), len(homes)
+        path, before = shard_path(folder, number), len(locations)
         for index, text in enumerate(Shard(path).text_hashes()):
-            if homeless.get(text):
-                homes[homeless[text].popleft()] = number, index
-        if len(homes) == before:
+            if unassigned.get(text):
+                locations[unassigned[text].popleft()] = number, index
+        if len(locations) == before:
             path.unlink()
-        return len(homes) > before
+        return len(locations) > before
 
-    taken = {number for number in own if house(number)}
-    free, had = (number for number in itertools.count() if number not in taken), len(homes)
+    taken = {number for number in own if claim_shard(number)}
+    free, had = (number for number in itertools.count() if number not in taken), len(locations)
     number = next(free)
     for path in (
-        p for other in lenders(experiment, "capture") for p in other.glob("shard-*.arrow")
+        p for other in reusable_caches(experiment, "capture") for p in other.glob("shard-*.arrow")
     ):
         with suppress(OSError):  # it is on another disk, or this one has no hard links
-            if len(homes) < len(corpus.lengths) and _damage(path, thorough) is None:
+            if len(locations) < len(corpus.lengths) and _damage(path, thorough) is None:
                 shard_path(folder, number).hardlink_to(path)
-                number = next(free) if house(number) else number
-    if len(homes) > had:
+                number = next(free) if claim_shard(number) else number
+    if len(locations) > had:
         log.info(
-            "The states of %d documents were captured before, and are reused.", len(homes) - had
+            "The states of %d documents were captured before, and are reused.", len(locations) - had
         )
 
-    left, missing = [index for index in range(len(corpus.lengths)) if index not in homes], {}
+    left, missing = [index for index in range(len(corpus.lengths)) if index not in locations], {}
     groups = _divide(left, corpus.lengths * experiment.token_bytes)
     for group, shard in zip(groups, itertools.chain([number], free), strict=False):
-        homes |= {document: (shard, index) for index, document in enumerate(group)}
+        locations |= {document: (shard, index) for index, document in enumerate(group)}
         missing[shard] = int(corpus.lengths[group].sum())
-    plan = Plan(digest=GenerateRecord.read(paths).digest, homes=[homes[d] for d in sorted(homes)])
+    plan = Plan(
+        digest=GenerateRecord.read(paths).digest, homes=[locations[d] for d in sorted(locations)]
+    )
     write_text(folder / "plan.json", plan.model_dump_json(exclude={"starts"}))
     return missing
 

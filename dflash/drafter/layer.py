@@ -65,7 +65,7 @@ class Layer(nn.Module):
 class Attention(nn.Module):
     """The context goes through the same k_proj and v_proj as the slots, and has no queries."""
 
-    frugal = False  # see backends.save_memory
+    save_memory = False  # see backends.save_memory
 
     def __init__(self, spec: DrafterSpec) -> None:
         super().__init__()
@@ -88,7 +88,7 @@ class Attention(nn.Module):
         inputs = [qkv, rope]
         if context is not None:
             inputs.append(project(context, self.k_proj, self.v_proj))
-        q, k, v = recomputed(self._qkv, *inputs) if self.frugal else self._qkv(*inputs)
+        q, k, v = recomputed(self._qkv, *inputs) if self.save_memory else self._qkv(*inputs)
         mixed = attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
         return project(mixed.transpose(1, 2).flatten(2), self.o_proj)
 
@@ -127,7 +127,7 @@ class MLP(nn.Module):
 
 class Linear(nn.Linear):
     fp8 = False
-    frugal = False  # see backends.save_memory
+    save_memory = False  # see backends.save_memory
 
     def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
         super().__init__(inputs, outputs, bias)
@@ -151,7 +151,9 @@ def project(x: Tensor, *linears: Linear) -> Tensor:
     if linears[0].fp8 and torch.compiler.is_compiling():  # or the casts cost too much
         y = fp8.linear(x, joined(*weights))
     else:
-        y = F.linear(x, recomputed(in_dtype, *weights) if linears[0].frugal else in_dtype(*weights))
+        y = F.linear(
+            x, recomputed(in_dtype, *weights) if linears[0].save_memory else in_dtype(*weights)
+        )
     if linears[0].bias is None:
         return y
     return y + torch.cat([linear.bias for linear in linears]).to(x.dtype)

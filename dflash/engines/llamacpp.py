@@ -22,7 +22,7 @@ from dflash.engines.http import Client, Sampling
 from dflash.engines.interface import Request
 from dflash.engines.process import run
 from dflash.errors import UserError
-from dflash.formats.config import gguf_obstacle
+from dflash.formats.config import gguf_unsupported_reason
 from dflash.planning.hashes import short_hash
 from dflash.system import machine
 from dflash.system.files import atomic, remove_partials, user_path
@@ -88,9 +88,9 @@ class LlamaCpp(Launcher):
     )
 
     def find(self, spec: DrafterSpec, merged: str = "") -> Program:
-        if obstacle := gguf_obstacle(spec):
+        if reason := gguf_unsupported_reason(spec):
             raise UserError(
-                f"llama.cpp cannot serve this drafter: {obstacle}. Set `bench: {{engine: vllm}}`."
+                f"llama.cpp cannot serve this drafter: {reason}. Set `bench: {{engine: vllm}}`."
             )
         # Its LLAMA_* variables would change the server in ways that its command does not show.
         env = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}

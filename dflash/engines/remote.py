@@ -29,14 +29,14 @@ log = logging.getLogger(__name__)
 FIRST_WAIT, LONGEST_WAIT = 0.5, 60.0  # seconds
 PATH = "/v1/completions"
 REST = 10.0  # seconds for which a replica that did not answer is passed over
-PASSING = (408, 409, 425, 429)  # and every status from 500
+RETRYABLE = (408, 409, 425, 429)  # and every status from 500
 
 
-class Refused(UserError):
+class BadRequest(UserError):
     """The server does not take a request of this form."""
 
 
-class _Passing(Exception):
+class RetryableError(Exception):
     """A fault that another try may get past."""
 
     def __init__(self, cause: str, wait: float = 0.0) -> None:
@@ -78,7 +78,7 @@ class Client:
         for replica in self.replicas:
             try:
                 answer = self._ask([replica], request, self.template.stop_tokens, 0.0)[1]
-            except Refused:
+            except BadRequest:
                 replica.takes_ids = False
                 answer = self._ask([replica], request, self.template.stop_tokens, 0.0)[1]
             choice, counted = answer["choices"][0], (answer.get("usage") or {}).get("prompt_tokens")
@@ -116,7 +116,7 @@ class Client:
                     raise UserError(STOPPED)
                 try:
                     reply, answer = replica.ask(request, stops, temperature)
-                except _Passing as fault:
+                except RetryableError as fault:
                     cause, pause = replica.without_key(str(fault)), max(pause, fault.wait)
                     continue
                 with self._counting:
@@ -187,14 +187,14 @@ class Replica:
             self.rests_until = now + REST
             if now > rested + LONGEST_WAIT:
                 log.warning("%s did not answer (%s).", self.url, type(error).__name__)
-            raise _Passing(type(error).__name__) from None
+            raise RetryableError(type(error).__name__) from None
         status, after = response.status_code, response.headers.get("Retry-After", "")
         said = f"{status} {self.without_key(response.text)[:300].strip()}"
-        if status in PASSING or status >= 500:
-            raise _Passing(said, _seconds_until(after))
+        if status in RETRYABLE or status >= 500:
+            raise RetryableError(said, _seconds_until(after))
         if status in (401, 403):
             raise UserError(f"{self.url} wants a key ({status}). Type `export {KEY_VARIABLE}=...`.")
-        raise (Refused if status in (400, 422) else UserError)(
+        raise (BadRequest if status in (400, 422) else UserError)(
             f"{self.url} refused a request for {self.model} ({said}). Check server.url and "
             "server.model, and that the server has room for data.max_length tokens."
         )
@@ -206,13 +206,15 @@ class Replica:
             written = (answer.get("usage") or {}).get("completion_tokens")
             tokens = [int(t) for t in tokens] if tokens else self.template.encode(choice["text"])
         except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
-            raise _Passing("an answer that is not a completion") from None
+            raise RetryableError("an answer that is not a completion") from None
         if stray := [token for token in tokens if not 0 <= token < self.vocabulary]:
-            raise _Passing(f"the token {stray[0]}, which the target lacks: is it another model?")
+            raise RetryableError(
+                f"the token {stray[0]}, which the target lacks: is it another model?"
+            )
         if reason not in ("stop", "length"):
-            raise _Passing(f"a reply that ended with {reason}")
+            raise RetryableError(f"a reply that ended with {reason}")
         if not tokens and not (written and reason == "stop"):  # a model may stop at once
-            raise _Passing("an empty reply")
+            raise RetryableError("an empty reply")
         if reason == "stop" and not (tokens and tokens[-1] in stops):
             named = (choice.get(key) for key in ("stop_reason", "matched_stop"))  # vLLM, SGLang
             met = [token for token in named if isinstance(token, int) and token in stops]

@@ -24,7 +24,7 @@ from dflash.engines.vllm_launch import MODEL, Launch
 from dflash.engines.vllm_replica import Replica
 from dflash.errors import UserError
 from dflash.runtime.job import spool_prefix
-from dflash.target.storing import Begun, Capturing, are_sound
+from dflash.target.storing import Capturing, PendingStates, are_sound
 from dflash.tokens.shards import Document
 from dflash.tokens.states import encode_states
 
@@ -48,7 +48,7 @@ class Extractor(Capturing):
     def states(self, documents: Sequence[Document]) -> Tensor:
         return torch.cat(list(self.pool.map(self._checked, documents)))
 
-    def begin(self, documents: Sequence[Document]) -> Begun:
+    def begin(self, documents: Sequence[Document]) -> PendingStates:
         ends = np.cumsum([len(document.tokens) for document in documents])
         stored = np.empty((ends[-1], self.token_bytes), np.uint8)
 
@@ -64,7 +64,7 @@ class Extractor(Capturing):
                 one.result()
             return stored
 
-        return Begun(lambda: wait(asked), fetch)
+        return PendingStates(lambda: wait(asked), fetch)
 
     def close(self) -> None:
         self.pool.shutdown(wait=False, cancel_futures=True)

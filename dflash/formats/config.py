@@ -107,7 +107,7 @@ def serving_config(spec: DrafterSpec) -> dict[str, Any]:
     return config
 
 
-def gguf_obstacle(spec: DrafterSpec) -> str | None:
+def gguf_unsupported_reason(spec: DrafterSpec) -> str | None:
     """Why llama.cpp would not compute what this drafter does, if it would not."""
     if len({mask.causal for mask in spec.mask_specs}) > 1:
         return "some of its layers are causal and others are not"

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 from dflash.config import TargetConfig
 from dflash.drafter.spec import DrafterSpec
-from dflash.formats.config import DFLASH2_KEYS, gguf_obstacle, read_spec
+from dflash.formats.config import DFLASH2_KEYS, gguf_unsupported_reason, read_spec
 from dflash.system.files import atomic, read_json
 from dflash.tokens.template import Template
 
@@ -44,11 +44,11 @@ def save_gguf(path: Path, export: Path, target: Path, settings: TargetConfig) ->
     core = getattr(tokenizer, "backend_tokenizer", None)
     description = json.loads(core.to_str()) if core else {}
     kind = _tokenizer_kind(description)
-    if obstacle := gguf_obstacle(spec) or (
+    if reason := gguf_unsupported_reason(spec) or (
         not kind and "the target's tokenizer is neither byte-level BPE nor SentencePiece's BPE"
     ):
         path.unlink(missing_ok=True)
-        return f"There is no {path.name} for llama.cpp, since {obstacle}."
+        return f"There is no {path.name} for llama.cpp, since {reason}."
     stored = load_file(export / "model.safetensors")
     with atomic(path) as partial, closing(gguf.GGUFWriter(partial, ARCHITECTURE)) as writer:
         _add_shape(writer, spec, read_json(target / "config.json"))

@@ -13,7 +13,7 @@ from dflash.planning.engines import (
     VLLM_USABLE,
     Engine,
     Engines,
-    Fit,
+    MemoryFit,
     choose_engines,
     vllm_cache_bytes,
     vllm_sequences,
@@ -266,7 +266,7 @@ class Model:
         """As if vLLM can be had."""
         target, gpus, memory = self.target, self.experiment.gpus, int(self.device.gib * GIB)
         card = gpus, memory, self.device.is_hopper
-        fit = Fit(target, target.parameters, self._itemsize, *card, self._spec.parameters)
+        fit = MemoryFit(target, target.parameters, self._itemsize, *card, self._spec.parameters)
         return choose_engines(self.experiment.config, fit)
 
     @property

@@ -39,7 +39,7 @@ class Engines:
 
 
 @dataclass(frozen=True)
-class Fit:
+class MemoryFit:
     """A target, beside the devices of a node."""
 
     shape: TargetShape
@@ -59,7 +59,7 @@ class Fit:
         return tables * self.itemsize + (self.parameters - tables) * bits // 8
 
     @property
-    def obstacle(self) -> str:
+    def unsupported_reason(self) -> str:
         """Why our own engine cannot hold it, if it cannot."""
         if self.shape.needs_vllm:
             return f"The target is quantized ({self.shape.quantization})"
@@ -94,13 +94,13 @@ class Fit:
         return left / (2 * self.shape.cache_values)
 
 
-def choose_engines(config: Config, fit: Fit) -> Engines:
+def choose_engines(config: Config, fit: MemoryFit) -> Engines:
     """What the config comes to, if vLLM can be had."""
     asked, data, size = config.target.engine, config.data, config.target.tensor_parallel
     is_known = fit.shape.model_type.startswith(VLLM_FAMILIES)
     repays = fit.gpus > 0 and is_known and fit.parameters >= REPAYS_START
     writes = not config.server.url and bool(data.self_prompts or data.replies == "generate")
-    needed = bool(fit.obstacle) and asked != "builtin"
+    needed = bool(fit.unsupported_reason) and asked != "builtin"
     generates = needed or asked == "vllm" or (asked == "auto" and repays)
     # Ours is the quicker where it packs documents, and stops at the last tap.
     quicker = asked != "builtin" and repays and not (fit.shape.packs and fit.is_hopper)

@@ -21,7 +21,7 @@ from dflash.planning import migrate as upgrade
 from dflash.planning.experiment import Experiment
 from dflash.planning.hashes import HashCache, code_hash, short_hash
 from dflash.planning.paths import Paths
-from dflash.planning.records import READING, newest_state
+from dflash.planning.records import TOKENIZATION_VERSION, newest_state
 from dflash.sources import adapter_problem, is_local, template_text
 from dflash.system import machine
 from dflash.system.files import user_path
@@ -124,7 +124,7 @@ def _keys_of_this_reading(
     templates = hashes.named_templates(experiment.config.target.model)
     first, later = (
         Paths("", _costly_keys(experiment, target, sources, *more), False)
-        for more in ([], [READING, templates])
+        for more in ([], [TOKENIZATION_VERSION, templates])
     )
     verdict = f"reading {later.keys['generate']}"
     if any(later.folder(stage).exists() for stage in ("generate", "capture", "train")):

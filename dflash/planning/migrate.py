@@ -12,7 +12,7 @@ import numpy as np
 from dflash.errors import Damaged, HubFailure, UserError
 from dflash.planning.experiment import Experiment
 from dflash.planning.paths import Paths
-from dflash.planning.records import READING, GenerateRecord, PrepareRecord, TrainRecord
+from dflash.planning.records import TOKENIZATION_VERSION, GenerateRecord, PrepareRecord, TrainRecord
 from dflash.sources import model_folder
 from dflash.tokens.dialogue import Dialogue
 from dflash.tokens.preparation import Preparation
@@ -22,7 +22,7 @@ from dflash.tokens.template import Template
 
 def is_of_earlier_reading(paths: Paths) -> bool:
     with suppress(UserError):
-        if GenerateRecord.read(paths).reading < READING:
+        if GenerateRecord.read(paths).reading < TOKENIZATION_VERSION:
             return True
     return _earlier_digest(paths) is not None
 
@@ -98,6 +98,6 @@ def _earlier_digest(paths: Paths) -> str | None:
         lambda: PrepareRecord.read(paths),
     ):
         with suppress(UserError):
-            if (record := read()).reading < READING:
+            if (record := read()).reading < TOKENIZATION_VERSION:
                 return record.digest
     return None

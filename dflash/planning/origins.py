@@ -20,7 +20,7 @@ from dflash.planning.paths import ORIGINS, RESULTS, SAVED
 from dflash.system.files import read_json, user_path, write_text
 
 VERSION = 1
-LENT = ("generate", "capture", "train")
+REUSED = ("generate", "capture", "train")
 SUPERSEDED = "superseded"  # an empty file in a cache
 
 
@@ -63,14 +63,14 @@ def remember_origins(*experiments: Experiment) -> None:
     caches = {
         one.paths.folder(stage).name: origin(one, stage)
         for one in [*_saved(), *experiments]
-        for stage in LENT
+        for stage in REUSED
         if not one.unresolved
     }
     if (updated := known.caches | caches) != known.caches:
         write_text(ORIGINS, Origins(caches=updated).model_dump_json(), durable=False)
 
 
-def lenders(experiment: Experiment, stage: str) -> dict[Path, Origin]:
+def reusable_caches(experiment: Experiment, stage: str) -> dict[Path, Origin]:
     """The other caches of this stage whose work holds here, newest first."""
     own, identity = experiment.paths.folder(stage), origin(experiment, stage).identity
     found = {
@@ -85,7 +85,7 @@ def lenders(experiment: Experiment, stage: str) -> dict[Path, Origin]:
 
 def supersede(experiment: Experiment, stage: str) -> None:
     """Under `-R`: the work that is being done again is not lent, now or to any later run."""
-    for folder in lenders(experiment, stage):
+    for folder in reusable_caches(experiment, stage):
         (folder / SUPERSEDED).touch()
     (experiment.paths.folder(stage) / SUPERSEDED).unlink(missing_ok=True)
 

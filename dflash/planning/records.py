@@ -25,7 +25,9 @@ from dflash.tokens.survey import Lengths
 
 VERSION = 1
 SUMMARY_VERSION = 1
-READING = 2  # of data into documents. It is raised when some data gives other tokens than before.
+TOKENIZATION_VERSION = (
+    2  # of data into documents. It is raised when some data gives other tokens than before.
+)
 
 
 class Record(BaseModel):
@@ -185,7 +187,7 @@ class Start(BaseModel):
     provenance: Provenance
 
 
-class Side(BaseModel):
+class RankTimes(BaseModel):
     """The target ranks or the drafter ranks: a rank's mean times, since the last start."""
 
     ranks: int
@@ -204,7 +206,7 @@ class TrainRecord(Record, Throughput):
     slow: bool = False
     val_acceptance_length: float | None = None
     restarts: int = 0
-    sides: dict[str, Side] = {}
+    sides: dict[str, RankTimes] = {}
     code: str | None = None  # a hash of the code that trained
     start: Start | None = None
 

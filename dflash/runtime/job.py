@@ -16,7 +16,7 @@ from dflash.drafter.spec import DrafterSpec
 from dflash.planning.engines import Engine
 from dflash.planning.experiment import Experiment
 from dflash.planning.paths import LANE, RESULTS
-from dflash.planning.records import CompileTotals, Side, Throughput, TrainState
+from dflash.planning.records import CompileTotals, RankTimes, Throughput, TrainState
 from dflash.planning.topology import Layout
 from dflash.runtime.spool import spool_home
 
@@ -94,7 +94,7 @@ class Status(BaseModel):
     busy_seconds: float = 0.0
     waiting_seconds: float = 0.0
     error: str = ""
-    mendable: bool = False  # by the user, and not by a restart
+    is_user_error: bool = False  # by the user, and not by a restart
     damaged: Path | None = None
     result: RankResult = RankResult()
 
@@ -115,11 +115,11 @@ def throughput(layout: Layout, ranks: list[Status], engine: Engine) -> Throughpu
     return Throughput(tokens_per_s=tokens / seconds, topology=str(layout), engine=engine)
 
 
-def sides(ranks: list[Status]) -> dict[str, Side]:
+def sides(ranks: list[Status]) -> dict[str, RankTimes]:
     times = {}
     for role in dict.fromkeys(rank.role for rank in ranks):
         side = [rank for rank in ranks if rank.role == role]
-        times[role] = Side(
+        times[role] = RankTimes(
             ranks=len(side),
             busy_seconds=statistics.mean(rank.busy_seconds for rank in side),
             waiting_seconds=statistics.mean(rank.waiting_seconds for rank in side),

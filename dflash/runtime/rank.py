@@ -147,7 +147,7 @@ def main() -> NoReturn:
         work = "drafter" if rank.role == "drafter" else "generate" if writes else "capture"
         message = explain(error, work)
         status.error = _shortened(message or f"{type(error).__name__}: {error}")
-        status.mendable = message is not None
+        status.is_user_error = message is not None
         status.damaged = error.path if isinstance(error, Damaged) else None
         status.state = "failed"
     with writing:

@@ -153,7 +153,7 @@ class Watch:
         for status in failed:
             if status.damaged:
                 raise Damaged(status.damaged, f"found by {status.name}")
-            if status.mendable:
+            if status.is_user_error:
                 raise UserError(status.error)
         # When a rank is killed its peers fail too, so the killed one is named first.
         for status in (self.statuses[number] for number in dead):

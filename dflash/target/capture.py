@@ -23,7 +23,7 @@ from dflash.system.device import (
 from dflash.target.kv_cache import AttentionOptions, Prefill
 from dflash.target.linear_attention import is_recurrent
 from dflash.target.model import Target, unsupported
-from dflash.target.storing import Begun, Capturing, are_sound
+from dflash.target.storing import Capturing, PendingStates, are_sound
 from dflash.tokens.packing import TILE, PackedRow, pad, token_budget
 from dflash.tokens.shards import Document
 from dflash.tokens.states import encode_states
@@ -40,7 +40,7 @@ class Capturer(Capturing):
     def states(self, documents: Sequence[Document]) -> Tensor:
         return torch.cat(list(self._packed(documents) if self.packs else self._padded(documents)))
 
-    def begin(self, documents: Sequence[Document]) -> Begun:
+    def begin(self, documents: Sequence[Document]) -> PendingStates:
         states, taps = self.states(documents), self.target.taps
         sound = are_sound(states.unflatten(1, (len(taps), -1)).norm(torch.inf, 2))
         copy = _fetch_later(sound, encode_states(states, len(taps), self.fp8))
@@ -55,7 +55,7 @@ class Capturer(Capturing):
                 )
             return stored.numpy()
 
-        return Begun(lambda: synchronize(self.target.device), fetch)
+        return PendingStates(lambda: synchronize(self.target.device), fetch)
 
     def _packed(self, documents: Sequence[Document]) -> Iterator[Tensor]:
         batch: list[Document] = []

@@ -28,18 +28,18 @@ def blank_tokens(folder: Path, tied: bool) -> np.ndarray:
 def load_embedding_and_head(
     folder: Path, tied: bool, device: torch.device, dtype: torch.dtype
 ) -> EmbeddingAndHead:
-    homes: dict[str, Path] = {}
+    locations: dict[str, Path] = {}
     for path in weight_files(folder):
         with safe_open(path, "pt") as file:
-            homes |= dict.fromkeys(file.keys(), path)
+            locations |= dict.fromkeys(file.keys(), path)
 
     def load(*endings: str) -> Tensor | None:
-        names = [name for name in homes if f".{name}".endswith(endings)]
+        names = [name for name in locations if f".{name}".endswith(endings)]
         if not names:
             return None
         # A multimodal wrapper has other towers, and some models an extra prediction layer.
         name = min(names, key=lambda name: ("language_model" not in name, "mtp" in name, len(name)))
-        with safe_open(homes[name], "pt") as file:
+        with safe_open(locations[name], "pt") as file:
             table = file.get_tensor(name)
         if not table.is_floating_point() or table.itemsize < 2:
             raise UserError(

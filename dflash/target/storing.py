@@ -17,7 +17,7 @@ from dflash.tokens.shards import Document, write_shard
 Destination = Path | Callable[[], Path]  # where a shard goes, or a function that waits for room
 
 
-class Begun(NamedTuple):
+class PendingStates(NamedTuple):
     """A shard that the engine is working on."""
 
     wait: Callable[[], object]  # until the engine has done its part
@@ -38,27 +38,29 @@ class Capturing(ABC):
         """The documents' states end to end: [tokens, taps * hidden]."""
 
     @abstractmethod
-    def begin(self, documents: Sequence[Document]) -> Begun: ...
+    def begin(self, documents: Sequence[Document]) -> PendingStates: ...
 
     def write(self, shards: Iterable[tuple[Destination, Sequence[Document]]]) -> Iterator[int]:
         """Capture each shard while earlier ones are written. Yields each one's tokens."""
-        writing: deque[tuple[Begun, Future[int]]] = deque()
+        writing: deque[tuple[PendingStates, Future[int]]] = deque()
         writers = ThreadPoolExecutor(self.writers)  # not joined on an error: some may wait for ever
         for destination, documents in shards:
-            begun = self.begin(documents)
-            writing.append((begun, writers.submit(self._store, begun, destination, documents)))
+            pending = self.begin(documents)
+            writing.append((pending, writers.submit(self._store, pending, destination, documents)))
             while writing and (len(writing) > self.writers or writing[0][1].done()):
                 yield self._finished(*writing.popleft())
         yield from (self._finished(*pair) for pair in writing)
 
-    def _finished(self, begun: Begun, stored: Future[int]) -> int:
+    def _finished(self, pending: PendingStates, stored: Future[int]) -> int:
         if not stored.done():
-            begun.wait()  # what follows is idle time
+            pending.wait()  # what follows is idle time
         with self.waiting():
             return stored.result()
 
-    def _store(self, begun: Begun, destination: Destination, documents: Sequence[Document]) -> int:
-        states = begun.fetch()
+    def _store(
+        self, pending: PendingStates, destination: Destination, documents: Sequence[Document]
+    ) -> int:
+        states = pending.fetch()
         path = destination if isinstance(destination, Path) else destination()
         write_shard(path, documents, states, self.stored_as)
         return len(states)

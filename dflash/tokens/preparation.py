@@ -20,9 +20,13 @@ from dflash.tokens.template import Template
 
 T = TypeVar("T")
 
-COPY, UNSAMPLED, SET_ASIDE = "over data.max_copies", "outside data.max_rows", "in evaluate.held_out"
+COPY, UNSAMPLED, HELD_OUT_ROW = (
+    "over data.max_copies",
+    "outside data.max_rows",
+    "in evaluate.held_out",
+)
 UNSHARED = "outside data.share"
-CHOSEN = COPY, UNSAMPLED, SET_ASIDE, UNSHARED  # reasons that are no faults
+CHOSEN = COPY, UNSAMPLED, HELD_OUT_ROW, UNSHARED  # reasons that are no faults
 
 
 class Preparation:
@@ -32,9 +36,9 @@ class Preparation:
         self.sources, self.data, self.template = sources, data, template
         self.parser = ConversationParser(data.columns, data.roles, data.replies == "keep")
         self.tally, self.left_out, self.duplicates = Tally(unlogged=CHOSEN), Counter[str](), 0
-        self.aside: dict[int, Conversation] = {}  # by the hash of its first prompt
+        self.held_out: dict[int, Conversation] = {}  # by the hash of its first prompt
         if held_out:
-            self.aside = self._set_aside(held_out)
+            self.held_out = self._hold_out(held_out)
 
     def shards(self) -> Iterator[list[Document]]:
         sample = self._sample(self.data.max_rows) if self.data.max_rows else None
@@ -52,7 +56,7 @@ class Preparation:
         while shard := list(itertools.islice(documents, SHARD_DOCUMENTS)):
             yield shard
 
-    def _set_aside(self, size: int) -> dict[int, Conversation]:
+    def _hold_out(self, size: int) -> dict[int, Conversation]:
         """The usable conversations whose first prompts hash highest, but at most half of all.
 
         So as the data grows, one that was trained on is never set aside later.
@@ -100,8 +104,8 @@ class Preparation:
         numbers, copies = itertools.count(), Counter[int]()
 
         def counted(conversation: Conversation) -> T:
-            if self.aside and self._opening(conversation) in self.aside:
-                raise Unusable(SET_ASIDE)
+            if self.held_out and self._opening(conversation) in self.held_out:
+                raise Unusable(HELD_OUT_ROW)
             copies[identity := self._identity(conversation)] += 1
             if self.data.max_copies and copies[identity] > self.data.max_copies:
                 raise Unusable(COPY)

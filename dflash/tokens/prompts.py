@@ -39,7 +39,7 @@ class PromptReader:
     def held_out(self, sources: list[Source], tally: Tally) -> list[Prompt]:
         """Those that prepare set aside from data.sources."""
         wanted, found = self.config.evaluate.held_out, []
-        for one in Preparation(sources, self.config.data, self.template, wanted).aside.values():
+        for one in Preparation(sources, self.config.data, self.template, wanted).held_out.values():
             try:
                 found.append(self._convert(one))
             except Unusable as problem:

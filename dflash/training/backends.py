@@ -95,7 +95,7 @@ def save_memory(drafter: Drafter) -> None:
     """Have the backward pass cast the weights again, and norm and rotate q and k again."""
     for module in drafter.modules():
         if isinstance(module, Attention | Linear):
-            module.frugal = True
+            module.save_memory = True
 
 
 def compile_drafter(drafter: Drafter) -> None:

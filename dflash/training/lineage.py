@@ -6,7 +6,7 @@ from pathlib import Path
 
 from dflash.drafter.recipe import choose_schedule
 from dflash.planning.experiment import Experiment
-from dflash.planning.origins import lenders
+from dflash.planning.origins import reusable_caches
 from dflash.planning.paths import BEFORE_DECAY, BEST
 from dflash.planning.records import TrainState, read_state
 from dflash.system.files import atomic
@@ -22,7 +22,7 @@ def go_on_from_a_shorter_run(experiment: Experiment, corpus: str) -> None:
     paths, flat = experiment.paths, choose_schedule(experiment.config).last_flat_step
     steps = {
         folder: state.step
-        for folder in lenders(experiment, "train")
+        for folder in reusable_caches(experiment, "train")
         if (state := read_state(folder / BEFORE_DECAY)) and state.step <= flat
         if (state.corpus, state.design) == (corpus, experiment.design)
     }

@@ -15,8 +15,8 @@ import shutil
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
-from functools import cache, partial
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -25,12 +25,12 @@ import numpy as np
 import shapes
 
 from dflash.checks.target import count_parameters
-from dflash.corpus import vllm_ranks as ranks
+from dflash.corpus import ranks
 from dflash.corpus.reuse import EarlierText
 from dflash.corpus.states import capture_share, plan_states
-from dflash.engines.http import Sampling
-from dflash.engines.interface import Request
-from dflash.engines.vllm_replica import Replica
+from dflash.engines.engine import Placement
+from dflash.engines.interface import Request, Sampling
+from dflash.engines.lookup import load_engine
 from dflash.planning.engines import MemoryFit, choose_engines
 from dflash.planning.experiment import Experiment
 from dflash.planning.overlays import parse_config
@@ -115,28 +115,28 @@ def random_model(folder: Path, device: Any, dtype: Any, trusted: bool) -> Any:
 
 @patch.object(EarlierText, "room", standard_room)
 def generate(rank: Rank) -> RankResult:
-    own = ranks.launch_of(rank)
     _reply_lengths()
-    with closing(Replica(own, own.for_text(), "generate", rank.tick)) as replica:
-        asked = [Request(tokens, 4) for tokens in shapes.conversations(WARM_UP)]
+    vllm = load_engine("vllm", rank.job.experiment)
+    with vllm.open_writer(Placement.of(rank, "generate")) as writer:
+        asked = [Request(tokens, 4, Sampling.of([])) for tokens in shapes.conversations(WARM_UP)]
         with ThreadPoolExecutor(WARM_UP) as pool:  # these bypass the prefix cache
-            list(pool.map(partial(replica.client.complete, sampling=Sampling(0.0, [])), asked))
-        return ranks.generate_on(replica, rank)
+            list(pool.map(writer.replica.server.tokens, asked))
+        return ranks.generate_with(writer, rank)
 
 
-def capture(rank: Rank) -> RankResult:
-    with ranks.open_extractor(rank, "capture") as extractor:
-        extractor.states(warm_up_documents())
-        return capture_share(rank, extractor)
+def capture(rank: Rank, engine: str = "vllm") -> RankResult:
+    place = Placement.of(rank, "capture")
+    with load_engine(engine, rank.job.experiment).open_capturer(place) as capturer:
+        capturer.on_batch = rank.tick
+        capturer.states(warm_up_documents())
+        return capture_share(rank, capturer)
 
 
 @patch.object(EarlierText, "room", standard_room)
-@patch("dflash.corpus.builtin_ranks.load_model", random_model)
+@patch("dflash.engines.builtin.load_model", random_model)
 def builtin_generate(rank: Rank) -> RankResult:
     """Its first seconds, which are before any batch's slow tail."""
-    from dflash.corpus import builtin_ranks
-
-    times = []
+    builtin, times = load_engine("builtin", rank.job.experiment), []
 
     def report(done: int) -> None:
         Rank.report(rank, done)
@@ -144,18 +144,18 @@ def builtin_generate(rank: Rank) -> RankResult:
         if times[-1] - times[0] > BUILTIN_SECONDS:
             raise TimeoutError
 
-    with patch.object(rank, "report", report), suppress(TimeoutError):
-        builtin_ranks.generate(rank)
+    with (
+        patch.object(rank, "report", report),
+        suppress(TimeoutError),
+        builtin.open_writer(Placement.of(rank, "generate")) as writer,
+    ):
+        ranks.generate_with(writer, rank)
     return RankResult(tokens=rank.status.done, seconds=times[-1] - times[0])
 
 
-@patch("dflash.corpus.builtin_ranks.load_model", random_model)
+@patch("dflash.engines.builtin.load_model", random_model)
 def builtin_capture(rank: Rank) -> RankResult:
-    from dflash.corpus import builtin_ranks
-
-    capturer = builtin_ranks.open_capturer(rank)
-    capturer.states(warm_up_documents())
-    return capture_share(rank, capturer)
+    return capture(rank, "builtin")
 
 
 def rate(experiment: Experiment, work: str, count: int, captured: int) -> float:

@@ -19,7 +19,7 @@ from workload import DEVICE
 
 from dflash.data.reader import Tally, read_conversations
 from dflash.engines.decoder import SpeculativeDecoder
-from dflash.engines.interface import Request
+from dflash.engines.interface import Request, Sampling
 from dflash.sources import model_folder
 from dflash.system.machine import fastest_dtype
 from dflash.target.model import Target
@@ -44,9 +44,11 @@ def transformers_rate(model: Any, template: Template, prompts: list[list[int]], 
 
 
 def our_rate(model: Any, template: Template, prompts: list[list[int]], new: int) -> float:
-    engine, replies = SpeculativeDecoder(Target(model), template.stop_tokens), []
+    engine, replies = SpeculativeDecoder(Target(model)), []
     seconds = workload.seconds(
-        lambda: replies.extend(engine.decode([Request(p, new) for p in prompts]))
+        lambda: replies.extend(
+            engine.decode([Request(p, new, Sampling.of(template.stop_tokens)) for p in prompts])
+        )
     )
     return sum(len(reply.tokens) for reply in replies) / seconds
 

@@ -69,7 +69,7 @@ def seconds_at_8b(experiment: Experiment) -> float:
     """
     counts = [(int(one.supervised.sum()), len(one.tokens)) for one in corpus(experiment)]
     generated, captured = map(sum, zip(*counts, strict=True))
-    config = experiment.with_steps(TrainRecord.read(experiment.paths).steps).config
+    config = experiment.config.changed(train={"steps": TrainRecord.read(experiment.paths).steps})
     row = statistics.mean(flops_by_step(config, spec_at_8b(config.drafter), captured / len(counts)))
     trained = config.train.steps * config.train.rows_per_step * row
     return generated / GENERATED_AT_8B + captured / CAPTURED_AT_8B + trained / TRAINED_AT_8B

@@ -19,13 +19,13 @@ import shapes
 from recipes import ARMS
 
 from dflash.config import DrafterConfig, EngineConfig
-from dflash.engines.deployment import Deployment, Program
-from dflash.engines.http import Sampling
+from dflash.engines.deployment import Deployment
+from dflash.engines.engine import Program
+from dflash.engines.interface import Sampling
 from dflash.engines.vllm import Vllm
 from dflash.formats.config import serving_config
 from dflash.measure.figures import summarise
-from dflash.measure.load import Measurement, Workload
-from dflash.measure.servers import measure_server
+from dflash.measure.load import Measurement, Workload, measure_server
 from dflash.planning.records import Decoded
 from dflash.system.files import write_json
 
@@ -39,7 +39,7 @@ CONTEXT = 2048
 WORKLOAD = Workload(
     {"random": [Decoded(prompt, []) for prompt, _ in shapes.requests(96)]},
     max_new_tokens=192,
-    sampling=Sampling(0.0, []),
+    sampling=Sampling(),
     concurrency=[1, 32],
     least_prompts=4,
 )
@@ -85,7 +85,7 @@ def serve(
             "synthetic_acceptance_rates": rates,
         }
         more += ["--speculative-config", json.dumps(drafting)]
-    launcher = Vllm(engine.model_copy(update={"args": [*more, *engine.args]}), 1, home)
+    launcher = Vllm("vllm", engine.model_copy(update={"args": [*more, *engine.args]}), 1, home)
     load = WORKLOAD.concurrency[-1]
     alone = Deployment(str(home / "target"), None, False, home, home, 0, CONTEXT, load)
     return measure_server(launcher, program, alone, WORKLOAD, home / "vllm.log")
@@ -114,7 +114,7 @@ def main() -> None:
     parser.add_argument("--args", type=shlex.split, default=[], help="more for `vllm serve`")
     options = parser.parse_args()
     engine = EngineConfig(command=[options.vllm], args=options.args)
-    compared, program = designs(options.table), Vllm(engine, 1, options.folder).find(None)
+    compared, program = designs(options.table), Vllm("vllm", engine, 1, options.folder).find(None)
     plain = serve(engine, program, options.folder, None, [])
     for design, arms in compared.items():
         rates = next(iter(arms.values()))

@@ -7,6 +7,8 @@ import sys
 from importlib.metadata import distributions
 from pathlib import Path
 
+from dflash.catalog.engines import ENGINES, engines_with
+from dflash.catalog.gpus import GPUS
 from dflash.errors import explain
 
 
@@ -32,8 +34,7 @@ def parser() -> argparse.ArgumentParser:
     clean.add_argument("-y", "--yes", action="store_true", help="without asking")
     estimate = command("estimate", "estimate.estimate", "price a run, without fetching weights")
     estimate.add_argument("overlays", nargs="*", type=Path, metavar="OVERLAY")
-    cards = ["a100", "l40s", "h100", "h200", "b200"]
-    estimate.add_argument("--gpu", type=str.lower, choices=cards, help="by default this machine's")
+    estimate.add_argument("--gpu", type=str.lower, choices=GPUS, help="by default this machine's")
     estimate.add_argument("--json", action="store_true", dest="as_json")
     status = command("status", "status.status", "show how far a run has come, or how it ended")
     status.add_argument("--name", help="of the experiment; by default the latest")
@@ -60,13 +61,14 @@ def parser() -> argparse.ArgumentParser:
 
 def _compare_options(compare: argparse.ArgumentParser) -> None:
     add = compare.add_argument
+    started = [name for name in engines_with("serves") if ENGINES[name].is_program]
     add(
         "drafters", nargs="+", metavar="DRAFTER", help="a folder, a hub id, or an experiment's name"
     )
     add("--target", required=True, help="a folder, or a hub id with an optional @revision")
     add("--prompts", nargs="+", default=["bundled"], metavar="FILE", help="or the bundled ones")
     add("--json", action="store_true", dest="as_json")
-    add("--engine", choices=["vllm", "llama.cpp"], help="also time them in this server")
+    add("--engine", choices=started, help="also time them in this server")
     add("--engine-command", metavar="PROGRAM", help="your own; otherwise one is installed")
     add = compare.add_argument_group("as the settings of the same names").add_argument
     for flag in ("--max-prompts", "--max-new-tokens"):

@@ -12,13 +12,21 @@ from pydantic import ValidationError
 
 from dflash.config import BenchConfig, TargetConfig
 from dflash.drafter.spec import DrafterSpec
-from dflash.engines.deployment import Deployment, Launcher, Program
+from dflash.engines.deployment import Deployment
+from dflash.engines.engine import Engine, Program
 from dflash.engines.http import RequestFailure
+from dflash.engines.lookup import connect, find_bench_engine
 from dflash.errors import UserError
 from dflash.formats.config import read_spec
 from dflash.measure.figures import summarise
-from dflash.measure.load import Measurement, Workload, draft_length, draft_lengths, measure
-from dflash.measure.servers import connect, find_engine, measure_server
+from dflash.measure.load import (
+    Measurement,
+    Workload,
+    draft_length,
+    draft_lengths,
+    measure,
+    measure_server,
+)
 from dflash.planning.experiment import Experiment
 from dflash.planning.hashes import HashCache, short_hash
 from dflash.planning.paths import HASHES, Paths
@@ -53,36 +61,36 @@ def _find_and_measure(experiment: Experiment, workload: Workload) -> BenchRecord
     config, paths = experiment.config, experiment.paths
     spec, _ = read_spec(paths.drafter)
     try:
-        engine = find_engine(
+        found = find_bench_engine(
             config, experiment.gpus, experiment.target_shape, spec, paths.home / "logs"
         )
     except UserError as error:
         if config.bench.engine != "auto":
             raise
         return BenchRecord(skipped=f"{error} Then add `-R bench`.")
-    return _own_servers(experiment, spec, *engine, workload)
+    return _own_servers(experiment, spec, *found, workload)
 
 
 def _own_servers(
     experiment: Experiment,
     spec: DrafterSpec,
-    launcher: Launcher,
+    engine: Engine,
     program: Program,
     workload: Workload,
 ) -> BenchRecord:
     config, paths, whole = experiment.config, experiment.paths, spec.block_size - 1
     lengths = draft_lengths(config.bench, spec)
     files = [paths.drafter / "config.json", paths.drafter / "model.safetensors"]
-    if launcher.name == "llama.cpp":
+    if config.bench.reads_gguf:
         _refresh_gguf(paths, files, experiment.target_folder, config.target)
-        launcher.prepare_target(experiment.target_folder, experiment.dtype, paths.target_gguf)
+        engine.prepare_target(experiment.target_folder, experiment.dtype, paths.target_gguf)
         files.append(paths.drafter_gguf)
     hashes = HashCache(HASHES)
     export = short_hash(*map(hashes.content, files))
 
     shape, size = experiment.target_shape, experiment.engines.tensor_parallel
     deployment = Deployment.of(config, experiment.revision, spec, paths, shape, size)
-    deployment = workload.fit(deployment, spec, launcher.name)
+    deployment = workload.fit(deployment, spec, engine)
 
     measured, reused_seconds = {}, 0.0
     for length in sorted({0, *lengths, whole}, key=lambda length: (length != whole, length)):
@@ -91,38 +99,34 @@ def _own_servers(
         if "bench" not in experiment.forced and (earlier := _stored(stored)):
             measured[length], reused_seconds = earlier, reused_seconds + earlier.seconds
             continue
-        log.info(
-            "Serving with %s drafts, in %s %s.", length or "no", launcher.name, program.version
-        )
+        log.info("Serving with %s drafts, in %s %s.", length or "no", engine.name, program.version)
         own, log_file = (
             replace(deployment, draft_length=length),
-            paths.log(f"{launcher.name}-{name}"),
+            paths.log(f"{engine.name}-{name}"),
         )
         timed, scored = length in (0, *lengths), length == whole
-        measured[length] = measure_server(launcher, program, own, workload, log_file, timed, scored)
+        measured[length] = measure_server(engine, program, own, workload, log_file, timed, scored)
         write_text(stored, measured[length].model_dump_json())
 
     plain, device = measured.pop(0), machine.device_name(experiment.gpus)
-    served = summarise(launcher.name, program.version, device, workload, plain, measured)
+    served = summarise(engine.name, program.version, device, workload, plain, measured)
     return BenchRecord(served=served, seconds=reused_seconds)
 
 
 def _users_servers(settings: BenchConfig, workload: Workload) -> Served:
     try:
-        client = connect(settings.url, settings.engine)
-        baseline = connect(settings.plain_url, settings.engine) if settings.plain_url else None
-        if not (length := draft_length(client, workload)):
+        name, server = connect(settings.url, settings.engine)
+        baseline = connect(settings.plain_url, settings.engine)[1] if settings.plain_url else None
+        if not (length := draft_length(server, workload)):
             raise UserError(
                 f"{settings.url} counts no drafts. Start it with the drafter, as the model card "
                 "says, and with its metrics on."
             )
         if baseline and draft_length(baseline, workload):
             raise UserError(f"{settings.plain_url} drafts too. Start it without a drafter.")
-        drafted = measure(client, workload, timed=True, scored=True)
+        drafted = measure(server, workload, timed=True, scored=True)
         plain = measure(baseline, workload, timed=True, scored=False) if baseline else None
-        return summarise(
-            client.engine, client.version(), client.url, workload, plain, {length: drafted}
-        )
+        return summarise(name, server.version(), server.url, workload, plain, {length: drafted})
     except RequestFailure as error:
         raise UserError(
             f"{error} Check that the servers of bench.url and bench.plain_url are up, and that "

@@ -2,6 +2,7 @@
 
 import logging
 
+from dflash.catalog.engines import BUILTIN
 from dflash.corpus import on_ranks
 from dflash.corpus.states import plan_states
 from dflash.planning.estimate import lack_of_space
@@ -17,7 +18,7 @@ def capture(experiment: Experiment) -> CaptureRecord:
     """Write the shards of hidden states that are missing. In streaming mode, none."""
     config = experiment.config
     foreign = config.server.url or (config.data.replies == "keep" and experiment.sources)
-    is_held = experiment.engines.evaluate == "builtin"
+    is_held = experiment.engines.evaluate == BUILTIN
     agreement = on_ranks.agreement(experiment) if foreign and is_held else None
     if agreement is not None:
         log.info(

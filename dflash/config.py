@@ -1,12 +1,11 @@
 """The settings, validated. config/README.md describes each key.
 
-Cache keys leave out settings at their default, so that a new setting does not orphan finished
-work. In return, a default in this file must never change: change config/config.yaml instead.
+A default may change: an experiment with stored work keeps its own (see planning/defaults.py).
 """
 
 import re
 import shlex
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     AfterValidator,
@@ -14,18 +13,28 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    GetPydanticSchema,
     JsonValue,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     ValidationInfo,
+    create_model,
     field_validator,
     model_validator,
 )
 
+from dflash.catalog.engines import ENGINES, VLLM, engines_with
+from dflash.catalog.heads import HEADS
+
 Auto = Literal["auto"]
-Architecture = Literal["dflash", "dflash2", "dspark"]
-EngineChoice = Literal["auto", "builtin", "vllm"]
+
+
+def _one_of(*names: str) -> GetPydanticSchema:
+    """A `Literal` whose values come from a table."""
+    return GetPydanticSchema(lambda _, handler: handler(Literal[names]))
+
+
 Texts = Annotated[list[str], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]
 # Every size has an upper limit, far above real use. config/README.md lists them.
 MOST_TOKENS, MOST_COUNT = 2**22, 10**9
@@ -97,7 +106,7 @@ class TargetConfig(Section):
     model: str = Field(min_length=1)
     revision: str = "main"
     adapter: str = ""
-    engine: EngineChoice = "auto"
+    engine: Annotated[str, _one_of("auto", *engines_with("writes"))] = "auto"
     tensor_parallel: Auto | Several = "auto"
     thinking: bool = False
     trust_remote_code: bool = False
@@ -197,13 +206,13 @@ class ServerConfig(Section):
 
 
 class CaptureConfig(Section):
-    engine: EngineChoice = "auto"
+    engine: Annotated[str, _one_of("auto", *engines_with("captures"))] = "auto"
     fp8: bool = False
 
 
 class DrafterConfig(Section):
     init: str = ""
-    architecture: Architecture = "dflash"
+    architecture: Annotated[str, _one_of(*HEADS)] = "dflash"
     layers: int = Field(default=5, gt=0, le=128)
     block_size: int = Field(default=16, ge=2, le=128)
     target_layers: (
@@ -288,15 +297,25 @@ class EngineConfig(Section):
 
 
 class EnginesConfig(Section):
-    vllm: EngineConfig = EngineConfig()
-    llama_cpp: EngineConfig = Field(default=EngineConfig(), alias="llama.cpp")
+    """An `EngineConfig` for each engine that is a program."""
 
     def named(self, name: str) -> EngineConfig:
-        return getattr(self, name.replace(".", "_"))
+        return getattr(self, name.replace(".", "_"), EngineConfig())
+
+
+if not TYPE_CHECKING:
+    EnginesConfig = create_model(
+        "EnginesConfig",
+        __base__=EnginesConfig,
+        **{
+            name.replace(".", "_"): (EngineConfig, Field(EngineConfig(), alias=name))
+            for name in engines_with("is_program")
+        },
+    )
 
 
 class BenchConfig(Section):
-    engine: Literal["none", "auto", "vllm", "llama.cpp", "sglang"] = "none"
+    engine: Annotated[str, _one_of("none", "auto", *engines_with("serves"))] = "none"
     concurrency: Auto | Counts = "auto"
     draft_lengths: Auto | Counts = "auto"
     prompts: Auto | Annotated[int, Field(gt=0, le=65536)] = "auto"
@@ -312,7 +331,11 @@ class BenchConfig(Section):
         """The engine that the workflow is to start, if any."""
         if self.url or self.engine == "none":
             return ""
-        return "vllm" if self.engine == "auto" else self.engine
+        return VLLM if self.engine == "auto" else self.engine
+
+    @property
+    def reads_gguf(self) -> bool:
+        return bool(self.launcher) and ENGINES[self.launcher].reads_gguf
 
     @model_validator(mode="after")
     def _servers_are_named(self) -> Self:
@@ -322,10 +345,10 @@ class BenchConfig(Section):
             )
         if self.url and self.url == self.plain_url:
             raise ValueError("plain_url must be a second server, without the drafter")
-        if self.engine == "sglang" and not self.url:
+        if self.launcher and not (kind := ENGINES[self.launcher]).is_program:
             raise ValueError(
-                "the workflow does not start SGLang: start it as the model card says, and set url "
-                "and plain_url"
+                f"the workflow does not start {kind.title}: start it as the model card says, and "
+                "set url and plain_url"
             )
         return self
 

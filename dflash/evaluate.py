@@ -14,10 +14,12 @@ from itertools import accumulate, pairwise
 import numpy as np
 import torch
 
-from dflash.corpus.builtin_ranks import load_target
+from dflash.catalog.engines import BUILTIN
+from dflash.corpus.held_out import read_held_out
 from dflash.data.reader import Tally
+from dflash.engines.builtin import load_target
 from dflash.engines.decoder import Proposer, SpeculativeDecoder
-from dflash.engines.interface import Reply, Request
+from dflash.engines.interface import Reply, Request, Sampling
 from dflash.errors import UserError
 from dflash.formats.weights import load_drafter
 from dflash.measure import scoring, timing
@@ -79,14 +81,17 @@ def evaluate(experiment: Experiment) -> EvaluateRecord:
     reader = PromptReader(config, template, experiment.target_shape.max_positions, trained)
     prompts, tallies = {}, defaultdict[str, Tally](Tally)
     if settings.held_out:
-        prompts[HELD_OUT] = reader.held_out(experiment.sources, tallies[HELD_OUT])
+        held_out = read_held_out(experiment, template)
+        prompts[HELD_OUT] = reader.of_conversations(held_out, tallies[HELD_OUT])
     for source in experiment.evaluation_sources:
         prompts[source.name] = reader.of_source(source, tallies[source.name])
+    limit, sampling = (
+        settings.max_new_tokens,
+        Sampling.of(template.stop_tokens, settings.temperature),
+    )
     groups = {
         name: [
-            PromptResult(
-                name, prompt.text, Request(prompt.tokens, settings.max_new_tokens, (index,))
-            )
+            PromptResult(name, prompt.text, Request(prompt.tokens, limit, sampling, (index,)))
             for index, prompt in enumerate(own)
         ]
         for name, own in prompts.items()
@@ -95,7 +100,7 @@ def evaluate(experiment: Experiment) -> EvaluateRecord:
         reasons = "".join(tally.explain() for tally in tallies.values())
         raise UserError(f"No prompt is left to evaluate:{reasons}\nSet other evaluate.sources.")
     asked = sorted([*result.request.prompt] for result in results)
-    decode = _on_vllm if experiment.engines.evaluate == "vllm" else _in_our_engine
+    decode = _in_our_engine if experiment.engines.evaluate == BUILTIN else _on_vllm
     record, replies = decode(experiment, template, groups)
     record.prompts_digest = short_hash(asked, settings.max_new_tokens, settings.temperature)
     for name, scores in record.datasets.items():
@@ -112,7 +117,7 @@ def _on_vllm(
         **dict(overall),
         datasets={name: DatasetScores(**dict(each.get(name) or scores_of([]))) for name in groups},
         device=machine.device_name(experiment.gpus),
-        engine="vllm",
+        engine=experiment.engines.evaluate,
     )
     return record, replies
 
@@ -129,9 +134,7 @@ def _in_our_engine(
     timed = _first(groups, settings.timed_prompts)
     log.info("Decoding %d prompts, and timing %d of them.", len(results), len(timed))
     with Bar("evaluate", None, "step") as bar:
-        stops, temperature = template.stop_tokens, settings.temperature
-        proposer = Proposer(drafter, target)
-        speculative = SpeculativeDecoder(target, stops, temperature, proposer, bar.advance)
+        speculative = SpeculativeDecoder(target, Proposer(drafter, target), bar.advance)
         plain = replace(speculative, proposer=None)
         _decode(results, plain, speculative)
         slots = scoring.acceptance([t.reply for t in results], speculative.block).slot_acceptance
@@ -186,9 +189,9 @@ def _decode(
 ) -> None:
     requests = [result.request for result in results]
     replies = greedy = speculative.decode(requests)
-    if speculative.temperature:  # only greedy replies can be compared token by token
-        plain = replace(plain, temperature=0.0)
-        greedy = replace(speculative, temperature=0.0).decode(requests)
+    if requests[0].sampling.temperature:  # only greedy replies can be compared token by token
+        requests = [replace(r, sampling=Sampling.of(r.sampling.stop_tokens)) for r in requests]
+        greedy = speculative.decode(requests)
     for result, reply, ours, theirs in zip(
         results, replies, greedy, plain.decode(requests), strict=True
     ):
@@ -268,7 +271,8 @@ def _to_show(
             shown += groups[source.name][:SAMPLES]
             continue
         for prompt in reader.of_source(source, Tally(quiet=True))[:1]:
-            request = Request(prompt.tokens, config.evaluate.max_new_tokens)
+            sampling = Sampling.of(template.stop_tokens, config.evaluate.temperature)
+            request = Request(prompt.tokens, config.evaluate.max_new_tokens, sampling)
             shown.append(PromptResult(source.name, prompt.text, request))
     undecoded = [result for result in shown if not result.reply.tokens]
     for result, reply in zip(

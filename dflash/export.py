@@ -35,7 +35,10 @@ log = logging.getLogger("dflash")
 def export(experiment: Experiment) -> ExportRecord:
     """Turn the last checkpoint into results/<name>/drafter/, and drafter.gguf beside it."""
     paths, trained = experiment.paths, TrainRecord.read(experiment.paths)
-    config, checkpoint = experiment.with_steps(trained.steps).config, _choose(paths, trained.steps)
+    config, checkpoint = (
+        experiment.changed(train={"steps": trained.steps}).config,
+        _choose(paths, trained.steps),
+    )
     staged, spec = paths.home / "drafter.next", DrafterSpec(**checkpoint.progress["spec"])
     shutil.rmtree(staged, ignore_errors=True)
     for folder in (paths.drafter, paths.home):

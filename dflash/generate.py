@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from dflash.corpus import on_ranks, server
+from dflash.corpus import on_ranks, writing
 from dflash.corpus.journal import clear_journals
 from dflash.corpus.store import write_prompt_hashes
 from dflash.errors import Damaged, UserError
@@ -46,7 +46,8 @@ def generate(experiment: Experiment) -> GenerateRecord:
     speed = Throughput()
     if missing := [number for number in range(count) if not shard_path(folder, number).exists()]:
         log.info("Writing %d of %d shards.", len(missing), count)
-        speed = (server if config.server.url else on_ranks).generate(experiment, missing)
+        write = writing.on_users_servers if config.server.url else on_ranks.generate
+        speed = write(experiment, missing)
     clear_journals(folder)
 
     corpus, template = Corpus(folder, count), Template.load(experiment.target_folder, config.target)

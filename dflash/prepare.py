@@ -3,6 +3,7 @@
 import logging
 
 from dflash.config import DataConfig
+from dflash.corpus.held_out import write_held_out
 from dflash.data.conversations import ConversationParser
 from dflash.data.reader import Tally, read_conversations
 from dflash.errors import UserError
@@ -43,6 +44,8 @@ def prepare(experiment: Experiment) -> PrepareRecord:
     check_dropped(tally, data)
     if unread:
         raise UserError(f"A column was not read: {unread_advice(unread)}")
+    if preparation.held_out:
+        write_held_out(experiment, preparation.held_out.values())
     record = PrepareRecord(
         reading=TOKENIZATION_VERSION,
         rows_read=tally.read,

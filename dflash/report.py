@@ -63,7 +63,7 @@ def report(experiment: Experiment) -> ReportRecord:
         ExportRecord.read(paths),
         EvaluateRecord.read(paths),
     )
-    config = experiment.with_steps(train.steps).config
+    config = experiment.changed(train={"steps": train.steps}).config
     bench = BenchRecord.read(paths) if config.bench.wanted else None
     records = Records(
         **vars(train.upstream), train=train, export=export, evaluate=scores, bench=bench

@@ -12,10 +12,11 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import IO, TypeVar
 
+from dflash.catalog.stages import STAGES
 from dflash.corpus.identity import identify_servers
 from dflash.errors import STOPPED, Damaged, UserError, explain
 from dflash.planning.experiment import Experiment
-from dflash.planning.origins import REUSED, remember_origins, supersede
+from dflash.planning.origins import remember_origins, supersede
 from dflash.planning.overlays import read_config
 from dflash.planning.paths import LANE, PROGRESS, STAGE_LOCK
 from dflash.planning.privacy import protect_earlier_work, protect_stage
@@ -26,11 +27,6 @@ from dflash.system.files import remove_partials, try_lock
 from dflash.system.progress import Bar, start_log
 
 log = logging.getLogger(__name__)
-
-# Models are loaded as a stage starts, and data files are read all through it.
-BOTH = ["target", "drafter"]
-MODELS_READ = {"warmup": BOTH, "train": BOTH, "evaluate": BOTH, "report": []}
-FILES_READ = {"validate": ["adapter"], "prepare": ["data"], "evaluate": ["evaluate"]}
 
 R = TypeVar("R", bound=Record)
 
@@ -111,19 +107,16 @@ def _reuse_or_run(kind: type[R], work: Callable[[Experiment], R], experiment: Ex
     if costly and stage in experiment.forced and paths.record(stage).exists():
         paths.record(stage).unlink()  # first, so that half a folder is never taken as done
         shutil.rmtree(folder)
-    if stage in experiment.forced and stage in REUSED:
+    if stage in experiment.forced and STAGES[stage].lends:
         supersede(experiment, stage)
     protect_stage(experiment, stage)
     folder.mkdir(parents=True, exist_ok=True)
     remove_partials(folder)
     start = time.perf_counter()
-    files = FILES_READ.get(stage, [])
-    if stage == "evaluate" and experiment.config.evaluate.held_out:
-        files = [*files, "data"]
-    check_inputs(experiment, *MODELS_READ.get(stage, ["target"]), *files)
+    check_inputs(experiment, *STAGES[stage].loads, *STAGES[stage].reads)
     try:
         record = work(experiment)
-        check_inputs(experiment, *files)
+        check_inputs(experiment, *STAGES[stage].reads)
     except Damaged as error:  # text that an earlier stage wrote
         for earlier in ("prepare", "generate"):
             if error.path.parent == paths.folder(earlier):

@@ -18,6 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO
 
+from dflash.catalog.stages import stages_with
 from dflash.errors import STOPPED, UserError, explain
 from dflash.planning.experiment import Experiment
 from dflash.planning.paths import LANE_VARIABLE, RESULTS, SAVED
@@ -30,9 +31,7 @@ from dflash.system.progress import start_log
 
 log = logging.getLogger("dflash")
 
-SHARED = ("validate", "warmup", "prepare", "generate", "capture")
-IN_LANES = ("train", "export", "evaluate")
-ALONE = ("bench", "report")  # one times a whole machine, and the other writes the index
+SHARED, IN_LANES, ALONE = (stages_with("in_sweep", how) for how in ("shared", "lane", "alone"))
 
 
 class Sweep:
@@ -76,7 +75,7 @@ class Sweep:
     def _stages(
         self,
         point: Experiment,
-        stages: tuple[str, ...],
+        stages: list[str],
         lane: int = 0,
         lanes: list[list[str]] | None = None,
     ) -> bool:
@@ -111,13 +110,12 @@ class Sweep:
 
 def is_due(point: Experiment, stage: str) -> bool:
     """As Snakemake would judge it."""
-    paths, config = point.paths, point.config
-    unneeded = ["bench"] * (not config.bench.wanted)
-    if not config.train.steps:
-        unneeded += ["warmup", "generate", "capture"]
-    if paths.record("train").exists() and "train" not in point.forced:
-        unneeded += ["warmup", "prepare", "generate", "capture"]
-    if stage in unneeded:
+    paths = point.paths
+    is_trained = paths.record("train").exists() and "train" not in point.forced
+    needed = point.needs("evaluate" if is_trained else "train")
+    if (stage in SHARED and stage not in needed) or (
+        stage == "bench" and not point.config.bench.wanted
+    ):
         return False
     if stage in point.forced or not paths.marker(stage).exists():
         return True

@@ -12,11 +12,10 @@ from dataclasses import asdict
 from dflash.corpus import on_ranks
 from dflash.corpus.states import plan_states
 from dflash.corpus.store import open_corpus
-from dflash.drafter.spec import DrafterSpec
 from dflash.errors import STOPPED, Damaged, UserError
 from dflash.formats.provenance import Provenance
 from dflash.planning.experiment import Experiment
-from dflash.planning.keys import training_code
+from dflash.planning.hashes import training_code
 from dflash.planning.records import (
     CaptureRecord,
     GenerateRecord,
@@ -26,9 +25,9 @@ from dflash.planning.records import (
     Upstream,
     ValidateRecord,
     WarmupRecord,
-    newest_state,
 )
 from dflash.planning.topology import Layout, training_layout
+from dflash.planning.train_state import newest_state, spec_to_train
 from dflash.runtime.job import Status, TrainTask, compiled_after_warmup, sides
 from dflash.runtime.spool import spool_capacity, spool_problem
 from dflash.runtime.supervisor import RankFailure, Stopped, clear_spools, launch
@@ -63,9 +62,10 @@ def train(experiment: Experiment) -> TrainRecord:
     _check_corpus(experiment, upstream.generate.digest)
     shutil.copy(paths.folder("generate") / "prompts.u64", paths.folder("train"))
     experiment = _with_its_steps(experiment)
+    spec = spec_to_train(experiment, upstream.generate.spare_token)
     if not newest_state(paths):
-        lineage.go_on_from_a_shorter_run(experiment, upstream.generate.digest)
-    config, earlier, begun = experiment.config, read_metrics(paths.metrics), newest_state(paths)
+        lineage.go_on_from_a_shorter_run(experiment, upstream.generate.digest, spec)
+    config, earlier = experiment.config, read_metrics(paths.metrics)
 
     streaming = upstream.capture.mode == "streaming" and config.topology.mode != "cached"
     clear_spools(config)
@@ -75,9 +75,7 @@ def train(experiment: Experiment) -> TrainRecord:
     each = experiment.engines.gpus_each(engine)
     layout = training_layout(config.topology, experiment.gpus, streaming, rows, warmup.rates, each)
     task = TrainTask(
-        spec=DrafterSpec(**begun.spec)
-        if begun
-        else experiment.drafter_spec(experiment.target_shape, upstream.generate.spare_token),
+        spec=spec,
         corpus=upstream.generate.digest,
         spool_capacity=spool_capacity(config, experiment.token_bytes) if streaming else None,
         step_seconds=warmup.rates.step_seconds(layout, rows),
@@ -115,7 +113,7 @@ def _with_its_steps(experiment: Experiment) -> Experiment:
     rows = RowSampler(experiment.config, corpus.lengths, corpus.validation).rows_in_an_epoch()
     steps = math.ceil(train.epochs * rows / train.rows_per_step) if train.epochs else train.steps
     log.info("%d steps make %.3g passes over the data.", steps, steps * train.rows_per_step / rows)
-    return experiment.with_steps(steps)
+    return experiment.changed(train={"steps": steps})
 
 
 def _check_corpus(experiment: Experiment, digest: str) -> None:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 
+from dflash.catalog.gpus import HOPPER
 from dflash.checks import devices, packages, target
 from dflash.checks.devices import probe_torch
 from dflash.checks.engines import engine_problems, obtain
@@ -22,8 +23,8 @@ from dflash.config import DataConfig
 from dflash.data.conversations import ConversationParser
 from dflash.data.reader import Tally, read_conversations
 from dflash.drafter.spec import DrafterSpec
+from dflash.engines.lookup import find_bench_engine
 from dflash.errors import UserError
-from dflash.measure.servers import find_engine
 from dflash.planning.engines import MemoryFit, choose_engines
 from dflash.planning.experiment import Experiment
 from dflash.planning.records import ValidateRecord
@@ -67,11 +68,11 @@ def validate(experiment: Experiment) -> ValidateRecord:
         sizes = [gpu.bytes for gpu in gpus[:wanted] if gpu.bytes]
         memory = min(sizes, default=psutil.virtual_memory().total)
         parameters = target.count_parameters(model_config, settings.trust_remote_code)
-        itemsize, is_hopper = 2 if dtype == "bfloat16" else 4, torch.capability == [9, 0]
+        itemsize, is_hopper = 2 if dtype == "bfloat16" else 4, tuple(torch.capability) == HOPPER
         fit = MemoryFit(shape, parameters, itemsize, wanted, memory, is_hopper, spec.parameters)
         engines = choose_engines(config, fit)
         problems += engine_problems(experiment, engines, fit)
-        problems += space_problems(experiment, shape, engines.capture == "vllm")
+        problems += space_problems(experiment, shape, engines)
     _refuse(problems)
     with _noting(problems):
         log.info("Fetching %s, unless it is here already.", settings.model)
@@ -141,9 +142,9 @@ def _check_bench(
         return
     problems: list[str] = []
     with _noting(problems):
-        launcher, program = find_engine(config, experiment.gpus, shape, spec, logs)
-        launcher.prepare_target(folder, experiment.dtype, None)
-        log.info("bench will use %s %s.", launcher.name, program.version)
+        engine, program = find_bench_engine(config, experiment.gpus, shape, spec, logs)
+        engine.prepare_target(folder, experiment.dtype, None)
+        log.info("bench will use %s %s.", engine.name, program.version)
     if config.bench.engine != "auto":
         _refuse(problems)
     elif problems:

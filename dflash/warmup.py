@@ -5,7 +5,6 @@ Rows have a fixed shape, so this also finds the peak memory before any long work
 
 import gc
 import logging
-import re
 import shutil
 import statistics
 import time
@@ -15,14 +14,18 @@ from functools import partial
 import numpy as np
 import torch
 
+from dflash.catalog.engines import BUILTIN, ENGINES
+from dflash.catalog.gpus import listed_flops
 from dflash.config import Config
-from dflash.corpus.builtin_ranks import load_capturer, load_plain_model, trial_prompts
 from dflash.drafter.recipe import choose_schedule
-from dflash.engines.vllm_launch import Launch
-from dflash.engines.vllm_states import check_states, extracting
+from dflash.drafter.spec import choose_taps
+from dflash.engines.builtin import load_capturer, load_plain_model, trial_prompts
+from dflash.engines.engine import Placement
+from dflash.engines.lookup import load_engine
 from dflash.planning.experiment import Experiment
 from dflash.planning.records import PeakFlops, WarmupRecord
 from dflash.planning.topology import Rates
+from dflash.planning.train_state import spec_to_train
 from dflash.runtime.spool import spool_home
 from dflash.stage import run_stage
 from dflash.system import machine
@@ -35,7 +38,7 @@ from dflash.system.device import (
 )
 from dflash.system.progress import Bar
 from dflash.target.head import load_embedding_and_head
-from dflash.target.reference import checked_target, state_cosines
+from dflash.target.reference import check_states, checked_target, state_cosines
 from dflash.target.storing import Capturing
 from dflash.tokens.shards import Document
 from dflash.training.loader import Collator
@@ -43,16 +46,14 @@ from dflash.training.step import Trainer, build_trainer
 
 log = logging.getLogger("dflash")
 
-LISTED_FLOPS = {"H100 80GB HBM3": 989e12, "A100": 312e12}
-
 
 def warmup(experiment: Experiment) -> WarmupRecord:
     """Check the target's engine, fill the compile cache, and time both sides on one row."""
     compiled_before = experiment.paths.folder("warmup") / "compiled"  # it may be cut short
     shutil.rmtree(compiled_before, ignore_errors=True)
     device = open_device(experiment.gpus > 0, machine.cores())
-    if experiment.engines.capture == "vllm":  # first, so that it inherits none of our compile cache
-        capture_row = _try_vllm(experiment, device)
+    if experiment.engines.capture != BUILTIN:  # first, so that it inherits none of our cache
+        capture_row = _try_engine(experiment, device)
     use_compile_cache(experiment.paths.folder("warmup"))
     config, shape, dtype = (
         experiment.config,
@@ -61,7 +62,7 @@ def warmup(experiment: Experiment) -> WarmupRecord:
     )
     if experiment.compiles:
         log.info("Compiling. This takes a minute or two, once for each shape.")
-    if experiment.engines.capture == "builtin":
+    if experiment.engines.capture == BUILTIN:
         capture_row = _time_target(
             load_capturer(experiment, device, check=True), experiment, device
         )
@@ -70,7 +71,7 @@ def warmup(experiment: Experiment) -> WarmupRecord:
     if experiment.gpus:
         torch.cuda.reset_peak_memory_stats()
     shared = load_embedding_and_head(experiment.target_folder, shape.tied_head, device, dtype)
-    spec, start = experiment.drafter_spec(shape), experiment.init_folder
+    spec, start = spec_to_train(experiment), experiment.init_folder
     rates = Rates(
         capture_row,
         *_time_drafter(*build_trainer(config, spec, shared, start, experiment.compiles), config),
@@ -90,29 +91,33 @@ def warmup(experiment: Experiment) -> WarmupRecord:
 def _peak_flops(device: torch.device, dtype: torch.dtype) -> PeakFlops:
     """What utilisation is measured against: the maker's dense bf16 rate, or a large matmul's."""
     name = torch.cuda.get_device_name() if device.type == "cuda" else ""
-    if listed := [rate for card, rate in LISTED_FLOPS.items() if re.search(rf"\b{card}\b", name)]:
-        return PeakFlops(rate=listed[0], basis="the GPU's listed bf16 rate")
+    if listed := listed_flops(name):
+        return PeakFlops(rate=listed, basis="the GPU's listed bf16 rate")
     size = 8192 if name else 1024
     x = torch.randn(size, size, device=device, dtype=dtype)
     seconds = min(_seconds(lambda: x @ x.T.clone(), device) for _ in range(5))
     return PeakFlops(rate=2 * size**3 / seconds, basis="a large matmul on this device")
 
 
-def _try_vllm(experiment: Experiment, device: torch.device) -> float:
-    """Gives the seconds of a row. Its states must be transformers', if that can hold the target."""
-    gpus = machine.visible_gpus()[: min(experiment.gpus, experiment.engines.tensor_parallel)]
-    prompts = trial_prompts(experiment)
+def _try_engine(experiment: Experiment, device: torch.device) -> float:
+    """Time a row on another engine, whose states must be transformers' if that holds the target."""
+    name, config, threads = experiment.engines.capture, experiment.config, torch.get_num_threads()
+    gpus = machine.visible_gpus()[: min(experiment.gpus, experiment.engines.gpus_each(name))]
+    place = Placement(experiment, "warmup", gpus, spool_home(config), threads)
+    prompts, title = trial_prompts(experiment), ENGINES[name].title
     documents = [Document(np.array(own, np.int32), np.ones(len(own), bool)) for own in prompts]
-    with extracting(Launch(experiment, gpus), spool_home(experiment.config), "warmup") as extractor:
-        seconds = _time_target(extractor, experiment, torch.device("cpu"), extractor.writers)
-        states, taps = extractor.states(documents), extractor.taps
-    if experiment.engines.evaluate == "vllm":
-        log.info("transformers cannot hold the target, so vLLM's states are compared with none.")
+    with load_engine(name, experiment).open_capturer(place) as capturer:
+        seconds = _time_target(capturer, experiment, torch.device("cpu"), capturer.writers)
+        states = capturer.states(documents)
+    torch.set_num_threads(threads)
+    if experiment.engines.evaluate != BUILTIN:
+        log.info("transformers cannot hold the target, so %s's states are not compared.", title)
         return seconds
     model = load_plain_model(experiment, device)
-    cosine = check_states(state_cosines(model, taps, prompts, states), taps)
+    taps = choose_taps(config.drafter, experiment.target_shape.layers)
+    cosine = check_states(state_cosines(model, taps, prompts, states), taps, title)
     checked_target(model, taps, prompts)  # for evaluate
-    log.info("vLLM's states have a cosine of %.5f or more with transformers'.", cosine)
+    log.info("%s's states have a cosine of %.5f or more with transformers'.", title, cosine)
     return seconds
 
 

@@ -13,13 +13,13 @@ from typing import Any
 
 import psutil
 
+from dflash.catalog.stages import stages_with
 from dflash.checks.space import space_problems
 from dflash.config import Config
 from dflash.corpus.identity import identify_servers
 from dflash.errors import UserError, explain
 from dflash.planning.experiment import Experiment
-from dflash.planning.hashes import short_hash
-from dflash.planning.keys import training_code
+from dflash.planning.hashes import short_hash, training_code
 from dflash.planning.overlays import parse_config, read_overlay
 from dflash.planning.paths import PROGRESS, RESULTS, RUN_LOCK, SAVED, STAGE_LOCK
 from dflash.planning.privacy import protect_earlier_work
@@ -31,8 +31,6 @@ from dflash.runtime import slurm
 from dflash.system import machine
 from dflash.system.files import is_locked, try_lock
 from dflash.system.progress import last_error
-
-CHAIN = ("prepare", "generate", "capture", "train", "evaluate", "bench")  # each uses the one before
 
 
 class Stages:
@@ -77,31 +75,20 @@ class Stages:
         return [*map(paths.marker, ("train", "export", "report")), paths.home / "report.html"]
 
     @property
-    def before_generation(self) -> list[str]:
-        """Warmup shows that training will fit. But a server may be holding the GPUs for now."""
-        return ["validate", *([] if self.experiment.config.server.url else ["warmup"]), "prepare"]
-
-    @property
-    def before_training(self) -> list[str]:
-        """A drafter that is only evaluated needs no states."""
-        if not self.experiment.config.train.steps:
-            return ["validate", "prepare"]
-        return ["validate", "warmup", "prepare", "generate", "capture"]
-
-    @property
     def bench_inputs(self) -> list[Path]:
         """The export's own files too, so that bench measures them again if they are changed."""
-        paths, launcher = self.paths, self.experiment.config.bench.launcher
+        paths, bench = self.paths, self.experiment.config.bench
         files = [paths.drafter / "config.json", paths.drafter / "model.safetensors"]
-        gguf = [paths.drafter_gguf] * (launcher == "llama.cpp" and paths.drafter_gguf.exists())
+        gguf = [paths.drafter_gguf] * (bench.reads_gguf and paths.drafter_gguf.exists())
         return [paths.marker("export"), paths.marker("evaluate"), *files, *gguf]
 
-    def needs(self, stage: str, *others: str) -> Callable[[Any], list[Path]]:
+    def needs(self, stage: str) -> Callable[[Any], list[Path]]:
         """Others' markers are inputs only while the stage has work to do.
 
         Its key already holds all that it depends on. If they stayed inputs, checking a new machine
         or capturing deleted shards again would make Snakemake redo finished training.
         """
+        others = self.experiment.needs(stage)
         return lambda _: [self.paths.marker(other) for other in others if self._pending(stage)]
 
     def key(self, stage: str) -> str:
@@ -181,8 +168,9 @@ class Stages:
             return self.experiment.forced
         named = [*dag.forcerun, *(dag.targets if dag.forcetargets else [])]
         words = {os.path.normpath(word) for word in named}
-        hit = [dag.forceall or bool({s, str(self.paths.marker(s))} & words) for s in CHAIN]
-        return list(CHAIN[hit.index(True) :]) if any(hit) else []
+        chain = stages_with("passes_on")
+        hit = [dag.forceall or bool({s, str(self.paths.marker(s))} & words) for s in chain]
+        return chain[hit.index(True) :] if any(hit) else []
 
     def _warn_of_new_code(self) -> None:
         with suppress(UserError):  # not trained yet
@@ -199,7 +187,7 @@ def _rechecked(experiment: Experiment) -> Experiment:
     with suppress(UserError):  # it has yet to run
         busy = any(gpu.is_busy for gpu in machine.visible_gpus()[: experiment.gpus])
         checked = ValidateRecord.read(experiment.paths)
-        if busy or space_problems(experiment, checked.target, checked.engines.capture == "vllm"):
+        if busy or space_problems(experiment, checked.target, checked.engines):
             again = {"validate": short_hash(experiment.keys["validate"], "short")}
             return experiment.model_copy(update={"keys": experiment.keys | again})
     return experiment

@@ -23,13 +23,12 @@ from dflash.config import BenchConfig
 from dflash.engines import install, process
 from dflash.engines.address import private_socket
 from dflash.engines.deployment import Deployment
-from dflash.engines.http import Counters, Sampling
-from dflash.engines.interface import Request
-from dflash.engines.vllm import VllmClient
+from dflash.engines.interface import Counters, Request, Sampling
+from dflash.engines.lookup import find_bench_engine
+from dflash.engines.vllm import VllmServer
 from dflash.errors import UserError
 from dflash.measure.figures import summarise
 from dflash.measure.load import Answered, Measurement, Timed, Timing, Workload, measure, steady_load
-from dflash.measure.servers import find_engine
 from dflash.planning.paths import Paths
 from dflash.planning.records import Decoded, EvaluateRecord, ExportRecord, Served, ServedRun
 from dflash.reporting.advice import ALARM
@@ -40,7 +39,7 @@ FAKE = [sys.executable, str(ROOT / "tests/fake_vllm.py")]
 WORKLOAD = Workload(
     {"a": [Decoded([1, n], [7] * 8) for n in range(9)], "b": [Decoded([2], [5])]},
     8,
-    Sampling(0.0, [tiny.STOP]),
+    Sampling.of([tiny.STOP]),
     [1, 4],
     2,
 )
@@ -60,7 +59,7 @@ def fakes(folder):
 
 @pytest.mark.parametrize("concurrency", [1, 5])
 def test_the_concurrency_is_full_whenever_a_timed_request_runs(concurrency):
-    asked = [Request([n], 4 + n % 5) for n in range(20)]
+    asked = [Request([n], 4 + n % 5, Sampling()) for n in range(20)]
     spans, lock = [], threading.Lock()
 
     def send(request):
@@ -205,7 +204,7 @@ def test_a_server_that_dies_is_explained_and_leaves_no_child(fault, said, fresh,
             "vllm", [*FAKE, "--fault", fault], address, Path("log"), "REMEDY", fresh.env
         ),
     ):
-        measure(VllmClient(address.url), WORKLOAD, timed=True, scored=True)
+        measure(VllmServer(address.url), WORKLOAD, timed=True, scored=True)
     wait_until(lambda: not fresh.processes(), 5)
 
 
@@ -266,7 +265,7 @@ def test_an_engine_that_cannot_be_had_or_cannot_serve(
     config = plans.config(bench={"engine": engine}, engines={engine: {"command": command}})
     target = SimpleNamespace(model_type=changes.get("family", "llama"))
     with pytest.raises(UserError, match=remedy):
-        find_engine(
+        find_bench_engine(
             config,
             changes.get("gpus", 0),
             target,
@@ -301,19 +300,21 @@ def test_an_installation_is_done_once_and_one_cut_short_again(tmp_path):
 def test_the_cards_commands_pin_the_revision_and_a_context_that_fits(in_a_folder):
     config = plans.config(target={"model": "us/big", "trust_remote_code": True})
     deployment = Deployment.of(config, "abc", tiny.spec(max_positions=2**18), Paths("x", {}, False))
-    commands = serve_commands(replace(deployment, draft_length=3), has_gguf=True)
+    commands = serve_commands(replace(deployment, draft_length=3), tiny.spec(), has_gguf=True)
     (vllm,), (sglang,), (download, _, llama) = commands.values()
     assert all("us/big --revision abc" in line for line in (vllm, sglang, download))
     assert "--trust-remote-code" in vllm and "--max-model-len auto" in vllm
     assert json.loads(shlex.split(vllm)[-1])["num_speculative_tokens"] == 3
     assert "--dtype bfloat16" in sglang and sglang.endswith("--speculative-num-draft-tokens 4")
     assert "-md results/x/drafter.gguf" in llama and llama.endswith("--spec-draft-n-max 3")
-    assert "llama.cpp" not in serve_commands(deployment, has_gguf=False)
+    assert "llama" not in str(serve_commands(deployment, tiny.spec(), has_gguf=False))
 
 
-@pytest.mark.parametrize(("rank", "line"), [(0, "SGLang:"), (16, "SGLang, 0.5.19 or later:")])
-def test_the_card_names_the_first_sglang_that_reads_our_dspark(rank, line, in_a_folder):
-    config, spec = plans.config(), tiny.spec(markov_rank=rank)
+@pytest.mark.parametrize(
+    ("kind", "line"), [({}, "SGLang:"), (tiny.DSPARK, "SGLang, 0.5.19 or later:")]
+)
+def test_the_card_names_the_first_sglang_that_reads_our_dspark(kind, line, in_a_folder):
+    config, spec = plans.config(), tiny.spec(**kind)
     deployment = Deployment.of(config, "abc", spec, Paths("x", {}, False))
     write_card(
         Path(), config, deployment, ExportRecord(parameters=1, target=config.target, spec=spec)
@@ -327,7 +328,9 @@ def test_vllms_token_budget_holds_every_request_and_some_prompts(drafts, load, i
     """vLLM 0.26 takes (drafts - 1) a request from it. Its defaults are those of an A100."""
     deployment = Deployment.of(plans.config(), "abc", tiny.spec(), Paths("x", {}, False))
     own = replace(deployment, draft_length=drafts, concurrency=load)
-    flags = dict(pairwise(shlex.split(serve_commands(own, False)["vLLM"][0])))
+    flags = dict(
+        pairwise(shlex.split(serve_commands(own, tiny.spec(), False)["vLLM, 0.26 or later"][0]))
+    )
     requests = int(flags.get("--max-num-seqs", 256))
     left = int(flags.get("--max-num-batched-tokens", 2048)) - (drafts - 1) * requests
     assert left >= requests * (drafts + 1) + 2048
@@ -336,7 +339,7 @@ def test_vllms_token_budget_holds_every_request_and_some_prompts(drafts, load, i
 def test_every_servers_command_has_the_template_and_its_variables(in_a_folder):
     config = plans.config(target={"chat_template": "{{ 1 }}", "thinking": True})
     deployment = Deployment.of(config, "abc", tiny.spec(), Paths("x", {}, False))
-    for *_, line in serve_commands(deployment, has_gguf=True).values():
+    for *_, line in serve_commands(deployment, tiny.spec(), has_gguf=True).values():
         assert "results/x/drafter/chat_template.jinja" in line and "512" not in line
         assert """-template-kwargs '{"enable_thinking": true}'""" in line
 
@@ -344,12 +347,12 @@ def test_every_servers_command_has_the_template_and_its_variables(in_a_folder):
 @pytest.mark.parametrize(
     ("family", "adapter", "said", "unsaid"),
     [
-        ("gemma4_text", "", "Gemma 4's scaled embeddings", "sglang.launch_server"),
+        ("gemma4_text", "", "this drafter scaled embeddings", "sglang.launch_server"),
         ("qwen3_5_text", "model", "vLLM, 0.36 or later", "0.26"),
     ],
 )
 def test_the_card_names_no_server_that_would_fail(family, adapter, said, unsaid, in_a_folder):
-    config, spec = plans.config(target={"adapter": adapter}), tiny.spec(markov_rank=16)
+    config, spec = plans.config(target={"adapter": adapter}), tiny.spec(**tiny.DSPARK)
     paths, shape = Paths("x", {"merged": "0"}, False), SimpleNamespace(model_type=family)
     record = ExportRecord(parameters=1, target=config.target, spec=spec)
     write_card(Path(), config, Deployment.of(config, "abc", spec, paths, shape), record)
@@ -359,7 +362,7 @@ def test_the_card_names_no_server_that_would_fail(family, adapter, said, unsaid,
 def test_the_kv_cache_is_read_as_vllm_counts_it():
     labels = 'block_size="16",kv_cache_size_tokens="700",num_gpu_blocks="100"'
     with serving(lambda *_: (200, f"vllm:cache_config_info{{{labels}}} 1\n".encode(), {})) as url:
-        assert VllmClient(url).kv_cache_tokens() == 700
+        assert VllmServer(url).kv_cache_tokens() == 700
 
 
 def test_a_server_that_fails_costs_no_report_and_is_tried_again(finished):

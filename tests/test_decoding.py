@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from trained import engine, requests
+from trained import GREEDY, STOPS, engine, requests
 
 from dflash.engines.decoder import SpeculativeDecoder
-from dflash.engines.interface import Reply, Request
+from dflash.engines.interface import Reply, Request, Sampling
 from dflash.measure import scoring, timing
 from dflash.target.model import Target
 
@@ -22,8 +22,8 @@ def speculative(target, export):
 def test_a_stop_token_inside_an_accepted_run_ends_the_reply(speculative):
     asked = requests(12)
     for stop in {reply.tokens[len(reply.tokens) // 2] for reply in speculative.decode(asked)}:
-        drafted = replace(speculative, stop_tokens=[stop])
-        ours, plain = drafted.decode(asked), replace(drafted, proposer=None).decode(asked)
+        asked = requests(12, sampling=Sampling.of([stop]))
+        ours, plain = speculative.decode(asked), replace(speculative, proposer=None).decode(asked)
         assert [reply.tokens for reply in ours] == [reply.tokens for reply in plain]
         assert all(sum(reply.commits) == len(reply.tokens) - 1 for reply in ours)
 
@@ -35,25 +35,34 @@ def test_sampling_with_a_drafter_keeps_the_targets_distribution(speculative, tar
         pairs = torch.tensor([[*prompt, token] for token in range(tiny.VOCABULARY)])
         laws = (model(pairs).logits[:, -2:] / 0.15).softmax(-1)
     exact = (laws[0, 0] @ laws[:, 1]).numpy()
-    engine = replace(speculative, stop_tokens=[], temperature=0.15)
-    replies = engine.decode([Request(prompt, 3, (seed,)) for seed in range(count)])
+    replies = speculative.decode(
+        [Request(prompt, 3, Sampling(0.15), (seed,)) for seed in range(count)]
+    )
     assert 0.02 < np.mean([reply.commits[0] > 1 for reply in replies]) < 0.98
     seen = np.bincount([reply.tokens[1] for reply in replies], minlength=tiny.VOCABULARY)
     assert (abs(seen - count * exact) < 4 * np.sqrt(count * exact) + 3).all()
 
 
 def test_a_sampled_reply_depends_on_its_seed_alone(speculative):
-    engine, asked = replace(speculative, temperature=0.2), requests(6)
+    engine, asked = speculative, requests(6, sampling=Sampling.of(STOPS, 0.2))
     together = [reply.tokens for reply in engine.decode(asked)]
     plain = replace(engine, proposer=None)
     assert together == [plain.decode([request])[0].tokens for request in asked]
     assert together != [r.tokens for r in plain.decode([replace(r, seed=(99,)) for r in asked])]
 
 
+def test_each_request_of_a_batch_has_its_own_sampling(speculative):
+    kinds = GREEDY, Sampling.of(STOPS, 0.5), Sampling.of([41, 42, 43])
+    asked = [request for kind in kinds for request in requests(2, new=12, sampling=kind)]
+    together = speculative.decode(asked)
+    assert together == [speculative.decode([request])[0] for request in asked]
+    assert together[:2] != together[2:4]
+
+
 def test_a_shared_prefix_reaches_the_drafter(speculative):
     """A request that is answered alone shares nothing."""
     prompt = max((request.prompt for request in requests(12)), key=len)
-    asked = [Request(prompt[:length], 24) for length in (len(prompt), len(prompt) - 1)]
+    asked = [Request(prompt[:length], 24, GREEDY) for length in (len(prompt), len(prompt) - 1)]
     together = speculative.decode(asked)
     assert together == [speculative.decode([request])[0] for request in asked]
     assert max(together[0].commits) > 1

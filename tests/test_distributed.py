@@ -73,7 +73,8 @@ def test_nodes_started_by_a_command_in_a_folder_with_an_odd_name(unbroken, tmp_p
     folder = unbroken.copy(tmp_path / "my földer")
     folder.forget("train")
     folder.env |= {"GLOO_SOCKET_IFNAME": "lo", "HF_TOKEN": "hf_a secret", "NCCL_DEBUG": "WARN"}
-    as_ssh = f"env -i NODE={{node}} PATH={folder.env['PATH']} TMPDIR='{folder.env['TMPDIR']}' sh -c"
+    login = " ".join(f"{name}='{folder.env[name]}'" for name in ("PATH", "PYTHONPATH", "TMPDIR"))
+    as_ssh = f"env -i NODE={{node}} {login} sh -c"
     folder.configure(topology={"nodes": 2, "node_command": as_ssh})
     run = folder.start("train")
     log = folder.home / "logs/train.log"

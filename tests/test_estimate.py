@@ -19,7 +19,7 @@ from dflash.config import DrafterConfig
 from dflash.drafter.spec import design_drafter
 from dflash.errors import explain
 from dflash.planning.cost import GPUS, Model, Text
-from dflash.planning.records import TrainState
+from dflash.planning.train_state import spec_to_train
 from dflash.system.progress import Progress
 from dflash.target.head import blank_tokens
 from dflash.target.spec import shape_of
@@ -37,21 +37,21 @@ def test_a_shapes_parameters_are_those_of_transformers_model(config):
 
 
 def test_wide_heads_and_experts_get_a_drafter_that_suits_our_kernels():
-    def sizes(target, design=2, **settings):
-        spec = design_drafter(DrafterConfig(**settings), target, 0, design)
+    def sizes(target, **settings):
+        spec = design_drafter(DrafterConfig(**settings), target, 0)
         return spec.heads, spec.kv_heads, spec.head_dim, spec.intermediate_size
 
     wide = replace(shape_of(DENSE), hidden_size=5120, heads=24, kv_heads=4, head_dim=256)
-    assert sizes(wide) == (32, 8, 128, 12288) and sizes(wide, design=1) == (24, 4, 256, 12288)
-    assert sizes(shape_of(MOE))[3] == 6144 and sizes(shape_of(MOE), design=1)[3] == 768
+    assert sizes(wide) == (32, 8, 128, 12288)
+    assert sizes(shape_of(MOE))[3] == 6144
     assert sizes(shape_of(DENSE), heads=12, head_dim=64) == (12, 4, 64, 12288)
 
 
-def test_training_that_began_under_the_first_design_keeps_it(in_a_folder):
-    planned = plans.experiment()
-    progress = {"spec": vars(tiny.spec()), "step": 1}
+def test_training_that_has_begun_keeps_its_shape(in_a_folder):
+    planned, spec = plans.experiment(), tiny.spec(head_dim=256)
+    progress = {"spec": vars(spec), "step": 1}
     checkpoints.save(planned.paths.folder("train"), checkpoints.Checkpoint(progress, {}, {}), 1)
-    assert (planned.design, plans.experiment().design) == (2, TrainState(**progress).design)
+    assert spec_to_train(planned) == spec
 
 
 def test_the_model_gives_the_rates_that_were_measured_at_8b(in_a_folder):

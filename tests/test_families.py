@@ -15,7 +15,7 @@ from dflash.drafter.model import Drafter
 from dflash.drafter.recipe import FAST, Phase
 from dflash.drafter.spec import design_drafter
 from dflash.engines.decoder import Proposer, SpeculativeDecoder
-from dflash.engines.interface import Request
+from dflash.engines.interface import Request, Sampling
 from dflash.errors import UserError
 from dflash.formats.weights import load_drafter, save_drafter
 from dflash.sources import model_folder
@@ -33,6 +33,7 @@ from dflash.training.loader import Collator
 from dflash.training.step import Trainer
 from dflash.training.validation import context_scale
 
+GREEDY = Sampling.of([5])
 TAPS = [1, 3]
 
 
@@ -79,7 +80,7 @@ def check_from_capture_to_decoding(folder, model, asked, expected, scratch, step
         trainer.update(lr)
     save_drafter(scratch, drafter.spec, drafter.state_dict(), "float32")
 
-    plain = SpeculativeDecoder(target, [5])
+    plain = SpeculativeDecoder(target)
     drafted = replace(
         plain, proposer=Proposer(load_drafter(scratch, tiny.CPU, torch.float32), target)
     )
@@ -94,8 +95,10 @@ def test_a_family(family, tmp_path, monkeypatch):
     monkeypatch.setattr("dflash.engines.decoder.GROUP_SIZE", 2)
     monkeypatch.setattr("dflash.target.kv_cache.SHORT", 30)
     folder, model = tiny.save_target(tmp_path / "target", family), tiny.language_model(family)
-    asked = [replace(r, max_new_tokens=2 + 7 * i) for i, r in enumerate(requests(4))]
-    asked.append(Request(list(range(10, 80)), 12))  # longer than a recurrent layer's chunk
+    asked = [
+        replace(r, max_new_tokens=2 + 7 * i) for i, r in enumerate(requests(4, sampling=GREEDY))
+    ]
+    asked.append(Request(list(range(10, 80)), 12, GREEDY))  # longer than a recurrent layer's chunk
     check_from_capture_to_decoding(
         folder, model, asked, generated(model, asked), tmp_path, 15, 0.02
     )
@@ -107,11 +110,11 @@ def test_a_family_reads_a_shared_prefix_once(family, monkeypatch):
     monkeypatch.setattr("dflash.engines.decoder.token_budget", lambda _: 20)
     monkeypatch.setattr("dflash.target.kv_cache.SHORT", 16)
     prefix = list(range(100, 111))  # longer than a window, and one of the prompts is no more
-    asked = [Request(prefix + list(range(n, 2 * n)), 5) for n in (0, 2, 4, 9, 20)]
+    asked = [Request(prefix + list(range(n, 2 * n)), 5, GREEDY) for n in (0, 2, 4, 9, 20)]
     model, read = tiny.language_model(family), []
     expected, target = generated(model, asked), Target(model)
     target.decoder.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0]))
-    assert [reply.tokens for reply in SpeculativeDecoder(target, [5]).decode(asked)] == expected
+    assert [reply.tokens for reply in SpeculativeDecoder(target).decode(asked)] == expected
     assert sum(tokens[:, :3].tolist().count(prefix[:3]) for tokens in read) == 1
 
 
@@ -119,21 +122,17 @@ def test_a_prefix_of_long_prompts_gets_their_rope():
     factors = {"short_factor": [1.0] * 8, "long_factor": [8.0] * 8, "factor": 32.0}
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 16}
     model = tiny.language_model(rope_parameters=rope | factors)
-    asked = [Request([*range(100, 114), *range(n, n + 4)], 8) for n in (10, 20, 30)]
+    asked = [Request([*range(100, 114), *range(n, n + 4)], 8, GREEDY) for n in (10, 20, 30)]
     expected = generated(model, asked)
-    assert [
-        reply.tokens for reply in SpeculativeDecoder(Target(model), [5]).decode(asked)
-    ] == expected
+    assert [reply.tokens for reply in SpeculativeDecoder(Target(model)).decode(asked)] == expected
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_a_family_with_repacked_fp32_weights(family, monkeypatch):
     monkeypatch.setattr("dflash.target.model.LEAST_FP32", 0)
-    model, asked = tiny.language_model(family), requests(2, new=5)
+    model, asked = tiny.language_model(family), requests(2, new=5, sampling=GREEDY)
     expected = generated(model, asked)
-    assert [
-        reply.tokens for reply in SpeculativeDecoder(Target(model), [5]).decode(asked)
-    ] == expected
+    assert [reply.tokens for reply in SpeculativeDecoder(Target(model)).decode(asked)] == expected
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -158,8 +157,8 @@ def test_a_heads_bias_and_scale_reach_the_sampled_distribution(family):
     model, prompt, count = tiny.language_model(family), [40, 41, 42], 4000
     with torch.no_grad():
         expected = model(torch.tensor([prompt])).logits[0, -1].softmax(0).numpy()
-    asked = [Request(prompt, 1, (index,)) for index in range(count)]
-    replies = SpeculativeDecoder(Target(model), [5], temperature=1.0).decode(asked)
+    asked = [Request(prompt, 1, Sampling.of([5], 1.0), (index,)) for index in range(count)]
+    replies = SpeculativeDecoder(Target(model)).decode(asked)
     found = np.bincount([reply.tokens[0] for reply in replies], minlength=tiny.VOCABULARY)
     common = expected * count > 5
     chi_square = ((found - expected * count) ** 2 / (expected * count))[common].sum()
@@ -194,7 +193,7 @@ def test_the_real_distilgpt2_on_plain_text(tmp_path):
         tmp_path / "text.txt", lambda c: to_documents(template, data, c), Tally()
     )
     dialogues = [Dialogue(template, opening, 64) for (opening,) in read]
-    asked = [Request(dialogue.document.tokens.tolist(), 16) for dialogue in dialogues]
+    asked = [Request(dialogue.document.tokens.tolist(), 16, GREEDY) for dialogue in dialogues]
     assert asked[1].prompt == template.tokenizer("One, two, three, four,")["input_ids"]
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     check_from_capture_to_decoding(folder, model, asked, generated(model, asked), tmp_path, 8, 0.01)

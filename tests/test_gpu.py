@@ -13,7 +13,7 @@ from folders import Folder
 from dflash.drafter.model import Probe, init_from_head
 from dflash.drafter.recipe import FAST, PAPER, Phase
 from dflash.engines.decoder import Proposer, SpeculativeDecoder
-from dflash.engines.interface import Request
+from dflash.engines.interface import Request, Sampling
 from dflash.system.device import is_hopper, open_device
 from dflash.target.head import EmbeddingAndHead
 from dflash.target.model import Target
@@ -110,12 +110,15 @@ def test_steps_over_nccl_equal_those_without_a_process_group(tmp_path):
 @pytest.mark.parametrize("family", ["llama", "qwen3_5", "gemma4"])
 def test_recorded_decoding_equals_decoding_on_the_cpu(family):
     rng = np.random.default_rng(0)
-    asked = [Request(rng.integers(256, size=3 + i).tolist(), 2 + 3 * i, (i,)) for i in range(12)]
-    expected = SpeculativeDecoder(Target(tiny.language_model(family)), [5]).decode(asked)
+    asked = [
+        Request(rng.integers(256, size=3 + i).tolist(), 2 + 3 * i, Sampling.of([5]))
+        for i in range(12)
+    ]
+    expected = SpeculativeDecoder(Target(tiny.language_model(family))).decode(asked)
     device = open_device(True, 1)
     target = Target(tiny.language_model(family).to(device), [1, 3])
     for proposer in (None, Proposer(tiny.drafter().to(device), target)):
-        engine = SpeculativeDecoder(target, [5], proposer=proposer)
+        engine = SpeculativeDecoder(target, proposer)
         assert engine.uses_cuda_graphs
         assert [r.tokens for r in engine.decode(asked)] == [r.tokens for r in expected]
 

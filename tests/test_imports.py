@@ -12,7 +12,7 @@ import pytest
 import tiny
 import torch
 from safetensors.torch import load_file, save_file
-from trained import engine, requests, transcripts
+from trained import GREEDY, engine, requests, transcripts
 
 from dflash.engines.interface import Request
 from dflash.errors import UserError
@@ -41,7 +41,7 @@ def first_drafts(target, folder, prompts):
     propose = decoder.proposer.propose
     decoder.proposer.propose = lambda *a: blocks.append(propose(*a)) or blocks[-1]
     for prompt in prompts:
-        decoder.decode([Request(prompt, 2)])
+        decoder.decode([Request(prompt, 2, GREEDY)])
     return [block[0, 1:].tolist() for block in blocks]
 
 

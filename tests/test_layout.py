@@ -8,6 +8,7 @@ from folders import ROOT
 # Each imports only those before it. The stages and the command come last, and nothing imports them.
 LAYERS = [
     "errors",
+    "catalog",
     "config",
     "system",
     "sources",

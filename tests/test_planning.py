@@ -14,7 +14,7 @@ from dflash.config import TopologyConfig
 from dflash.drafter.recipe import choose_schedule
 from dflash.errors import UserError
 from dflash.planning import hashes
-from dflash.planning.keys import training_code
+from dflash.planning.hashes import training_code
 from dflash.planning.overlays import known_keys, read_config
 from dflash.planning.topology import Layout, Rates, target_layout, training_layout
 from dflash.training import checkpoints

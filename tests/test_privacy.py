@@ -19,7 +19,8 @@ from chats import jsonl
 from folders import ROOT
 from mocks import serving
 
-from dflash.measure.servers import LAUNCHERS
+from dflash.engines.http import Connection
+from dflash.engines.lookup import load_engine
 from dflash.planning.overlays import parse_config
 from dflash.reporting.pages import write_index
 from dflash.tokens.shards import Shard
@@ -161,10 +162,8 @@ def test_the_index_shows_no_key_that_an_earlier_release_stored(finished):
     assert KEY not in (old.parent / "index.html").read_text()
 
 
-def test_llama_cpp_gets_a_random_key_and_a_stranger_on_its_port_is_not_taken_for_it():
-    from dflash.engines.http import is_healthy
-
-    launcher = LAUNCHERS["llama.cpp"](plans.config().engines.llama_cpp, 0, Path())
+def test_llama_cpp_gets_a_random_key_and_a_stranger_on_its_port_is_not_taken_for_it(in_a_folder):
+    launcher = load_engine("llama.cpp", plans.experiment())
     with launcher.address() as ours, launcher.address() as other:
         assert ours.env == {"LLAMA_API_KEY": ours.key} != other.env and len(ours.key) >= 32
         assert ours.flags[:2] == ["--host", "127.0.0.1"] and ours.key not in ours.flags
@@ -174,4 +173,6 @@ def test_llama_cpp_gets_a_random_key_and_a_stranger_on_its_port_is_not_taken_for
         return 200 if is_known else 401, {}, {}
 
     with serving(answer) as url:
-        assert is_healthy(url, key=other.key) and not is_healthy(url, key=ours.key)
+        assert (
+            Connection(url, other.key).is_healthy() and not Connection(url, ours.key).is_healthy()
+        )

@@ -10,7 +10,7 @@ from dflash.drafter.model import Drafter
 from dflash.drafter.recipe import FAST
 from dflash.drafter.spec import DrafterSpec
 from dflash.formats.weights import load_drafter
-from dflash.planning.records import TrainState
+from dflash.planning.train_state import TrainState
 from dflash.tokens.shards import Shard
 from dflash.tokens.states import decode_states
 from dflash.training import checkpoints

@@ -22,9 +22,9 @@ from safetensors.torch import load_file, save_file
 from dflash import warmup
 from dflash.checks.engines import engine_problems, obtain
 from dflash.config import TopologyConfig
-from dflash.corpus.vllm_ranks import launch_of
 from dflash.engines import vllm_states as extraction
-from dflash.engines.vllm_launch import Launch
+from dflash.engines.engine import Placement
+from dflash.engines.lookup import load_engine
 from dflash.errors import UserError
 from dflash.planning.engines import Engines, MemoryFit, choose_engines
 from dflash.planning.topology import Rates, target_layout, training_layout
@@ -32,6 +32,7 @@ from dflash.runtime.job import Job, ShardTask
 from dflash.runtime.rank import Rank
 from dflash.system import machine
 from dflash.target.head import load_embedding_and_head
+from dflash.target.reference import check_states
 from dflash.target.spec import read_config, shape_of
 from dflash.tokens.shards import Shard
 
@@ -157,6 +158,12 @@ def validated(target_folder, chosen, shape=None, **changes):
     return experiment
 
 
+def launch_of(experiment, gpus=()):
+    return load_engine("vllm", experiment).launch(
+        Placement(experiment, "capture", gpus, Path("spool"))
+    )
+
+
 def launches(target_folder, name, layout, monkeypatch):
     """Those of every target rank of every node, and the GPUs of a node's drafters."""
     cards = [machine.Gpu(f"GPU-{n}", "H100", bytes=H100) for n in range(8)]
@@ -168,7 +175,11 @@ def launches(target_folder, name, layout, monkeypatch):
     )
     ranks = [Rank(job, number) for number in range(layout.nodes * layout.ranks)]
     drafters = [rank.gpus[0].id for rank in ranks[layout.targets : layout.ranks]]
-    return [launch_of(rank) for rank in ranks if rank.role == "target"], drafters
+    return [
+        load_engine("vllm", experiment).launch(Placement.of(rank, "train"))
+        for rank in ranks
+        if rank.role == "target"
+    ], drafters
 
 
 def flag(command, name):
@@ -207,7 +218,7 @@ def test_five_replicas_feed_three_drafters_and_share_a_gpu_if_they_must(target_f
 def test_the_users_flags_win_except_over_what_must_hold(target_folder):
     args = "--max-num-seqs 7 --generation-config auto --enable-prefix-caching"
     engines = {"vllm": {"command": FAKE, "args": args}}
-    command = Launch(validated(target_folder, Engines(), engines=engines), []).for_states(Path())
+    command = launch_of(validated(target_folder, Engines(), engines=engines)).for_states(Path())
     assert (flag(command, "--max-num-seqs"), flag(command, "--generation-config")) == ("7", "vllm")
     assert command[-1] == "--no-enable-prefix-caching"
 
@@ -224,7 +235,7 @@ def test_wrong_states_are_never_stored(target_folder, monkeypatch):
         "tokens": "other tokens",
         "unwritten": r"gave no states in 5 tries.*spool_dir",
     }
-    with extraction.extracting(Launch(experiment, []), Path("spool"), "capture") as extractor:
+    with extraction.extracting(launch_of(experiment)) as extractor:
 
         def write(fault):
             Path("fault").write_text(fault)
@@ -237,7 +248,7 @@ def test_wrong_states_are_never_stored(target_folder, monkeypatch):
                 extractor.states(documents),
             )
             cosines = warmup.state_cosines(tiny.language_model(), [1, 3], prompts, states)
-            return extraction.check_states(cosines, [1, 3])
+            return check_states(cosines, [1, 3], "vLLM")
 
         assert write("none") == [29] and check("none") > 0.9999
         for fault, message in faults.items():
@@ -314,7 +325,7 @@ def test_a_replica_leaves_memory_free_and_gets_nothing_that_would_stop_it(
     cards = [machine.Gpu("0", "NVIDIA B200", bytes=H100)]
     monkeypatch.setattr(machine, "visible_gpus", lambda: cards)
     monkeypatch.setenv("VLLM_USE_V2_MODEL_RUNNER", "0")
-    launch = Launch(validated(target_folder, Engines(vllm_version="0.36.0"), **ON_FAKE), cards)
+    launch = launch_of(validated(target_folder, Engines(vllm_version="0.36.0"), **ON_FAKE), cards)
     assert flag(launch.for_states(Path()), "--gpu-memory-utilization") == "0.92"
     assert flag(launch.for_text(), "--attention-backend") == "FLASH_ATTN"
     assert "VLLM_USE_V2_MODEL_RUNNER" not in launch.env

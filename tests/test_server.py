@@ -5,6 +5,7 @@ import re
 import threading
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from email.utils import formatdate
 from pathlib import Path
@@ -16,19 +17,19 @@ from chats import chat
 from mocks import serving
 
 from dflash.config import ServerConfig
-from dflash.corpus.journal import Journal
 from dflash.corpus.replies import Writer
-from dflash.corpus.server import write_all
+from dflash.corpus.writing import write_shards
 from dflash.engines import remote as client
-from dflash.engines.interface import Request
+from dflash.engines.http import KEY_VARIABLE
+from dflash.engines.interface import Reply, Request, Sampling
 from dflash.errors import UserError
 from dflash.prepare import prepare
 from dflash.tokens import preparation
 from dflash.tokens.shards import Corpus, Shard, shard_path
 from dflash.tokens.template import Template
 
-KEY = "sk-not-a-real-key"
-ASKED = [Request([40, 41, n], 8) for n in range(60, 66)]
+KEY, GREEDY = "sk-not-a-real-key", Sampling.of([tiny.STOP])
+ASKED = [Request([40, 41, n], 8, GREEDY) for n in range(60, 66)]
 
 
 def completion(body, **changes):
@@ -39,7 +40,8 @@ def completion(body, **changes):
 
 
 def complete(server, asked):
-    return list(server.pool.map(lambda one: server.ask(one, {tiny.STOP}, 0.0), asked))
+    with ThreadPoolExecutor(server.concurrency) as threads:
+        return [reply.tokens for (reply,) in threads.map(server.complete, zip(asked))]
 
 
 def late(body):
@@ -64,14 +66,14 @@ FAULTS = {
 @pytest.fixture
 def connect(target_folder, monkeypatch):
     monkeypatch.setattr(client, "FIRST_WAIT", 0.002)
-    monkeypatch.setenv(client.KEY_VARIABLE, KEY)
+    monkeypatch.setenv(KEY_VARIABLE, KEY)
 
     @contextmanager
     def connect(*answers, **settings):
         with ExitStack() as stack:
             urls = [f"{stack.enter_context(serving(answer))}/v1/" for answer in answers]
             config, template = ServerConfig(url=urls, **settings), Template(target_folder, False)
-            with closing(client.Client(config, "tiny", template, tiny.VOCABULARY)) as server:
+            with closing(client.ServerPool(config, "tiny", template, tiny.VOCABULARY)) as server:
                 yield server
 
     return connect
@@ -125,7 +127,7 @@ def test_a_server_without_token_ids_gets_text(connect):
 
     with connect(answer) as server:
         server.probe()
-        replies = complete(server, [ASKED[0], Request([40], 2)])
+        replies = complete(server, [ASKED[0], Request([40], 2, GREEDY)])
         assert list(map(server.template.decode_raw, replies)) == [
             "ok</s>",
             "ok",
@@ -172,18 +174,18 @@ def test_a_replica_that_fails_is_passed_over_until_it_has_rested(connect):
         return (fault.pop() if fault else completion)(body)
 
     with connect(frail, lambda *asked: completion(asked[2]), concurrency=1, retries=0) as server:
-        server._thread.number = 0  # this thread belongs to the frail one
+        server._thread.own = 0  # this thread belongs to the frail one
         for _ in range(3):
-            assert server.ask(ASKED[0], {tiny.STOP}, 0.0) == [60, 60, 60, tiny.STOP]
+            assert server.complete(ASKED[:1]) == [Reply([60, 60, 60, tiny.STOP])]
         assert len(calls) == 1
-        server.replicas[0].rests_until -= client.REST
-        server.ask(ASKED[0], {tiny.STOP}, 0.0)
+        server.servers[0].rests_until -= client.REST
+        server.complete(ASKED[:1])
         assert len(calls) == 2
 
 
 def test_a_replica_with_another_model_is_named(connect):
     answers = (lambda *asked: completion(asked[2])), (lambda *_: completion({"prompt": [1]}))
-    with connect(*answers) as server, pytest.raises(UserError, match=server.replicas[1].url):
+    with connect(*answers) as server, pytest.raises(UserError, match=server.servers[1].url):
         server.probe()
 
 
@@ -205,7 +207,7 @@ def writer(target_folder, tmp_path, monkeypatch):
 def write(server, writer):
     folder = writer.paths.folder("generate")
     missing = [number for number in range(5) if not shard_path(folder, number).exists()]
-    write_all(server, Journal(folder), writer, missing, lambda: None)
+    write_shards(server, writer, missing, lambda _: None)
     return [document.tokens.tolist() for document in Corpus(folder, 5)]
 
 
@@ -223,7 +225,7 @@ def test_long_replies_hold_up_no_other_turn_and_no_later_shard(connect, writer):
 
     with connect(answer, concurrency=4, retries=0) as server:
         served = write(server, writer)
-    writer.write(list(range(5)), lambda asked, *_: [[198, 198, 198, tiny.STOP] for _ in asked])
+    writer.write(list(range(5)), lambda asked: [Reply([198, 198, 198, tiny.STOP]) for _ in asked])
     assert served == [d.tokens.tolist() for d in Corpus(writer.paths.folder("generate"), 5)]
 
 
@@ -265,7 +267,7 @@ def test_generation_by_a_server_resumes_and_stores_no_key(finished):
 
     with serving(answer) as url:
         finished.configure(server={"url": url, "retries": 0, "concurrency": 32})
-        finished.env[client.KEY_VARIABLE] = KEY
+        finished.env[KEY_VARIABLE] = KEY
         assert "Finished replies are kept" in finished.run("generate", fails=True)
         broken.clear()
         bodies.clear()

@@ -206,7 +206,7 @@ def test_the_probe_is_taught_the_state_before_each_label_and_is_not_exported(tmp
 
 def test_a_tied_markov_head_is_exported_as_a_plain_one_that_computes_the_same(tmp_path):
     tables, batch = tiny.tables(), row(0)
-    drafter = new_drafter(tiny.spec(markov_rank=16), FAST, tables.head)
+    drafter = new_drafter(tiny.spec(**tiny.DSPARK), FAST, tables.head)
     tied = Trainer(drafter, tables, FAST, False)
     for _ in range(5):
         step(tied, batch, lr=3e-2)
@@ -260,10 +260,10 @@ def test_a_non_finite_update_leaves_no_trace(recipe):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "markov_rank"), [(FAST, 0), (PAPER, 0), (FAST, 16), (FASTER, 16)]
+    ("recipe", "kind"), [(FAST, {}), (PAPER, {}), (FAST, tiny.DSPARK), (FASTER, tiny.DSPARK)]
 )
-def test_bf16_training_keeps_fp32_state_across_a_resume(recipe, markov_rank, tmp_path):
-    bf16, spec = torch.bfloat16, tiny.spec(markov_rank=markov_rank)
+def test_bf16_training_keeps_fp32_state_across_a_resume(recipe, kind, tmp_path):
+    bf16, spec = torch.bfloat16, tiny.spec(**kind)
     tables = tiny.tables(bf16)
     first, second = (
         Trainer(new_drafter(spec, recipe, tables.head), tables, recipe, False) for _ in "ab"

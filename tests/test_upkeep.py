@@ -66,10 +66,13 @@ def write(in_a_folder, target_folder):
         prepared = prepare(experiment)
         prepared.write(paths.record("prepare"))
 
-        def complete(requests, stops, temperature):
+        def complete(requests):
             asked.extend(requests)
-            draws = (np.random.default_rng(r.seed if temperature else r.prompt) for r in requests)
-            return [[*rng.integers(40, 60, 3).tolist(), tiny.STOP] for rng in draws]
+            draws = (
+                np.random.default_rng(r.seed if r.sampling.temperature else r.prompt)
+                for r in requests
+            )
+            return [Reply([*rng.integers(40, 60, 3).tolist(), tiny.STOP]) for rng in draws]
 
         writer = Writer(experiment, Template.load(target_folder, experiment.config.target))
         count = prepared.shards + -(-data.get("self_prompts", 0) // 256)

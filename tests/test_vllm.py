@@ -13,8 +13,8 @@ import torch
 from folders import Folder, wait_until
 from transformers import AutoModelForCausalLM
 
+from dflash.catalog.heads import HEADS
 from dflash.engines.vllm import install_pinned
-from dflash.formats.config import CLASSES
 from dflash.target.capture import Capturer
 from dflash.target.model import Target
 from dflash.tokens.shards import Shard
@@ -153,7 +153,7 @@ for name in sys.argv[1:]:
 def test_its_environment_imports_each_family_and_each_drafter():
     targets = "Llama Mistral Qwen2 Qwen3 Qwen3Moe Qwen3_5 Gemma4 GptOss"
     names = [f"{name}ForCausalLM" for name in targets.split()]
-    names += ["Mistral3ForConditionalGeneration", *CLASSES.values()]
+    names += ["Mistral3ForConditionalGeneration", *(kind.export_class for kind in HEADS.values())]
     programs = Path(COMMAND).parent if COMMAND else install_pinned() / "bin"
     words = [programs / "python", "-c", RESOLVE, *names]
     done = subprocess.run(words, capture_output=True, text=True)

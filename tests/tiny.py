@@ -21,7 +21,16 @@ from dflash.training.loader import Collator
 
 CPU = torch.device("cpu")
 VOCABULARY, STOP, SPARE = 264, 257, 258
-DFLASH2 = {"conv_kernel_size": 3, "conv_group_size": 16, "selector_rank": 32, "selector_top_k": 4}
+DFLASH2 = {
+    "architecture": "dflash2",
+    "head": {
+        "conv_kernel_size": 3,
+        "conv_group_size": 16,
+        "selector_rank": 32,
+        "selector_top_k": 4,
+    },
+}
+DSPARK = {"architecture": "dspark", "head": {"markov_rank": 16}}
 TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role[0] }}\n{{ m.content }}</s>\n{% endfor %}"
     "{% if add_generation_prompt %}<s>a\n{% if enable_thinking %}hm{% endif %}{% endif %}"

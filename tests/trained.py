@@ -9,7 +9,7 @@ import torch
 from dflash.drafter.model import Drafter
 from dflash.drafter.recipe import FAST, Phase
 from dflash.engines.decoder import Proposer, SpeculativeDecoder
-from dflash.engines.interface import Request
+from dflash.engines.interface import Request, Sampling
 from dflash.formats.weights import load_drafter, save_drafter
 from dflash.target.capture import Capturer
 from dflash.tokens.shards import Document
@@ -17,10 +17,11 @@ from dflash.training.step import Trainer
 from dflash.training.validation import acceptance_length, context_scale
 
 STOPS = [tiny.STOP, 5]
+GREEDY = Sampling.of(STOPS)
 KINDS = {
     "dflash": {},
     "dflash2": tiny.DFLASH2,
-    "dspark": {"markov_rank": 16},
+    "dspark": tiny.DSPARK,
     "sliding": {"sliding_layers": [0], "sliding_window": 5},
     "causal": {"is_causal": True},
     "foreign": tiny.DFLASH2
@@ -38,15 +39,15 @@ KINDS = {
 }
 
 
-def requests(count, seed=0, new=40):
+def requests(count, seed=0, new=40, sampling=GREEDY):
     rng = np.random.default_rng(seed)
     prompts = [rng.integers(40, 48, size=rng.integers(3, 14)).tolist() for _ in range(count)]
-    return [Request(prompt, new, (index,)) for index, prompt in enumerate(prompts)]
+    return [Request(prompt, new, sampling, (index,)) for index, prompt in enumerate(prompts)]
 
 
 def transcripts(target, asked):
     documents = []
-    for request, reply in zip(asked, SpeculativeDecoder(target, STOPS).decode(asked), strict=True):
+    for request, reply in zip(asked, SpeculativeDecoder(target).decode(asked), strict=True):
         tokens = np.array([*request.prompt, *reply.tokens], np.int32)
         document = Document(tokens, np.arange(len(tokens)) >= len(request.prompt))
         states = Capturer(target).states([document]).view(torch.uint8).numpy()
@@ -73,4 +74,4 @@ def train(folder, target, kind):
 
 def engine(target, export):
     drafter = load_drafter(export, tiny.CPU, torch.float32)
-    return SpeculativeDecoder(target, STOPS, proposer=Proposer(drafter, target))
+    return SpeculativeDecoder(target, Proposer(drafter, target))

@@ -4,12 +4,13 @@ import logging
 from collections.abc import Iterator
 from dataclasses import replace
 
+from dflash.catalog.engines import BUILTIN, VLLM
+from dflash.catalog.families import family
 from dflash.config import Config
 from dflash.drafter.spec import DrafterSpec
-from dflash.engines.deployment import merged_type
-from dflash.engines.vllm import Vllm
+from dflash.engines.lookup import load_engine
 from dflash.errors import UserError
-from dflash.planning.engines import GIB, VLLM_FAMILIES, Engines, MemoryFit
+from dflash.planning.engines import GIB, Engines, MemoryFit
 from dflash.planning.experiment import Experiment
 
 log = logging.getLogger(__name__)
@@ -19,12 +20,12 @@ FALLBACK_COSTS = {"generate": "generate about 6 times", "capture": "capture up t
 
 def engine_problems(experiment: Experiment, engines: Engines, fit: MemoryFit) -> Iterator[str]:
     config = experiment.config
-    if fit.unsupported_reason and "builtin" in (config.target.engine, config.capture.engine):
+    if fit.unsupported_reason and BUILTIN in (config.target.engine, config.capture.engine):
         yield (
-            f"{fit.unsupported_reason}, so only vLLM can run it. Set target.engine and capture.engine to "
-            f"auto. {_without_vllm(fit)}"
+            f"{fit.unsupported_reason}, so only vLLM can run it. Set target.engine and "
+            f"capture.engine to auto. {_without_vllm(fit)}"
         )
-    elif fit.unsupported_reason and not (fit.gpus or config.engines.vllm.command):
+    elif fit.unsupported_reason and not (fit.gpus or config.engines.named(VLLM).command):
         yield f"{fit.unsupported_reason}, so only vLLM can run it, on GPUs. {_without_vllm(fit)}"
     elif _insists(config, engines):
         yield from _vllm_problems(experiment, engines, fit)
@@ -43,9 +44,9 @@ def obtain(experiment: Experiment, engines: Engines, fit: MemoryFit, spec: Draft
     try:
         if problem := next(_vllm_problems(experiment, engines, fit), None):
             raise UserError(problem)
-        launcher = Vllm(config.engines.vllm, experiment.gpus, experiment.paths.home / "logs")
-        served = spec if engines.evaluate == "vllm" else None
-        version = launcher.find(served, merged_type(config, fit.shape)).version
+        merged_type = fit.shape.model_type if config.target.adapter else ""
+        served = spec if engines.evaluate == VLLM else None
+        version = load_engine(VLLM, experiment).find(served, merged_type).version
     except UserError as error:
         if fit.unsupported_reason:
             raise UserError(f"{fit.unsupported_reason}, so only vLLM can run it. {error}") from None
@@ -64,9 +65,9 @@ def obtain(experiment: Experiment, engines: Engines, fit: MemoryFit, spec: Draft
 
 
 def _insists(config: Config, engines: Engines) -> bool:
-    named = "vllm" in (config.target.engine, config.capture.engine)
+    named = VLLM in (config.target.engine, config.capture.engine)
     named |= config.target.tensor_parallel != "auto"
-    return bool(engines.on_vllm) and (named or engines.evaluate == "vllm")
+    return bool(engines.on_vllm) and (named or engines.evaluate == VLLM)
 
 
 def _vllm_problems(experiment: Experiment, engines: Engines, fit: MemoryFit) -> Iterator[str]:
@@ -82,8 +83,8 @@ def _vllm_problems(experiment: Experiment, engines: Engines, fit: MemoryFit) -> 
             f"target.tensor_parallel is {size}. It must divide the target's heads, give its "
             f"weights room, and be at most the GPUs of a node: set it to auto, or one of {sizes}."
         )
-    taps = "vllm" in (engines.capture, engines.evaluate)
-    is_known = fit.shape.model_type.startswith(VLLM_FAMILIES) or config.target.allow_unserved
+    taps = VLLM in (engines.capture, engines.evaluate)
+    is_known = VLLM in family(fit.shape.model_type).tapped_by or config.target.allow_unserved
     if taps and not is_known:
         yield (
             f"vLLM is not known to give the states of a {fit.shape.model_type} model. To try all "
@@ -91,7 +92,7 @@ def _vllm_problems(experiment: Experiment, engines: Engines, fit: MemoryFit) -> 
         )
     topology = config.topology
     targets, drafters = (1 if n == "auto" else n for n in (topology.targets, topology.drafters))
-    streams = experiment.streams and engines.capture == "vllm"
+    streams = experiment.streams and engines.capture == VLLM
     if streams and size > 1 and targets * size + drafters > fit.gpus:
         yield (
             f"{targets} targets of {size} GPUs each and {drafters} drafters need more than "

@@ -2,6 +2,8 @@
 
 import shutil
 
+from dflash.catalog.engines import ENGINES
+from dflash.planning.engines import Engines
 from dflash.planning.estimate import bytes_per_token, checkpoint_bytes, foreseen_lack_of_space
 from dflash.planning.experiment import Experiment
 from dflash.planning.paths import RESULTS
@@ -12,8 +14,7 @@ from dflash.target.spec import TargetShape
 EXTRACTED_DOCUMENTS = 32  # of the longest, whose states vLLM may hand over at one time
 
 
-def space_problems(experiment: Experiment, shape: TargetShape, extracts: bool) -> list[str]:
-    """`extracts` says whether vLLM captures, whose states pass through the spool in any mode."""
+def space_problems(experiment: Experiment, shape: TargetShape, engines: Engines) -> list[str]:
     config, paths = experiment.config, experiment.paths
     token_bytes = bytes_per_token(config, experiment.dtype, shape)
     saved = checkpoint_bytes(config, experiment.drafter_spec(shape), paths)
@@ -21,9 +22,11 @@ def space_problems(experiment: Experiment, shape: TargetShape, extracts: bool) -
         problems = [spool_problem(config, token_bytes)]
     else:
         problems = [foreseen_lack_of_space(config, paths, token_bytes, saved)]
-    if extracts and not paths.record("train").exists():
+    # A server's states pass through the spool's folder, in any mode.
+    if ENGINES[engines.capture].is_program and not paths.record("train").exists():
         passing = EXTRACTED_DOCUMENTS * config.data.max_length * token_bytes
-        problems.append(room_problem(config, passing, "vLLM's hidden states"))
+        title = ENGINES[engines.capture].title
+        problems.append(room_problem(config, passing, f"{title}'s hidden states"))
     if saved > (free := shutil.disk_usage(RESULTS).free):
         problems.append(
             f"Checkpoints and the export need {size_text(saved)}, and the disk has "

@@ -7,6 +7,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from dflash.catalog.families import family
 from dflash.config import Config, TargetConfig
 from dflash.drafter.spec import DrafterSpec, mismatches
 from dflash.errors import UserError
@@ -16,21 +17,18 @@ from dflash.target.spec import TargetShape, model_class
 
 log = logging.getLogger(__name__)
 
-# Model types, by how they begin.
-SERVED = ("llama", "mistral", "ministral", "phi3", "qwen2", "qwen3", "gemma4", "gpt_oss")
-UNSERVED = ("gemma3",)
-RECURRENT = ("qwen3_5",)
 FAMILIES = "Set `target: {model: ...}` to one of the families in docs/targets.md."
 
 
 def family_problems(settings: TargetConfig, config: Any, shape: TargetShape) -> Iterator[str]:
+    own = family(shape.model_type)
     known = {"full_attention", "sliding_attention"}
-    known |= {"linear_attention"} if shape.model_type.startswith(RECURRENT) else set()
+    known |= {"linear_attention"} if own.recurrent else set()
     if others := set(shape.layer_types) - known:
         yield f"The target's {', '.join(sorted(others))} layers are not supported. {FAMILIES}"
     if getattr(config.get_text_config(), "attn_logit_softcapping", None):
         yield f"The target caps its attention scores, which is not supported. {FAMILIES}"
-    if shape.model_type.startswith(UNSERVED) and not settings.allow_unserved:
+    if own.is_known and not own.tapped_by and not settings.allow_unserved:
         yield (
             f"Neither vLLM, SGLang nor llama.cpp can tap a {shape.model_type} model for DFlash. "
             "To train a drafter all the same, set `target: {allow_unserved: true}`."
@@ -40,7 +38,7 @@ def family_problems(settings: TargetConfig, config: Any, shape: TargetShape) -> 
 
 
 def is_served(shape: TargetShape) -> bool:
-    return shape.model_type.startswith(SERVED)
+    return bool(family(shape.model_type).tapped_by)
 
 
 def length_problems(config: Config, shape: TargetShape) -> Iterator[str]:

@@ -11,7 +11,7 @@ from huggingface_hub.utils import disable_progress_bars
 from dflash.commands.folder import find_export
 from dflash.data.conversations import ConversationParser
 from dflash.engines.decoder import Proposer, SpeculativeDecoder
-from dflash.engines.interface import Request
+from dflash.engines.interface import Request, Sampling
 from dflash.errors import UserError
 from dflash.formats.weights import load_drafter
 from dflash.planning.records import ExportRecord
@@ -54,11 +54,10 @@ def answer(prompt: str, name: str | None, max_new_tokens: int, temperature: floa
         print(text[shown:].encode(encoding, "replace").decode(encoding), end="", flush=True)
         shown = max(shown, len(text))
 
-    decoder = SpeculativeDecoder(
-        target, template.stop_tokens, temperature, Proposer(drafter, target)
-    )
+    decoder = SpeculativeDecoder(target, Proposer(drafter, target))
+    sampling, seed = Sampling.of(template.stop_tokens, temperature), (time.time_ns(),)
     decoder.on_tokens = lambda so_far: show(template.settled(so_far[len(tokens) :]))
-    (reply,) = decoder.decode([Request(tokens, min(max_new_tokens, room), (time.time_ns(),))])
+    (reply,) = decoder.decode([Request(tokens, min(max_new_tokens, room), sampling, seed)])
     show(template.decode(reply.tokens) + "\n")
     if steps := len(reply.commits):
         print(

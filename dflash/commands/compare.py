@@ -17,16 +17,16 @@ from dflash.config import Config
 from dflash.data.reader import Tally
 from dflash.drafter.spec import DrafterSpec, mismatches
 from dflash.engines.decoder import Proposer, SpeculativeDecoder
-from dflash.engines.deployment import Deployment
-from dflash.engines.interface import Request
+from dflash.engines.deployment import NGRAM, Deployment
+from dflash.engines.interface import Request, Sampling
+from dflash.engines.lookup import find_bench_engine
 from dflash.errors import UserError
 from dflash.formats.config import read_spec
 from dflash.formats.gguf import save_gguf
 from dflash.formats.provenance import Provenance, fingerprint
 from dflash.formats.weights import load_drafter, save_drafter
 from dflash.measure.figures import summarise
-from dflash.measure.load import Workload, draft_lengths
-from dflash.measure.servers import find_engine, measure_server
+from dflash.measure.load import Workload, draft_lengths, measure_server
 from dflash.planning.overlays import parse_config
 from dflash.planning.paths import Paths
 from dflash.planning.records import Decoded, Replies, Served
@@ -54,7 +54,7 @@ def compare(drafters: list[str], as_json: bool, **options: Any) -> None:
     _name_those_of_other_weights(candidates, folder)
 
     gpus = machine.count_gpus()
-    _decode(candidates, requests, config, folder, template, gpus)
+    _decode(candidates, requests, config, folder, gpus)
     ngram = None
     if config.bench.wanted:
         decoded = [Decoded(list(r.prompt), []) for r in requests]
@@ -122,8 +122,9 @@ def _refuse(*problems: str) -> None:
 def _requests(config: Config, template: Template, shape: TargetShape) -> list[Request]:
     """As evaluate asks them."""
     reader, tally = PromptReader(config, template, shape.max_positions), Tally(quiet=True)
+    sampling = Sampling.of(template.stop_tokens, config.evaluate.temperature)
     requests = [
-        Request(prompt.tokens, config.evaluate.max_new_tokens, (index,))
+        Request(prompt.tokens, config.evaluate.max_new_tokens, sampling, (index,))
         for source in find_sources("evaluate.sources", config.evaluate.sources, list_split)
         for index, prompt in enumerate(reader.of_source(source, tally))
     ]
@@ -143,7 +144,6 @@ def _decode(
     requests: list[Request],
     config: Config,
     folder: Path,
-    template: Template,
     gpus: int,
 ) -> None:
     device, dtype = open_device(gpus > 0, machine.cores()), getattr(torch, _dtype(config, gpus))
@@ -152,8 +152,7 @@ def _decode(
         for candidate in candidates:
             target.taps = candidate.spec.target_layer_ids
             proposer = Proposer(load_drafter(candidate.folder, device, dtype), target)
-            stops, temperature = template.stop_tokens, config.evaluate.temperature
-            decoder = SpeculativeDecoder(target, stops, temperature, proposer, bar.advance)
+            decoder = SpeculativeDecoder(target, proposer, bar.advance)
             candidate.replies = decoder.decode(requests)
 
 
@@ -170,31 +169,31 @@ def _serve(
     torch.cuda.empty_cache()
     gpus, first = len(machine.visible_gpus()), candidates[0].spec
     for candidate in candidates:  # so that none is refused after others have been measured
-        launcher, program = find_engine(config, gpus, shape, candidate.spec, scratch)
-    launcher.prepare_target(target, _dtype(config, gpus), scratch / "target.gguf")
+        engine, program = find_bench_engine(config, gpus, shape, candidate.spec, scratch)
+    engine.prepare_target(target, _dtype(config, gpus), scratch / "target.gguf")
 
     def deployment(spec: DrafterSpec) -> Deployment:
         own = Deployment.of(config, config.target.revision, spec, Paths("", {}, False), shape)
         own = replace(own, home=scratch, target_gguf=scratch / "target.gguf", has_template=False)
-        return workload.fit(own, spec, launcher.name)
+        return workload.fit(own, spec, engine)
 
     def measure(deployed: Deployment, length: int) -> Any:
         print(f"Serving with {length or 'no'} drafts, by {deployed.method}.", file=sys.stderr)
         own = replace(deployed, draft_length=length)
-        return measure_server(launcher, program, own, workload, scratch / "server.log")
+        return measure_server(engine, program, own, workload, scratch / "server.log")
 
     def summary(deployed: Deployment, spec: DrafterSpec) -> Served:
         drafted = {n: measure(deployed, n) for n in draft_lengths(config.bench, spec)}
         device = machine.device_name(gpus)
-        return summarise(launcher.name, program.version, device, workload, plain, drafted)
+        return summarise(engine.name, program.version, device, workload, plain, drafted)
 
     plain = measure(deployment(first), 0)
     for candidate in candidates:
         weights = load_drafter(candidate.folder, torch.device("cpu"), torch.float32).state_dict()
         save_drafter(scratch / "drafter", candidate.spec, weights, _dtype(config, gpus))
-        if launcher.name == "llama.cpp":
+        if config.bench.reads_gguf:
             gguf = scratch / "drafter.gguf"
             if reason := save_gguf(gguf, scratch / "drafter", target, config.target):
                 raise UserError(f"{candidate.name}: {reason}")
         candidate.served = summary(deployment(candidate.spec), candidate.spec)
-    return summary(replace(deployment(first), method="ngram"), first)
+    return summary(replace(deployment(first), method=NGRAM), first)

@@ -1,7 +1,6 @@
 """dflash-workflow estimate: price a run before it starts, without fetching any weights."""
 
 import json
-import re
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -10,11 +9,14 @@ import psutil
 from huggingface_hub.utils import disable_progress_bars
 from tabulate import tabulate
 
+from dflash.catalog.engines import BUILTIN
+from dflash.catalog.gpus import GPUS, gpu_named
+from dflash.catalog.stages import STAGES
 from dflash.commands.folder import experiments
 from dflash.commands.guess import guess_text, with_reuse
 from dflash.drafter.recipe import RECIPES
 from dflash.errors import UserError
-from dflash.planning.cost import GPUS, Cost, Device, Model, count_steps, processor
+from dflash.planning.cost import Cost, Device, Model, card, count_steps, processor
 from dflash.planning.experiment import Experiment
 from dflash.planning.overlays import read_config
 from dflash.planning.records import WarmupRecord
@@ -26,7 +28,6 @@ from dflash.target.spec import read_config as read_target_config
 from dflash.target.spec import shape_of
 
 MANY_PASSES = 10
-CHAIN = ("validate", "warmup", "prepare", "generate", "capture", "train")
 
 
 def estimate(overlays: list[Path], gpu: str | None, as_json: bool) -> None:
@@ -71,16 +72,21 @@ def find_device(experiment: Experiment, gpu: str | None) -> tuple[str, Device]:
     if not experiment.gpus:
         gib = psutil.virtual_memory().total / 2**30
         return machine.device_name(0), processor(machine.cores(), experiment.dtype, gib)
-    words = re.findall(r"\w+", machine.device_name(1).lower())
-    name = gpu or next((card for card in GPUS if card in words), "h100")
-    return name.upper(), GPUS[name]
+    name = gpu or gpu_named(machine.device_name(1)) or "h100"
+    return name.upper(), card(name)
 
 
 def remaining(model: Model) -> dict[str, Cost]:
     """Finished stages cost nothing, and nor do those that only a finished one needs."""
     paths = model.experiment.paths
     done = {stage for stage in paths.keys if paths.record(stage).exists()}
-    done |= {*CHAIN} if "train" in done else {"prepare"} if "generate" in done else set()
+    done |= (
+        {*STAGES["train"].needs}
+        if "train" in done
+        else {"prepare"}
+        if "generate" in done
+        else set()
+    )
     return {s: Cost(cached=True) if s in done else cost for s, cost in model.costs().items()}
 
 
@@ -89,7 +95,7 @@ def _savings(model: Model, epochs: float) -> list[dict[str, Any]]:
     config = model.experiment.config
     changes: list[tuple[bool, str, dict[str, Any]]] = [
         (
-            config.target.engine == "builtin",
+            config.target.engine == BUILTIN,
             "Let vLLM run the target: `target: {engine: auto}`",
             {"target": {"engine": "auto"}},
         ),
@@ -113,7 +119,7 @@ def _savings(model: Model, epochs: float) -> list[dict[str, Any]]:
     modelled, found = replace(model, measured=None), list[dict[str, Any]]()
     before = remaining(modelled)
     for text, change in ((text, change) for applies, text, change in changes if applies):
-        changed = model.experiment.model_copy(update={"config": config.changed(**change)})
+        changed = model.experiment.changed(**change)
         after = remaining(replace(modelled, experiment=changed))
         saved = {key: _total(before, key) - _total(after, key) for key in ("hours", "gpu_hours")}
         if saved["hours"] > 0.03 * _total(before, "hours"):

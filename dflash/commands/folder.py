@@ -13,6 +13,7 @@ from tabulate import tabulate
 
 from dflash.errors import STOPPED, UserError, check_version
 from dflash.formats.provenance import Provenance, clearly_better
+from dflash.planning import migrate
 from dflash.planning.paths import PROGRESS, RESULTS, RUN_LOCK, SAVED, STAGE_LOCK, Paths
 from dflash.planning.runs import caches_in_use
 from dflash.system.files import folder_bytes, is_locked, read_json, size_text, try_lock, user_path
@@ -55,9 +56,8 @@ def init(folder: Path) -> None:
 def ls() -> None:
     table = []
     for home in experiments():
-        summary = _read(home / "summary.json")
-        speedup = summary.get("best_speedup", summary.get("speedup"))
-        figures = [summary.get("target"), summary.get("acceptance_length"), speedup]
+        summary = migrate.summary(_read(home / "summary.json"))
+        figures = map(summary.get, ("target", "acceptance_length", "best_speedup"))
         table.append([home.name, state(home), *figures, size_text(folder_bytes(home))])
     headers = ["experiment", "state", "target", "acceptance", "speed-up", "size"]
     print(

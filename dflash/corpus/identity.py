@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
-from dflash.engines.interface import Request
-from dflash.engines.remote import Client
+from dflash.engines.interface import Request, Sampling
+from dflash.engines.remote import ServerPool
 from dflash.errors import UserError
 from dflash.planning.experiment import Experiment
 from dflash.planning.hashes import HashCache, short_hash
@@ -51,11 +52,15 @@ def _answers(experiment: Experiment, template: Template, url: str) -> list[str]:
     lines = (path.read_bytes().splitlines()[:PROMPTS] for path in sorted(BUNDLED.glob("*.jsonl")))
     texts = [json.loads(line)["messages"][0]["content"] for own in lines for line in own]
     # Without the chat template, so that an edit of that is no other server.
-    asked = [Request(template.encode(template.start + text), TOKENS) for text in texts]
-    with closing(Client(settings, model.model, template, 2**31)) as client:
+    greedy = Sampling.of(template.stop_tokens)
+    asked = [[Request(template.encode(template.start + text), TOKENS, greedy)] for text in texts]
+    with (
+        ThreadPoolExecutor(min(len(asked), settings.concurrency)) as threads,
+        closing(ServerPool(settings, model.model, template, 2**31)) as server,
+    ):
         try:
-            client.probe()
-            replies = client.pool.map(lambda one: client.ask(one, template.stop_tokens, 0.0), asked)
-            return [short_hash(template.decode(reply)) for reply in replies]
+            server.probe()
+            replies = threads.map(server.complete, asked)
+            return [short_hash(template.decode(reply.tokens)) for (reply,) in replies]
         except UserError:
             return []

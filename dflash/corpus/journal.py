@@ -2,14 +2,13 @@
 
 import json
 import threading
-from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 
 import xxhash
 from pydantic import TypeAdapter, ValidationError
 
-from dflash.engines.interface import Request
+from dflash.engines.interface import Complete, Reply, Request
 
 NAME = "journal-v1-{}.jsonl"
 LINE = TypeAdapter(tuple[str, list[int]])  # a request's hash, and the reply
@@ -28,23 +27,17 @@ class Journal:
             with suppress(ValidationError):  # a line that was cut short is asked for again
                 self._earlier.update([LINE.validate_json(line)])
 
-    def reply(
-        self,
-        shard: int,
-        ask: Callable[[Request, Collection[int], float], list[int]],
-        request: Request,
-        stops: Collection[int],
-        temperature: float,
-    ) -> list[int]:
-        """From an earlier run, or else from `ask`."""
+    def reply(self, shard: int, complete: Complete, request: Request) -> Reply:
+        """The reply that an earlier run was given, or else a new one."""
+        temperature = request.sampling.temperature
         asked = list(request.prompt), request.max_new_tokens, request.seed, temperature
         key = xxhash.xxh3_128_hexdigest(json.dumps(asked).encode())
         if key in self._earlier:
-            return self._earlier[key]
-        tokens = ask(request, stops, temperature)
+            return Reply(self._earlier[key])
+        (reply,) = complete([request])
         with self._writing, (self._folder / NAME.format(shard)).open("ab") as file:
-            file.write(b"\n" + LINE.dump_json((key, tokens)))
-        return tokens
+            file.write(b"\n" + LINE.dump_json((key, reply.tokens)))
+        return reply
 
     def drop(self, shard: int) -> None:
         (self._folder / NAME.format(shard)).unlink(missing_ok=True)

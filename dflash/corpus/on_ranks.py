@@ -2,9 +2,9 @@
 
 from functools import partial
 
+from dflash.catalog.engines import BUILTIN
 from dflash.corpus.store import share_written
 from dflash.errors import UserError
-from dflash.planning.engines import Engine
 from dflash.planning.estimate import lack_of_space
 from dflash.planning.experiment import Experiment
 from dflash.planning.records import Throughput, WarmupRecord
@@ -12,19 +12,10 @@ from dflash.planning.topology import Layout, target_layout
 from dflash.runtime.job import ShardTask, compiled_after_warmup, throughput
 from dflash.runtime.supervisor import launch
 
-GENERATE = {
-    "builtin": "dflash.corpus.builtin_ranks:generate",
-    "vllm": "dflash.corpus.vllm_ranks:generate",
-}
-CAPTURE = {
-    "builtin": "dflash.corpus.builtin_ranks:capture",
-    "vllm": "dflash.corpus.vllm_ranks:capture",
-}
-
 
 def generate(experiment: Experiment, shards: list[int]) -> Throughput:
     engine = experiment.engines.generate
-    entry_points = {"target": GENERATE[engine]}
+    entry_points = {"target": "dflash.corpus.ranks:generate"}
     layout, bar = _layout(experiment, engine, len(shards)), ("generate", None, "token")
     share = partial(share_written, experiment.paths, shards)
     ranks = launch(experiment, layout, entry_points, ShardTask(shards=shards), bar, share)
@@ -38,7 +29,7 @@ def capture(experiment: Experiment, missing: dict[int, int]) -> Throughput:
     engine, tokens = experiment.engines.capture, sum(missing.values())
     if problem := lack_of_space(tokens * experiment.token_bytes, experiment.checkpoint_bytes):
         raise UserError(problem)
-    entry_points = {"target": CAPTURE[engine]}
+    entry_points = {"target": "dflash.corpus.ranks:capture"}
     layout, task = _layout(experiment, engine, len(missing)), ShardTask(shards=list(missing))
     ranks = launch(experiment, layout, entry_points, task, ("capture", tokens, "token"))
     speed = throughput(layout, ranks, engine)
@@ -48,13 +39,13 @@ def capture(experiment: Experiment, missing: dict[int, int]) -> Throughput:
 
 def agreement(experiment: Experiment) -> float | None:
     """The share of reply tokens that the target would have chosen, in a sample of the corpus."""
-    entry_points = {"target": "dflash.corpus.builtin_ranks:agreement"}
+    entry_points = {"target": "dflash.corpus.ranks:agreement"}
     task, bar = ShardTask(shards=[]), ("agreement", None, "token")
-    ranks = launch(experiment, _layout(experiment, "builtin", 1), entry_points, task, bar)
+    ranks = launch(experiment, _layout(experiment, BUILTIN, 1), entry_points, task, bar)
     result = max((rank.result for rank in ranks), key=lambda result: result.tokens)
     return result.agreed / result.tokens if result.tokens else None
 
 
-def _layout(experiment: Experiment, engine: Engine, shards: int) -> Layout:
+def _layout(experiment: Experiment, engine: str, shards: int) -> Layout:
     topology, each = experiment.config.topology, experiment.engines.gpus_each(engine)
     return target_layout(topology, experiment.gpus, experiment.streams, shards, each)

@@ -11,7 +11,7 @@ import numpy as np
 
 from dflash.corpus.reuse import EarlierText
 from dflash.data.conversations import Conversation
-from dflash.engines.interface import Complete, Request
+from dflash.engines.interface import Complete, Request, Sampling
 from dflash.planning.experiment import Experiment
 from dflash.planning.records import PrepareRecord
 from dflash.tokens.dialogue import Dialogue
@@ -68,7 +68,10 @@ class Writer:
 
     def __init__(self, experiment: Experiment, template: Template) -> None:
         self.paths, self.data = experiment.paths, experiment.config.data
-        self.template = template
+        self.template, self.sampling = (
+            template,
+            Sampling.of(template.stop_tokens, self.data.temperature),
+        )
         self.prepared = PrepareRecord.read(self.paths).shards
         self.earlier = EarlierText(experiment, template)
 
@@ -104,9 +107,8 @@ class Writer:
     def converse(self, entries: list[PendingConversation], complete: Complete) -> None:
         while entries := [entry for entry in entries if self._catch_up(entry)]:
             requests = [self._request(entry) for entry in entries]
-            replies = complete(requests, self.template.stop_tokens, self.data.temperature)
-            for entry, reply in zip(entries, replies, strict=True):
-                entry.answer(reply)
+            for entry, reply in zip(entries, complete(requests), strict=True):
+                entry.answer(reply.tokens)
 
     def store(self, batch: ShardBatch) -> None:
         for number, (reused, entries) in batch.shards.items():
@@ -126,7 +128,7 @@ class Writer:
     def _request(self, entry: PendingConversation) -> Request:
         prompt = entry.dialogue.document.tokens
         seed = self.data.seed, REPLY, prompt_hash(prompt), entry.copy
-        return Request(prompt.tolist(), self.earlier.room(prompt), seed)
+        return Request(prompt.tolist(), self.earlier.room(prompt), self.sampling, seed)
 
     def _new_share(self, number: int) -> float:
         if number >= self.prepared:
@@ -156,6 +158,7 @@ class Writer:
         data, template = self.data, self.template
         shards: dict[int, PendingShard] = {}
         origins, requests = [], []
+        sampling = Sampling.of(template.user_stop_tokens(), PROMPT_TEMPERATURE)
         for number in numbers:
             indices = self._own_indices(number)
             reused, count = self.earlier.own_documents(number - self.prepared, len(indices))
@@ -164,10 +167,10 @@ class Writer:
                 opener = data.openers[index % len(data.openers)]
                 origins.append((number, index, opener))
                 seed = data.seed, PROMPT, index
-                requests.append(Request(template.user_turn(opener), data.self_prompt_tokens, seed))
-        replies = complete(requests, template.user_stop_tokens(), PROMPT_TEMPERATURE)
-        for (number, index, opener), reply in zip(origins, replies, strict=True):
-            text = (opener + template.decode(reply)).strip()
+                prompt = template.user_turn(opener)
+                requests.append(Request(prompt, data.self_prompt_tokens, sampling, seed))
+        for (number, index, opener), reply in zip(origins, complete(requests), strict=True):
+            text = (opener + template.decode(reply.tokens)).strip()
             asked = Conversation([{"role": "user", "content": text}])
             tokens = np.array(template.prompt(asked), np.int32)
             if text and len(tokens) + 2 <= data.max_length:

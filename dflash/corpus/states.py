@@ -19,6 +19,7 @@ from pydantic import BaseModel
 
 from dflash.corpus.store import open_corpus
 from dflash.errors import Damaged, check_version
+from dflash.planning import migrate
 from dflash.planning.experiment import Experiment
 from dflash.planning.origins import reusable_caches
 from dflash.planning.paths import Paths
@@ -41,8 +42,7 @@ PLAN_VERSION = 2
 class Plan(BaseModel):
     version: int = PLAN_VERSION
     digest: str  # of the corpus
-    homes: list[tuple[int, int]] = []  # for each document: its shard, and its index there
-    starts: list[int] = []  # version 1 had the corpus in order: each shard's first document
+    homes: list[tuple[int, int]]  # for each document: its shard, and its index there
 
 
 class States:
@@ -50,12 +50,10 @@ class States:
 
     def __init__(self, paths: Paths) -> None:
         self.folder, generated = paths.folder("capture"), GenerateRecord.read(paths)
-        plan = _read_plan(self.folder)
+        plan = _read_plan(self.folder, generated.conversations)
         if not plan or plan.digest != generated.digest:
             raise Damaged(self.folder / "plan.json", "it is missing or cut short")
-        sizes = np.diff([*plan.starts, generated.conversations]).tolist()
-        in_order = [(shard, index) for shard, size in enumerate(sizes) for index in range(size)]
-        self.locations = np.array(plan.homes or in_order)
+        self.locations = np.array(plan.homes)
         self._open = lru_cache(4096)(Shard)
 
     def __getitem__(self, document: int) -> Document:
@@ -114,7 +112,7 @@ def plan_states(experiment: Experiment, thorough: bool = False) -> dict[int, int
     plan = Plan(
         digest=GenerateRecord.read(paths).digest, homes=[locations[d] for d in sorted(locations)]
     )
-    write_text(folder / "plan.json", plan.model_dump_json(exclude={"starts"}))
+    write_text(folder / "plan.json", plan.model_dump_json())
     return missing
 
 
@@ -143,11 +141,11 @@ def _divide(documents: list[int], sizes: np.ndarray) -> Iterator[list[int]]:
             group, size = [], 0
 
 
-def _read_plan(folder: Path) -> Plan | None:
+def _read_plan(folder: Path, documents: int) -> Plan | None:
     try:
         stored = read_json(folder / "plan.json")
         check_version(folder / "plan.json", stored["version"], PLAN_VERSION)
-        return Plan.model_validate(stored)
+        return Plan.model_validate(migrate.capture_plan(stored, documents))
     except (FileNotFoundError, ValueError, LookupError, TypeError):
         return None
 

@@ -22,7 +22,10 @@ class Convolution(nn.Module):
 
     def __init__(self, spec: DrafterSpec) -> None:
         super().__init__()
-        size, groups = spec.conv_kernel_size, spec.hidden_size // spec.conv_group_size
+        size, groups = (
+            spec.head["conv_kernel_size"],
+            spec.hidden_size // spec.head["conv_group_size"],
+        )
         self.base_kernel = nn.Parameter(torch.zeros(2, size, spec.hidden_size))
         self.kernel_projection = nn.Linear(spec.hidden_size, 2 * size * groups, bias=False)
         nn.init.ones_(self.base_kernel[:, 0])
@@ -60,8 +63,8 @@ class Selector(nn.Module):
 
     def __init__(self, spec: DrafterSpec) -> None:
         super().__init__()
-        self.spec, shape = spec, (spec.vocab_size, spec.selector_rank)
-        self.hidden_projection = nn.Linear(spec.hidden_size, spec.selector_rank, bias=False)
+        self.spec, shape = spec, (spec.vocab_size, spec.head["selector_rank"])
+        self.hidden_projection = nn.Linear(spec.hidden_size, spec.head["selector_rank"], bias=False)
         self.predecessor_codebook = nn.Parameter(torch.randn(shape) * 0.1)
         self.successor_codebook = nn.Parameter(torch.zeros(shape))
 
@@ -95,7 +98,7 @@ class Selector(nn.Module):
 
     def candidates(self, logits: Tensor) -> Candidates:
         """The top k lie in the k runs of tokens with the highest peaks, which are quick to find."""
-        top_k = self.spec.selector_top_k
+        top_k = self.spec.head["selector_top_k"]
         run = math.gcd(logits.shape[-1], 64 if logits.shape[-1] >= 64 * top_k else 1)
         peaks = logits.unflatten(-1, (-1, run)).amax(-1).topk(top_k).indices
         tokens = (peaks[..., None] * run + torch.arange(run, device=logits.device)).flatten(-2)

@@ -23,8 +23,8 @@ class MarkovHead(nn.Module):
     def __init__(self, spec: DrafterSpec) -> None:
         super().__init__()
         self.spec = spec
-        self.markov_w1 = nn.Embedding(spec.vocab_size, spec.markov_rank)
-        self.markov_w2 = nn.Linear(spec.markov_rank, spec.vocab_size, bias=False)
+        self.markov_w1 = nn.Embedding(spec.vocab_size, spec.head["markov_rank"])
+        self.markov_w2 = nn.Linear(spec.head["markov_rank"], spec.vocab_size, bias=False)
         nn.init.normal_(self.markov_w1.weight, std=0.1)
         nn.init.zeros_(self.markov_w2.weight)
 
@@ -54,7 +54,7 @@ class TiedMarkovHead(MarkovHead):
     def __init__(self, spec: DrafterSpec, lm_head: Tensor) -> None:
         super().__init__(spec)
         self.lm_head = lm_head
-        self.tie = nn.Parameter(torch.zeros(spec.hidden_size, spec.markov_rank))
+        self.tie = nn.Parameter(torch.zeros(spec.hidden_size, spec.head["markov_rank"]))
         self.markov_w2.requires_grad_(False)
         self.register_state_dict_pre_hook(TiedMarkovHead._work_out_w2)
 

@@ -28,7 +28,7 @@ class Layer(nn.Module):
         self.self_attn = Attention(spec)
         self.post_attention_layernorm = RMSNorm(spec.hidden_size, spec.norm_eps)
         self.mlp = MLP(spec)
-        if spec.dflash2:
+        if spec.convolves:
             self.attention_conv, self.mlp_conv = Convolution(spec), Convolution(spec)
 
     def forward(

@@ -10,14 +10,13 @@ mask.py's mask in training, over a KV cache in decoding. Modules are named as in
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from importlib import import_module
 from typing import NamedTuple, Protocol, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dflash.drafter.dflash2 import Selector
-from dflash.drafter.dspark import MarkovHead
 from dflash.drafter.layer import Attend, Layer, Linear, RMSNorm, rope_frequencies
 from dflash.drafter.mask import Blocks
 from dflash.drafter.spec import FIRST_DRAFT_SLOT, DrafterSpec, MaskSpec
@@ -43,8 +42,9 @@ class Drafter(nn.Module):
         self.hidden_norm = RMSNorm(spec.hidden_size, spec.norm_eps)
         self.layers = cast(list[Layer], nn.ModuleList(Layer(spec) for _ in range(spec.layers)))
         self.norm = RMSNorm(spec.hidden_size, spec.norm_eps)
-        self.candidate_selector = Selector(spec) if spec.dflash2 else None
-        self.markov_head = MarkovHead(spec) if spec.markov_rank else None
+        module, _, name = spec.kind.module.partition(".")
+        head = getattr(import_module(f"dflash.drafter.{module}"), name)(spec)
+        setattr(self, spec.kind.attribute, head)
         self.probe: Probe | None = None  # a recipe may add it
         # A fixed factor for each channel of the context. The export folds it into fc.
         self.register_buffer("context_scale", torch.ones(spec.context_width))
@@ -52,7 +52,7 @@ class Drafter(nn.Module):
 
     @property
     def draft_head(self) -> "DraftHead":
-        return self.candidate_selector or self.markov_head or Argmax()
+        return getattr(self, self.spec.kind.attribute)
 
     def forward(
         self,
@@ -73,7 +73,7 @@ class Drafter(nn.Module):
 
         # Two shortcuts, which DFlash 2's convolutions rule out. Most slots hold the mask token, so
         # the first layer projects it once. And anchors predict nothing, so they skip the last MLP.
-        shortcuts, qkv, probed = not self.spec.dflash2, None, None
+        shortcuts, qkv, probed = not self.spec.convolves, None, None
         if shortcuts:
             qkv = expand_to_slots(self.layers[0].qkv(embeddings), block_size, slots)
         for depth, (layer, mask) in enumerate(zip(self.layers, self.spec.mask_specs, strict=True)):
@@ -105,7 +105,7 @@ class Drafter(nn.Module):
     def draft_states(self, x: Tensor, block_size: int) -> Tensor:
         """Drop the anchors' slots. The rest get the last MLP, if it was skipped, and the norm."""
         drafts = draft_slots(x, block_size).flatten(0, 1)
-        if self.spec.dflash2:
+        if self.spec.convolves:
             return self.norm(drafts)
         padded = F.pad(drafts, (0, 0, 0, -len(drafts) % 16))  # as FP8 matmuls need
         return self.norm(self.layers[-1].feed_forward(padded)[: len(drafts)])
@@ -117,7 +117,7 @@ class Drafter(nn.Module):
 
     def _block_offsets(self, slots: int, block_size: int) -> Tensor | None:
         """Only convolutions need them, to stop at the start of a block."""
-        if not self.spec.dflash2:
+        if not self.spec.convolves:
             return None
         return torch.arange(slots, device=self.norm.weight.device) % block_size
 
@@ -139,6 +139,9 @@ class DraftHead(Protocol):
 
 class Argmax:
     """DFlash's draft head: each slot takes its likeliest token."""
+
+    def __init__(self, spec: DrafterSpec) -> None:
+        self.spec = spec
 
     def choose(self, hidden: Tensor, logits: Tensor, anchors: Tensor) -> Tensor:
         return logits.max(-1).indices  # on a CPU, three times as fast as argmax

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from dflash.config import Architecture, DrafterConfig
+from dflash.catalog.heads import HEADS, HeadKind
+from dflash.config import DrafterConfig
 from dflash.errors import UserError
 from dflash.target.spec import TargetShape
 
-DESIGN = 2  # of what `auto` means for a shape. In the first, all was as in the target.
-TITLES = {"dflash": "DFlash", "dflash2": "DFlash 2", "dspark": "DSpark"}
 FIRST_DRAFT_SLOT = 1  # slot 0 of a block holds its anchor, and predicts nothing
 
 
@@ -40,13 +39,8 @@ class DrafterSpec:
     sliding_layers: list[int] = field(default_factory=list)
     sliding_window: int | None = None
     is_causal: bool | None = False  # None: the sliding layers are, and the others are not
-    # DFlash 2:
-    conv_kernel_size: int = 0
-    conv_group_size: int = 0
-    selector_rank: int = 0
-    selector_top_k: int = 0
-    # DSpark:
-    markov_rank: int = 0
+    architecture: str = "dflash"  # its draft head's name in catalog/heads.py
+    head: dict[str, int] = field(default_factory=dict)  # that head's sizes
     # Only in others' drafters:
     input_embedding_scale: float = 1.0
     output_multiplier: float = 1.0
@@ -55,12 +49,13 @@ class DrafterSpec:
     rope_scaling: dict[str, Any] = field(default_factory=dict)
 
     @property
-    def dflash2(self) -> bool:
-        return self.selector_rank > 0
+    def kind(self) -> HeadKind:
+        return HEADS[self.architecture]
 
     @property
-    def architecture(self) -> Architecture:
-        return "dspark" if self.markov_rank else "dflash2" if self.dflash2 else "dflash"
+    def convolves(self) -> bool:
+        """Whether its layers have convolutions within a block, as DFlash 2's do."""
+        return "conv_kernel_size" in self.head
 
     def for_target(self, target: TargetShape) -> "DrafterSpec":
         """Some trainers do not record the target's depth."""
@@ -106,7 +101,7 @@ def choose_taps(config: DrafterConfig, target_layers: int) -> list[int]:
 
 
 def design_drafter(
-    config: DrafterConfig, target: TargetShape, spare_token: int | None, design: int = DESIGN
+    config: DrafterConfig, target: TargetShape, spare_token: int | None
 ) -> DrafterSpec:
     """`spare_token` is one that the data never uses, if there is one."""
     mask = spare_token if config.mask_token_id == "auto" else config.mask_token_id
@@ -116,7 +111,9 @@ def design_drafter(
             f"target's vocabulary size of {target.vocab_size}."
         )
     sliding = set(range(config.layers)) - set(config.full_layers)
-    spec = DrafterSpec(
+    kind = HEADS[config.architecture]
+    divisors = {name: math.gcd(kind.sizes[name], target.hidden_size) for name in kind.divisors}
+    return DrafterSpec(
         layers=config.layers,
         block_size=config.block_size,
         mask_token_id=mask,
@@ -124,32 +121,23 @@ def design_drafter(
         num_target_layers=target.layers,
         vocab_size=target.vocab_size,
         hidden_size=target.hidden_size,
-        **_sizes(config, target, design),
+        **_sizes(config, target),
         max_positions=target.max_positions,
         sliding_layers=sorted(sliding) if config.sliding_window else [],
         sliding_window=config.sliding_window or None,
         is_causal=config.causal,
-    )
-    if config.architecture == "dflash":
-        return spec
-    if config.architecture == "dspark":
-        return replace(spec, markov_rank=256)
-    return replace(
-        spec,
-        conv_kernel_size=2,
-        conv_group_size=math.gcd(16, target.hidden_size),
-        selector_rank=256,
-        selector_top_k=16,
+        architecture=config.architecture,
+        head={**kind.sizes, **divisors},
     )
 
 
-def _sizes(config: DrafterConfig, target: TargetShape, design: int) -> dict[str, Any]:
+def _sizes(config: DrafterConfig, target: TargetShape) -> dict[str, Any]:
     """The target's, unless its heads are too large for our kernels, or its MLP is one expert's."""
     sizes = {k: getattr(target, k) for k in ("intermediate_size", "heads", "kv_heads", "head_dim")}
-    if design > 1 and target.head_dim > 128:
+    if target.head_dim > 128:
         heads = min(32, max(4, target.hidden_size // 512 * 4))
         sizes |= {"heads": heads, "kv_heads": heads // 4, "head_dim": 128}
-    if design > 1 and target.experts:
+    if target.experts:
         sizes["intermediate_size"] = max(target.intermediate_size, 3 * target.hidden_size)
     sizes |= {key: given for key in sizes if (given := getattr(config, key)) != "auto"}
     if config.kv_heads == "auto":

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from dflash.engines.interface import UNIX
+from dflash.engines.http import UNIX
 
 LONGEST_HOME = 80  # bytes; a socket's whole path has at most 107
 

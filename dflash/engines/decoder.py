@@ -7,7 +7,7 @@ this is the same as rejection sampling. Plain decoding is the case of a block of
 """
 
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dflash.drafter.model import Drafter
-from dflash.engines.interface import Reply, Request
+from dflash.engines.interface import Reply, Request, Sampling
 from dflash.system.device import can_capture_cuda_graph, capture_cuda_graph, free_bytes, synchronize
 from dflash.target.kv_cache import AttentionOptions, GroupedDecodeStep, KVCache, Prefill
 from dflash.target.model import Target
@@ -92,8 +92,6 @@ class Proposer:
 @dataclass
 class SpeculativeDecoder:
     target: Target
-    stop_tokens: Collection[int]
-    temperature: float = 0.0
     proposer: Proposer | None = None
     on_step: Callable[[int], None] = lambda batch: None  # told how many sequences took the step
     on_tokens: Callable[[list[int]], None] | None = None  # shown the first sequence as it grows
@@ -105,26 +103,27 @@ class SpeculativeDecoder:
         self.block = self.proposer.block_size if self.proposer else 1
         vocabulary = len(self.target.shared.head)
         self.is_stop = torch.zeros(vocabulary, dtype=torch.bool, device=self.device)
-        self.is_stop[list(self.stop_tokens)] = True
+        self.temperature = 0.0  # these two are those of the batch that is being decoded
         if self.uses_cuda_graphs is None:
             self.uses_cuda_graphs = self.device.type == "cuda" and self._can_capture()
 
     def decode(self, requests: Sequence[Request]) -> list[Reply]:
-        """Answer the requests, in batches of similar length that fit the device."""
+        """Answer the requests, in batches of one sampling and similar length that fit."""
         order = sorted(range(len(requests)), key=lambda i: -len(requests[i].prompt))
         new_tokens = max((request.max_new_tokens for request in requests), default=0)
         replies: dict[int, Reply] = {}
-        while order:
-            fit = self.max_batch_size(len(requests[order[0]].prompt) + new_tokens)
-            size = -(-len(order) // -(-len(order) // fit))  # equal batches
-            batch, order = order[:size], order[size:]
+        while order := [index for index in order if index not in replies]:
+            longest = requests[order[0]]
+            alike = [index for index in order if requests[index].sampling == longest.sampling]
+            fit = self.max_batch_size(len(longest.prompt) + new_tokens, longest.sampling)
+            batch = alike[: -(-len(alike) // -(-len(alike) // fit))]  # equal batches
             for index, reply in self._decode_batch([requests[i] for i in batch]):
                 replies[batch[index]] = reply
         return [replies[i] for i in range(len(requests))]
 
-    def max_batch_size(self, length: int) -> int:
+    def max_batch_size(self, length: int, sampling: Sampling) -> int:
         cache = self.target.cache_bytes(length + self.block)
-        logits = self.block * len(self.is_stop) * (12 if self.temperature else 4)
+        logits = self.block * len(self.is_stop) * (12 if sampling.temperature else 4)
         most = MAX_BATCH[self.device.type] // max(1, self.block // 4)
         return max(1, min(most, free_bytes(self.device) // 2 // (cache + logits)))
 
@@ -198,6 +197,8 @@ class SpeculativeDecoder:
         return step
 
     def _prefilled(self, requests: list[Request]) -> tuple[Sequences, list[Caches]]:
+        self.temperature = requests[0].sampling.temperature
+        self.is_stop.zero_()[list(requests[0].sampling.stop_tokens)] = True
         batch = self._new_sequences(requests)
         groups = self._new_groups(batch)
         prefix = self._prefill_prefix(batch)
@@ -288,7 +289,7 @@ class SpeculativeDecoder:
 
     @torch.inference_mode()
     def _can_capture(self) -> bool:
-        batch = self._new_sequences([Request([0], 1)])
+        batch = self._new_sequences([Request([0], 1, Sampling())])
         return can_capture_cuda_graph(
             partial(self.draft_and_verify, batch, self._new_groups(batch))
         )

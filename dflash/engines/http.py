@@ -1,70 +1,100 @@
-"""What bench asks of any server, over HTTP. Each engine's module has its own subclass."""
+"""The one HTTP client: a server, ours or the user's, at a URL or on a Unix socket.
 
+It tries each request once, since a second try would be timed as the server's own slowness.
+remote.py adds retries, for writing text.
+"""
+
+import os
 import threading
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from functools import cache
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 import httpx2
 from prometheus_client.parser import text_string_to_metric_families
 
-from dflash.engines.interface import KEY_VARIABLE, Request, base_url, open_session
+from dflash.engines.interface import Completer, Counters, Reply, Request
 from dflash.errors import UserError
 from dflash.system.secrets import redact
 
+KEY_VARIABLE = "DFLASH_API_KEY"
+UNIX = "unix:"  # before a socket's path, in place of a URL
 TIMEOUT_SECONDS = 1800.0  # for one reply, which may be long, under load, and on a CPU
-
-
 T = TypeVar("T")
 
 
 class RequestFailure(UserError):
-    """A server did not answer, or not as its kind does."""
+    """A server's failure to answer as its kind does. `response` is None if it gave no status."""
+
+    def __init__(self, message: str, response: httpx2.Response | None = None) -> None:
+        super().__init__(message)
+        self.response = response
 
 
-@dataclass(frozen=True)
-class Sampling:
-    temperature: float
-    stop_tokens: list[int]
+class Connection:
+    """A server's address and key. Any thread may use it."""
+
+    def __init__(self, url: str, key: str = "", timeout: float = TIMEOUT_SECONDS) -> None:
+        self.url, self.key, self.timeout = url.rstrip("/").removesuffix("/v1"), key, timeout
+        self._local = threading.local()
+
+    def ask(self, path: str, read: Callable[[httpx2.Response], T], body: Any = None) -> T:
+        """GET the path, or POST a body to it, and `read` the response."""
+        url, timeout = self.url + path, httpx2.Timeout(self.timeout, connect=10)
+        if not hasattr(self._local, "client"):
+            self._local.client = self._open()
+        try:
+            method = "GET" if body is None else "POST"
+            response = self._local.client.request(method, path, json=body, timeout=timeout)
+            if response.status_code == 200:
+                return read(response)
+        except (httpx2.RequestError, LookupError, TypeError, ValueError) as error:
+            raise RequestFailure(f"{url} gave no usable answer ({type(error).__name__}).") from None
+        if response.status_code in (401, 403):
+            raise RequestFailure(f"{url} wants a key. Type `export {KEY_VARIABLE}=...`.", response)
+        said = redact(response.text.replace(self.key, "<key>") if self.key else response.text)
+        message = f"{url} answered {response.status_code}: {said[:300].strip()}"
+        raise RequestFailure(message, response)
+
+    def is_healthy(self) -> bool:
+        """Whether the server is ready. Given a key, it must take it: /health answers anyone."""
+        with suppress(RequestFailure):
+            return all(self.ask(path, bool) for path in ["/health", *["/props"] * bool(self.key)])
+        return False
+
+    def _open(self) -> httpx2.Client:
+        headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
+        if self.url.startswith(UNIX):
+            socket = httpx2.HTTPTransport(_ssl_context(), uds=self.url.removeprefix(UNIX))
+            return httpx2.Client(base_url="http://localhost", headers=headers, transport=socket)
+        proxied = urlsplit(self.url).hostname not in ("127.0.0.1", "localhost")
+        return httpx2.Client(
+            base_url=self.url, headers=headers, verify=_ssl_context(), trust_env=proxied
+        )
 
 
-class Counters(NamedTuple):
-    """A server's own count of its speculative decoding."""
-
-    verify_steps: float = 0.0
-    drafted: float = 0.0
-    accepted: float = 0.0
-
-    @classmethod
-    def total(cls, parts: Iterable["Counters"]) -> "Counters":
-        return cls(*map(sum, zip(*parts, strict=True)))
-
-    def since(self, earlier: "Counters") -> "Counters":
-        return Counters(*(now - then for now, then in zip(self, earlier, strict=True)))
-
-    @property
-    def acceptance_length(self) -> float | None:
-        return 1 + self.accepted / self.verify_steps if self.verify_steps else None
+_ssl_context = cache(httpx2.create_ssl_context)  # it takes 30 ms, and each thread has a client
 
 
-class Client(ABC):
-    engine: ClassVar[str]
-
-    def __init__(self, url: str, key: str = "") -> None:
-        self.url, self.key, self._local = base_url(url), key, threading.local()
+class Server(Connection, Completer):
+    """A server that can be measured. Each engine's module has a subclass for its API."""
 
     @abstractmethod
-    def complete(self, request: Request, sampling: Sampling) -> list[int]:
-        """Token ids in and out, with no sampling default of the server's, and no prefix cache."""
+    def tokens(self, request: Request) -> list[int]:
+        """The reply's token ids, with no sampling default of the server's, and no prefix cache."""
 
     @abstractmethod
     def version(self) -> str: ...
 
+    def complete(self, requests: Sequence[Request]) -> list[Reply]:
+        return [Reply(self.tokens(request)) for request in requests]
+
     def counters(self) -> Counters:
-        """Since the server started, summed over its engines."""
+        """The counts since the server started, summed over its engines."""
         totals = Counter[str]()
         for sample in self.metrics():
             totals[sample.name.partition(":spec_decode_num_")[2]] += sample.value
@@ -72,7 +102,7 @@ class Client(ABC):
         return Counters(*(totals[name] for name in names))
 
     def accepted_by_slot(self) -> list[float]:
-        """Likewise, the drafts that it accepted in each slot. Empty if it does not count those."""
+        """The drafts that the server has accepted in each slot, if it counts those."""
         totals = Counter[int]()
         for sample in self.metrics():
             if sample.name.endswith(":spec_decode_num_accepted_tokens_per_pos_total"):
@@ -80,44 +110,17 @@ class Client(ABC):
         return [totals[slot] for slot in sorted(totals)]
 
     def kv_cache_tokens(self) -> int | None:
-        """If the server gives the KV cache whatever memory the weights leave."""
+        """The KV cache's size, for a server that gives it whatever memory the weights leave."""
         return None
 
     def metrics(self) -> list[Any]:
         families = self.ask("/metrics", lambda r: list(text_string_to_metric_families(r.text)))
         return [sample for family in families for sample in family.samples]
 
-    def ask(self, path: str, read: Callable[[httpx2.Response], T], body: Any = None) -> T:
-        if not hasattr(self._local, "session"):
-            self._local.session = open_session(self.url, self.key)
-        return ask(self._local.session, self.url, path, read, body)
 
-
-def ask(
-    session: httpx2.Client,
-    server: str,
-    path: str,
-    read: Callable[[httpx2.Response], T],
-    body: Any = None,
-) -> T:
-    """Never twice: a second try would be timed as the server's own slowness."""
-    url, timeout = server + path, httpx2.Timeout(TIMEOUT_SECONDS, connect=10)
-    try:
-        method = "GET" if body is None else "POST"
-        response = session.request(method, path, json=body, timeout=timeout)
-        if response.status_code in (401, 403):
-            raise RequestFailure(f"{url} wants a key. Type `export {KEY_VARIABLE}=...`.")
-        if response.status_code != 200:
-            said = redact(response.text)[:300].strip()
-            raise RequestFailure(f"{url} answered {response.status_code}: {said}")
-        return read(response)
-    except (httpx2.RequestError, LookupError, TypeError, ValueError) as error:
-        raise RequestFailure(f"{url} gave no usable answer ({type(error).__name__}).") from None
-
-
-def is_healthy(url: str, seconds: float = 5.0, key: str = "") -> bool:
-    """Whether a server is ready. Given a key, it must take it: /health answers anyone."""
-    with suppress(httpx2.RequestError), open_session(url, key) as session:
-        paths = ["/health", *["/props"] * bool(key)]
-        return all(session.get(path, timeout=seconds).is_success for path in paths)
-    return False
+def api_key() -> str:
+    """The key for servers that the user names."""
+    key = os.environ.get(KEY_VARIABLE, "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise UserError(f"{KEY_VARIABLE} holds characters that no key has. Set it again.")
+    return key

@@ -1,28 +1,28 @@
-"""What is asked of the target, and what it answers.
+"""What is asked of the target, and what it answers, on any engine."""
 
-An engine writes the corpus: it is a function from an experiment and the numbers of the missing
-shards to a `Throughput`, called in generate.py. It gives replies.Writer a `Complete`.
-"""
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-import os
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
-from functools import cache
-from urllib.parse import urlsplit
-
-import httpx2
 import numpy as np
 
-from dflash.errors import UserError
 
-KEY_VARIABLE = "DFLASH_API_KEY"
-UNIX = "unix:"  # before a socket's path, in place of a URL
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0  # 0 is greedy
+    stop_tokens: frozenset[int] = frozenset()
+
+    @classmethod
+    def of(cls, stop_tokens: Iterable[int], temperature: float = 0.0) -> "Sampling":
+        return cls(temperature, frozenset(stop_tokens))
 
 
 @dataclass(frozen=True)
 class Request:
     prompt: Sequence[int]
     max_new_tokens: int
+    sampling: Sampling
     seed: tuple[int, ...] = (0,)  # a sampled reply follows from this, whatever its batch
 
     @property
@@ -33,33 +33,47 @@ class Request:
 @dataclass(frozen=True)
 class Reply:
     tokens: list[int]  # with the stop token, if one came
-    commits: list[int]  # tokens committed by each verify step; the prefill's one is not among them
+    # The tokens that each verify step committed, after the prefill's one. Only our engine tells.
+    commits: list[int] = field(default_factory=list)
 
 
-# From requests, stop tokens and a temperature to the tokens written.
-Complete = Callable[[Sequence[Request], Collection[int], float], list[list[int]]]
+Complete = Callable[[Sequence[Request]], list[Reply]]
 
 
-def base_url(url: str) -> str:
-    return url.rstrip("/").removesuffix("/v1")
+class Counters(NamedTuple):
+    """A server's own count of its speculative decoding."""
+
+    verify_steps: float = 0.0
+    drafted: float = 0.0
+    accepted: float = 0.0
+
+    @classmethod
+    def total(cls, parts: Iterable["Counters"]) -> "Counters":
+        return cls(*map(sum, zip(*parts, strict=True)))
+
+    def since(self, earlier: "Counters") -> "Counters":
+        return Counters(*(now - then for now, then in zip(self, earlier, strict=True)))
+
+    @property
+    def acceptance_length(self) -> float | None:
+        return 1 + self.accepted / self.verify_steps if self.verify_steps else None
 
 
-def open_session(url: str, key: str = "") -> httpx2.Client:
-    """A client for one server, which takes paths such as /health."""
-    headers, verify = {"Authorization": f"Bearer {key}"} if key else {}, _ssl_context()
-    if url.startswith(UNIX):
-        socket = httpx2.HTTPTransport(verify, uds=url.removeprefix(UNIX))
-        return httpx2.Client(base_url="http://localhost", headers=headers, transport=socket)
-    proxied = urlsplit(url).hostname not in ("127.0.0.1", "localhost")
-    return httpx2.Client(base_url=base_url(url), headers=headers, verify=verify, trust_env=proxied)
+class Completer(ABC):
+    """A running engine that answers requests: in this process, or over HTTP."""
 
+    # A server wants so many threads to call `complete`, a request each. 0 wants batches.
+    concurrency = 0
 
-_ssl_context = cache(httpx2.create_ssl_context)  # it takes 30 ms, and each thread has a client
+    @abstractmethod
+    def complete(self, requests: Sequence[Request]) -> list[Reply]: ...
 
+    def batch_size(self, length: int, sampling: Sampling) -> int:
+        """The requests of so many tokens that fill the engine, if it wants batches."""
+        return 1
 
-def api_key() -> str:
-    """For servers that the user names."""
-    key = os.environ.get(KEY_VARIABLE, "").strip()
-    if not (key.isascii() and key.isprintable()):
-        raise UserError(f"{KEY_VARIABLE} holds characters that no key has. Set it again.")
-    return key
+    def on_tokens(self, count: int) -> None:  # noqa: B027
+        """Report tokens as they are written. A caller that shows progress replaces it."""
+
+    def poll(self) -> None:  # noqa: B027
+        """Look after a server, while threads wait for it. It is called twice a second."""

@@ -17,8 +17,9 @@ from pathlib import Path
 from dflash.drafter.spec import DrafterSpec
 from dflash.engines import install
 from dflash.engines.address import Address, keyed_port
-from dflash.engines.deployment import Deployment, Launcher, Program
-from dflash.engines.http import Client, Sampling
+from dflash.engines.deployment import NGRAM, Deployment
+from dflash.engines.engine import Engine, Program
+from dflash.engines.http import Server
 from dflash.engines.interface import Request
 from dflash.engines.process import run
 from dflash.errors import UserError
@@ -49,7 +50,7 @@ def arguments(deployment: Deployment) -> list[str]:
     words = ["-m", str(d.target_gguf), "-np", str(slots)]
     words += ["-c", str(d.context * slots)] if d.context else []  # or else as much as fits
     words += ["--jinja", *d.template_flags("--chat-template-file", "--chat-template-kwargs")]
-    if d.draft_length and d.method == "ngram":  # it drafts nothing if the match is the longer
+    if d.draft_length and d.method == NGRAM:  # it drafts nothing if the match is the longer
         words += ["--spec-type", "ngram-simple", "--spec-ngram-simple-size-m", str(d.draft_length)]
         words += ["--spec-ngram-simple-size-n", str(min(3, d.draft_length))]
     elif d.draft_length:
@@ -58,11 +59,10 @@ def arguments(deployment: Deployment) -> list[str]:
     return words
 
 
-class LlamaCppClient(Client):
-    engine = "llama.cpp"
-
-    def complete(self, request: Request, sampling: Sampling) -> list[int]:
-        """It stops at the tokens that the target's GGUF names."""
+class LlamaCppServer(Server):
+    def tokens(self, request: Request) -> list[int]:
+        """The reply, up to a stop token that the target's GGUF names."""
+        sampling = request.sampling
         body = {
             "prompt": list(request.prompt),
             "n_predict": request.max_new_tokens,
@@ -79,16 +79,34 @@ class LlamaCppClient(Client):
         return self.ask("/props", lambda r: r.json()["build_info"])
 
 
-class LlamaCpp(Launcher):
-    client = LlamaCppClient
-    families = ("llama", "mistral", "qwen3", "gemma4", "gpt_oss")
+class LlamaCpp(Engine):
+    server = LlamaCppServer
     remedy = (
         "If memory ran out, lower bench.concurrency. Check engines.llama.cpp.args; a build of your "
         "own may be too old for this drafter, so leave engines.llama.cpp.command out."
     )
 
-    def find(self, spec: DrafterSpec, merged: str = "") -> Program:
-        if reason := gguf_unsupported_reason(spec):
+    @classmethod
+    def commands(cls, deployment: Deployment) -> list[list[str]]:
+        steps, folder, gguf = [], deployment.model, deployment.target_gguf
+        if deployment.revision and not gguf.exists():
+            folder = "target"
+            pinned = ["--revision", deployment.revision, "--local-dir", folder]
+            steps.append(["hf", "download", deployment.model, *pinned])
+        if not gguf.exists():
+            script = "llama.cpp/convert_hf_to_gguf.py"
+            steps.append(["python", script, folder, "--outtype", "bf16", "--outfile", str(gguf)])
+        return [*steps, ["llama-server", *arguments(deployment)]]
+
+    @classmethod
+    def version_needed(cls, least: str, deployment: Deployment) -> str:
+        return f"built from commit {COMMIT} or later"
+
+    def context(self, needed: int) -> int:
+        return needed  # it allocates the whole context for every request in flight
+
+    def find(self, spec: DrafterSpec | None, merged_type: str = "") -> Program:
+        if reason := spec and gguf_unsupported_reason(spec):
             raise UserError(
                 f"llama.cpp cannot serve this drafter: {reason}. Set `bench: {{engine: vllm}}`."
             )

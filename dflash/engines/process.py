@@ -12,7 +12,7 @@ from pathlib import Path
 
 from dflash.engines import guard
 from dflash.engines.address import Address
-from dflash.engines.http import RequestFailure, is_healthy
+from dflash.engines.http import Connection, RequestFailure
 from dflash.errors import UserError
 from dflash.system.progress import Bar
 from dflash.system.secrets import shell_line
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 TAIL_LINES = 25
 START_SECONDS = 3600.0  # a large model may come from a slow disk, and then compile
-POLL_SECONDS = 0.25
+POLL_SECONDS, HEALTH_SECONDS = 0.25, 5.0
 
 
 class Process:
@@ -100,13 +100,14 @@ def start_server(
 ) -> Process:
     """Returns once it is ready."""
     address.clear()
+    connection = Connection(address.url, address.key, HEALTH_SECONDS)
     process = Process([*command, *address.flags], log_file, {**env, **address.env})
 
     def ready() -> bool:
         on_poll()
         if process.seconds > START_SECONDS:
             raise process.failure(f"{name} was not ready within {START_SECONDS:.0f} s", remedy)
-        return is_healthy(address.url, key=address.key)
+        return connection.is_healthy()
 
     with ExitStack() as unless_ready:
         unless_ready.callback(process.close)

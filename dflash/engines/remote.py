@@ -1,4 +1,4 @@
-"""A client for /v1/completions on OpenAI-compatible servers: the user's, or our replicas.
+"""Text from OpenAI-compatible servers, the user's or our replicas, through failures that pass.
 
 We apply the chat template ourselves, so a server sees exactly the tokens that training will. vLLM
 and SGLang take and return token ids. Any other server gets text, and its text is encoded again.
@@ -7,155 +7,164 @@ and SGLang take and return token ids. Any other server gets text, and its text i
 import itertools
 import logging
 import math
-import random
 import resource
 import threading
 import time
-from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from typing import Any
 
-import httpx2
+from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_after_attempt
+from tenacity.wait import wait_random_exponential
 from urllib3 import Retry
 from urllib3.exceptions import InvalidHeader
 
 from dflash.config import ServerConfig
-from dflash.engines.interface import KEY_VARIABLE, Request, api_key, base_url, open_session
+from dflash.engines.http import Connection, RequestFailure, api_key
+from dflash.engines.interface import Completer, Reply, Request, Sampling
 from dflash.errors import STOPPED, UserError
 from dflash.tokens.template import Template
 
 log = logging.getLogger(__name__)
 
-FIRST_WAIT, LONGEST_WAIT = 0.5, 60.0  # seconds
 PATH = "/v1/completions"
-REST = 10.0  # seconds for which a replica that did not answer is passed over
+FIRST_WAIT, LONGEST_WAIT = 0.5, 60.0  # seconds
+REST = 10.0  # seconds for which a server that did not answer is passed over
 RETRYABLE = (408, 409, 425, 429)  # and every status from 500
 
 
 class BadRequest(UserError):
-    """The server does not take a request of this form."""
+    """A request of a form that the server does not take."""
 
 
 class RetryableError(Exception):
-    """A fault that another try may get past."""
+    """A fault that another try may get past. `wait` is the seconds that the server asked for."""
 
     def __init__(self, cause: str, wait: float = 0.0) -> None:
         super().__init__(cause)
         self.wait = wait
 
 
-class Client:
-    """Each thread of `pool` has a replica of its own, and turns to the others if that fails.
+class ServerPool(Completer):
+    """Servers of one model. Each calling thread has its own, and turns to others if that fails.
 
-    So a quicker replica gets more of the work, and a conversation's turns meet their prefix cache.
+    So a quicker server gets more of the work, and a conversation's turns meet their prefix cache.
     """
 
     def __init__(
-        self,
-        settings: ServerConfig,
-        model: str,
-        template: Template,
-        vocabulary: int,
-        revive: Callable[[], None] = lambda: None,  # after a try has failed, if the server is ours
+        self, settings: ServerConfig, model: str, template: Template, vocabulary: int
     ) -> None:
         most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # a socket a request
-        self.template, self.retries, self.tokens = template, settings.retries, 0
-        self._revive = revive
-        self.replicas = [
-            Replica(url, settings, model, template, vocabulary) for url in settings.urls
+        self.servers = [
+            Completions(url, settings, model, template, vocabulary) for url in settings.urls
         ]
-        self.concurrency = settings.concurrency * len(self.replicas)
-        self._thread, numbers = threading.local(), itertools.count()
-        self.pool = ThreadPoolExecutor(
-            self.concurrency, initializer=lambda: setattr(self._thread, "number", next(numbers))
-        )
+        self.template, self.retries = template, settings.retries
+        self.concurrency = settings.concurrency * len(self.servers)
+        self._thread, self._numbers = threading.local(), itertools.count()
         self._closed, self._counting = threading.Event(), threading.Lock()
+
+    def complete(self, requests: Sequence[Request]) -> list[Reply]:
+        if not hasattr(self._thread, "own"):
+            self._thread.own = next(self._numbers) % len(self.servers)
+        servers = self.servers[self._thread.own :] + self.servers[: self._thread.own]
+        return [Reply(self._ask(servers, request)[0]) for request in requests]
 
     def probe(self) -> None:
         """Find out which form each server takes, and that it counts tokens as the target does."""
-        request = Request(self.template.user_turn("Count from one to ten:"), 2)
-        for replica in self.replicas:
+        sampling = Sampling.of(self.template.stop_tokens)
+        request = Request(self.template.user_turn("Count from one to ten:"), 2, sampling)
+        for server in self.servers:
             try:
-                answer = self._ask([replica], request, self.template.stop_tokens, 0.0)[1]
+                answer = self._ask([server], request)[1]
             except BadRequest:
-                replica.takes_ids = False
-                answer = self._ask([replica], request, self.template.stop_tokens, 0.0)[1]
+                server.takes_ids = False
+                answer = self._ask([server], request)[1]
             choice, counted = answer["choices"][0], (answer.get("usage") or {}).get("prompt_tokens")
             ids, text = choice.get("token_ids"), (choice.get("text") or "").strip()
             other_text = ids and text not in self.template.decode_raw(ids)
             if other_text or counted not in (None, len(request.prompt)):
                 raise UserError(
-                    f"{replica.url} does not tokenize as the target does, so it runs another "
+                    f"{server.url} does not tokenize as the target does, so it runs another "
                     "model. Serve target.model there, or set server.model to its name there."
                 )
             if not ids:
-                log.info("%s gives no token ids, so its text will be encoded again.", replica.url)
+                log.info("%s gives no token ids, so its text will be encoded again.", server.url)
 
-    def ask(self, request: Request, stops: Collection[int], temperature: float) -> list[int]:
-        """To be called in a thread of `pool`."""
-        own = self._thread.number % len(self.replicas)
-        return self._ask(self.replicas[own:] + self.replicas[:own], request, stops, temperature)[0]
+    def revive(self) -> None:
+        """Start a dead server again, if it is ours. It is called after each try that fails."""
 
     def close(self) -> None:
         self._closed.set()
-        self.pool.shutdown(wait=False, cancel_futures=True)
 
-    def _ask(
-        self,
-        replicas: Sequence["Replica"],
-        request: Request,
-        stops: Collection[int],
-        temperature: float,
-    ) -> tuple[list[int], Any]:
-        """A try goes through all the replicas, those that are resting last."""
-        for tries in range(self.retries + 1):
-            pause = FIRST_WAIT * 2 ** min(tries, 32) * random.uniform(0.5, 1)
-            for replica in sorted(replicas, key=lambda one: one.rests_until > time.monotonic()):
-                if self._closed.is_set():
-                    raise UserError(STOPPED)
-                try:
-                    reply, answer = replica.ask(request, stops, temperature)
-                except RetryableError as fault:
-                    cause, pause = replica.without_key(str(fault)), max(pause, fault.wait)
-                    continue
-                with self._counting:
-                    self.tokens += len(reply)
-                return reply, answer
-            self._revive()
-            if tries < self.retries:
-                self._closed.wait(min(LONGEST_WAIT, pause))
-        raise UserError(
-            f"{' and '.join(one.url for one in replicas)} failed {tries + 1} times in a row, last "
-            f"with: {cause}. Check that the server is up; lower server.concurrency, or raise "
-            "server.timeout_seconds. Finished replies are kept."
+    def _ask(self, servers: list["Completions"], request: Request) -> tuple[list[int], Any]:
+        """The reply's tokens and the whole answer, after as many tries as the settings allow."""
+        retrying = Retrying(
+            retry=retry_if_exception_type(RetryableError),
+            stop=stop_after_attempt(self.retries + 1),
+            wait=_wait,
+            sleep=self._sleep,
+            after=lambda _: self.revive(),
+            reraise=True,
         )
+        try:
+            tokens, answer = retrying(self._try_each, servers, request)
+        except RetryableError as cause:
+            raise UserError(
+                f"{' and '.join(one.url for one in servers)} failed {self.retries + 1} times in a "
+                f"row, last with: {cause}. Check that the server is up; lower server.concurrency, "
+                "or raise server.timeout_seconds. Finished replies are kept."
+            ) from None
+        with self._counting:
+            self.on_tokens(len(tokens))
+        return tokens, answer
+
+    def _try_each(self, servers: list["Completions"], request: Request) -> tuple[list[int], Any]:
+        """Ask the servers in turn, those that are resting last."""
+        faults = []
+        for server in sorted(servers, key=lambda one: one.rests_until > time.monotonic()):
+            if self._closed.is_set():
+                raise UserError(STOPPED)
+            try:
+                return server.answer(request)
+            except RetryableError as fault:
+                faults.append(fault)
+        raise RetryableError(str(faults[-1]), max(fault.wait for fault in faults))
+
+    def _sleep(self, seconds: float) -> None:
+        self._closed.wait(seconds)
 
 
-class Replica:
-    """One of the servers."""
+def _wait(state: RetryCallState) -> float:
+    """Seconds that double with each try, with jitter, or as many as the server asked for."""
+    least = min(LONGEST_WAIT, FIRST_WAIT * 2 ** min(state.attempt_number - 1, 32)) / 2
+    asked = getattr(state.outcome and state.outcome.exception(), "wait", 0.0)
+    backoff = wait_random_exponential(FIRST_WAIT, LONGEST_WAIT, min=least)
+    return min(LONGEST_WAIT, max(backoff(state), asked))
+
+
+class Completions(Connection):
+    """One server's /v1/completions."""
 
     def __init__(
         self, url: str, settings: ServerConfig, model: str, template: Template, vocabulary: int
     ) -> None:
-        self.vocabulary = vocabulary
-        self.settings, self.template, self.model = settings, template, settings.model or model
-        self.server, self.url, self.key = url, base_url(url) + PATH, api_key()
+        super().__init__(url, api_key(), settings.timeout_seconds)
+        self.template, self.model, self.vocabulary = template, settings.model or model, vocabulary
         self.takes_ids, self.rests_until = True, -math.inf
-        self._sessions = threading.local()
 
-    def ask(
-        self, request: Request, stops: Collection[int], temperature: float
-    ) -> tuple[list[int], Any]:
-        """Gives the reply's tokens, and the whole answer."""
-        answer = self._post(self._body(request, stops, temperature))
-        return self._reply(answer, request, stops), answer
+    def answer(self, request: Request) -> tuple[list[int], Any]:
+        """The reply's tokens, and the whole answer."""
+        try:
+            answer = self.ask(PATH, lambda response: response.json(), self._body(request))
+        except RequestFailure as failure:
+            raise self._classified(failure) from None
+        return self._reply(answer, request), answer
 
-    def _body(self, request: Request, stops: Collection[int], temperature: float) -> dict[str, Any]:
+    def _body(self, request: Request) -> dict[str, Any]:
         body = {
             "model": self.model,
             "max_tokens": request.max_new_tokens,
-            "temperature": temperature,
+            "temperature": request.sampling.temperature,
             "top_p": 1.0,
             "presence_penalty": 0.0,
             "frequency_penalty": 0.0,
@@ -167,39 +176,32 @@ class Replica:
         return body | {
             "prompt": list(request.prompt),
             "return_token_ids": True,
-            "stop_token_ids": sorted(stops),
+            "stop_token_ids": sorted(request.sampling.stop_tokens),
             "skip_special_tokens": False,
             "top_k": -1,  # or vLLM would take these from the model's generation config
             "min_p": 0.0,
             "repetition_penalty": 1.0,
         }
 
-    def _post(self, body: dict[str, Any]) -> Any:
-        if not hasattr(self._sessions, "own"):
-            self._sessions.own = open_session(self.server, self.key)
-        try:
-            timeout = self.settings.timeout_seconds
-            response = self._sessions.own.post(PATH, json=body, timeout=timeout)
-            if response.status_code == 200:
-                return response.json()
-        except (httpx2.RequestError, ValueError) as error:  # a body that is cut off, too
+    def _classified(self, failure: RequestFailure) -> Exception:
+        """The failure as one that may pass, or as one for the user to mend."""
+        if (response := failure.response) is None:
             now, rested = time.monotonic(), self.rests_until
             self.rests_until = now + REST
             if now > rested + LONGEST_WAIT:
-                log.warning("%s did not answer (%s).", self.url, type(error).__name__)
-            raise RetryableError(type(error).__name__) from None
-        status, after = response.status_code, response.headers.get("Retry-After", "")
-        said = f"{status} {self.without_key(response.text)[:300].strip()}"
-        if status in RETRYABLE or status >= 500:
-            raise RetryableError(said, _seconds_until(after))
-        if status in (401, 403):
-            raise UserError(f"{self.url} wants a key ({status}). Type `export {KEY_VARIABLE}=...`.")
-        raise (BadRequest if status in (400, 422) else UserError)(
-            f"{self.url} refused a request for {self.model} ({said}). Check server.url and "
+                log.warning("%s", failure)
+            return RetryableError(str(failure).removesuffix("."))
+        if response.status_code in RETRYABLE or response.status_code >= 500:
+            return RetryableError(str(failure), _seconds(response.headers.get("Retry-After", "")))
+        if response.status_code in (401, 403):
+            return failure
+        return (BadRequest if response.status_code in (400, 422) else UserError)(
+            f"A server refused a request for {self.model}: {failure}. Check server.url and "
             "server.model, and that the server has room for data.max_length tokens."
         )
 
-    def _reply(self, answer: Any, request: Request, stops: Collection[int]) -> list[int]:
+    def _reply(self, answer: Any, request: Request) -> list[int]:
+        stops = request.sampling.stop_tokens
         try:
             choice = answer["choices"][0]
             reason, tokens = choice["finish_reason"], choice.get("token_ids")
@@ -221,12 +223,9 @@ class Replica:
             tokens += met[:1] or self.template.end_of_reply
         return tokens[: request.max_new_tokens]
 
-    def without_key(self, text: str) -> str:
-        return text.replace(self.key, "<key>") if self.key else text
 
-
-def _seconds_until(retry_after: str) -> float:
-    """The header is a number of seconds, or a date."""
+def _seconds(retry_after: str) -> float:
+    """The wait that a Retry-After header asks for, as a number or as a date."""
     try:
         return Retry().parse_retry_after(retry_after)
     except InvalidHeader:

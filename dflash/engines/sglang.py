@@ -4,18 +4,11 @@ import uuid
 
 import httpx2
 
+from dflash.catalog.families import family
 from dflash.engines.deployment import Deployment
-from dflash.engines.http import Client, Counters, Sampling
-from dflash.engines.interface import Request
-
-LEAST_FOR_DSPARK = "0.5.19"  # earlier ones ignore `sample_from_anchor`, and read the wrong slots
-
-
-def unsupported_reason(deployment: Deployment) -> str:
-    """Why SGLang would draft wrongly with this drafter, if it would."""
-    if deployment.method == "dspark" and deployment.model_type.startswith("gemma4"):
-        return "SGLang would give this drafter Gemma 4's scaled embeddings, and accept few drafts."
-    return ""
+from dflash.engines.engine import Engine
+from dflash.engines.http import Server
+from dflash.engines.interface import Counters, Request
 
 
 def arguments(deployment: Deployment) -> list[str]:
@@ -30,23 +23,21 @@ def arguments(deployment: Deployment) -> list[str]:
     return [*words, "--speculative-num-draft-tokens", str(d.draft_length + 1)]  # with the anchor
 
 
-class SglangClient(Client):
-    """Its counters come with each reply."""
-
-    engine = "sglang"
+class SglangServer(Server):
+    """SGLang's API, whose counters come with each reply."""
 
     def __init__(self, url: str, key: str = "") -> None:
         super().__init__(url, key)
         self._counted: list[Counters] = []
 
-    def complete(self, request: Request, sampling: Sampling) -> list[int]:
+    def tokens(self, request: Request) -> list[int]:
         body = {
             "input_ids": list(request.prompt),
             "extra_key": uuid.uuid4().hex,  # of the prefix cache
             "sampling_params": {
                 "max_new_tokens": request.max_new_tokens,
-                "stop_token_ids": sampling.stop_tokens,
-                "temperature": sampling.temperature,
+                "stop_token_ids": sorted(request.sampling.stop_tokens),
+                "temperature": request.sampling.temperature,
                 "top_k": -1,
                 "top_p": 1.0,
                 "min_p": 0.0,
@@ -69,3 +60,17 @@ class SglangClient(Client):
 
     def version(self) -> str:
         return self.ask("/server_info", lambda r: r.json()["version"])
+
+
+class Sglang(Engine):
+    server = SglangServer
+
+    @classmethod
+    def commands(cls, deployment: Deployment) -> list[list[str]]:
+        return [["python", "-m", "sglang.launch_server", *arguments(deployment)]]
+
+    @classmethod
+    def unsupported_reason(cls, deployment: Deployment) -> str:
+        if deployment.method == "dspark" and family(deployment.model_type).scales_embeddings:
+            return "SGLang would give this drafter scaled embeddings, and accept few drafts."
+        return ""

@@ -5,39 +5,43 @@ import os
 import re
 import shlex
 import uuid
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from packaging.version import Version
 
-from dflash.drafter.spec import TITLES, DrafterSpec
+from dflash.catalog.families import family
+from dflash.catalog.gpus import BLACKWELL, GPUS, gpu_named
+from dflash.drafter.spec import DrafterSpec
 from dflash.engines import install
 from dflash.engines.address import Address, private_socket
-from dflash.engines.deployment import Deployment, Launcher, Program
-from dflash.engines.http import Client, Sampling
-from dflash.engines.interface import Request
+from dflash.engines.deployment import NGRAM, Deployment
+from dflash.engines.engine import Engine, Placement, Program
+from dflash.engines.http import Server
+from dflash.engines.interface import Completer, Request
+from dflash.engines.vllm_launch import Launch
+from dflash.engines.vllm_replica import Replica, ReplicaPool
 from dflash.errors import UserError
-from dflash.planning.engines import VLLM_FAMILIES
 from dflash.planning.hashes import short_hash
 from dflash.system import machine
 
+if TYPE_CHECKING:
+    from dflash.engines.vllm_states import Extractor
+
 PINNED, CUDA = "0.36.0", "13"  # that its wheel is built for
 LOCK = Path(__file__).with_name("vllm.lock")
-LEAST = {"dflash": Version("0.26"), "dflash2": Version("0.28"), "dspark": Version("0.26")}
+OLDEST = "0.26"
 SEQUENCES, PROMPT_TOKENS = 256, 8192  # at once, unless a load is given; and of prompts, in a step
 
 
-def least_version(architecture: str, merged: str = "") -> Version:
-    """The first vLLM that serves such a drafter. `merged` is as from `merged_type`."""
-    text_only = Version("0.36" if merged.startswith("qwen3_5") else "0")
-    return max(LEAST[architecture], text_only)
-
-
 def attention_flags(model_type: str) -> list[str]:
-    """On Blackwell, vLLM would first compile or download FlashInfer's kernels."""
-    is_blackwell = any(re.search(r"\bG?B[123]00\b", gpu.name) for gpu in machine.visible_gpus())
-    backend = "TRITON_ATTN" if model_type.startswith(("gemma4", "gpt_oss")) else "FLASH_ATTN"
+    """The flags that spare Blackwell a compile or a download of FlashInfer's kernels."""
+    names = filter(None, (gpu_named(gpu.name) for gpu in machine.visible_gpus()))
+    is_blackwell = any(GPUS[name].capability == BLACKWELL for name in names)
+    backend = "TRITON_ATTN" if family(model_type).unusual_attention else "FLASH_ATTN"
     return ["--attention-backend", backend] * is_blackwell
 
 
@@ -54,24 +58,22 @@ def arguments(deployment: Deployment) -> list[str]:
         words += ["--tensor-parallel-size", str(d.tensor_parallel)]
     if d.draft_length:
         source = (
-            {"prompt_lookup_max": 4} if d.method == "ngram" else {"model": str(d.home / "drafter")}
+            {"prompt_lookup_max": 4} if d.method == NGRAM else {"model": str(d.home / "drafter")}
         )
         drafting = {"method": d.method, **source, "num_speculative_tokens": d.draft_length}
         words += ["--speculative-config", json.dumps(drafting, ensure_ascii=False)]
     return words
 
 
-class VllmClient(Client):
-    engine = "vllm"
-
-    def complete(self, request: Request, sampling: Sampling) -> list[int]:
+class VllmServer(Server):
+    def tokens(self, request: Request) -> list[int]:
         body = {
             "prompt": list(request.prompt),
             "max_tokens": request.max_new_tokens,
             "return_token_ids": True,
-            "stop_token_ids": sampling.stop_tokens,
+            "stop_token_ids": sorted(request.sampling.stop_tokens),
             "cache_salt": uuid.uuid4().hex,  # prompts repeat here, as real ones would not
-            "temperature": sampling.temperature,
+            "temperature": request.sampling.temperature,
             "top_k": -1,
             "top_p": 1.0,
             "min_p": 0.0,
@@ -86,33 +88,57 @@ class VllmClient(Client):
     def version(self) -> str:
         return self.ask("/version", lambda r: r.json()["version"])
 
-    def tokens_written(self) -> float:
-        return sum(s.value for s in self.metrics() if s.name == "vllm:generation_tokens_total")
-
     def kv_cache_tokens(self) -> int | None:
         sizes = (sample.labels.get("kv_cache_size_tokens", "") for sample in self.metrics())
         return next(map(int, filter(str.isdecimal, sizes)), None)
 
 
-class Vllm(Launcher):
-    client = VllmClient
-    families = VLLM_FAMILIES
+class Vllm(Engine):
+    server = VllmServer
     remedy = (
         "If memory ran out, lower bench.concurrency, raise target.tensor_parallel, or add "
         "--gpu-memory-utilization to engines.vllm.args. For another vLLM, set engines.vllm.command."
     )
 
-    def find(self, spec: DrafterSpec | None, merged: str = "") -> Program:
-        """With no `spec`, for the target alone."""
+    @contextmanager
+    def open_writer(self, place: Placement) -> Iterator[Completer]:
+        launch = self.launch(place)
+        with (
+            closing(Replica(launch, launch.for_text())) as replica,
+            closing(ReplicaPool(replica)) as pool,
+        ):
+            yield pool
+
+    def open_capturer(self, place: Placement) -> AbstractContextManager["Extractor"]:
+        from dflash.engines.vllm_states import extracting  # it imports torch
+
+        return extracting(self.launch(place))
+
+    def launch(self, place: Placement) -> Launch:
+        advised = attention_flags(place.experiment.target_shape.model_type)
+        program = self.program(place.experiment.engines.vllm_version)
+        return Launch(place, program, [*advised, *self.own_arguments], self.server)
+
+    @classmethod
+    def commands(cls, deployment: Deployment) -> list[list[str]]:
+        return [["vllm", *arguments(deployment)]]
+
+    @classmethod
+    def version_needed(cls, least: str, deployment: Deployment) -> str:
+        merged = family(deployment.model_type * deployment.has_adapter).merged_from_vllm
+        return f"{max(least, merged, key=Version)} or later"
+
+    def find(self, spec: DrafterSpec | None, merged_type: str = "") -> Program:
         version = self._own_version() if self.own_command else PINNED
         if spec:
-            _check_version(version, TITLES[spec.architecture], least_version(spec.architecture))
-        kind = f"{merged} with an adapter" if merged else "this workflow"
-        _check_version(version, kind, least_version("dflash", merged))
+            _check_version(version, spec.kind.title, spec.kind.least_versions.get(self.name))
+        _check_version(version, "this workflow", OLDEST)
+        least = family(merged_type).merged_from_vllm
+        _check_version(version, f"{merged_type} with an adapter", least)
         return self.program(version)
 
     def program(self, version: str) -> Program:
-        """That `find` has found. Asking it for its version again would take ten seconds."""
+        """The program that `find` found, without the ten seconds of asking for its version."""
         if command := self.own_command:
             env = dict(os.environ)
         else:
@@ -152,9 +178,6 @@ class Vllm(Launcher):
             deployment = replace(deployment, model=self.settings.model, revision=None)
         return [*arguments(deployment), *attention_flags(deployment.model_type)]
 
-    def prepare_target(self, folder: Path, dtype: str, gguf: Path | None) -> None:
-        """It reads the target's own files."""
-
     def _install(self) -> Path:
         if not self.gpus:
             raise UserError(
@@ -184,8 +207,10 @@ def _release(version: str) -> Version:
     return Version(".".join(re.findall(r"\d+", version)[:2]) or "0")
 
 
-def _check_version(version: str, kind: str, least: Version) -> None:
-    if _release(version) < least:
+def _check_version(version: str, kind: str, least: str | None) -> None:
+    if least is None:
+        raise UserError(f"vLLM cannot serve {kind}. Set another drafter.architecture.")
+    if _release(version) < Version(least):
         raise UserError(
             f"vLLM {version} cannot serve {kind}, which needs {least} or later. Install one "
             "in an environment of its own, and name it in engines.vllm.command."

@@ -1,15 +1,13 @@
 """The command line and the environment of one replica."""
 
 import json
-from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 from dflash.drafter.spec import choose_taps
 from dflash.engines import install
-from dflash.engines.deployment import Program
-from dflash.engines.vllm import Vllm, attention_flags
+from dflash.engines.engine import Placement, Program
+from dflash.engines.http import Server
 from dflash.planning.engines import (
     FEWEST_SEQUENCES,
     GIB,
@@ -18,7 +16,6 @@ from dflash.planning.engines import (
     vllm_sequences,
 )
 from dflash.planning.experiment import Experiment
-from dflash.system import machine
 from dflash.target.spec import read_config
 
 MODEL = "target"  # its name on a replica
@@ -31,19 +28,14 @@ OF_TORCHRUN = ("TORCHELASTIC_", "MASTER_", "LOCAL_", "GROUP_", "ROLE_", "RANK", 
 
 @dataclass(frozen=True)
 class Launch:
-    experiment: Experiment
-    gpus: Sequence[machine.Gpu]  # its own; none on a CPU
-    sharers: int = 1  # the ranks on each of those, with this one
-    number: int = 0  # among the replicas of all nodes
-    spool: Path | None = None  # for its socket: that folder is removed even if its rank is killed
+    place: Placement
+    program: Program
+    own_arguments: list[str]  # the user's, and others that win over our advice
+    server: type[Server]
 
-    @cached_property
-    def launcher(self) -> Vllm:
-        return Vllm(self.experiment.config.engines.vllm, self.experiment.gpus, self.logs)
-
-    @cached_property
-    def program(self) -> Program:
-        return self.launcher.program(self.experiment.engines.vllm_version)
+    @property
+    def experiment(self) -> Experiment:
+        return self.place.experiment
 
     @property
     def logs(self) -> Path:
@@ -53,18 +45,20 @@ class Launch:
     def env(self) -> dict[str, str]:
         env = {k: v for k, v in self.program.env.items() if not k.startswith(OF_TORCHRUN)}
         env["VLLM_ALLOW_LONG_MAX_MODEL_LEN"] = "1"  # for the one token that capture must ask for
-        if self.gpus:
-            env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.id for gpu in self.gpus)
-        if self.number:  # they start together, and a compile cache takes one writer
+        if self.place.gpus:
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.id for gpu in self.place.gpus)
+        if self.place.number:  # they start together, and a compile cache takes one writer
             root = env.get("VLLM_CACHE_ROOT") or install.home("vllm-compiled")
-            env["VLLM_CACHE_ROOT"] = str(Path(root, f"replica-{self.number}"))
+            env["VLLM_CACHE_ROOT"] = str(Path(root, f"replica-{self.place.number}"))
         return env
 
     @property
     def sequences(self) -> int:
-        if not self.gpus:
+        if not self.place.gpus:
             return FEWEST_SEQUENCES
-        return vllm_sequences(self.experiment.target_shape, self._cache_bytes * len(self.gpus))
+        return vllm_sequences(
+            self.experiment.target_shape, self._cache_bytes * len(self.place.gpus)
+        )
 
     def for_text(self) -> list[str]:
         data, most = self.experiment.config.data, self.experiment.target_shape.max_positions
@@ -105,15 +99,14 @@ class Launch:
         return [
             *self.program.command,
             *["serve", str(folder), "--max-num-seqs", str(self.sequences)],
-            *["--max-num-batched-tokens", str(batch)] * bool(self.gpus),
+            *["--max-num-batched-tokens", str(batch)] * bool(self.place.gpus),
             *["--trust-remote-code"] * trusted,
             *["--language-model-only"] * (model.get_text_config() is not model),
             *["--gdn-prefill-backend", "triton"] * is_hybrid,  # the other needs nvcc
             *["--skip-tokenizer-init", "--disable-uvicorn-access-log"],
             *self._memory_flags,
             *advised,
-            *attention_flags(experiment.target_shape.model_type),
-            *self.launcher.own_arguments,
+            *self.own_arguments,
             *["--served-model-name", MODEL, "--dtype", experiment.dtype],
             *["--max-model-len", str(context), "--generation-config", "vllm"],
             *["--tensor-parallel-size", str(experiment.engines.tensor_parallel)],
@@ -123,8 +116,10 @@ class Launch:
     @property
     def _memory_flags(self) -> list[str]:
         """vLLM sizes its cache by watching the GPU's free memory, which others would upset."""
-        if self.sharers == 1 or not self._gpu_bytes:  # or it takes all, and extraction needs some
-            return ["--gpu-memory-utilization", str(VLLM_USABLE)] * bool(self.gpus)
+        if (
+            self.place.sharers == 1 or not self._gpu_bytes
+        ):  # or it takes all, and extraction needs some
+            return ["--gpu-memory-utilization", str(VLLM_USABLE)] * bool(self.place.gpus)
         share = (self._weight_bytes + self._cache_bytes) / self._gpu_bytes
         return [
             *["--gpu-memory-utilization", f"{min(VLLM_USABLE, share + 0.01):.2f}"],
@@ -134,13 +129,13 @@ class Launch:
     @property
     def _cache_bytes(self) -> int:
         """On each GPU."""
-        free = vllm_cache_bytes(self._gpu_bytes / self.sharers, self._weight_bytes)
-        return free if self.sharers == 1 else min(free, SHARED_CACHE)
+        free = vllm_cache_bytes(self._gpu_bytes / self.place.sharers, self._weight_bytes)
+        return free if self.place.sharers == 1 else min(free, SHARED_CACHE)
 
     @property
     def _weight_bytes(self) -> int:
-        return self.experiment.engines.weight_bytes // len(self.gpus)
+        return self.experiment.engines.weight_bytes // len(self.place.gpus)
 
     @property
     def _gpu_bytes(self) -> int:
-        return min((gpu.bytes for gpu in self.gpus), default=0)
+        return min((gpu.bytes for gpu in self.place.gpus), default=0)

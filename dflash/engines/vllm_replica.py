@@ -6,17 +6,22 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
+from dflash.config import ServerConfig
 from dflash.engines.address import private_socket
-from dflash.engines.http import RequestFailure, is_healthy
+from dflash.engines.http import Connection, RequestFailure
 from dflash.engines.process import Process, start_server
-from dflash.engines.vllm import VllmClient
-from dflash.engines.vllm_launch import Launch
+from dflash.engines.remote import ServerPool
+from dflash.engines.vllm_launch import MODEL, Launch
 from dflash.errors import STOPPED, UserError
+from dflash.tokens.template import Template
 
 log = logging.getLogger(__name__)
 
 HEALTH_SECONDS = 60.0  # a server under full load may be slow to say that it is well
 LOOK_SECONDS = 10.0
+TOKENS_WRITTEN = "vllm:generation_tokens_total"
+QUEUED = 1.25  # requests in flight for each that is decoded, so that one always waits its turn
+NEVER = 10**7  # seconds; the supervisor notices a replica that hangs
 REMEDY = (
     "If memory ran out, raise target.tensor_parallel, or add a lower --max-num-seqs or "
     "--gpu-memory-utilization to engines.vllm.args. To do without vLLM, set target.engine and "
@@ -25,16 +30,18 @@ REMEDY = (
 
 
 class Replica:
-    def __init__(
-        self, launch: Launch, command: list[str], stage: str, tick: Callable[[], None]
-    ) -> None:
-        """Returns once it is ready. `tick` is called whenever its work is seen to move."""
-        self.launch, self.command, self.tick = launch, command, tick
-        self.name, self._log_name = f"vLLM replica {launch.number}", f"vllm-{stage}-{launch.number}"
+    def __init__(self, launch: Launch, command: list[str]) -> None:
+        """Start the server, and return once it is ready."""
+        place = launch.place
+        self.launch, self.command, self.tick = launch, command, place.tick
+        self.name, self._log_name = (
+            f"vLLM replica {place.number}",
+            f"vllm-{place.stage}-{place.number}",
+        )
         self._held = ExitStack()
-        self.address = self._held.enter_context(private_socket(launch.spool))
+        self.address = self._held.enter_context(private_socket(place.spool))
         self.url, self.restarts = self.address.url, 0
-        self.client = VllmClient(self.url)
+        self.server = launch.server(self.url)
         self._reviving, self._error = threading.Lock(), ""
         self._looked_at, self._written = time.monotonic(), 0.0
         with self._held:
@@ -46,7 +53,7 @@ class Replica:
         with self._reviving:
             if self._error:
                 raise UserError(self._error)
-            if is_healthy(self.url, HEALTH_SECONDS):
+            if Connection(self.url, timeout=HEALTH_SECONDS).is_healthy():
                 return
             self.process.close()
             allowed = self.launch.experiment.config.topology.restarts
@@ -68,7 +75,8 @@ class Replica:
         if time.monotonic() - self._looked_at > LOOK_SECONDS:
             self._looked_at = time.monotonic()
             with suppress(RequestFailure):
-                before, self._written = self._written, self.client.tokens_written()
+                written = (s.value for s in self.server.metrics() if s.name == TOKENS_WRITTEN)
+                before, self._written = self._written, sum(written)
                 if self._written != before:
                     self.tick()
 
@@ -86,3 +94,21 @@ class Replica:
         return start_server(
             self.name, self.command, self.address, log_file, REMEDY, self.launch.env, on_poll
         )
+
+
+class ReplicaPool(ServerPool):
+    """One replica as a writer of text."""
+
+    def __init__(self, replica: Replica) -> None:
+        self.replica, experiment = replica, replica.launch.experiment
+        concurrency = int(QUEUED * replica.launch.sequences)
+        settings = ServerConfig(concurrency=concurrency, timeout_seconds=NEVER)
+        settings.url = replica.url  # a socket, which a config could not name
+        template = Template.load(experiment.target_folder, experiment.config.target)
+        super().__init__(settings, MODEL, template, experiment.target_shape.vocab_size)
+
+    def revive(self) -> None:
+        self.replica.revive()
+
+    def poll(self) -> None:
+        self.replica.watch()

@@ -6,8 +6,7 @@ without a word, so each document's are checked before they are stored.
 
 import fcntl
 import tempfile
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -16,21 +15,19 @@ import numpy as np
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
+from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_incrementing
 from torch import Tensor
 
 from dflash.drafter.spec import choose_taps
 from dflash.engines.http import RequestFailure
 from dflash.engines.vllm_launch import MODEL, Launch
 from dflash.engines.vllm_replica import Replica
-from dflash.errors import UserError
 from dflash.runtime.job import spool_prefix
-from dflash.target.storing import Capturing, PendingStates, are_sound
+from dflash.target.storing import Capturing, PendingStates, are_sound, wrong_states
 from dflash.tokens.shards import Document
 from dflash.tokens.states import encode_states
 
 REQUESTS = 128  # in flight, so that the engine's next batch is always waiting
-LEAST_COSINE = 0.97  # rounding can send a token to another expert
-TIE = 1e-4
 TRIES, PAUSE_SECONDS = 5, 1.0
 
 
@@ -75,29 +72,38 @@ class Extractor(Capturing):
         found = self._ask_until_answered(tokens)
         states, shape = found["hidden_states"], (len(tokens), len(self.taps), self.hidden_size)
         if (states.shape, states.dtype) != (shape, self.dtype):
-            raise wrong_states(f"{states.dtype} {list(states.shape)}, not {self.dtype} {[*shape]}")
+            raise wrong_states(
+                "vLLM", f"{states.dtype} {list(states.shape)}, not {self.dtype} {[*shape]}"
+            )
         if found["token_ids"].tolist() != tokens:
-            raise wrong_states("those of other tokens than were sent")
+            raise wrong_states("vLLM", "those of other tokens than were sent")
         sound = are_sound(torch.maximum(states.amax(2), -states.amin(2))).tolist()
         if not all(sound):
-            raise wrong_states(f"zero or not finite at layer {self.taps[sound.index(False)]}")
+            raise wrong_states(
+                "vLLM", f"zero or not finite at layer {self.taps[sound.index(False)]}"
+            )
         return states.flatten(1)
 
     def _ask_until_answered(self, tokens: list[int]) -> dict[str, Tensor]:
-        for tries in range(TRIES):
-            time.sleep(PAUSE_SECONDS * tries)
-            try:
-                return self._ask(tokens)
-            except (RequestFailure, FileNotFoundError, SafetensorError) as error:
-                cause = error  # a write that fails, as on a full disk, is only in vLLM's log
-                self.replica.revive()
-        raise self.replica.failure(
-            f"gave no states in {TRIES} tries ({cause}). Check that topology.spool_dir has room"
+        # A write that fails, as on a full disk, shows only in vLLM's log.
+        passing = RequestFailure, FileNotFoundError, SafetensorError
+        retrying = Retrying(
+            retry=retry_if_exception_type(passing),
+            stop=stop_after_attempt(TRIES),
+            wait=wait_incrementing(PAUSE_SECONDS, PAUSE_SECONDS),
+            after=lambda _: self.replica.revive(),
+            reraise=True,
         )
+        try:
+            return retrying(self._ask, tokens)
+        except passing as cause:
+            raise self.replica.failure(
+                f"gave no states in {TRIES} tries ({cause}). Check that topology.spool_dir has room"
+            ) from None
 
     def _ask(self, tokens: list[int]) -> dict[str, Tensor]:
         body = {"model": MODEL, "prompt": tokens, "max_tokens": 1, "temperature": 0.0}
-        path = self.replica.client.ask(
+        path = self.replica.server.ask(
             "/v1/completions",
             lambda answer: Path(answer.json()["kv_transfer_params"]["hidden_states_path"]),
             body,
@@ -113,32 +119,14 @@ class Extractor(Capturing):
 
 
 @contextmanager
-def extracting(
-    launch: Launch, home: Path, stage: str, tick: Callable[[], None] = lambda: None
-) -> Iterator[Extractor]:
-    """With a replica of its own. The files pass through a folder in `home`."""
-    home.mkdir(parents=True, exist_ok=True)
+def extracting(launch: Launch) -> Iterator[Extractor]:
+    """An extractor with a replica of its own, whose files pass through a folder in the spool."""
+    home = launch.place.spool
+    home.mkdir(0o700, parents=True, exist_ok=True)
+    torch.set_num_threads(1)  # each document has a thread
     with (
         tempfile.TemporaryDirectory("", spool_prefix(), home, ignore_cleanup_errors=True) as folder,
-        closing(Replica(launch, launch.for_states(Path(folder)), stage, tick)) as replica,
+        closing(Replica(launch, launch.for_states(Path(folder)))) as replica,
         closing(Extractor(replica)) as extractor,
     ):
         yield extractor
-
-
-def check_states(cosines: Tensor, taps: Sequence[int]) -> float:
-    """From `state_cosines`. Neighbouring layers are alike, so each tap must be nearest its own."""
-    for tap, own in zip(taps, cosines, strict=True):
-        if own[tap] < own.max() - TIE:
-            raise wrong_states(f"nearer to layer {int(own.argmax())}'s than to layer {tap}'s")
-        if not own[tap] >= LEAST_COSINE:
-            raise wrong_states(f"unlike transformers' at layer {tap} (cosine {own[tap]:.3f})")
-    return float(cosines[range(len(taps)), taps].min())
-
-
-def wrong_states(fault: str) -> UserError:
-    return UserError(
-        f"vLLM's hidden states are {fault}, so they were not stored. Check engines.vllm.args and "
-        "the target's files, name another vLLM in engines.vllm.command, or set "
-        "`capture: {engine: builtin}`."
-    )

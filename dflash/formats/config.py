@@ -6,17 +6,14 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from dflash.catalog.engines import ENGINES
+from dflash.catalog.heads import HEADS
 from dflash.drafter.spec import DrafterSpec
 from dflash.errors import UserError, check_version
 from dflash.formats.imports import in_authors_layout, spread_taps
 from dflash.system.files import read_json
 
 VERSION = 1
-CLASSES = {
-    "dflash": "DFlashDraftModel",
-    "dflash2": "DFlash2DraftModel",
-    "dspark": "Qwen3DSparkModel",
-}
 KEYS = {  # config.json's name for each of the spec's fields
     "layers": "num_hidden_layers",
     "block_size": "block_size",
@@ -35,7 +32,6 @@ KEYS = {  # config.json's name for each of the spec's fields
     "is_causal": "is_causal",
 }
 OWN_KEYS = ("block_size", "mask_token_id", "target_layer_ids", "input_embedding_scale")
-DFLASH2_KEYS = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
 HEAD_KEYS = ("output_multiplier", "final_logit_softcapping")
 DEFAULTS: dict[str, Any] = {  # what the authors' package takes for a key that is missing
     "block_size": 16,
@@ -70,9 +66,8 @@ def serving_config(spec: DrafterSpec) -> dict[str, Any]:
     """Everything is explicit, because servers' defaults differ. Nothing is copied from the target's
     config: a server would obey a key that training ignored."""
     head = [key for key in HEAD_KEYS if getattr(spec, key) != getattr(DrafterSpec, key)]
-    own = [*OWN_KEYS, *(DFLASH2_KEYS if spec.dflash2 else ()), *head]
     config: dict[str, Any] = {
-        "architectures": [CLASSES[spec.architecture]],
+        "architectures": [spec.kind.export_class],
         "model_type": "qwen3",
         **{key: getattr(spec, field) for field, key in KEYS.items()},
         # What to serve it in, whatever its tensors are. SGLang would run "float32" in float16.
@@ -86,20 +81,14 @@ def serving_config(spec: DrafterSpec) -> dict[str, Any]:
             for layer in range(spec.layers)
         ],
         "use_sliding_window": spec.sliding_window is not None,
-        "dflash_config": {key: getattr(spec, key) for key in own},
+        "dflash_config": {key: getattr(spec, key) for key in (*OWN_KEYS, *head)},
         "dflash_workflow_version": VERSION,
     }
-    if spec.markov_rank:
-        config |= {
-            "markov_rank": spec.markov_rank,
-            "markov_head_type": "vanilla",
-            "sample_from_anchor": False,
-            "dspark_bonus_anchor": True,  # the same, and all that vLLM 0.26 reads
-            "enable_confidence_head": False,
-            "confidence_head_with_markov": False,
-            "target_layer_ids": spec.target_layer_ids,  # NeMo reads these two here
-            "mask_token_id": spec.mask_token_id,
-        }
+    if spec.kind.export_keys:  # NeMo reads the last two there as well
+        config |= {**spec.head, **spec.kind.export_keys}
+        config |= {"target_layer_ids": spec.target_layer_ids, "mask_token_id": spec.mask_token_id}
+    else:
+        config["dflash_config"] |= spec.head
     if spec.is_causal is None:  # only its absence can say that the layers differ in this
         del config["is_causal"]
     else:
@@ -115,7 +104,10 @@ def gguf_unsupported_reason(spec: DrafterSpec) -> str | None:
         return "its attention has biases"
     if spec.rope_scaling:
         return f"its RoPE is {spec.rope_scaling['rope_type']}"
-    if spec.hidden_size < (least := spec.selector_top_k * (spec.selector_top_k + 1)):
+    if not any(ENGINES[name].reads_gguf for name in spec.kind.least_versions):
+        return f"it has no {spec.kind.title} head"
+    top_k = spec.head.get("selector_top_k", 0)
+    if spec.hidden_size < (least := top_k * (top_k + 1)):
         return f"its selector needs a hidden size of {least} there"
     return None
 
@@ -138,12 +130,14 @@ def read_spec(folder: Path) -> tuple[DrafterSpec, list[int]]:
 
 
 def _spec(config: dict[str, Any]) -> DrafterSpec:
-    architectures = config.get("architectures") or ["DFlashDraftModel"]
+    names = {kind.export_class: name for name, kind in HEADS.items()}
+    stated_class = (config.get("architectures") or [*names])[0]
     stated = config | (config.get("dflash_config") or {})
     values = DEFAULTS | {key: value for key, value in stated.items() if value is not None}
-    if architectures[0] not in CLASSES.values():
-        raise ValueError(f"it is a {architectures[0]}")
-    if is_dspark := architectures[0] == CLASSES["dspark"]:  # unless told, slot 0 drafts too
+    if stated_class not in names:
+        raise ValueError(f"it is a {stated_class}")
+    kind = HEADS[names[stated_class]]
+    if "sample_from_anchor" in kind.export_keys:  # unless told, slot 0 drafts too
         values.setdefault("sample_from_anchor", not values.get("dspark_bonus_anchor"))
     rope = dict(values.get("rope_scaling") or values.get("rope_parameters") or {})
     _refuse_unknown(config, values | rope)
@@ -155,20 +149,20 @@ def _spec(config: dict[str, Any]) -> DrafterSpec:
     values.setdefault("num_key_value_heads", values["num_attention_heads"])
     taps = spread_taps(values["num_hidden_layers"], values["num_target_layers"])
     values.setdefault("target_layer_ids", taps)
-    dflash2 = DFLASH2_KEYS if architectures[0] == CLASSES["dflash2"] else ()
     fields = {field: values[key] for field, key in KEYS.items() if key in values}
     fields |= {key: values[key] for key in (*OWN_KEYS, *HEAD_KEYS) if key in values}
-    fields |= {
-        key: values[key] for key in ("mask_token_id", *dflash2, *["markov_rank"] * is_dspark)
-    }
+    fields |= {"mask_token_id": values["mask_token_id"], "architecture": names[stated_class]}
+    fields |= {"head": {size: values[size] for size in kind.sizes}}
     fields |= _masks(values) | {"rope_scaling": rope if rope["rope_type"] != "default" else {}}
+    if not all(fields["head"].values()):  # a head of no size leaves the plain drafter
+        del fields["head"], fields["architecture"]
     return TypeAdapter(DrafterSpec).validate_python(fields)
 
 
 def _refuse_unknown(config: dict[str, Any], values: dict[str, Any]) -> None:
     """A setting that we passed over would change what the drafter computes, without a sign."""
-    known = {*KEYS.values(), *OWN_KEYS, *DFLASH2_KEYS, *HEAD_KEYS, *FIXED}
-    known |= {"causal", "mask_token", "markov_rank"}
+    known = {*KEYS.values(), *OWN_KEYS, *HEAD_KEYS, *FIXED}
+    known |= {"causal", "mask_token", *(size for kind in HEADS.values() for size in kind.sizes)}
     if unknown := sorted((config.get("dflash_config") or {}).keys() - known):
         raise ValueError(
             f"its dflash_config has {', '.join(unknown)}, which this release does not know"

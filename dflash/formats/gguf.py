@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 from dflash.config import TargetConfig
 from dflash.drafter.spec import DrafterSpec
-from dflash.formats.config import DFLASH2_KEYS, gguf_unsupported_reason, read_spec
+from dflash.formats.config import gguf_unsupported_reason, read_spec
 from dflash.system.files import atomic, read_json
 from dflash.tokens.template import Template
 
@@ -84,10 +84,11 @@ def _add_shape(
     writer.add_embedding_scale(spec.input_embedding_scale)
     # llama.cpp taps a layer's input.
     writer.add_array(f"{ARCHITECTURE}.target_layers", [tap + 1 for tap in spec.target_layer_ids])
-    for key in ("block_size", *(DFLASH2_KEYS if spec.dflash2 else ())):
-        writer.add_uint32(f"{ARCHITECTURE}.{key}", getattr(spec, key))
-    for key in ("sample_from_anchor", "has_confidence_head") if spec.markov_rank else ():
-        writer.add_bool(f"{ARCHITECTURE}.{key}", False)
+    sizes = {} if spec.kind.export_keys else spec.head  # as in config.json's dflash_config
+    for key, size in {"block_size": spec.block_size, **sizes}.items():
+        writer.add_uint32(f"{ARCHITECTURE}.{key}", size)
+    for key, flag in spec.kind.gguf_flags.items():
+        writer.add_bool(f"{ARCHITECTURE}.{key}", flag)
     if spec.sliding_window:
         writer.add_sliding_window(spec.sliding_window)
         writer.add_sliding_window_pattern([bool(mask.window) for mask in spec.mask_specs])

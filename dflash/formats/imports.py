@@ -3,11 +3,8 @@
 import re
 from typing import Any
 
-SPECULATORS = {
-    "dflash": "DFlashDraftModel",
-    "dflash2": "DFlash2DraftModel",
-    "dspark": "Qwen3DSparkModel",
-}
+from dflash.catalog.heads import HEADS
+
 RENAMES = {  # parts of their tensors' names, and the authors' for them
     r"^context_proj\.": "fc.",
     r"^context_norm\.": "hidden_norm.",
@@ -42,14 +39,14 @@ def spread_taps(count: int, target_layers: int) -> list[int]:
 
 
 def _from_speculators(config: dict[str, Any]) -> dict[str, Any]:
-    if (kind := config["speculators_model_type"]) not in SPECULATORS:
-        raise ValueError(f"it is speculators' {kind}, and not one of {', '.join(SPECULATORS)}")
+    if (kind := config["speculators_model_type"]) not in HEADS:
+        raise ValueError(f"it is speculators' {kind}, and not one of {', '.join(HEADS)}")
     layers, taps = config["transformer_layer_config"], config["aux_hidden_state_layer_ids"]
     non_causal = config.get("sliding_window_non_causal", kind == "dflash2")
     return (
         _with_head_dim(layers | config)
         | {
-            "architectures": [SPECULATORS[kind]],
+            "architectures": [HEADS[kind].export_class],
             "num_target_layers": UNKNOWN_DEPTH,
             "target_layer_ids": [tap - 1 for tap in taps],  # it numbers a layer's input
             "layer_types": layers.get("layer_types")

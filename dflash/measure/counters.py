@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from dflash.catalog.engines import VLLM
 from dflash.engines.deployment import Deployment
-from dflash.engines.http import Counters
+from dflash.engines.interface import Counters
 from dflash.engines.vllm import Vllm
 from dflash.formats.config import read_spec
-from dflash.measure.load import Answered, Workload
+from dflash.measure.load import Answered, Workload, measure_server
 from dflash.measure.scoring import is_looping
-from dflash.measure.servers import measure_server
 from dflash.measure.timing import speed
 from dflash.planning.experiment import Experiment
 from dflash.planning.records import Decoded, Replies, Scores
@@ -20,16 +20,16 @@ def score_on_vllm(
     """Of all prompts, and of each data set. Also gives `asked` with the server's replies."""
     config, paths, engines = experiment.config, experiment.paths, experiment.engines
     spec, _ = read_spec(paths.drafter)
-    settings = config.engines.vllm.model_copy(update={"model": ""})  # that build is for bench
-    launcher = Vllm(settings, experiment.gpus, paths.home / "logs")
+    engine = Vllm(VLLM, config.engines.named(VLLM), experiment.gpus, paths.home / "logs")
+    engine.settings = engine.settings.model_copy(update={"model": ""})  # that build is for bench
     workload = Workload.of(config, asked, experiment.gpus)
     deployment = Deployment.of(
         config, experiment.revision, spec, paths, experiment.target_shape, engines.tensor_parallel
     )
     answered = measure_server(
-        launcher,
-        launcher.program(engines.vllm_version),
-        workload.fit(deployment, spec, launcher.name),
+        engine,
+        engine.program(engines.vllm_version),
+        workload.fit(deployment, spec, engine),
         workload,
         paths.log("vllm-evaluate"),
         timed=False,

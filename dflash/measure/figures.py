@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from dflash.engines.http import Counters
+from dflash.engines.interface import Counters
 from dflash.measure.intervals import interval, speedup
 from dflash.measure.load import Answered, Measurement, Timing, Workload
 from dflash.planning.records import Decoded, Served, ServedAcceptance, ServedRun

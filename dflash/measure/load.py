@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel
@@ -20,10 +21,12 @@ from pydantic import BaseModel
 from dflash.config import BenchConfig, Config
 from dflash.drafter.spec import DrafterSpec
 from dflash.engines.deployment import Deployment
-from dflash.engines.http import Client, Counters, Sampling
-from dflash.engines.interface import Request
+from dflash.engines.engine import Engine, Program
+from dflash.engines.http import Server
+from dflash.engines.interface import Counters, Request, Sampling
 from dflash.planning.records import Decoded, Replies
 from dflash.system.progress import Bar
+from dflash.system.secrets import shell_line
 
 T = TypeVar("T")
 
@@ -47,21 +50,19 @@ class Workload:
         return cls(
             replies.datasets,
             config.evaluate.max_new_tokens,
-            Sampling(config.evaluate.temperature, replies.stop_tokens),
+            Sampling.of(replies.stop_tokens, config.evaluate.temperature),
             CONCURRENCY[device] if settings.concurrency == "auto" else settings.concurrency,
             PROMPTS[device] if settings.prompts == "auto" else settings.prompts,
         )
 
-    def fit(self, deployment: Deployment, spec: DrafterSpec, engine: str) -> Deployment:
+    def fit(self, deployment: Deployment, spec: DrafterSpec, engine: Engine) -> Deployment:
         """With room for this load."""
         longest = max(len(one.prompt) for own in self.datasets.values() for one in own)
         needed = min(spec.max_positions, longest + self.max_new_tokens + spec.block_size)
-        # llama.cpp allocates the whole context for every request in flight.
-        context = needed if engine == "llama.cpp" else None
-        return replace(deployment, context=context, concurrency=self.concurrency[-1])
+        return replace(deployment, context=engine.context(needed), concurrency=self.concurrency[-1])
 
     def request(self, decoded: Decoded) -> Request:
-        return Request(decoded.prompt, self.max_new_tokens)
+        return Request(decoded.prompt, self.max_new_tokens, self.sampling)
 
     def timed(self, concurrency: int) -> list[tuple[str, Request]]:
         """As many from each data set, evenly spread over it, and the sets in turn."""
@@ -115,14 +116,32 @@ def draft_lengths(settings: BenchConfig, spec: DrafterSpec) -> list[int]:
     return sorted({max(1, spec.block_size // part - 1) for part in (4, 2, 1)})
 
 
-def measure(client: Client, workload: Workload, timed: bool, scored: bool) -> Measurement:
+def measure_server(
+    engine: Engine,
+    program: Program,
+    deployment: Deployment,
+    workload: Workload,
+    log_file: Path,
+    timed: bool = True,
+    scored: bool = False,
+) -> Measurement:
+    """Start a server, put it under load, and end it."""
+    start = time.perf_counter()
+    with engine.serve(program, deployment, log_file) as server:
+        measured = measure(server, workload, timed, scored)
+    measured.command = shell_line(engine.command(program, deployment))
+    measured.seconds = time.perf_counter() - start
+    return measured
+
+
+def measure(server: Server, workload: Workload, timed: bool, scored: bool) -> Measurement:
     """A server that is `scored` answers every prompt, for its acceptance."""
     timings, datasets, most = {}, {}, workload.concurrency[-1]
     with Bar("bench", None, "token") as bar:
 
         def send(request: Request) -> tuple[list[int], float]:
             start = time.perf_counter()
-            tokens = client.complete(request, workload.sampling)
+            tokens = server.tokens(request)
             seconds = time.perf_counter() - start
             bar.advance(len(tokens))
             return tokens, seconds
@@ -133,30 +152,30 @@ def measure(client: Client, workload: Workload, timed: bool, scored: bool) -> Me
             _send_all(
                 send, [replace(r, max_new_tokens=short) for r in asked[:concurrency]], concurrency
             )
-            before, answers = client.counters(), steady_load(send, asked, concurrency)
+            before, answers = server.counters(), steady_load(send, asked, concurrency)
             pairs = zip(names, answers, strict=True)
             requests = [Timed(name, len(tokens), seconds) for name, (tokens, seconds) in pairs]
             timings[concurrency] = Timing(
-                requests=requests, counters=client.counters().since(before)
+                requests=requests, counters=server.counters().since(before)
             )
         for name, own in workload.datasets.items() if scored else []:
-            before, slots = client.counters(), client.accepted_by_slot()
+            before, slots = server.counters(), server.accepted_by_slot()
             answers = _send_all(send, list(map(workload.request, own)), most)
-            by_slot = itertools.zip_longest(client.accepted_by_slot(), slots, fillvalue=0.0)
+            by_slot = itertools.zip_longest(server.accepted_by_slot(), slots, fillvalue=0.0)
             datasets[name] = Answered(
                 replies=[tokens for tokens, _ in answers],
-                counters=client.counters().since(before),
+                counters=server.counters().since(before),
                 accepted_by_slot=[now - then for now, then in by_slot],
             )
-    return Measurement(timings=timings, datasets=datasets, kv_cache_tokens=client.kv_cache_tokens())
+    return Measurement(timings=timings, datasets=datasets, kv_cache_tokens=server.kv_cache_tokens())
 
 
-def draft_length(client: Client, workload: Workload) -> int:
+def draft_length(server: Server, workload: Workload) -> int:
     """How many tokens a server drafts at a time, by its counters. 0 if it drafts none."""
-    before = client.counters()
+    before = server.counters()
     for _, request in workload.timed(1)[:4]:
-        client.complete(request, workload.sampling)
-    counted = client.counters().since(before)
+        server.tokens(request)
+    counted = server.counters().since(before)
     # llama.cpp drafts fewer near a request's limit.
     return math.ceil(counted.drafted / counted.verify_steps) if counted.verify_steps else 0
 

@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import NormalDist, fmean
 
+from dflash.catalog.engines import VLLM
+from dflash.catalog.gpus import GPUS, HOPPER
 from dflash.config import Config
 from dflash.drafter.recipe import SHORTLIST_SHARE, choose_schedule
 from dflash.drafter.spec import DrafterSpec, row_flops
 from dflash.planning.engines import (
     GIB,
     VLLM_USABLE,
-    Engine,
     Engines,
     MemoryFit,
     choose_engines,
@@ -54,13 +55,10 @@ class Device:
         return self.compile_seconds > 0
 
 
-GPUS = {
-    "a100": Device(312e12, 2.0e12, 80),
-    "l40s": Device(362e12, 0.86e12, 45),
-    "h100": Device(989e12, 3.35e12, 80, is_hopper=True),
-    "h200": Device(989e12, 4.8e12, 140, is_hopper=True),
-    "b200": Device(2250e12, 8.0e12, 179),
-}
+def card(name: str) -> Device:
+    """One of catalog/gpus.py."""
+    gpu = GPUS[name]
+    return Device(gpu.flops, gpu.bandwidth, gpu.gib, is_hopper=gpu.capability == HOPPER)
 
 
 def processor(cores: int, dtype: str, gib: float) -> Device:
@@ -105,9 +103,9 @@ def mean_reply(most: int) -> float:
     return sum(min(length, most) for length in lengths) / 100
 
 
-def _start(engine: Engine, after_warmup: bool = False) -> float:
+def _start(engine: str, after_warmup: bool = False) -> float:
     seconds = VLLM_WARM_START_SECONDS if after_warmup else VLLM_START_SECONDS
-    return seconds if engine == "vllm" else 0.0
+    return seconds if engine == VLLM else 0.0
 
 
 def count_steps(config: Config, text: Text) -> int:
@@ -130,7 +128,7 @@ class Model:
         loading = self.device.start_seconds + self._weight_bytes / LOAD_RATE
         weights, drafter = self._weight_bytes / GIB, self._spec.parameters / GIB
         warming = self.device.compile_seconds + _start(self._engines.capture)
-        if self._engines.capture == "vllm" and self.target.recurrent_layers:
+        if self._engines.capture == VLLM and self.target.recurrent_layers:
             warming += HYBRID_TUNING_SECONDS
         costs = {
             "validate": replace(self._cost(self.device.start_seconds), disk_gib=weights),
@@ -154,7 +152,7 @@ class Model:
         if not self.text.written:
             return Cost(disk_gib=disk)
         engine = self._engines.generate
-        on_server = self.device.is_gpu and (config.server.url or engine == "vllm")
+        on_server = self.device.is_gpu and (config.server.url or engine == VLLM)
         reading, peak = self._decoding_on_vllm() if on_server else self._decoding_in_ours()
         computing = 2 * self.target.active_parameters / self._target_flops
         seconds = self.text.written * reading + self.text.tokens * computing
@@ -232,7 +230,7 @@ class Model:
         flops = flops_by_step(self.experiment.config, spec, length)
         recipe = choose_schedule(self.experiment.config).recipe
         body = target.active_parameters - target.vocab_size * target.hidden_size
-        if self._engines.capture == "vllm":
+        if self._engines.capture == VLLM:
             passes = 1 / self._engines.tensor_parallel
         else:
             passes = (spec.target_layer_ids[-1] + 1) / target.layers
@@ -258,15 +256,15 @@ class Model:
         gpus = self.experiment.gpus * (self.experiment.config.topology.nodes if shared else 1)
         return Cost(seconds / 3600, gpus * seconds / 3600, disk, peak)
 
-    def _target_gib(self, engine: Engine) -> float:
+    def _target_gib(self, engine: str) -> float:
         return 1.2 * self._weight_bytes / self._engines.gpus_each(engine) / GIB
 
     @cached_property
     def _engines(self) -> Engines:
         """As if vLLM can be had."""
         target, gpus, memory = self.target, self.experiment.gpus, int(self.device.gib * GIB)
-        card = gpus, memory, self.device.is_hopper
-        fit = MemoryFit(target, target.parameters, self._itemsize, *card, self._spec.parameters)
+        node = gpus, memory, self.device.is_hopper
+        fit = MemoryFit(target, target.parameters, self._itemsize, *node, self._spec.parameters)
         return choose_engines(self.experiment.config, fit)
 
     @property

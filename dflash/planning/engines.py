@@ -1,12 +1,11 @@
 """Which engine runs the target in each stage, and on how many GPUs."""
 
 from dataclasses import dataclass
-from typing import Literal
 
+from dflash.catalog.engines import BUILTIN, ENGINES, VLLM
+from dflash.catalog.families import family
 from dflash.config import Config
 from dflash.target.spec import TargetShape
-
-Engine = Literal["builtin", "vllm"]
 
 GIB = 2**30
 REPAYS_START = 10**9  # parameters; a smaller target has written its text before vLLM has started
@@ -15,27 +14,25 @@ LEAST_CACHE, AMPLE_CACHE = 4096, 32768  # tokens of vLLM's KV cache: to start at
 VLLM_USABLE, VLLM_WORKSPACE = 0.92, 4 * GIB  # of a GPU: all that it takes, and its activations
 USUAL_TOKENS = 512  # that a sequence holds in the cache, over its life
 FEWEST_SEQUENCES, MOST_SEQUENCES = 16, 512
-# The model types whose states vLLM gives, by how they begin.
-VLLM_FAMILIES = ("llama", "mistral", "ministral", "qwen2", "qwen3", "gemma4", "gpt_oss")
 
 
 @dataclass(frozen=True)
 class Engines:
     """No cache key holds these: work is reused, whichever engine did it."""
 
-    generate: Engine = "builtin"
-    capture: Engine = "builtin"
-    evaluate: Engine = "builtin"  # vLLM only for a target that ours cannot hold
+    generate: str = BUILTIN
+    capture: str = BUILTIN
+    evaluate: str = BUILTIN  # vLLM only for a target that ours cannot hold
     tensor_parallel: int = 1  # the GPUs of one vLLM
     weight_bytes: int = 0  # as vLLM holds them
     vllm_version: str = ""
 
     @property
     def on_vllm(self) -> list[str]:
-        return [stage for stage, engine in vars(self).items() if engine == "vllm"]
+        return [stage for stage, engine in vars(self).items() if engine == VLLM]
 
-    def gpus_each(self, engine: Engine) -> int:
-        return self.tensor_parallel if engine == "vllm" else 1
+    def gpus_each(self, engine: str) -> int:
+        return self.tensor_parallel if ENGINES[engine].splits else 1
 
 
 @dataclass(frozen=True)
@@ -97,24 +94,27 @@ class MemoryFit:
 def choose_engines(config: Config, fit: MemoryFit) -> Engines:
     """What the config comes to, if vLLM can be had."""
     asked, data, size = config.target.engine, config.data, config.target.tensor_parallel
-    is_known = fit.shape.model_type.startswith(VLLM_FAMILIES)
+    is_known = VLLM in family(fit.shape.model_type).tapped_by
     repays = fit.gpus > 0 and is_known and fit.parameters >= REPAYS_START
     writes = not config.server.url and bool(data.self_prompts or data.replies == "generate")
-    needed = bool(fit.unsupported_reason) and asked != "builtin"
-    generates = needed or asked == "vllm" or (asked == "auto" and repays)
+    needed = bool(fit.unsupported_reason) and asked != BUILTIN
     # Ours is the quicker where it packs documents, and stops at the last tap.
-    quicker = asked != "builtin" and repays and not (fit.shape.packs and fit.is_hopper)
-    captures = config.capture.engine == "vllm" or (
-        config.capture.engine == "auto" and (needed or quicker)
-    )
+    quicker = asked != BUILTIN and repays and not (fit.shape.packs and fit.is_hopper)
+    writer = VLLM if needed or (asked == "auto" and repays) else _named(asked)
+    capturer = config.capture.engine
+    capturer = VLLM if capturer == "auto" and (needed or quicker) else _named(capturer)
     trains = config.train.steps > 0
     return Engines(
-        generate="vllm" if generates and writes and trains else "builtin",
-        capture="vllm" if captures and trains else "builtin",
-        evaluate="vllm" if needed else "builtin",
+        generate=writer if writes and trains else BUILTIN,
+        capture=capturer if trains else BUILTIN,
+        evaluate=VLLM if needed else BUILTIN,
         tensor_parallel=fit.tensor_parallel if size == "auto" else size,
         weight_bytes=fit.weight_bytes,
     )
+
+
+def _named(setting: str) -> str:
+    return BUILTIN if setting == "auto" else setting
 
 
 def vllm_cache_bytes(gpu_bytes: float, weight_bytes: float) -> int:

@@ -2,12 +2,13 @@
 
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, JsonValue
 
+from dflash.catalog.stages import STAGES
 from dflash.config import Config
-from dflash.drafter.spec import DESIGN, DrafterSpec, design_drafter
+from dflash.drafter.spec import DrafterSpec, design_drafter
 from dflash.planning.engines import Engines
 from dflash.planning.estimate import bytes_per_token, checkpoint_bytes
 from dflash.planning.paths import SAVED, Paths
@@ -47,7 +48,8 @@ class Experiment(BaseModel):
     adapter_revision: str = ""  # the same of target.adapter
     quantization: str = ""  # a hash of the target's hf_quant_config.json, if that alone names it
     writer: str = ""  # which model server.url runs: see servers.py
-    design: int = DESIGN  # an earlier one, if training began under it
+    retokenized: bool = False  # whether the keys name TOKENIZATION_VERSION
+    defaults: dict[str, JsonValue] = {}  # that its name keeps, by dotted key: see defaults.py
     start: InitDrafter | None = None
     sources: list[Source] = []
     evaluation_sources: list[Source] = []
@@ -113,14 +115,26 @@ class Experiment(BaseModel):
     def checkpoint_bytes(self) -> int:
         return checkpoint_bytes(self.config, self.drafter_spec(self.target_shape), self.paths)
 
+    def needs(self, stage: str) -> list[str]:
+        """The stages that must have run before this one, with these settings."""
+        config = self.config
+        spared = {
+            # Warmup shows that training will fit, but a server may be holding the GPUs for now.
+            "generate": ["warmup"] * bool(config.server.url),
+            "train": ["warmup", "generate", "capture"] * (not config.train.steps),
+            "export": ["validate"] * (not config.target.adapter),  # which merges it
+            "evaluate": ["prepare"] * (not config.evaluate.held_out),
+        }
+        return [other for other in STAGES[stage].needs if other not in spared.get(stage, [])]
+
     def drafter_spec(self, target: TargetShape, spare_token: int | None = 0) -> DrafterSpec:
         if self.start:
             return self.start.spec.for_target(target)
-        return design_drafter(self.config.drafter, target, spare_token, self.design)
+        return design_drafter(self.config.drafter, target, spare_token)
 
-    def with_steps(self, steps: int) -> "Experiment":
-        """Once the corpus has shown what train.epochs comes to. The keys stay."""
-        return self.model_copy(update={"config": self.config.changed(train={"steps": steps})})
+    def changed(self, **sections: dict[str, Any]) -> "Experiment":
+        """This experiment with these settings replaced, unchecked. The keys stay."""
+        return self.model_copy(update={"config": self.config.changed(**sections)})
 
     def save(self) -> None:
         """For the stages to read, and for `dflash-workflow clean` to know what is in use."""

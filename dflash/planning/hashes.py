@@ -13,10 +13,9 @@ import xxhash
 
 from dflash.config import HubData
 from dflash.errors import HubFailure
-from dflash.planning.pins import pins_in_use, read_pins, write_pins
+from dflash.planning.pins import LISTING_VERSION, pins_in_use, read_pins, write_pins
 from dflash.sources import (
     ADAPTER_CONFIG,
-    MODEL_FILES,
     NAMED_TEMPLATES,
     QUANTIZATION_FILE,
     Source,
@@ -32,6 +31,7 @@ from dflash.system.files import read_json, user_path, write_json
 PACKAGE = Path(__file__).parent.parent
 # An import of ours, or the entry point of a rank: module:function, in quotes.
 REFERENCE = re.compile(r'from (dflash[\w.]*) import (\([^)]*|.*)|"(dflash[\w.]*):\w+"')
+BY_A_TABLE = re.compile(r'import_module\(f"dflash\.(\w+)\.\{')  # which may name any in that folder
 
 
 def short_hash(*parts: Any) -> str:
@@ -48,9 +48,8 @@ class HashCache:
         except (OSError, ValueError, TypeError):
             remembered = {}
         self.known = {name: one for name, one in remembered.items() if isinstance(one, list)}
-        stored = read_pins()
-        self.pins = {name: remembered[name] for name in remembered.keys() - self.known} | stored
-        self.loaded = remembered, stored
+        self.pins = read_pins()
+        self.loaded = remembered, dict(self.pins)
 
     def content(self, path: Path) -> str:
         name, status = str(path.resolve()), path.stat()
@@ -67,16 +66,11 @@ class HashCache:
         )
 
     def listing(self, wanted: HubData) -> dict[str, Any]:
-        """A branch keeps its first commit. What an earlier release listed is listed again."""
-        name = str(wanted)
-        if not (pinned := self.pins.get(name) or pins_in_use().get(name)):
-            pinned = list_split(wanted) | {"version": 2}
-        elif "version" not in pinned:
-            with suppress(HubFailure):
-                at_commit = wanted.model_copy(update={"revision": pinned["commit"]})
-                pinned = list_split(at_commit) | {"version": 2}
-        self.pins[name] = pinned
-        return pinned
+        """A split's files, at the commit that its branch had when first seen."""
+        if (name := str(wanted)) not in self.pins:
+            pinned = pins_in_use().get(name)
+            self.pins[name] = pinned or list_split(wanted) | {"version": LISTING_VERSION}
+        return self.pins[name]
 
     def named_templates(self, model: str) -> dict[str, str]:
         """Of a local target. On the hub, the commit stands for them."""
@@ -86,7 +80,8 @@ class HashCache:
     def revision(self, model: str, revision: str, key: str = "target.model") -> str:
         """A branch keeps the commit that it had at first, so an upload retrains nothing unasked."""
         if is_local(model):
-            return self._of_folder(config_file(model, revision, key).parent)
+            files = loaded_files(config_file(model, revision, key).parent)
+            return short_hash({path.name: self.content(path) for path in files})
         return self._commit(model, revision, lambda: config_file(model, revision, key))
 
     def quantization(self, model: str, revision: str) -> str:
@@ -116,8 +111,8 @@ class HashCache:
         with suppress(OSError):  # a dry run may be in a folder that it cannot write
             if self.pins != self.loaded[1]:
                 write_pins(self.pins)
-            if self.known | self.pins != self.loaded[0]:
-                write_json(self.path, self.known | self.pins, durable=False)
+            if self.known != self.loaded[0]:
+                write_json(self.path, self.known, durable=False)
 
     def _commit(self, repository: str, revision: str, fetch: Callable[[], Path]) -> str:
         """`fetch` gives any of its files, whose folder is named after the commit."""
@@ -125,29 +120,14 @@ class HashCache:
             self.pins[name] = pins_in_use().get(name) or fetch().parent.name
         return self.pins[name]
 
-    def _of_folder(self, folder: Path) -> str:
-        """The first release hashed other files too. Where its hash is in use, that one stays."""
-        loaded = {path.name: self.content(path) for path in loaded_files(folder)}
-        own = short_hash(loaded)
-        if (name := f"folder {own}") not in self.pins:
-            in_use = list(pins_in_use().values())
-            others = [p for glob in MODEL_FILES for p in folder.glob(glob) if p.name not in loaded]
-            remembered = {
-                Path(path).name: stamp[-1]
-                for path, stamp in self.known.items()
-                if Path(path).parent == folder.resolve() and Path(path).name not in loaded
-                if any(map(Path(path).match, MODEL_FILES))
-            }
-            earlier = [short_hash(loaded | remembered)]
-            if in_use and own not in in_use:
-                earlier.append(short_hash(loaded | {p.name: self.content(p) for p in others}))
-            if found := next((one for one in earlier if one != own and one in in_use), None):
-                self.pins[name] = found
-        return self.pins.get(name, own)
-
 
 def code_hash(module: str) -> str:
     return short_hash(*(path.read_text(encoding="utf-8") for path in code_files(module)))
+
+
+def training_code() -> str:
+    """A hash of the training code. It is in no key, so a change only gives a warning."""
+    return code_hash("dflash.train")
 
 
 def code_files(module: str) -> list[Path]:
@@ -173,7 +153,8 @@ def _referenced(path: Path) -> list[Path]:
             modules += [f"{imported}.{name}" for name in re.findall(r"(\w+)(?: as \w+)?", names)]
         else:
             modules.append(imported or entry_point)
-    return [_source(module) for module in modules]
+    folders = (PACKAGE / name for name in BY_A_TABLE.findall(path.read_text(encoding="utf-8")))
+    return [*map(_source, modules), *(one for folder in folders for one in folder.glob("*.py"))]
 
 
 def _source(module: str) -> Path:

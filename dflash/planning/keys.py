@@ -1,157 +1,172 @@
-"""Each stage's cache key.
+"""Each stage's cache key, as a pure function of resolved settings and of hashes.
 
 A key hashes the settings that change a stage's result, the content of its inputs, and the key of
-the stage before. Device counts, hosts and logging intervals never rerun a costly stage: prepare,
-generate, capture or train.
+the stage before. A costly stage's key holds no code, device count or host, and is the same in every
+release. The other stages are cheap, so new code or new tools also run them again.
 """
 
-import shutil
-import sys
-from contextlib import suppress
-from importlib import metadata
-from pathlib import Path
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from pydantic import BaseModel
-
-from dflash.config import Config, EngineConfig
+from dflash.catalog.engines import VLLM
 from dflash.drafter.recipe import choose_schedule
-from dflash.drafter.spec import DESIGN
-from dflash.planning import migrate as upgrade
 from dflash.planning.experiment import Experiment
-from dflash.planning.hashes import HashCache, code_hash, short_hash
-from dflash.planning.paths import Paths
-from dflash.planning.records import TOKENIZATION_VERSION, newest_state
-from dflash.sources import adapter_problem, is_local, template_text
-from dflash.system import machine
-from dflash.system.files import user_path
+from dflash.planning.hashes import short_hash
+from dflash.planning.records import TOKENIZATION_VERSION
 
 SHARD_FORMAT = 1  # raised only if shards that exist can no longer serve
 
-PREPARE_SETTINGS = {"columns", "roles", "replies", "max_length", "validation_fraction", "seed"}
-PREPARE_SETTINGS |= {"max_copies", "max_rows", "share"}
-ROW_SETTINGS = {"recipe", "row_tokens", "row_slots", "fp8"}
+# Every setting of a costly key, with the value at which a key leaves it out. These are the keys'
+# format, not defaults: never change one. Give a new setting the value that means "as before".
+PREPARE: dict[str, Any] = {
+    "columns": {},
+    "roles": {},
+    "replies": "generate",
+    "max_length": 3072,
+    "validation_fraction": 0.02,
+    "seed": 0,
+    "max_copies": None,
+    "max_rows": None,
+    "share": 1.0,
+}
+GENERATE = PREPARE | {
+    "self_prompts": 0,
+    "openers": [""],
+    "self_prompt_tokens": 64,
+    "max_new_tokens": 256,
+    "temperature": 0.0,
+}
+CAPTURE = {"fp8": False}
+# Of `drafter`: those that drafter.init's own shape fills in, and the rest.
+SHAPE = {
+    "init": "",
+    "architecture": "dflash",
+    "layers": 5,
+    "block_size": 16,
+    "target_layers": "auto",
+}
+DRAFTER: dict[str, Any] = {
+    **SHAPE,
+    **dict.fromkeys(
+        ("mask_token_id", "intermediate_size", "heads", "kv_heads", "head_dim"), "auto"
+    ),
+    "sliding_window": 0,
+    "full_layers": [],
+    "causal": False,
+}
+ROWS = {"recipe": "fast", "row_tokens": 12288, "row_slots": 32768, "fp8": False}
+STEP = ROWS | {"rows_per_step": 1}
+LENGTH = {"steps": 1000, "epochs": None}
+# With the settings that the keys hold in another form, by dotted key.
+KEYED: dict[str, Any] = {
+    **{f"data.{key}": value for key, value in GENERATE.items()},
+    **{f"capture.{key}": value for key, value in CAPTURE.items()},
+    **{f"drafter.{key}": value for key, value in DRAFTER.items()},
+    **{f"train.{key}": value for key, value in (STEP | LENGTH).items()},
+    "seed": 0,
+    "dtype": "auto",
+    "target.thinking": False,
+    "target.template_variables": {},
+    "data.max_dropped_fraction": 0.5,
+    "evaluate.held_out": 0,
+    "train.lr": "auto",
+    "train.lr_share": "auto",
+}
 ENGINE_SETTINGS = {"engine", "tensor_parallel"}
 
 
-def cache_keys(experiment: Experiment, hashes: HashCache) -> dict[str, str]:
-    config = experiment.config
-    # What the hub did not give stands in the keys by name, and only in those that it affects.
-    missing = {section: _non_defaults(config, {section}) for section in experiment.unresolved}
-    target = experiment.weights, missing.get("target", "")
-    sources = missing.get("data") or [hashes.identity(one) for one in experiment.sources]
-    prompts = {one.name: hashes.identity(one) for one in experiment.evaluation_sources}
-    keys = _keys_of_this_reading(experiment, hashes, target, sources)
+@dataclass(frozen=True)
+class InputHashes:
+    """The content of what a config names."""
 
-    # The other stages are cheap, so a change to their code or their tools also runs them again.
+    sources: list[str]
+    evaluation_sources: Mapping[str, str]  # by name
+    template: str  # the text of target.chat_template
+    named_templates: Mapping[str, str]  # of a local target
+    programs: Mapping[str, list[str]]  # by engine, the files that its settings name
+    holds_adapter: bool = False  # in the target's folder, which validate refuses
+
+
+@dataclass(frozen=True)
+class Tools:
+    """The software and the device that will do the work."""
+
+    code: Mapping[str, str]  # by stage, a hash of all of ours that it runs
+    libraries: Mapping[str, str]  # the versions of those that compute
+    device: str
+    installed: list[str]  # every package and its version
+
+
+def cache_keys(experiment: Experiment, inputs: InputHashes, tools: Tools) -> dict[str, str]:
+    config, keys = experiment.config, costly_keys(experiment, inputs)
+    target, compute = _target(experiment), [tools.libraries, tools.device]
+
     def cheap(stage: str, *parts: Any) -> str:
-        return short_hash(code_hash(f"dflash.{stage}"), *parts)
+        return short_hash(tools.code[stage], *parts)
 
-    device = machine.device_name(experiment.gpus) if experiment.gpus else "CPU"
-    tools = _versions("torch", "triton", "transformers"), device
-    begun = newest_state(Paths("", keys, False))
-    shapes = (
-        begun.design if begun else DESIGN,
-        _drafter(experiment),
-        _non_defaults(config.train, ROW_SETTINGS | {"recompute"}),
-    )
-    warmup = cheap(
-        "warmup",
-        tools,
-        target,
-        experiment.dtype,
-        shapes,
-        experiment.compiles,
-        config.data.max_length,
-        _engines(config, hashes),
-    )
-    adapter = is_local(config.target.model) and adapter_problem(user_path(config.target.model))
-    checked = (
-        _non_defaults(config, {"target", "server", "topology"}),
-        experiment.gpus,
-        missing,
-        adapter,
-        config.train.tracker,
-    )
-    overrides = experiment.start.overrides if experiment.start else []
-    exported = _non_defaults(config.target, exclude=ENGINE_SETTINGS), _non_defaults(config.export)
+    def program(engine: str) -> list[Any]:
+        return [config.engines.named(engine).model_dump(), inputs.programs.get(engine)]
+
+    engines = config.model_dump(include={"target": ENGINE_SETTINGS, "capture": ENGINE_SETTINGS})
+    rows = config.train.model_dump(include={*ROWS, "recompute"})
+    shapes = _drafter(experiment), rows, config.data.max_length, experiment.dtype
+    warmup = cheap("warmup", compute, target, shapes, experiment.compiles, engines, program(VLLM))
+
+    prompts = _unresolved(experiment, "evaluate") or inputs.evaluation_sources
+    scored = config.evaluate.model_dump(exclude={"sources"})
+    evaluate = cheap("evaluate", keys["train"], compute, prompts, scored)
+    exported = config.target.model_dump(exclude=ENGINE_SETTINGS), config.export.model_dump()
     export = cheap("export", keys["train"], exported)
-    scored = missing.get("evaluate", prompts), _non_defaults(config.evaluate, exclude={"sources"})
-    evaluate = cheap("evaluate", keys["train"], tools, scored)
-    serving = _serving(config, hashes) if config.bench.wanted else None
-    if config.bench.launcher == "llama.cpp":
-        keys["gguf"] = short_hash(target, experiment.dtype)
-    if config.target.adapter:
-        keys["merged"] = short_hash(target, experiment.dtype)
+    serving = config.bench.wanted and [
+        config.bench.model_dump(),
+        config.target.tensor_parallel,
+        program(config.bench.launcher),
+    ]
     bench = cheap("bench", evaluate, export, serving, experiment.gpus > 0)
-    asked = prompts, config.evaluate.max_new_tokens
+    point = experiment.point and experiment.point.model_dump()
+    report = cheap("report", evaluate, export, serving and bench, point)
+
+    checked = [
+        config.model_dump(include={"target", "server", "topology"}),
+        [experiment.gpus, config.train.tracker, config.evaluate.max_new_tokens],
+        [_unresolved(experiment, section) for section in experiment.unresolved],
+        [inputs.holds_adapter, experiment.start.overrides if experiment.start else []],
+    ]
     validate = cheap(
-        "validate", warmup, keys["capture"], checked, asked, overrides, serving, _installed()
+        "validate", warmup, keys["capture"], checked, prompts, serving, tools.installed
     )
+
+    converted = ["gguf"] * config.bench.reads_gguf + ["merged"] * bool(config.target.adapter)
     return {
         "validate": validate,
         "warmup": warmup,
         **keys,
+        **dict.fromkeys(converted, short_hash(target, experiment.dtype)),
         "export": export,
         "evaluate": evaluate,
         "bench": bench,
-        "report": cheap(
-            "report", evaluate, export, serving and bench, _non_defaults(experiment, {"point"})
-        ),
+        "report": report,
     }
 
 
-def training_code() -> str:
-    """A hash of the training code. It is in no key, so a change only gives a warning."""
-    return code_hash("dflash.train")
-
-
-def run_of_any_length(experiment: Experiment) -> str:
-    """Train's key, without the number of steps."""
-    config = experiment.config
-    schedule = _non_defaults(config.train, ROW_SETTINGS | {"rows_per_step"})
-    lr = choose_schedule(config).recipe.lr
-    return short_hash(experiment.keys["capture"], config.seed, _drafter(experiment), schedule, lr)
-
-
-def _keys_of_this_reading(
-    experiment: Experiment, hashes: HashCache, target: Any, sources: Any
-) -> dict[str, str]:
-    """The first release's keys, unless what it stored under them was read wrongly.
-
-    They also lack a local target's named templates, which is why those need the others too.
-    """
-    templates = hashes.named_templates(experiment.config.target.model)
-    first, later = (
-        Paths("", _costly_keys(experiment, target, sources, *more), False)
-        for more in ([], [TOKENIZATION_VERSION, templates])
-    )
-    verdict = f"reading {later.keys['generate']}"
-    if any(later.folder(stage).exists() for stage in ("generate", "capture", "train")):
-        return dict(later.keys)
-    if verdict not in hashes.pins and upgrade.is_of_earlier_reading(first):
-        hashes.pins[verdict] = upgrade.was_read_rightly(experiment, first)
-    usual = not (templates or later.folder("prepare").exists())
-    return dict((first if hashes.pins.get(verdict, usual) else later).keys)
-
-
-def _costly_keys(experiment: Experiment, target: Any, sources: Any, *more: Any) -> dict[str, str]:
-    """These hold no code, and must be the same in every release."""
-    config, data, served = experiment.config, experiment.config.data, experiment.config.server.url
-    template = template_text(config.target.chat_template), config.target.template_variables
-    settings = _non_defaults(data, PREPARE_SETTINGS) | (
-        {"template": template} if any(template) else {}
-    )
+def costly_keys(experiment: Experiment, inputs: InputHashes) -> dict[str, str]:
+    """The keys of prepare, generate, capture and train."""
+    config, data = experiment.config, experiment.config.data
+    template = inputs.template, config.target.template_variables
+    settings = _held(data, PREPARE) | ({"template": template} if any(template) else {})
     if config.evaluate.held_out:
         settings["held_out"] = config.evaluate.held_out
-    prepare = short_hash(target, config.target.thinking, sources, settings, *more)
-    asked = _non_defaults(data, exclude={"sources", "max_dropped_fraction"})
-    generate = short_hash(prepare, experiment.text_writer, asked)
-    storing = _non_defaults(config.capture, exclude=ENGINE_SETTINGS)
-    storing |= {"dtype": experiment.dtype} if served else {}
+    sources = _unresolved(experiment, "data") or inputs.sources
+    tokenized = [TOKENIZATION_VERSION, inputs.named_templates] * experiment.retokenized
+    prepare = short_hash(_target(experiment), config.target.thinking, sources, settings, *tokenized)
+    generate = short_hash(prepare, experiment.text_writer, _held(data, GENERATE))
+    storing = _held(config.capture, CAPTURE)
+    storing |= {"dtype": experiment.dtype} if config.server.url else {}
     capture = short_hash(generate, config.drafter.target_layers, storing, SHARD_FORMAT)
-    lr, length = choose_schedule(config).recipe.lr, "epochs" if config.train.epochs else "steps"
-    schedule = _non_defaults(config.train, ROW_SETTINGS | {length, "rows_per_step"}), lr
+    length = "epochs" if config.train.epochs else "steps"
+    steps = _held(config.train, STEP | {length: LENGTH[length]})
+    schedule = steps, choose_schedule(config).recipe.lr
     return {
         "prepare": short_hash(prepare, data.max_dropped_fraction),  # it can only stop a run
         "generate": generate,
@@ -160,46 +175,30 @@ def _costly_keys(experiment: Experiment, target: Any, sources: Any, *more: Any) 
     }
 
 
-def _serving(config: Config, hashes: HashCache) -> list[Any]:
-    engine = (
-        config.engines.named(config.bench.launcher) if config.bench.launcher else EngineConfig()
-    )
-    return [_non_defaults(config.bench), config.target.tensor_parallel, _program(engine, hashes)]
+def run_of_any_length(experiment: Experiment) -> str:
+    """Train's key, without the number of steps."""
+    config, capture = experiment.config, experiment.keys["capture"]
+    step, lr = _held(config.train, STEP), choose_schedule(config).recipe.lr
+    return short_hash(capture, config.seed, _drafter(experiment), step, lr)
 
 
-def _engines(config: Config, hashes: HashCache) -> list[Any]:
-    chosen = [
-        _non_defaults(section, ENGINE_SETTINGS) for section in (config.target, config.capture)
-    ]
-    return [chosen, _program(config.engines.vllm, hashes)]
-
-
-def _program(engine: EngineConfig, hashes: HashCache) -> list[Any]:
-    """Its settings, and the files that they name, so that an upgraded one is tried again."""
-    named = [engine.model, *(shutil.which(user_path(word)) or "" for word in engine.command[:1])]
-    files = [hashes.content(path) for path in map(user_path, named) if path.is_file()]
-    return [_non_defaults(engine), files]
+def _target(experiment: Experiment) -> tuple[str, Any]:
+    return experiment.weights, _unresolved(experiment, "target")
 
 
 def _drafter(experiment: Experiment) -> dict[str, Any]:
-    start = {"init": experiment.start.revision} if experiment.start else {}
-    return _non_defaults(experiment.config.drafter) | start
+    if experiment.start:
+        return _held(experiment.config.drafter, SHAPE) | {"init": experiment.start.revision}
+    return _held(experiment.config.drafter, DRAFTER)
 
 
-def _versions(*names: str) -> dict[str, str]:
-    versions = {}
-    for name in names:
-        with suppress(metadata.PackageNotFoundError):
-            versions[name] = metadata.version(name)
-    return versions
+def _unresolved(experiment: Experiment, section: str) -> Any:
+    """A section's settings, to stand for what the hub did not give. Empty if it gave all."""
+    is_missing = section in experiment.unresolved
+    return experiment.config.model_dump(include={section}) if is_missing else ""
 
 
-def _installed() -> list[str]:
-    """Every package and its version, so that validate runs again when one changes."""
-    return sorted(path.name for folder in sys.path for path in Path(folder).glob("*.dist-info"))
-
-
-def _non_defaults(
-    section: BaseModel, include: set[str] | None = None, **options: Any
-) -> dict[str, Any]:
-    return section.model_dump(include=include, exclude_defaults=True, **options)
+def _held(section: Any, left_out: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings of a section that a key holds."""
+    values = section.model_dump(include={*left_out})
+    return {key: value for key, value in values.items() if value != left_out[key]}

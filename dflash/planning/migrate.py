@@ -1,37 +1,220 @@
-"""Work that an earlier reading of the data left behind: reused if that reading was right.
+"""All that is known of earlier releases: how to read their files, and how to find their work.
 
-Keys hold no code, so they cannot tell. So planning reads such data again, once, and compares.
+"The first release" is commit 12a62e6, and "the second" is 2a50516. CHANGELOG.md tells users.
 """
 
+import logging
 import sys
 from collections import deque
+from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from dflash.catalog.heads import HEADS
+from dflash.config import HubData
+from dflash.drafter.recipe import RECIPES, choose_schedule
 from dflash.errors import Damaged, HubFailure, UserError
 from dflash.planning.experiment import Experiment
+from dflash.planning.hashes import HashCache, short_hash
+from dflash.planning.keys import KEYED, InputHashes, costly_keys
 from dflash.planning.paths import Paths
-from dflash.planning.records import TOKENIZATION_VERSION, GenerateRecord, PrepareRecord, TrainRecord
-from dflash.sources import model_folder
+from dflash.planning.pins import LISTING_VERSION, pins_in_use
+from dflash.planning.records import (
+    TOKENIZATION_VERSION,
+    GenerateRecord,
+    PrepareRecord,
+    TrainRecord,
+    stored_progress,
+)
+from dflash.sources import MODEL_FILES, is_local, list_split, loaded_files, model_folder
+from dflash.system.files import read_json, user_path
 from dflash.tokens.dialogue import Dialogue
 from dflash.tokens.preparation import Preparation
 from dflash.tokens.shards import Digest, Document, Shard, reply_bounds, shard_path
 from dflash.tokens.template import Template
 
+log = logging.getLogger(__name__)
 
-def is_of_earlier_reading(paths: Paths) -> bool:
+# The production overlays hold out so many conversations. At first they held out none, at this rate.
+OVERLAYS_HELD_OUT, OVERLAYS_RATE = 256, 1e-3
+
+
+# Stored files, in today's form.
+
+
+def defaults(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """A saved experiment's defaults. Any that it does not record is the value that keys omit."""
+    recorded = saved.get("defaults", {})
+    return {key: recorded.get(key, value) for key, value in KEYED.items()}
+
+
+def progress(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A checkpoint's progress. Version 1 had `design`, and every head's sizes in its spec."""
+    spec = dict(stored["spec"])
+    if "architecture" not in spec:
+        sizes = {size: spec.pop(size, 0) for kind in HEADS.values() for size in kind.sizes}
+        head = {size: value for size, value in sizes.items() if value}
+        names = (name for name, kind in HEADS.items() if kind.sizes.keys() == head.keys())
+        spec |= {"architecture": next(names), "head": head}
+    return {key: value for key, value in stored.items() if key != "design"} | {"spec": spec}
+
+
+def weights(stored: Mapping[str, Any], new: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """A checkpoint's weights, with a `new` drafter's probe if its recipe had none then."""
+    if "probe.weight" in new and "probe.weight" not in stored:
+        log.warning(
+            "This run began under another version of its recipe, and goes on under this one. To "
+            "start it afresh, delete %s.",
+            folder,
+        )
+        return {**stored, "probe.weight": new["probe.weight"]}
+    return dict(stored)
+
+
+def capture_plan(stored: Mapping[str, Any], documents: int) -> dict[str, Any]:
+    """A capture plan. Version 1 had the corpus in order, and named each shard's first document."""
+    if "starts" not in stored:
+        return dict(stored)
+    sizes = np.diff([*stored["starts"], documents]).tolist()
+    return {
+        **stored,
+        "homes": [(n, index) for n, size in enumerate(sizes) for index in range(size)],
+    }
+
+
+def summary(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A summary.json, with the fields that the first release did not write."""
+    best = {f"best_{key}": stored.get(key) for key in ("speedup", "speedup_interval")}
+    return {**best, "served": None, "evaluation": None, "resolved": {}, **stored}
+
+
+# Pins.
+
+
+def recover_pins(hashes: HashCache) -> None:
+    """Take over the pins that earlier releases kept among the files' hashes."""
+    with suppress(OSError, ValueError, TypeError):
+        stored = dict(read_json(hashes.path))
+        earlier = {name: one for name, one in stored.items() if not isinstance(one, list)}
+        hashes.pins = earlier | hashes.pins
+
+
+def listing(hashes: HashCache, wanted: HubData) -> dict[str, Any]:
+    """A split's files. One that the first release listed is listed again, at the same commit."""
+    if "version" not in (pinned := hashes.listing(wanted)):
+        with suppress(HubFailure):
+            at_commit = wanted.model_copy(update={"revision": pinned["commit"]})
+            hashes.pins[str(wanted)] = list_split(at_commit) | {"version": LISTING_VERSION}
+    return hashes.pins[str(wanted)]
+
+
+def revision(hashes: HashCache, model: str, asked: str, key: str = "target.model") -> str:
+    """A model's commit or hash. The first release hashed more files: its hash stays if in use."""
+    own, folder = hashes.revision(model, asked, key), user_path(model)
+    if is_local(model) and (name := f"folder {own}") not in hashes.pins:
+        loaded = {path.name: hashes.content(path) for path in loaded_files(folder)}
+        in_use = list(pins_in_use().values())
+        others = [p for glob in MODEL_FILES for p in folder.glob(glob) if p.name not in loaded]
+        remembered = {
+            Path(path).name: stamp[-1]
+            for path, stamp in hashes.known.items()
+            if Path(path).parent == folder.resolve() and Path(path).name not in loaded
+            if any(map(Path(path).match, MODEL_FILES))
+        }
+        earlier = [short_hash(loaded | remembered)]
+        if in_use and own not in in_use:
+            earlier.append(short_hash(loaded | {p.name: hashes.content(p) for p in others}))
+        if found := next((one for one in earlier if one != own and one in in_use), None):
+            hashes.pins[name] = found
+    return hashes.pins.get(f"folder {own}", own)
+
+
+# The first release's work, which is under other keys than today's settings give.
+
+
+def with_stored_work(experiment: Experiment, inputs: InputHashes, hashes: HashCache) -> Experiment:
+    """The experiment, changed so that its keys find all of the first release's work that holds."""
+    finder = _Finder(inputs, hashes.pins)
+    return finder.tokenized(finder.with_all_its_data(finder.with_its_rate(experiment)))
+
+
+class _Finder:
+    def __init__(self, inputs: InputHashes, pins: dict[str, Any]) -> None:
+        self.inputs, self.pins = inputs, pins
+
+    def with_its_rate(self, experiment: Experiment) -> Experiment:
+        """Keep a run's rate from when `auto` was the recipe's rate, for steps of any size."""
+        config = experiment.config
+        is_overlay, now = config.evaluate.held_out == OVERLAYS_HELD_OUT, choose_schedule(config)
+        rates = [OVERLAYS_RATE] * is_overlay
+        rates += [] if config.drafter.init else [RECIPES[config.train.recipe].lr]
+        for lr in rates if config.train.lr == "auto" else []:
+            earlier = experiment.changed(train={"lr": lr})
+            whole = earlier.changed(evaluate={"held_out": 0}) if is_overlay else earlier
+            if lr != now.recipe.lr and self._began_then(self._paths(self.tokenized(whole))):
+                _say(
+                    f"The learning rate stays {lr:g}, at which an earlier release began this run. "
+                    f"To train again at today's, set train.lr to {now.recipe.lr:g}."
+                )
+                return earlier
+        return experiment
+
+    def with_all_its_data(self, experiment: Experiment) -> Experiment:
+        """Hold nothing out of a production overlay's data, if that was all trained on."""
+        whole = experiment.changed(evaluate={"held_out": 0})
+        is_overlay = experiment.config.evaluate.held_out == OVERLAYS_HELD_OUT
+        if not (is_overlay and _is_tokenized_then(self._paths(self.tokenized(whole)))):
+            return experiment
+        _say(
+            "Nothing is held out, since an earlier release began on all of this data. To hold some "
+            f"out and train again, set evaluate.held_out to any number but {OVERLAYS_HELD_OUT}."
+        )
+        return whole
+
+    def tokenized(self, experiment: Experiment) -> Experiment:
+        """Take the first release's keys, unless what it stored under them was tokenized wrongly."""
+        first, later = (experiment.model_copy(update={"retokenized": new}) for new in (False, True))
+        old, new = self._paths(first), self._paths(later)
+        if any(new.folder(stage).exists() for stage in ("generate", "capture", "train")):
+            return later
+        verdict = f"reading {new.keys['generate']}"
+        if verdict not in self.pins and _is_tokenized_then(old):
+            self.pins[verdict] = _was_tokenized_rightly(experiment, old)
+        usual = not (experiment.retokenized or new.folder("prepare").exists())
+        return first if self.pins.get(verdict, usual) else later
+
+    def _began_then(self, paths: Paths) -> bool:
+        """Whether the first release began this training. Today's checkpoints would not show it."""
+        stored = map(stored_progress, paths.folder("train").glob("step-*.safetensors"))
+        if any(
+            one and "architecture" not in one["spec"] and one.get("design", 1) == 1
+            for one in stored
+        ):
+            self.pins[f"first release {paths.keys['train']}"] = True
+        is_there = paths.folder("train").exists()
+        return is_there and f"first release {paths.keys['train']}" in self.pins
+
+    def _paths(self, experiment: Experiment) -> Paths:
+        return Paths("", costly_keys(experiment, self.inputs), False)
+
+
+def _say(message: str) -> None:
+    print(message, file=sys.stderr)
+
+
+def _is_tokenized_then(paths: Paths) -> bool:
     with suppress(UserError):
         if GenerateRecord.read(paths).reading < TOKENIZATION_VERSION:
             return True
     return _earlier_digest(paths) is not None
 
 
-def was_read_rightly(experiment: Experiment, paths: Paths) -> bool:
+def _was_tokenized_rightly(experiment: Experiment, paths: Paths) -> bool:
     """Whether today's code gives the same documents, and the same prompt for each reply."""
-    print(
-        "Reading the data again, once, to see if an earlier release's work holds.", file=sys.stderr
-    )
+    _say("Reading the data again, once, to see if an earlier release's work holds.")
     try:
         same = _is_the_same(experiment, paths)
     except HubFailure:
@@ -39,10 +222,9 @@ def was_read_rightly(experiment: Experiment, paths: Paths) -> bool:
     except UserError:  # prepare will say what it is
         same = False
     if not same:
-        print(
+        _say(
             "This release reads the data differently, so it starts from prepare. The earlier "
-            "work stays in results/cache/.",
-            file=sys.stderr,
+            "work stays in results/cache/."
         )
     return same
 

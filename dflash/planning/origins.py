@@ -12,6 +12,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from dflash.catalog.stages import stages_with
 from dflash.errors import check_version
 from dflash.planning.experiment import Experiment
 from dflash.planning.hashes import short_hash
@@ -20,7 +21,6 @@ from dflash.planning.paths import ORIGINS, RESULTS, SAVED
 from dflash.system.files import read_json, user_path, write_text
 
 VERSION = 1
-REUSED = ("generate", "capture", "train")
 SUPERSEDED = "superseded"  # an empty file in a cache
 
 
@@ -63,7 +63,7 @@ def remember_origins(*experiments: Experiment) -> None:
     caches = {
         one.paths.folder(stage).name: origin(one, stage)
         for one in [*_saved(), *experiments]
-        for stage in REUSED
+        for stage in stages_with("lends")
         if not one.unresolved
     }
     if (updated := known.caches | caches) != known.caches:

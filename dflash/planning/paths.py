@@ -10,6 +10,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from dflash.catalog.stages import stages_with
+
 RESULTS = Path("results")
 SAVED = "stages/experiment.json"  # under results/<name>/
 RUN_LOCK, STAGE_LOCK = RESULTS / "cache/run.lock", RESULTS / "cache/stage.lock"
@@ -24,7 +26,7 @@ PROGRESS, RANKS = (
 )  # of a living run
 BEFORE_DECAY, BEST = "before-decay.safetensors", "best.safetensors"  # see training/lineage.py
 TEMPLATE_FILE = "chat_template.jinja"  # in an export, if target.chat_template is set
-UNCACHED = ("export", "report", "sweep")  # these write under the experiment's name
+UNCACHED = (*stages_with("cached", False), "sweep")
 
 
 def checkpoint_name(step: int) -> str:
@@ -99,9 +101,7 @@ class Paths:
         return RESULTS / "cache" / f"{stage}-{self.keys[stage]}"
 
     def is_costly(self, stage: str) -> bool:
-        return stage in ("prepare", "generate", "train") or (
-            stage == "capture" and not self.streams
-        )
+        return stage in stages_with("costly") and not (stage == "capture" and self.streams)
 
     def record(self, stage: str) -> Path:
         return self.folder(stage) / "record.json" if self.is_costly(stage) else self.marker(stage)

@@ -1,7 +1,7 @@
 """What must not move under finished work: the commit that a branch had when first seen, and so on.
 
-They are kept twice: in pins.json, and in memory.json, where the first release had them. If both are
-lost, the experiments that have run here still say what they used.
+They are kept in pins.json. If that is lost, the experiments that have run here still say what they
+used.
 """
 
 from collections.abc import Iterator
@@ -14,6 +14,7 @@ from dflash.planning.paths import PINS, RESULTS, SAVED
 from dflash.system.files import read_json, write_json
 
 VERSION = 1
+LISTING_VERSION = 2  # of how a split's files are found
 
 
 def read_pins() -> dict[str, Any]:

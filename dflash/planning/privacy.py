@@ -10,11 +10,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from dflash.catalog.stages import stages_with
 from dflash.planning.experiment import Experiment
 from dflash.planning.paths import RESULTS
 from dflash.sources import BUNDLED
 
-TEXT_STAGES = ("prepare", "generate", "capture", "evaluate", "bench")
+TEXT_STAGES = stages_with("holds_text")
 OTHERS = stat.S_IRWXG | stat.S_IRWXO
 
 

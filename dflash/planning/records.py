@@ -12,11 +12,12 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 
+from dflash.catalog.engines import BUILTIN
 from dflash.config import TargetConfig
 from dflash.drafter.spec import DrafterSpec
 from dflash.errors import UserError, check_version
 from dflash.formats.provenance import Provenance
-from dflash.planning.engines import Engine, Engines
+from dflash.planning.engines import Engines
 from dflash.planning.paths import Paths
 from dflash.planning.topology import Rates
 from dflash.system.files import read_json, write_json
@@ -71,7 +72,7 @@ class Throughput(BaseModel):
 
     tokens_per_s: float | None = None
     topology: str | None = None
-    engine: Engine | None = None  # that ran the target
+    engine: str | None = None  # that ran the target
     compile: CompileTotals | None = None
 
 
@@ -146,37 +147,12 @@ class Upstream:
     capture: CaptureRecord | None = None
 
 
-@dataclass
-class TrainState:
-    """How far training has come: what a checkpoint holds beside tensors."""
-
-    spec: dict[str, Any]  # the fields of DrafterSpec
-    step: int = 0
-    tokens: int = 0
-    seconds: float = 0.0  # in steps alone
-    flops: float = 0.0
-    device_seconds: float = 0.0  # `seconds` times the drafters' devices
-    skipped_steps: int = 0
-    skipped_in_a_row: int = 0
-    slow: bool = False
-    val_acceptance_length: float | None = None
-    design: int = 1  # see drafter/spec.py
-    corpus: str | None = None  # its digest
-    first_loss: float | None = None
-    high_in_a_row: int = 0  # steps whose loss was far above that and above chance
-
-
-def read_state(checkpoint: Path) -> TrainState | None:
-    """From its header. Its tensors are not checked."""
+def stored_progress(checkpoint: Path) -> dict[str, Any] | None:
+    """The progress in a checkpoint's header, as it was written. Its tensors are not checked."""
     unreadable = OSError, SafetensorError, LookupError, TypeError, ValueError
     with suppress(*unreadable), safe_open(checkpoint, "np") as file:
-        return TrainState(**json.loads(file.metadata()["progress"]))
+        return dict(json.loads(file.metadata()["progress"]))
     return None
-
-
-def newest_state(paths: Paths) -> TrainState | None:
-    newest_first = sorted(paths.folder("train").glob("step-*.safetensors"), reverse=True)
-    return next(filter(None, map(read_state, newest_first)), None)
 
 
 class Start(BaseModel):
@@ -317,7 +293,7 @@ class EvaluateRecord(Record, Scores):
     best_speedup_interval: list[float] | None = None
     samples: list[Sample] = []
     device: str
-    engine: Engine = "builtin"
+    engine: str = BUILTIN
 
 
 class Decoded(NamedTuple):

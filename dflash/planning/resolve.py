@@ -1,23 +1,30 @@
 """Finding all that a config names, and what `auto` means on this machine."""
 
+import shutil
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
+from importlib import metadata
 from pathlib import Path
 
-from dflash.config import Config, DrafterConfig
+from dflash.catalog.engines import VLLM
+from dflash.catalog.stages import stages_with
+from dflash.config import Config, DrafterConfig, EngineConfig
 from dflash.drafter.spec import DrafterSpec, default_taps
 from dflash.errors import HubFailure, UserError
 from dflash.formats.config import read_spec
-from dflash.planning import released, servers
+from dflash.planning import migrate, servers
+from dflash.planning.defaults import kept_defaults, with_defaults
 from dflash.planning.experiment import Experiment, InitDrafter, Point
-from dflash.planning.hashes import HashCache
-from dflash.planning.keys import cache_keys
-from dflash.planning.paths import HASHES, RESULTS, Paths
-from dflash.planning.records import newest_state
+from dflash.planning.hashes import HashCache, code_hash
+from dflash.planning.keys import InputHashes, Tools, cache_keys
+from dflash.planning.paths import HASHES, RESULTS
 from dflash.sources import (
     NAMED_TEMPLATES,
     Source,
     adapter_files,
+    adapter_problem,
     check_names,
     config_file,
     find_sources,
@@ -32,9 +39,13 @@ from dflash.system.secrets import redact
 
 
 def plan_experiment(config: Config, point: Point | None = None) -> Experiment:
+    defaults = kept_defaults(point.sweep if point else config.name)
+    config = with_defaults(config, defaults)
     gpus = machine.count_gpus() if config.topology.gpus == "auto" else config.topology.gpus
     dtype = machine.fastest_dtype(gpus > 0) if config.dtype == "auto" else config.dtype
     hashes, unresolved = HashCache(HASHES), dict[str, str]()
+    migrate.recover_pins(hashes)
+    listing = partial(migrate.listing, hashes)
 
     @contextmanager
     def on_the_hub(section: str) -> Iterator[None]:
@@ -46,7 +57,7 @@ def plan_experiment(config: Config, point: Point | None = None) -> Experiment:
     revision, start, sources, evaluation_sources = config.target.revision, None, [], []
     adapter_revision = quantization = ""
     with on_the_hub("target"):
-        revision = hashes.revision(config.target.model, revision)
+        revision = migrate.revision(hashes, config.target.model, revision)
         quantization = hashes.quantization(config.target.model, revision)
         if config.target.adapter:
             adapter_revision = hashes.adapter_revision(*split_revision(config.target.adapter))
@@ -58,11 +69,9 @@ def plan_experiment(config: Config, point: Point | None = None) -> Experiment:
                 update={"drafter": _as_settings(config.drafter.init, start.spec)}
             )
     with on_the_hub("data"):
-        sources = find_sources("data.sources", config.data.sources, hashes.listing)
+        sources = find_sources("data.sources", config.data.sources, listing)
     with on_the_hub("evaluate"):
-        evaluation_sources = find_sources(
-            "evaluate.sources", config.evaluate.sources, hashes.listing
-        )
+        evaluation_sources = find_sources("evaluate.sources", config.evaluate.sources, listing)
         check_names(evaluation_sources, config.evaluate.held_out > 0)
 
     experiment = Experiment(
@@ -77,19 +86,60 @@ def plan_experiment(config: Config, point: Point | None = None) -> Experiment:
         evaluation_sources=evaluation_sources,
         unresolved=unresolved,
         point=point,
+        defaults=defaults,
     )
-    experiment = experiment.model_copy(update={"writer": servers.writer(experiment, hashes.pins)})
-    experiment = released.with_its_first_rate(experiment, hashes)
-    experiment = released.with_what_can_be_held_out(experiment, hashes)
-    keys = cache_keys(experiment, hashes)
-    inputs = {
-        section: {str(path): hashes.content(path) for path in paths}
-        for section, paths in _local_inputs(experiment).items()
+    if not config.data.sources:
+        experiment = experiment.changed(evaluate={"held_out": 0})
+    named = _input_hashes(experiment, hashes)
+    resolved = {
+        "writer": servers.writer(experiment, hashes.pins),
+        "retokenized": bool(named.named_templates),  # the shorter keys have no place for those
+        "inputs": {
+            section: {str(path): hashes.content(path) for path in paths}
+            for section, paths in _local_inputs(experiment).items()
+        },
     }
+    experiment = migrate.with_stored_work(experiment.model_copy(update=resolved), named, hashes)
     hashes.save()
-    begun = newest_state(Paths("", keys, False))
-    design = begun.design if begun else experiment.design
-    return experiment.model_copy(update={"keys": keys, "inputs": inputs, "design": design})
+    return experiment.model_copy(update={"keys": cache_keys(experiment, named, _tools(gpus))})
+
+
+def _input_hashes(experiment: Experiment, hashes: HashCache) -> InputHashes:
+    config, model = experiment.config, experiment.config.target.model
+
+    def program(engine: EngineConfig) -> list[str]:
+        """The files that an engine's settings name, so that an upgraded one is tried again."""
+        names = [
+            engine.model,
+            *(shutil.which(user_path(word)) or "" for word in engine.command[:1]),
+        ]
+        return [hashes.content(path) for path in map(user_path, names) if path.is_file()]
+
+    used = {VLLM, config.bench.launcher}
+    return InputHashes(
+        sources=[hashes.identity(one) for one in experiment.sources],
+        evaluation_sources={
+            one.name: hashes.identity(one) for one in experiment.evaluation_sources
+        },
+        template=template_text(config.target.chat_template),
+        named_templates=hashes.named_templates(model),
+        programs={name: program(config.engines.named(name)) for name in used},
+        holds_adapter=bool(is_local(model) and adapter_problem(user_path(model))),
+    )
+
+
+def _tools(gpus: int) -> Tools:
+    libraries = {}
+    for name in ("torch", "triton", "transformers"):
+        with suppress(metadata.PackageNotFoundError):
+            libraries[name] = metadata.version(name)
+    packages = (path for folder in sys.path for path in Path(folder).glob("*.dist-info"))
+    return Tools(
+        code={stage: code_hash(f"dflash.{stage}") for stage in stages_with("costly", False)},
+        libraries=libraries,
+        device=machine.device_name(gpus) if gpus else "CPU",
+        installed=sorted(path.name for path in packages),
+    )
 
 
 def check_inputs(experiment: Experiment, *sections: str) -> None:
@@ -128,7 +178,7 @@ def _find_init(init: str, own_drafter: Path, hashes: HashCache) -> InitDrafter:
     if user_path(init).resolve() == own_drafter.resolve():
         raise UserError(f"This run would overwrite {init}, its drafter.init. Give it another name.")
     model, revision = split_revision(init)
-    revision = hashes.revision(model, revision, "drafter.init")
+    revision = migrate.revision(hashes, model, revision, "drafter.init")
     spec, _ = read_spec(config_file(model, revision, "drafter.init").parent)
     return InitDrafter(model=model, revision=revision, spec=spec)
 

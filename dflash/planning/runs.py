@@ -3,13 +3,13 @@
 from contextlib import suppress
 from pathlib import Path
 
+from dflash.catalog.stages import stages_with
 from dflash.errors import check_version
 from dflash.planning.paths import RESULTS, SAVED, Paths
 from dflash.system.files import read_json, write_json
 
 VERSION = 1
 RUNS = "stages/runs.json"  # under results/<name>/
-STAGES = ("prepare", "generate", "capture", "train")
 
 
 def remember_run(paths: Paths) -> None:
@@ -32,13 +32,13 @@ def caches_in_use(home: Path) -> set[str]:
 
 
 def _caches(keys: dict[str, str]) -> list[str]:
-    return [f"{stage}-{keys[stage]}" for stage in STAGES]
+    return [f"{stage}-{keys[stage]}" for stage in stages_with("costly")]
 
 
 def _has_work(cache: str) -> bool:
     stored = (RESULTS / "cache" / cache).glob("*")
-    is_costly = not cache.startswith("prepare")
-    return is_costly and any(path.suffix in (".arrow", ".safetensors") for path in stored)
+    is_dear = cache.partition("-")[0] in stages_with("lends")
+    return is_dear and any(path.suffix in (".arrow", ".safetensors") for path in stored)
 
 
 def _read(home: Path) -> list[list[str]]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from dflash.catalog.engines import BUILTIN
 from dflash.planning.records import BenchRecord, EvaluateRecord, Records, TrainRecord
 from dflash.reporting.data import agreement_warnings, prepare_warnings
 from dflash.reporting.decision import disagreement
@@ -85,7 +86,7 @@ def _of_bench(bench: BenchRecord | None, scores: EvaluateRecord) -> Iterator[tup
 
 
 def _of_evaluation(scores: EvaluateRecord) -> Iterator[tuple[str, str]]:
-    if scores.engine == "vllm":
+    if scores.engine != BUILTIN:
         yield (
             "Measured by vLLM alone",
             "The built-in engine cannot hold this target, so the acceptance is by vLLM's counters. "
@@ -105,7 +106,7 @@ def _of_evaluation(scores: EvaluateRecord) -> Iterator[tuple[str, str]]:
             "draft length. Add data, and then train longer.",
         )
     honest = scores.acceptance_without_loops
-    is_known = scores.engine == "builtin" or scores.looping == scores.prompts
+    is_known = scores.engine == BUILTIN or scores.looping == scores.prompts
     if scores.looping and is_known and (scores.acceptance_length or 0) > INFLATED * (honest or 0):
         rest = f"Without them the acceptance length is {honest:.2f}." if honest else "All do."
         yield (

@@ -13,10 +13,11 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from dflash.catalog.engines import ENGINES, LLAMA_CPP, engines_with
 from dflash.config import Config, ExportConfig
-from dflash.drafter.spec import TITLES
-from dflash.engines import llamacpp, sglang, vllm
+from dflash.drafter.spec import DrafterSpec
 from dflash.engines.deployment import Deployment
+from dflash.engines.lookup import engine_class
 from dflash.planning.hashes import short_hash
 from dflash.planning.paths import TEMPLATE_FILE
 from dflash.planning.records import (
@@ -47,18 +48,18 @@ def write_card(
     corpus: GenerateRecord | None = None,
 ) -> None:
     assert export.spec
-    if config.engines.llama_cpp.model:
+    if config.engines.named(LLAMA_CPP).model:
         deployment = replace(deployment, target_gguf=Path("target.gguf"))
     if not deployment.revision:
         deployment = replace(deployment, model=LOCAL_TARGET)
     commands = {
         server: [line.replace(shlex.quote(LOCAL_TARGET), f'"{LOCAL_TARGET}"') for line in lines]
-        for server, lines in serve_commands(deployment, has_gguf=not export.gguf_note).items()
+        for server, lines in serve_commands(deployment, export.spec, not export.gguf_note).items()
     }
     card = render(
         "card.md.jinja",
         config=config,
-        kind=TITLES[export.spec.architecture],
+        kind=export.spec.kind.title,
         target=public_name(config.target.model),
         adapter=config.target.adapter and public_name(config.target.adapter),
         template=TEMPLATE_FILE if deployment.has_template else "",
@@ -67,8 +68,7 @@ def write_card(
         start=start,
         deployment=deployment,
         commands=commands,
-        least=least_versions(export.spec.architecture, deployment, config),
-        notes=missing_servers(deployment, export),
+        notes=serving_notes(deployment, export),
         corpus=corpus,
         datasets=_anonymous(scores.datasets, config) if scores else {},
         decision=decision,
@@ -115,37 +115,22 @@ def find_licence(config: Config, revision: str) -> str:
     return ""
 
 
-def missing_servers(deployment: Deployment, export: ExportRecord) -> list[str]:
-    """Why a server has no command."""
-    return list(filter(None, [sglang.unsupported_reason(deployment), export.gguf_note]))
+def serving_notes(deployment: Deployment, export: ExportRecord) -> list[str]:
+    """The reasons for which a server has no command."""
+    reasons = (engine_class(name).unsupported_reason(deployment) for name in engines_with("serves"))
+    return list(filter(None, [*reasons, export.gguf_note]))
 
 
-def least_versions(architecture: str, deployment: Deployment, config: Config) -> dict[str, str]:
-    """By server, to follow its name."""
-    merged = deployment.model_type if config.target.adapter else ""
-    return {
-        "vLLM": f", {vllm.least_version(architecture, merged)} or later",
-        "SGLang": f", {sglang.LEAST_FOR_DSPARK} or later" if architecture == "dspark" else "",
-        "llama.cpp": f", built from commit {llamacpp.COMMIT} or later",
-    }
-
-
-def serve_commands(deployment: Deployment, has_gguf: bool) -> dict[str, list[str]]:
-    """By server, to be typed in the working folder."""
-    commands = {
-        "vLLM": [["vllm", *vllm.arguments(deployment)]],
-        "SGLang": [["python", "-m", "sglang.launch_server", *sglang.arguments(deployment)]],
-    }
-    if sglang.unsupported_reason(deployment):
-        del commands["SGLang"]
-    if has_gguf:
-        steps, folder, gguf = [], deployment.model, deployment.target_gguf
-        if deployment.revision and not gguf.exists():
-            folder = "target"
-            pinned = ["--revision", deployment.revision, "--local-dir", folder]
-            steps.append(["hf", "download", deployment.model, *pinned])
-        if not gguf.exists():
-            script = "llama.cpp/convert_hf_to_gguf.py"
-            steps.append(["python", script, folder, "--outtype", "bf16", "--outfile", str(gguf)])
-        commands["llama.cpp"] = [*steps, ["llama-server", *llamacpp.arguments(deployment)]]
-    return {server: list(map(shlex.join, steps)) for server, steps in commands.items()}
+def serve_commands(
+    deployment: Deployment, spec: DrafterSpec, has_gguf: bool
+) -> dict[str, list[str]]:
+    """The lines to type in the working folder, under each server's name and least version."""
+    commands = {}
+    for name, least in spec.kind.least_versions.items():
+        engine, kind = engine_class(name), ENGINES[name]
+        if not engine.unsupported_reason(deployment) and (has_gguf or not kind.reads_gguf):
+            heading = ", ".join(
+                filter(None, [kind.title, engine.version_needed(least, deployment)])
+            )
+            commands[heading] = list(map(shlex.join, engine.commands(deployment)))
+    return commands

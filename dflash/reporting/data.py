@@ -57,7 +57,7 @@ def unread_advice(unread: dict[str, str]) -> str:
 
 
 def prepare_warnings(prepared: PrepareRecord) -> Iterator[tuple[str, str]]:
-    if unread := prepared.unread_columns:  # only an earlier release went on with any
+    if unread := prepared.unread_columns:  # prepare now stops, but a stored record may have some
         yield "Columns were not read", unread_advice(unread)
     if count := prepared.left_out.get(UNTHOUGHT):
         yield (

@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from dflash.catalog.engines import BUILTIN
 from dflash.drafter.spec import DrafterSpec
 from dflash.planning.records import EvaluateRecord, Records, Served, ServedRun
 from dflash.reporting.refresh import Refresh
@@ -119,7 +120,7 @@ def _by_speed(
 
 def disagreement(scores: EvaluateRecord, served: Served) -> float | None:
     """The server's acceptance length over ours, less 1, if that is too far from 0."""
-    comparable = served.draft_length == len(scores.slot_acceptance) and scores.engine == "builtin"
+    comparable = served.draft_length == len(scores.slot_acceptance) and scores.engine == BUILTIN
     if not (comparable and scores.acceptance_length):
         return None
     theirs = served.delivered_length or served.acceptance_length or 1.0

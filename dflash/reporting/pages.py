@@ -10,15 +10,17 @@ import pandas as pd
 import pyarrow as pa
 import yaml
 
+from dflash.catalog.engines import BUILTIN, ENGINES
+from dflash.catalog.heads import HEADS
 from dflash.config import Config
-from dflash.drafter.spec import TITLES
 from dflash.engines.deployment import Deployment
 from dflash.errors import UserError, check_version
 from dflash.formats.provenance import Provenance
+from dflash.planning import migrate
 from dflash.planning.paths import Paths
 from dflash.planning.records import SUMMARY_VERSION, Records
 from dflash.reporting.advice import ALARMS
-from dflash.reporting.card import least_versions, missing_servers, serve_commands
+from dflash.reporting.card import serve_commands, serving_notes
 from dflash.reporting.data import data_figures
 from dflash.reporting.decision import Decision
 from dflash.reporting.plots import line_plot, speedup_by_load, sweep_plot, throughput_by_latency
@@ -42,13 +44,16 @@ def render_page(
     decision: Decision,
     deployment: Deployment,
 ) -> str:
-    steps = tables["steps"]
+    steps, spec = tables["steps"], records.export.spec
+    assert spec
     return render(
         "page.html.jinja",
         config=config,
         dtype=dtype,
-        kind=TITLES[config.drafter.architecture],
+        kind=HEADS[config.drafter.architecture].title,
         held_out=HELD_OUT,
+        engines=ENGINES,
+        builtin=BUILTIN,
         previous=Provenance.read(paths.home / records.export.moved_to),
         records=records,
         data=data_figures(config, records.prepare, records.generate),
@@ -69,9 +74,8 @@ def render_page(
             stage: (name, folder_bytes(paths.folder(stage))) for stage, name in paths.caches.items()
         },
         settings=yaml.safe_dump(config.model_dump(), sort_keys=False, allow_unicode=True),
-        commands=serve_commands(deployment, has_gguf=not records.export.gguf_note),
-        least=least_versions(config.drafter.architecture, deployment, config),
-        notes=missing_servers(deployment, records.export),
+        commands=serve_commands(deployment, spec, not records.export.gguf_note),
+        notes=serving_notes(deployment, records.export),
     )
 
 
@@ -79,7 +83,8 @@ def write_index(results: Path) -> None:
     summaries, curves = {}, []
     for path in sorted(results.glob("*/summary.json")):
         try:
-            summary, steps = read_json(path), pd.read_parquet(path.parent / "tables/steps.parquet")
+            summary = migrate.summary(read_json(path))
+            steps = pd.read_parquet(path.parent / "tables/steps.parquet")
             check_version(path, summary["version"], SUMMARY_VERSION)
             summary["settings"] = _shown_settings(summary)
         except (OSError, ValueError, LookupError, TypeError, pa.ArrowException) as error:
@@ -104,9 +109,9 @@ def write_index(results: Path) -> None:
             "Training throughput": line_plot(steps, "step", "tokens_per_s", "experiment"),
         }
     differing = _differing([summary["settings"] for summary in summaries.values()])
-    alike = defaultdict(list)  # the first release did not record what was asked
+    alike = defaultdict(list)
     for name, summary in summaries.items():
-        alike[summary.get("evaluation")].append(name)
+        alike[summary["evaluation"]].append(name)
     sweeps = {name: (one, sweep_plot(one)) for name, one in read_sweeps(results).items()}
     page = render(
         "index.html.jinja",
@@ -133,7 +138,7 @@ def _shown_settings(summary: dict[str, Any]) -> dict[str, str]:
     """`auto` is shown as its value."""
     return {
         key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        for key, value in (flat(hide(summary["config"])) | summary.get("resolved", {})).items()
+        for key, value in (flat(hide(summary["config"])) | summary["resolved"]).items()
     }
 
 

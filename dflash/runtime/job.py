@@ -13,11 +13,11 @@ from typing import Literal
 from pydantic import BaseModel, ValidationError
 
 from dflash.drafter.spec import DrafterSpec
-from dflash.planning.engines import Engine
 from dflash.planning.experiment import Experiment
 from dflash.planning.paths import LANE, RESULTS
-from dflash.planning.records import CompileTotals, RankTimes, Throughput, TrainState
+from dflash.planning.records import CompileTotals, RankTimes, Throughput
 from dflash.planning.topology import Layout
+from dflash.planning.train_state import TrainState
 from dflash.runtime.spool import spool_home
 
 log = logging.getLogger(__name__)
@@ -110,7 +110,7 @@ class Status(BaseModel):
             return None
 
 
-def throughput(layout: Layout, ranks: list[Status], engine: Engine) -> Throughput:
+def throughput(layout: Layout, ranks: list[Status], engine: str) -> Throughput:
     tokens, seconds = sum(r.result.tokens for r in ranks), max(r.result.seconds for r in ranks)
     return Throughput(tokens_per_s=tokens / seconds, topology=str(layout), engine=engine)
 

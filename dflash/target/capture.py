@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from dflash.errors import UserError
 from dflash.system.device import (
+    compile_counts,
     is_hopper,
     synchronize,
     to_device,
@@ -39,6 +40,9 @@ class Capturer(Capturing):
     @torch.no_grad()
     def states(self, documents: Sequence[Document]) -> Tensor:
         return torch.cat(list(self._packed(documents) if self.packs else self._padded(documents)))
+
+    def compile_counts(self) -> dict[str, int]:
+        return compile_counts()
 
     def begin(self, documents: Sequence[Document]) -> PendingStates:
         states, taps = self.states(documents), self.target.taps

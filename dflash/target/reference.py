@@ -10,7 +10,9 @@ from torch import Tensor
 from dflash.errors import UserError
 from dflash.target.kv_cache import Prefill
 from dflash.target.model import Target
+from dflash.target.storing import wrong_states
 
+LEAST_COSINE, COSINE_TIE = 0.97, 1e-4  # rounding can send a token to another expert
 PROMPTS = (
     "The river rises in the hills, and reaches the sea after some three hundred miles.",
     "def mean(values):\n    return sum(values) / len(values)\n\nprint(mean([1, 2, 3]))",
@@ -63,3 +65,18 @@ def state_cosines(
     theirs = torch.cat([torch.cat(run.hidden_states[1:]) for run in runs], 1).float()
     by_tap = states.to(model.device).float().unflatten(1, (len(taps), -1)).unbind(1)
     return torch.stack([F.cosine_similarity(tap, theirs, -1).median(1).values for tap in by_tap])
+
+
+def check_states(cosines: Tensor, taps: Sequence[int], engine: str) -> float:
+    """Refuse an engine whose `state_cosines` are low. Gives the lowest of a tap with its layer.
+
+    Neighbouring layers are alike, so each tap must also be nearest its own.
+    """
+    for tap, own in zip(taps, cosines, strict=True):
+        if own[tap] < own.max() - COSINE_TIE:
+            fault = f"nearer to layer {int(own.argmax())}'s than to layer {tap}'s"
+            raise wrong_states(engine, fault)
+        if not own[tap] >= LEAST_COSINE:
+            fault = f"unlike transformers' at layer {tap} (cosine {own[tap]:.3f})"
+            raise wrong_states(engine, fault)
+    return float(cosines[range(len(taps)), taps].min())

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dflash.errors import UserError
 from dflash.tokens.shards import Document, write_shard
 
 Destination = Path | Callable[[], Path]  # where a shard goes, or a function that waits for room
@@ -39,6 +40,10 @@ class Capturing(ABC):
 
     @abstractmethod
     def begin(self, documents: Sequence[Document]) -> PendingStates: ...
+
+    def compile_counts(self) -> dict[str, int]:
+        """What this process has compiled for capture: see system/device.py."""
+        return {}
 
     def write(self, shards: Iterable[tuple[Destination, Sequence[Document]]]) -> Iterator[int]:
         """Capture each shard while earlier ones are written. Yields each one's tokens."""
@@ -72,3 +77,11 @@ def are_sound(peaks: Tensor) -> Tensor:
     One zero state can be real: a padding token's embedding may be zero, and stay so.
     """
     return peaks.isfinite().all(0) & ((peaks > 0).float().mean(0) > 0.5)
+
+
+def wrong_states(engine: str, fault: str) -> UserError:
+    return UserError(
+        f"{engine}'s hidden states are {fault}, so they were not stored. Check its settings under "
+        "`engines` and the target's files, name another version of it there, or set "
+        "`capture: {engine: builtin}`."
+    )

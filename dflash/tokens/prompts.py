@@ -10,7 +10,6 @@ from dflash.data.messages import says_something
 from dflash.data.reader import Tally, read_conversations
 from dflash.data.values import Unusable
 from dflash.sources import Source
-from dflash.tokens.preparation import Preparation
 from dflash.tokens.shards import prompt_hash
 from dflash.tokens.template import Template
 
@@ -36,10 +35,9 @@ class PromptReader:
         count = min(len(found), self.config.evaluate.max_prompts)
         return [found[index * len(found) // count] for index in range(count)]
 
-    def held_out(self, sources: list[Source], tally: Tally) -> list[Prompt]:
-        """Those that prepare set aside from data.sources."""
-        wanted, found = self.config.evaluate.held_out, []
-        for one in Preparation(sources, self.config.data, self.template, wanted).held_out.values():
+    def of_conversations(self, conversations: list[Conversation], tally: Tally) -> list[Prompt]:
+        found = []
+        for one in conversations:
             try:
                 found.append(self._convert(one))
             except Unusable as problem:

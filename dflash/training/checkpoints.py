@@ -19,14 +19,15 @@ from torch import Tensor
 
 from dflash.drafter.model import Drafter
 from dflash.errors import Damaged, check_version
+from dflash.planning import migrate
 from dflash.planning.paths import checkpoint_name
-from dflash.planning.records import TrainState
+from dflash.planning.train_state import TrainState
 from dflash.system.files import atomic
 from dflash.training.optimizer import Optimizer
 
 log = logging.getLogger(__name__)
 
-VERSION = 1
+VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -40,15 +41,7 @@ def resume(folder: Path, drafter: Drafter, optimizer: Optimizer) -> TrainState |
     """Load the newest whole checkpoint into both, and give how far it had come. None if none is."""
     if not (checkpoint := latest(folder)):
         return None
-    weights = checkpoint.weights
-    if drafter.probe and "probe.weight" not in weights:
-        weights = weights | {"probe.weight": drafter.probe.weight}
-        log.warning(
-            "This run began under another version of its recipe, and goes on under this one. To "
-            "start it afresh, delete %s.",
-            folder,
-        )
-    drafter.load_state_dict(weights)
+    drafter.load_state_dict(migrate.weights(checkpoint.weights, drafter.state_dict(), folder))
     optimizer.load(checkpoint.moments)
     return TrainState(**checkpoint.progress)
 
@@ -109,7 +102,7 @@ def load(path: Path) -> Checkpoint:
         {name.removeprefix(kind): t for name, t in tensors.items() if name.startswith(kind)}
         for kind in ("weights:", "moments:")
     )
-    return Checkpoint(json.loads(header["progress"]), weights, moments)
+    return Checkpoint(migrate.progress(json.loads(header["progress"])), weights, moments)
 
 
 def _newest_first(folder: Path) -> list[Path]:

@@ -2,13 +2,15 @@
 
 import logging
 import shutil
+from dataclasses import asdict
 from pathlib import Path
 
 from dflash.drafter.recipe import choose_schedule
+from dflash.drafter.spec import DrafterSpec
 from dflash.planning.experiment import Experiment
 from dflash.planning.origins import reusable_caches
 from dflash.planning.paths import BEFORE_DECAY, BEST
-from dflash.planning.records import TrainState, read_state
+from dflash.planning.train_state import TrainState, read_state
 from dflash.system.files import atomic
 from dflash.training.metrics import cut_metrics
 
@@ -17,14 +19,14 @@ log = logging.getLogger(__name__)
 FALL = 0.97  # of the best validation's acceptance length; above this, a difference is noise
 
 
-def go_on_from_a_shorter_run(experiment: Experiment, corpus: str) -> None:
+def go_on_from_a_shorter_run(experiment: Experiment, corpus: str, spec: DrafterSpec) -> None:
     """Up to its decay, it took the same rows at the same rate, but for a shorter warm-up."""
     paths, flat = experiment.paths, choose_schedule(experiment.config).last_flat_step
     steps = {
         folder: state.step
         for folder in reusable_caches(experiment, "train")
         if (state := read_state(folder / BEFORE_DECAY)) and state.step <= flat
-        if (state.corpus, state.design) == (corpus, experiment.design)
+        if (state.corpus, state.spec) == (corpus, asdict(spec))
     }
     if not steps:
         return

@@ -12,7 +12,7 @@ from dflash.corpus.store import open_corpus
 from dflash.drafter.recipe import choose_schedule
 from dflash.errors import UserError
 from dflash.planning.paths import BEFORE_DECAY, BEST
-from dflash.planning.records import TrainState, newest_state
+from dflash.planning.train_state import TrainState, newest_state
 from dflash.runtime.job import RankResult, TrainTask
 from dflash.runtime.rank import Rank
 from dflash.runtime.spool import Spool
@@ -74,7 +74,7 @@ class Loop:
 
         # A resumed run differs from a new one only in this: all that follows starts from its step.
         resumed = checkpoints.resume(self.folder, self.trainer.drafter, self.trainer.optimizer)
-        self.progress = resumed or TrainState(asdict(task.spec), design=experiment.design)
+        self.progress = resumed or TrainState(asdict(task.spec))
         self.progress.corpus, done = task.corpus, self.progress.step
         self.best = best_score(self.folder, task.corpus)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dflash.drafter.recipe import Schedule
-from dflash.planning.records import TrainState
+from dflash.planning.train_state import TrainState
 from dflash.system.files import write_text
 from dflash.training import tensorboard
 

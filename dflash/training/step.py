@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from dflash.config import Config
-from dflash.drafter.dspark import TiedMarkovHead
+from dflash.drafter.dspark import MarkovHead, TiedMarkovHead
 from dflash.drafter.layer import Attend
 from dflash.drafter.loss import chunk_size, row_loss
 from dflash.drafter.mask import Blocks, apply_window
@@ -195,7 +195,7 @@ def new_drafter(spec: DrafterSpec, recipe: Recipe, lm_head: Tensor) -> Drafter:
             init_from_head(drafter, lm_head)
         if recipe.probe:
             drafter.probe = Probe(spec.hidden_size, round(recipe.probe_depth * spec.layers))
-        if recipe.tied_markov_head and spec.markov_rank:
+        if recipe.tied_markov_head and isinstance(drafter.draft_head, MarkovHead):
             drafter.markov_head = TiedMarkovHead(spec, lm_head)
     return drafter
 

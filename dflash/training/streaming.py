@@ -6,25 +6,21 @@ Target ranks belong to no process group. The spool tells them after which step t
 from collections.abc import Iterator
 from functools import partial
 
-from dflash.corpus.builtin_ranks import open_capturer
+from dflash.corpus.ranks import open_capturer
 from dflash.corpus.store import open_corpus
-from dflash.corpus.vllm_ranks import open_extractor
 from dflash.runtime.job import RankResult, TrainTask
 from dflash.runtime.rank import Rank
 from dflash.runtime.spool import Spool
-from dflash.system.device import compile_counts
 from dflash.target.storing import Destination
 from dflash.tokens.shards import Document
 from dflash.training.sampler import RowSampler, node_rows
 
 
 def capture(rank: Rank) -> RankResult:
-    if rank.job.experiment.engines.capture == "vllm":
-        with open_extractor(rank, "train") as extractor:
-            return RankResult(tokens=sum(extractor.write(_rows(rank))))
-    for _ in open_capturer(rank).write(_rows(rank)):
-        # Kept up to date, since the job ends with its drafters and may not wait for this rank.
-        rank.status.result = RankResult(compile=compile_counts())
+    with open_capturer(rank, "train") as capturer:
+        for _ in capturer.write(_rows(rank)):
+            # Kept up to date, since the job ends with its drafters and may not wait for this rank.
+            rank.status.result = RankResult(compile=capturer.compile_counts())
     return rank.status.result
 
 

@@ -1,7 +1,7 @@
 rule prepare:
     """Read the data, apply the chat template, hold out a validation split."""
     input:
-        upstream=stages.needs("prepare", "validate"),
+        upstream=stages.needs("prepare"),
     output:
         marker=paths.marker("prepare"),
         home_marker=paths.home_marker("prepare"),
@@ -16,7 +16,7 @@ rule prepare:
 rule generate:
     """The target writes the replies, and prompts where asked."""
     input:
-        upstream=stages.needs("generate", *stages.before_generation),
+        upstream=stages.needs("generate"),
     output:
         marker=paths.marker("generate"),
     log:
@@ -31,7 +31,7 @@ rule generate:
 rule capture:
     """Store the target's hidden states as Arrow shards."""
     input:
-        upstream=stages.needs("capture", "validate", "warmup", "generate"),
+        upstream=stages.needs("capture"),
     output:
         marker=paths.marker("capture"),
     log:

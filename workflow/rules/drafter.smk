@@ -1,7 +1,7 @@
 rule train:
     """Train the drafter, from the last checkpoint if there is one."""
     input:
-        upstream=stages.needs("train", *stages.before_training),
+        upstream=stages.needs("train"),
     output:
         marker=paths.marker("train"),
     log:
@@ -17,7 +17,7 @@ rule export:
     """Write the drafter for vLLM, SGLang and llama.cpp."""
     input:
         train=paths.marker("train"),
-        merged=stages.needs("export", *["validate"] * ("merged" in paths.keys)),
+        merged=stages.needs("export"),
     output:
         marker=paths.marker("export"),
         # A server may be reading these. Without `update`, Snakemake would first delete them.

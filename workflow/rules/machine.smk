@@ -14,7 +14,7 @@ rule validate:
 rule warmup:
     """Compile every graph serially, and measure the rates."""
     input:
-        upstream=stages.needs("warmup", "validate"),
+        upstream=stages.needs("warmup"),
     output:
         marker=paths.marker("warmup"),
     log:

@@ -1,7 +1,7 @@
 rule evaluate:
     """Measure acceptance and decoding speed, from the exported files."""
     input:
-        upstream=stages.needs("evaluate", "validate", "export"),
+        upstream=stages.needs("evaluate"),
         train=paths.marker("train"),
     output:
         marker=paths.marker("evaluate"),
@@ -17,7 +17,7 @@ rule evaluate:
 rule bench:
     """Serve the target with and without the drafter in a real server, and measure both."""
     input:
-        upstream=stages.needs("bench", "validate"),
+        upstream=stages.needs("bench"),
         measured=stages.bench_inputs,
     output:
         marker=paths.marker("bench"),

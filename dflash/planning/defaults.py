@@ -1,0 +1,48 @@
+"""An experiment keeps the defaults under which its work was done, when a release changes them."""
+
+import sys
+from contextlib import suppress
+from operator import attrgetter
+from typing import Any
+
+from dflash.config import Config
+from dflash.planning import migrate
+from dflash.planning.keys import KEYED
+from dflash.planning.paths import RESULTS, SAVED
+from dflash.planning.runs import caches_in_use
+from dflash.system.files import read_json
+
+
+def kept_defaults(name: str) -> dict[str, Any]:
+    """The default of each setting of a costly key: that of this name's stored work, or today's."""
+    home = RESULTS / name
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        saved = read_json(home / SAVED)
+        caches = {f"{stage}-{saved['keys'][stage]}" for stage in ("generate", "train")}
+        if any((RESULTS / "cache" / cache).exists() for cache in caches | caches_in_use(home)):
+            return migrate.defaults(saved)
+    return {key: _todays(key) for key in KEYED}
+
+
+def with_defaults(config: Config, defaults: dict[str, Any]) -> Config:
+    """The config with these values for the settings that it leaves unset."""
+    for key, value in defaults.items():
+        section, _, name = key.rpartition(".")
+        settings = attrgetter(section)(config) if section else config
+        if name not in settings.model_fields_set and (todays := getattr(settings, name)) != value:
+            print(
+                f"{key} stays {value!r}, the default under which {config.name} was begun. To take "
+                f"today's, set it to {todays!r}.",
+                file=sys.stderr,
+            )
+            own = {name: value}
+            config = config.changed(**{section: own}) if section else config.model_copy(update=own)
+    return config
+
+
+def _todays(key: str) -> Any:
+    model: Any = Config
+    *sections, name = key.split(".")
+    for section in sections:
+        model = model.model_fields[section].annotation
+    return model.model_fields[name].default

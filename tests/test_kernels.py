@@ -11,7 +11,6 @@ from dflash.drafter.mask import DenseAttention, apply_window
 from dflash.drafter.recipe import FAST, Phase
 from dflash.drafter.spec import MaskSpec
 from dflash.kernels import cross_entropy, fp8
-from dflash.kernels.adam import Adam
 from dflash.kernels.attention import RangeAttention
 from dflash.kernels.cross_entropy import Fp8Head, FusedCrossEntropy, Head, HopperHead, matmul_odds
 from dflash.kernels.gram import symmetric_gram
@@ -22,7 +21,7 @@ from dflash.target.capture import Capturer
 from dflash.target.model import Target
 from dflash.tokens.states import decode_states, encode_states
 from dflash.training.backends import use_fp8
-from dflash.training.optimizer import Optimizer, newton_schulz
+from dflash.training.optimizer import newton_schulz
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")
@@ -58,24 +57,6 @@ def test_attention_equals_dense_in_outputs_and_gradients(lengths, block_size, ma
         out = attention(kv_ranges, 768)(*leaves)
         results.append([out, *torch.autograd.grad(out, leaves, dout.to(dtype))])
     assert max(map(error, *results)) < TOLERANCE
-
-
-def test_adam_equals_torchs_and_can_take_over_its_state():
-    torch.manual_seed(0)
-    models = [torch.nn.Linear(70, 50, device=DEVICE) for _ in range(2)]
-    ours, theirs = Optimizer(models[0], None, DTYPE, Adam), Optimizer(models[1], None, DTYPE)
-    for step in range(4):
-        for mine, other in zip(*(model.parameters() for model in models), strict=True):
-            mine.grad = torch.randn_like(mine)
-            other.grad = mine.grad.clone()
-        for optimizer in (ours, theirs):
-            optimizer.set(lr=0.1, scale=0.5**step)
-            optimizer.step()
-        if step == 0:
-            torch.testing.assert_close(ours.state(), theirs.state(), check_device=False)
-            models[0].load_state_dict(models[1].state_dict())
-            ours.load(theirs.state())
-    torch.testing.assert_close(*(model.state_dict() for model in models))
 
 
 def cross_entropy_errors(head_class, dtype, vocabulary):

@@ -20,7 +20,7 @@ from dflash.drafter.mask import DenseAttention, SparseAttention
 from dflash.drafter.model import Drafter
 from dflash.drafter.spec import DrafterSpec
 from dflash.system.device import is_hopper
-from dflash.training.optimizer import Adam, Gram, gram
+from dflash.training.optimizer import Gram, gram
 
 LARGE_MATRIX = 2048  # rows and columns, from which our kernel for `gram` is the faster
 WIDE = 4096  # from this hidden size on, `save_memory` adds under 1% to a step
@@ -30,7 +30,6 @@ WIDE = 4096  # from this hidden size on, `save_memory` adds under 1% to a step
 class Backends:
     attention: Callable[[Tensor, int], Attend]  # for a row's `kv_ranges`, and its number of keys
     cross_entropy: CrossEntropy
-    adam: Callable[[list[Tensor]], torch.optim.Optimizer] = Adam
     gram: Gram = gram
 
 
@@ -48,7 +47,6 @@ def choose_backends(spec: DrafterSpec, lm_head: Tensor, fp8_head: bool) -> Backe
     if not lm_head.is_cuda:
         return Backends(DenseAttention, chunked)
 
-    from dflash.kernels import adam
     from dflash.kernels.attention import RangeAttention
     from dflash.kernels.cross_entropy import (
         Fp8Head,
@@ -77,7 +75,7 @@ def choose_backends(spec: DrafterSpec, lm_head: Tensor, fp8_head: bool) -> Backe
         return (symmetric_gram if hopper and large else gram)(x, **factors)
 
     attention = RangeAttention if hopper and spec.head_dim in (64, 128) else SparseAttention
-    return Backends(attention, chunked if cap else fused, adam.Adam, fastest_gram)
+    return Backends(attention, chunked if cap else fused, fastest_gram)
 
 
 def use_fp8(drafter: Drafter) -> None:

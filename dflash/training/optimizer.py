@@ -111,6 +111,8 @@ class Adam(torch.optim.AdamW):
 
     def step(self, closure: Any = None) -> Any:
         (group,) = self.param_groups
+        # The fused kernel is the same either way. Torch only checks that this flag is truthful.
+        group["capturable"] = group["lr"].is_cuda and torch.cuda.is_current_stream_capturing()
         torch._foreach_mul_([weight.grad for weight in group["params"]], group["scale"])
         super().step()
 
@@ -121,7 +123,6 @@ class Optimizer:
         model: nn.Module,
         muon: MuonSettings | None,
         dtype: torch.dtype,
-        adam: Callable[..., Any] = Adam,
         gram: Gram = gram,
         peers: dist.ProcessGroup | None = None,  # the ranks that share Muon's work
     ) -> None:
@@ -132,7 +133,7 @@ class Optimizer:
             if muon and weight.ndim == 2 and not TOKEN_TABLES.search(name)
         }
         others = [weight for name, weight in self.weights.items() if name not in matrices]
-        self.parts = [adam(others), *([Muon(matrices, dtype, muon, gram, peers)] if muon else [])]
+        self.parts = [Adam(others), *([Muon(matrices, dtype, muon, gram, peers)] if muon else [])]
         self.lr, self.scale = others[0].new_zeros(()), others[0].new_zeros(())
         for part in self.parts:
             for group in part.param_groups:

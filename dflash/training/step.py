@@ -50,9 +50,7 @@ class Trainer:
             drafter.spec, shared.head, fp8 and recipe.fp8_head
         )
         dtype = shared.head.dtype
-        self.optimizer = Optimizer(
-            drafter, recipe.muon, dtype, backends.adam, backends.gram, node_peers
-        )
+        self.optimizer = Optimizer(drafter, recipe.muon, dtype, backends.gram, node_peers)
         if fp8:
             use_fp8(drafter)
         elif drafter.spec.hidden_size >= WIDE:

@@ -142,3 +142,19 @@ def test_random_tables_read_back(seed, tmp_path):
             i for i, name in enumerate(header) if name not in ("id", "kind", "my note", "modality")
         ]
         assert read(path) == [[row[i] for i in used] for row in rows], text.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("name", "part"),
+    [
+        ("a.csv", "prompt,response\nWhy?,So.\n"),
+        ("a.jsonl", '{"prompt": "Why?"}\n'),
+        ("a.json", '[\n{"prompt": "Why?"}\n]\n'),
+        ("a.txt", "Why?\n"),
+    ],
+)
+def test_a_byte_order_mark_inside_joined_files_is_named(name, part, tmp_path):
+    (tmp_path / name).write_bytes(2 * part.encode("utf-8-sig"))
+    line = part.count("\n") + 1
+    with pytest.raises(UserError, match=f"line {line} begins with a byte-order mark.*separate"):
+        read(tmp_path / name)

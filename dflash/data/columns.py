@@ -126,7 +126,8 @@ class Columns:
 
     def advice(self, cells: Cells) -> str:
         """For an example in which no prompt was found."""
-        found = f"found {', '.join(cells.values)[:300] or 'none'}"
+        names = (name if name.isprintable() else repr(name) for name in cells.values)
+        found = f"found {', '.join(names)[:300] or 'none'}"
         if self.unmatched.keys() & {"messages", "prompt", "text"}:
             return f"{found}; {self.mismatch()}"
         guess: dict[str, str] = {}

@@ -23,6 +23,7 @@ from dflash.data.values import (
     DECODER,
     MAX_EXAMPLE_CHARACTERS,
     Unusable,
+    check_not_joined,
     parse,
     too_deep,
     too_large,
@@ -32,7 +33,7 @@ from dflash.errors import UserError
 from dflash.sources import plain_file_name
 
 FORMS = "JSONL, JSON, Parquet, Arrow, CSV, TSV or text, plain or in gzip or zstd"
-HEAD_BYTES = 2**20
+MAGIC_BYTES, SAMPLE_CHARACTERS = 32, 2**20
 BATCH_BYTES, MOST_ROW_BYTES = 2**27, 8 * MAX_EXAMPLE_CHARACTERS
 DENSE = 200  # times smaller by compression, which no real text is
 COMPRESSED = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
@@ -48,7 +49,7 @@ FOREIGN = {
 
 
 OPENING = re.compile(r"""\s*(\{\s*["'}]|\[\s*[\[\]{"])""")
-BETWEEN = re.compile(r"[\s,`\ufeff]*")
+BETWEEN = re.compile(r"[\s,`]*")
 
 
 def read_examples(path: Path, columns: Collection[str]) -> Iterator[tuple[str, Any]]:
@@ -57,10 +58,7 @@ def read_examples(path: Path, columns: Collection[str]) -> Iterator[tuple[str, A
     `columns` are the names by which a table's header is known.
     """
     try:
-        with _open(path) as file:
-            head = file.read(HEAD_BYTES)
-        with _open(path) as file:
-            yield from _examples(file, head, plain_file_name(path).lower(), columns)
+        yield from _examples(path, columns)
     except (pa.ArrowException, OSError) as error:
         if getattr(error, "errno", None):
             raise
@@ -78,31 +76,39 @@ def _open(path: Path) -> IO[bytes]:
     return io.BufferedReader(pa.input_stream(path, codec)) if codec else path.open("rb")
 
 
-def _examples(
-    file: IO[bytes], head: bytes, name: str, columns: Collection[str]
-) -> Iterator[tuple[str, Any]]:
+def _open_text(path: Path, head: bytes) -> IO[str]:
+    """A byte that is not UTF-8 costs only its own example: see values.to_text."""
+    return io.TextIOWrapper(_open(path), json.detect_encoding(head), "surrogateescape")
+
+
+def _examples(path: Path, columns: Collection[str]) -> Iterator[tuple[str, Any]]:
+    with _open(path) as file:
+        head = file.read(MAGIC_BYTES)
     if head.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
-        yield from _columnar(file, head)
+        with _open(path) as file:
+            yield from _columnar(file, head)
         return
     for magic, advice in FOREIGN.items():
         if head.startswith(magic):
             raise Unusable(f"it is {advice}")
-    encoding = json.detect_encoding(head)
-    sample = head.decode(encoding, "ignore").replace("\r\n", "\n").replace("\r", "\n")
+    with _open_text(path, head) as text:
+        sample = text.read(SAMPLE_CHARACTERS)
     if sample[:1000].count("\0") > 9:
         raise Unusable(f"it is not {FORMS}")
-    # A byte that is not UTF-8 then costs only its own example: see values.to_text.
-    text, lines = io.TextIOWrapper(file, encoding, "surrogateescape"), sample.split("\n")
+    lines, name = sample.split("\n"), plain_file_name(path).lower()
     start = _json_start(lines)
-    if _is_jsonl(lines):
-        yield from _read_jsonl(text)
-    elif (header := find_header(lines, start, columns, name)) and (header.wanted or start is None):
-        yield from read_table(text, header)
-    elif start is not None:
-        yield from _read_json(text, start)
-    else:
-        for number, line in _numbered_lines(text):
-            yield f"{number}", {"text": line.rstrip("\n")} if isinstance(line, str) else line
+    with _open_text(path, head) as text:
+        if _is_jsonl(lines):
+            yield from _read_jsonl(text)
+        elif (header := find_header(lines, start, columns, name)) and (
+            header.wanted or start is None
+        ):
+            yield from read_table(text, header)
+        elif start is not None:
+            yield from _read_json(text, start)
+        else:
+            for number, line in _numbered_lines(text):
+                yield f"{number}", {"text": line.rstrip("\n")} if isinstance(line, str) else line
 
 
 def _columnar(file: IO[bytes], head: bytes) -> Iterator[tuple[str, Any]]:
@@ -187,6 +193,7 @@ def _numbered_lines(text: IO[str]) -> Iterator[tuple[int, str | Unusable]]:
                 line = text.readline(MAX_EXAMPLE_CHARACTERS)
             yield number, too_large()
         elif line.strip():
+            check_not_joined(line, number)
             yield number, line
 
 
@@ -231,11 +238,12 @@ def _next_value(buffer: str, at: int, lines_before: int) -> tuple[Any, int]:
         if reached - at > MAX_EXAMPLE_CHARACTERS - 8:
             problem, location = too_large(), at
     line = lines_before + buffer.count("\n", 0, location) + 1
+    check_not_joined(buffer[at : at + 1], line)
     raise Unusable(f"line {line}: {problem}")
 
 
 def _parsed(line: str) -> Any:
     try:
-        return parse(line.strip().lstrip("\ufeff").removesuffix(","))
+        return parse(line.strip().removesuffix(","))
     except Unusable as problem:
         return problem

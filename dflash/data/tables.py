@@ -8,7 +8,13 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import IO, Any
 
-from dflash.data.values import MAX_EXAMPLE_CHARACTERS, Unusable, plain_name, too_large
+from dflash.data.values import (
+    MAX_EXAMPLE_CHARACTERS,
+    Unusable,
+    check_not_joined,
+    plain_name,
+    too_large,
+)
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +65,8 @@ def find_header(
 ) -> Header | None:
     """The first line that reads as names, and under which the rows fit.
 
-    So once a table has begun, no row of it and no text in its cells can be taken for the header.
+    The line with the most known names would not do: a row may be "question,text". Once a table
+    has begun, no row of it and no text in its cells can be taken for the header.
     """
     is_table = file_name.endswith((".csv", ".tsv"))
     early = [_as_header(*one, columns) for one in _row_starts(lines[:before][:HEADER_WITHIN])]
@@ -87,9 +94,10 @@ def read_table(text: IO[str], header: Header) -> Iterator[tuple[str, Any]]:
         for cells in reader:
             if _swallows_rows(held, header):
                 raise csv.Error(f"it would join {len(held)} rows into one")
+            check_not_joined(held[0], line)
             if names is None:
                 names = cells
-            elif "".join(cells).strip() and [cells[0].lstrip("\ufeff"), *cells[1:]] != names:
+            elif "".join(cells).strip() and cells != names:
                 yield f"{line}", _example(names, cells, header)
             line += len(held)
             held.clear()

@@ -43,6 +43,15 @@ def too_deep() -> Unusable:
     return Unusable("nested too deeply", f"over {MAX_DEPTH} levels")
 
 
+def check_not_joined(line: str, number: int) -> None:
+    """Refuse a byte-order mark where an example should begin. Decoding removed the file's own."""
+    if line.startswith("\N{BYTE ORDER MARK}"):
+        raise Unusable(
+            f"line {number} begins with a byte-order mark, as when files are joined with `cat`. "
+            "Name the separate files as sources instead"
+        )
+
+
 def parse(text: str) -> Any:
     try:
         return DECODER.decode(text)
@@ -128,7 +137,7 @@ def with_numbers(value: Any) -> Any:
 
 def plain_name(name: Any) -> str:
     """A key or a role, whatever its case and padding."""
-    return "_".join(str(name).replace("\ufeff", "").lower().split())
+    return "_".join(str(name).lower().split())
 
 
 def to_text(content: Any, advice: str = "") -> str:

@@ -16,6 +16,7 @@ import torch
 
 from dflash.catalog.engines import BUILTIN
 from dflash.corpus.held_out import read_held_out
+from dflash.data.hub import list_split
 from dflash.data.reader import Tally
 from dflash.engines.builtin import load_target
 from dflash.engines.decoder import Proposer, SpeculativeDecoder
@@ -40,7 +41,7 @@ from dflash.planning.records import (
     Scores,
     Speed,
 )
-from dflash.sources import HELD_OUT, find_sources, list_split
+from dflash.sources import HELD_OUT, find_sources
 from dflash.stage import run_stage
 from dflash.system import machine
 from dflash.system.device import open_device

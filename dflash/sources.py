@@ -3,14 +3,12 @@
 import glob
 import json
 import os
-import posixpath
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from fsspec.utils import glob_translate
 from pydantic import BaseModel
 
 from dflash.config import HubData
@@ -28,20 +26,10 @@ QUANTIZATION_FILE = "hf_quant_config.json"  # where ModelOpt's builds say that t
 MASK_EMBEDDING = "mask_embedding.pt"  # beside a drafter, it replaces the mask token's embedding
 NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 SECOND_COPY = "consolidated*"  # of the weights, in Mistral's own layout
-MOST_SIBLINGS = 1000  # of a larger repository, the hub's summary names only some files
 
 HELD_OUT = "held_out"  # the name, in the results, of the conversations of evaluate.held_out
 BUNDLED = Path(__file__).parent / "prompts"
-DATA_FILE = re.compile(r".*\.(jsonl?|ndjson|parquet|arrow|csv|tsv|txt)(\.gz|\.zstd?)?")
-NOT_DATA = re.compile(
-    r"(.*/)?(\..*|dataset_infos?\.json|dataset_dict\.json|state\.json|config\.json)"
-)
-SPLIT_WORDS = {
-    "train": "train|training",
-    "validation": "validation|valid|dev|val",
-    "test": "test|testing|eval|evaluation",
-}
-Listing = Callable[[HubData], dict[str, Any]]  # list_split, or what is remembered of it
+Listing = Callable[[HubData], dict[str, Any]]  # data.hub.list_split, or what is remembered of it
 
 
 def is_local(model: str) -> bool:
@@ -248,32 +236,6 @@ def _files(key: str, source: str) -> list[Path]:
     return found
 
 
-def list_split(wanted: HubData) -> dict[str, Any]:
-    """The `commit` that the revision stands for, and the `paths` of the split's files.
-
-    They are then read like any others. The datasets library would retype their text.
-    """
-    from huggingface_hub import dataset_info, list_repo_files
-
-    try:
-        info = dataset_info(wanted.hub, revision=wanted.revision)
-        names = [file.rfilename for file in info.siblings or []]
-        if not 0 < len(names) < MOST_SIBLINGS:
-            names = list_repo_files(wanted.hub, repo_type="dataset", revision=info.sha)
-    except Exception as error:  # the hub client passes on those of several libraries
-        raise hub_failure(f"The data set {wanted.hub}", wanted.revision, error) from None
-    names = sorted(n for n in names if DATA_FILE.fullmatch(n) and not NOT_DATA.fullmatch(n))
-    subsets = info.card_data.get("configs") if info.card_data else None
-    splits = _declared(wanted, subsets, names) if subsets else _by_name(wanted, names)
-    if not splits.get(wanted.split):
-        known = ", ".join(split for split, paths in splits.items() if paths) or "none"
-        raise UserError(
-            f"The data set {wanted.hub} has no files for the split {wanted.split}. "
-            f"Set `split` to one that it has: {known}."
-        )
-    return {"commit": info.sha, "paths": splits[wanted.split]}
-
-
 def _download(name: str, commit: str, path: str) -> Path:
     from huggingface_hub import hf_hub_download
 
@@ -281,46 +243,3 @@ def _download(name: str, commit: str, path: str) -> Path:
         return Path(hf_hub_download(name, path, repo_type="dataset", revision=commit))
     except Exception as error:
         raise hub_failure(f"The data set {name}", commit, error) from None
-
-
-def _declared(wanted: HubData, subsets: list[Any], names: list[str]) -> dict[str, list[str]]:
-    """As the data set's card lists them."""
-    by_name = {subset.get("config_name", "default"): subset for subset in subsets}
-    usual = [
-        n for n, s in by_name.items() if s.get("default") or n == "default" or len(by_name) == 1
-    ]
-    subset = by_name.get(wanted.subset or next(iter(usual), ""))
-    if subset is None:
-        raise UserError(f"Set `subset` of {wanted.hub} to one of: {', '.join(by_name)}.")
-    folder = posixpath.normpath(subset.get("data_dir") or ".").strip("/")
-    entries = _many(subset.get("data_files") or [])
-    if not entries:
-        return _by_name(wanted.model_copy(update={"subset": folder.removeprefix(".")}), names)
-    splits: dict[str, list[str]] = {}
-    for entry in entries:
-        split, paths = (
-            (entry["split"], entry["path"]) if isinstance(entry, dict) else ("train", entry)
-        )
-        patterns = [_glob(f"{folder}/{path}") for path in _many(paths)]
-        matches = [name for name in names if any(p.match(name) for p in patterns)]
-        splits.setdefault(split, []).extend(matches)
-    return splits
-
-
-def _glob(pattern: str) -> re.Pattern[str]:
-    """As datasets reads it: only ** crosses folders."""
-    return re.compile(glob_translate(re.sub(r"\*\*(?=[^/])", "**/*", posixpath.normpath(pattern))))
-
-
-def _by_name(wanted: HubData, names: list[str]) -> dict[str, list[str]]:
-    """By the words in the files' paths. If none names a split, all are for training."""
-    names = [name for name in names if not wanted.subset or name.startswith(f"{wanted.subset}/")]
-    splits = {
-        split: [name for name in names if re.search(rf"(^|[-._ /])({words})[-._ /0-9]", name)]
-        for split, words in ({wanted.split: re.escape(wanted.split)} | SPLIT_WORDS).items()
-    }
-    return splits if any(splits.values()) else {"train": names}
-
-
-def _many(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]

@@ -25,6 +25,7 @@ SUBSETS = [
 DATA_SETS = {
     "named": (["README.md", "data/train-0.csv", "data/train-1.csv", "data/test-0.csv"], None),
     "declared": (["easy/part-0.csv", "easy/a/b.csv.zst", "hard.csv"], {"configs": SUBSETS}),
+    "own": (["en/train.csv", "en/holdout-1.csv", "de/holdout-1.csv"], None),
     "bare": (["dataset_infos.json", "latest.csv"], None),
     "large": ([f"train-{n:04}.csv" for n in range(1200)], None),
 }
@@ -91,6 +92,7 @@ def planned(**source):
         ({"hub": "us/declared", "subset": "hard"}, ["a hard.csv"]),
         ({"hub": "us/declared", "subset": "top"}, ["a hard.csv"]),
         ({"hub": "us/declared", "subset": "deep"}, ["a easy/a/b.csv.zst"]),
+        ({"hub": "us/own", "subset": "en", "split": "holdout"}, ["a en/holdout-1.csv"]),
         ({"hub": "us/bare"}, ["a latest.csv"]),
     ],
 )

@@ -14,6 +14,7 @@ from huggingface_hub.utils import disable_progress_bars
 from dflash.checks import target as checks
 from dflash.commands.ranking import Candidate, lines, rank
 from dflash.config import Config
+from dflash.data.hub import list_split
 from dflash.data.reader import Tally
 from dflash.drafter.spec import DrafterSpec, mismatches
 from dflash.engines.decoder import Proposer, SpeculativeDecoder
@@ -30,7 +31,7 @@ from dflash.measure.load import Workload, draft_lengths, measure_server
 from dflash.planning.overlays import parse_config
 from dflash.planning.paths import Paths
 from dflash.planning.records import Decoded, Replies, Served
-from dflash.sources import find_sources, list_split, model_folder, split_revision
+from dflash.sources import find_sources, model_folder, split_revision
 from dflash.system import machine
 from dflash.system.device import open_device
 from dflash.system.progress import Bar

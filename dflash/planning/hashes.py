@@ -12,6 +12,7 @@ from typing import Any
 import xxhash
 
 from dflash.config import HubData
+from dflash.data.hub import list_split
 from dflash.errors import HubFailure
 from dflash.planning.pins import LISTING_VERSION, pins_in_use, read_pins, write_pins
 from dflash.sources import (
@@ -23,7 +24,6 @@ from dflash.sources import (
     adapter_files,
     config_file,
     is_local,
-    list_split,
     loaded_files,
 )
 from dflash.system.files import read_json, user_path, write_json

@@ -15,6 +15,7 @@ import numpy as np
 
 from dflash.catalog.heads import HEADS
 from dflash.config import HubData
+from dflash.data.hub import list_split
 from dflash.drafter.recipe import RECIPES, choose_schedule
 from dflash.errors import Damaged, HubFailure, UserError
 from dflash.planning.experiment import Experiment
@@ -29,7 +30,7 @@ from dflash.planning.records import (
     TrainRecord,
     stored_progress,
 )
-from dflash.sources import MODEL_FILES, is_local, list_split, loaded_files, model_folder
+from dflash.sources import MODEL_FILES, is_local, loaded_files, model_folder
 from dflash.system.files import read_json, user_path
 from dflash.tokens.dialogue import Dialogue
 from dflash.tokens.preparation import Preparation

@@ -155,6 +155,16 @@ class Folder:
         wait_until(lambda: sprung.exists() or run.poll() is not None, 300)
         assert sprung.exists(), self.screen.read_text()
 
+    def kill_at(self, pattern):
+        """Start a run, and kill all of its processes at that moment. See `trap`."""
+        self.trap(pattern)
+        run = self.start()
+        self.wait_for_trap(run)
+        for process in self.processes():
+            process.kill()
+        run.wait()
+        self.release()
+
     def release(self):
         (self.path / "sprung").unlink()
 

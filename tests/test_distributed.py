@@ -98,7 +98,6 @@ def test_validate_explains_an_all_reduce_that_hangs(untrained):
     untrained.assert_tidy()
 
 
-@pytest.mark.full
 def test_sigkill_to_everything_in_each_stage(untrained, unbroken):
     folder, kept = untrained, {}
     folder.forget("generate", "capture")
@@ -109,13 +108,7 @@ def test_sigkill_to_everything_in_each_stage(untrained, unbroken):
         r"step-0+16.safetensors",
     ]
     for moment in moments:
-        folder.trap(moment)
-        run = folder.start()
-        folder.wait_for_trap(run)
-        for process in folder.processes():
-            process.kill()
-        run.wait()
-        folder.release()
+        folder.kill_at(moment)
         kept = {
             p: p.stat().st_mtime_ns for p in folder.path.glob("results/*/*/shard-*.arrow")
         } | kept

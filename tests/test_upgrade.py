@@ -1,6 +1,6 @@
-"""Working folders that the latest release made and ran, under today's code.
+"""Working folders that releases made and ran, under today's code.
 
-The release is taken from git's history, so these need a full clone.
+The releases are taken from git's history, so these need a full clone.
 """
 
 import io
@@ -8,26 +8,32 @@ import shutil
 import subprocess
 import sys
 import tarfile
+from functools import partial
 from pathlib import Path
 
 import pytest
 from chats import INPUTS, chat, jsonl
 from folders import ROOT, Folder
 
-RELEASE = "12a62e6"
+FIRST, SECOND = "12a62e6", "2a50516"
 COSTLY = {"prepare", "generate", "capture", "train"}
 
 
-@pytest.fixture(scope="module")
-def release(once):
-    def unpack(folder):
-        archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)
+@pytest.fixture
+def code_of(once):
+    def unpack(commit, folder):
+        archive = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True)
         if archive.returncode:
-            pytest.skip(f"this copy has no commit {RELEASE}")
+            pytest.skip(f"this copy has no commit {commit}")
         with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
             files.extractall(folder, filter="data")
 
-    return once("release", unpack)
+    return lambda commit: once(commit, partial(unpack, commit))
+
+
+@pytest.fixture
+def release(code_of):
+    return code_of(FIRST)
 
 
 def init(path, code):
@@ -47,33 +53,48 @@ def losses(folder):
     return [line["loss"] for line in folder.metrics()]
 
 
-@pytest.mark.full
-def test_finished_work_is_reused_and_interrupted_training_resumes(release, target_folder, tmp_path):
+@pytest.mark.parametrize("commit", [FIRST, SECOND])
+def test_finished_work_is_reused_and_interrupted_training_resumes(
+    commit, code_of, unbroken, target_folder, tmp_path
+):
     target = shutil.copytree(target_folder, tmp_path / "target")
-    (target / "trainer_state.json").write_text("{}")  # it was in that release's keys
-    old = init(tmp_path / "work", release).make_tiny(target)
+    (target / "trainer_state.json").write_text("{}")  # it was in the first release's keys
+    old = init(tmp_path / "work", code_of(commit)).make_tiny(target)
+    old.kill_at("logging step 7")
+    stopped = old.copy(tmp_path / "stopped")
     old.run()
+    before, released = stored(old), losses(old)
+
+    assert stopped.rules("train") & COSTLY == {"train"}
+    assert "Resuming after step 4" in stopped.screen.read_text()
+    assert losses(stopped) == released
+
     (target / "notes.txt").write_text("Dropped in since.")
-    before, unbroken = stored(old), losses(old)
-    interrupted = old.copy(tmp_path / "interrupted", release)
+    finished = Folder(old.path)
+    assert not finished.rules() & COSTLY
+    assert stored(finished) == before and finished.read("summary.json")["lossless"]
 
-    new = Folder(old.path)
-    assert not new.rules() & COSTLY
-    assert stored(new) == before and new.read("summary.json")["lossless"]
+    # Today's code, from nothing, writes the same text and trains alike.
+    for stage in ("prepare", "generate"):
+        assert unbroken.record(stage)["digest"] == old.record(stage)["digest"]
+    assert losses(unbroken) == released
 
-    (target / "notes.txt").unlink()
-    interrupted.forget("train")
-    interrupted.trap("logging step 7")
-    run = interrupted.start()
-    interrupted.wait_for_trap(run)
-    for process in interrupted.processes():
-        process.kill()
-    run.wait()
-    interrupted.release()
-    new = Folder(interrupted.path)
-    assert new.rules("train") & COSTLY == {"train"}
-    assert "Resuming after step 4" in new.screen.read_text()
-    assert losses(new) == unbroken
+
+def test_a_new_default_redoes_no_finished_work(finished, tmp_path):
+    shutil.copytree(ROOT / "dflash", tmp_path / "next/dflash")
+    settings = tmp_path / "next/dflash/config.py"
+    text = settings.read_text()
+    for old, new in [
+        ("temperature: NonNegativeFloat = 0.0", "0.7"),
+        ("causal: bool = False", "True"),
+    ]:
+        assert old in text
+        text = text.replace(old, f"{old.split(' = ')[0]} = {new}", 1)
+    settings.write_text(text)
+    upgraded = Folder(finished.path, tmp_path / "next")
+    assert not upgraded.rules("-n") & COSTLY
+    assert "data.temperature stays 0.0" in upgraded.screen.read_text()
+    assert upgraded.rules("-n", "--config", "name=new") & COSTLY == COSTLY - {"prepare"}
 
 
 @pytest.mark.full

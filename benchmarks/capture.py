@@ -20,7 +20,6 @@ from dflash.drafter.recipe import Phase
 from dflash.target.capture import Capturer
 from dflash.target.model import Target
 from dflash.tokens.shards import Shard, shard_path
-from dflash.training import loader
 from dflash.training.loader import Collator
 
 
@@ -47,7 +46,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         paths = [shard_path(Path(folder), number) for number in range(options.shards)]
         written = workload.seconds(lambda: list(capturer.write((p, documents) for p in paths)))
-        with ThreadPoolExecutor(loader.THREADS) as readers:
+        with ThreadPoolExecutor(collator.prefetch) as readers:
             reading = workload.seconds(lambda: list(readers.map(read, paths)))
         size = sum(path.stat().st_size for path in paths)
     tokens = len(paths) * ROW_TOKENS

@@ -52,19 +52,13 @@ ARMS = {
     "faster": an_arm([700], "faster"),
     "faster-dspark": dspark([700], "faster"),
     "faster-dspark-3-layers": dspark([1000], "faster", layers=3),
-    "faster-dspark-block-8": dspark([700], "faster", block_size=8),
-    "faster-dspark-wide-rows": dspark([630, 680], "faster", row_tokens=10240),
-    "fast-half-text": an_arm([800, 900], "fast", 1 / 2),
-    "fast-dflash2-third-text": dflash2([860], "fast", 1 / 3, row_slots=8192),
-    "faster-dflash2-third-text": dflash2([680, 860], "faster", 1 / 3, row_slots=8192),
-    "faster-dflash2-quarter-text": dflash2([1120], "faster", 1 / 4, row_slots=8192),
-    "faster-dspark-third-text": dspark([860], "faster", 1 / 3, row_slots=8192),
+    "faster-dspark-wide-rows": dspark([680], "faster", row_tokens=10240),
+    "fast-half-text": an_arm([800], "fast", 1 / 2),
+    "faster-dflash2-third-text": dflash2([860], "faster", 1 / 3, row_slots=8192),
     "fast-fp8-training": an_arm([1600], "fast", fp8=True),
     "fast-fp8-shards": Arm([800], {"train": {"recipe": "fast"}, "capture": {"fp8": True}}),
     "muon-fp8-training": an_arm([3500], "muon", fp8=True),
 }
-TIMED_STEPS, TIMED_PROMPTS = 800, 4  # with the first seed
-TIMED_ARMS = ("fast", "fast-dflash2")
 PLOTTED = (*BASELINES, "fast", "fast-dflash2")
 PRICE, SCORE = "seconds at 8B", "acceptance length"
 
@@ -81,8 +75,6 @@ class Run(NamedTuple):
         own: dict[str, Any] = {"seed": self.seed, "train": train}
         if arm.text < 1:
             own["data"] = {"share": arm.text}
-        if self.arm in TIMED_ARMS and (self.seed, self.steps) == (0, task.steps(TIMED_STEPS)):
-            own["evaluate"] = {"timed_prompts": TIMED_PROMPTS}
         return task.run("-".join(map(str, self)), arm.settings | own, rule)
 
 
@@ -95,7 +87,6 @@ def figures(experiment: Experiment) -> dict[str, Any]:
         **standard_task.scores(experiment),
         SCORE: standard_task.score(experiment),
         "validation": TrainRecord.read(experiment.paths).val_acceptance_length,
-        "speed-up": evaluated.speedup,
         **{f"slot {slot}": share for slot, share in enumerate(slots.tolist(), 1)},  # for served.py
     }
 
@@ -127,11 +118,11 @@ def _recipe(arm: str) -> str:
     return ARMS[arm].settings["train"]["recipe"]
 
 
-def cost_to_reach(score: float, curve: pd.DataFrame, cost: str) -> float:
-    """Between two of an arm's runs, on a log scale of cost. NaN beyond them."""
+def seconds_to_reach(score: float, curve: pd.DataFrame) -> float:
+    """An arm's seconds at this score, interpolated on a log scale. NaN beyond its runs."""
     curve = curve.sort_index()
     curve = curve[curve[SCORE] >= curve[SCORE].cummax()]  # on little text, longer may be worse
-    return float(np.exp(np.interp(score, curve[SCORE], np.log(curve[cost]), np.nan, np.nan)))
+    return float(np.exp(np.interp(score, curve[SCORE], np.log(curve["seconds"]), np.nan, np.nan)))
 
 
 def plot(means: pd.DataFrame) -> None:
@@ -142,7 +133,7 @@ def plot(means: pd.DataFrame) -> None:
     sns.lineplot(plotted, x="seconds", y=SCORE, hue="arm", marker="o", ax=axes)
     for arm in means.index.unique("arm").intersection(BASELINES):
         seconds, score = means.loc[arm, ["seconds", SCORE]].iloc[0]
-        ours = cost_to_reach(score, means.loc["fast"], "seconds")
+        ours = seconds_to_reach(score, means.loc["fast"])
         print(
             f"fast reaches {arm}'s {score:.2f} in {ours:.1f} s, {seconds / ours:.1f} times sooner"
         )
@@ -156,7 +147,6 @@ def plot(means: pd.DataFrame) -> None:
 def main() -> None:
     parser = standard_task.parser("Compare the recipes on the standard task.")
     parser.add_argument("--seeds", type=int, default=2)
-    parser.add_argument("--goal", type=float, default=3.12, help="an acceptance length to price")
     extras = [arm for arm in ARMS if arm != "fast"]
     parser.add_argument("--skip", nargs="+", default=[], choices=extras, help="arms to leave out")
     options = parser.parse_args()
@@ -168,8 +158,6 @@ def main() -> None:
     means = table.drop(columns=["seed", "lr"]).groupby(["arm", "steps"], sort=False).mean()
     print(means.filter(regex="^(?!slot)").round(2).to_string())
     plot(means)
-    prices = pd.Series({arm: cost_to_reach(options.goal, means.loc[arm], PRICE) for arm in arms})
-    print(f"{PRICE} to reach {options.goal}:\n{prices.dropna().sort_values().round().to_string()}")
 
 
 if __name__ == "__main__":

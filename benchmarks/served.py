@@ -33,7 +33,6 @@ COMPARED = {  # arms, and their draft lengths
     "faster": [15, 7],
     "faster-dspark": [15, 7],
     "faster-dspark-3-layers": [15, 7],
-    "faster-dspark-block-8": [7],
 }
 CONTEXT = 2048
 WORKLOAD = Workload(

@@ -1,4 +1,5 @@
-# qwen3-8b.yaml with the drafter that served fastest under load: see docs/serving.md.
+# qwen3-8b.yaml with a DSpark drafter of three layers. It served fastest under load with random
+# weights and set acceptance: see docs/performance.md.
 # Add your own prompts under data.sources, and lower self_prompts to match.
 # Serve it as its model card says: the flags are not DFlash's, and SGLang must be 0.5.19 or later.
 name: qwen3-8b-dspark

@@ -55,7 +55,7 @@ RESERVED_VARIABLES = frozenset(
 
 
 def _words(value: Any) -> Any:
-    """A list of words, or a line that splits into them as in a shell."""
+    """Split a string into words as a shell does. A list of words stays as it is."""
     return shlex.split(value) if isinstance(value, str) else value
 
 
@@ -90,7 +90,10 @@ class Section(BaseModel):
     @field_validator("*", mode="before")
     @classmethod
     def _as_meant(cls, value: Any, info: ValidationInfo) -> Any:
-        """YAML reads `1e4` as text, and `yes` as true, which would pass for 1."""
+        """Read `1e4` as a number in an integer field, and refuse a boolean where none belongs.
+
+        YAML reads `1e4` as text, and `yes` as true, which would pass for 1.
+        """
         kind = cls.model_fields[str(info.field_name)].annotation
         is_power = isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d\d?", value)
         if is_power and re.search(r"\bint\b", str(kind)):
@@ -116,7 +119,7 @@ class TargetConfig(Section):
 
     @property
     def variables(self) -> dict[str, JsonValue]:
-        """All that the chat template is given."""
+        """The variables that the chat template is given, `enable_thinking` among them."""
         return {"enable_thinking": self.thinking, **self.template_variables}
 
     @field_validator("template_variables")
@@ -178,7 +181,7 @@ class DataConfig(Section):
 
     @property
     def own_prompts(self) -> int:
-        """How many the target is asked for."""
+        """The number of prompts that the target is asked to write: `share` of `self_prompts`."""
         return max(round(self.share * self.self_prompts), min(self.self_prompts, 1))
 
 
@@ -371,7 +374,7 @@ class Config(Section):
     sweep: dict[str, JsonValue] = {}  # see planning/sweep.py
 
     def changed(self, **sections: dict[str, Any]) -> Self:
-        """With these keys replaced, unchecked."""
+        """A copy of the config with these keys of each section replaced, without validation."""
         update = {
             name: getattr(self, name).model_copy(update=own) for name, own in sections.items()
         }

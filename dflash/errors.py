@@ -14,15 +14,15 @@ LESS_MEMORY = {
 
 
 class UserError(Exception):
-    """Something that the user can mend. The message names the cause and the remedy."""
+    """An error that the user can mend. The message names the cause and the remedy."""
 
 
 class HubFailure(UserError):
-    """A model or a data set that the hub did not give."""
+    """An error for a model or a data set that could not be fetched from the hub."""
 
 
 class Damaged(UserError):
-    """A stored file that is missing, cut short or changed."""
+    """An error for a stored file that is missing, cut short or changed."""
 
     def __init__(self, path: Path, cause: str) -> None:
         super().__init__(f"{path} is damaged ({cause}).")

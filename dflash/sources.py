@@ -37,7 +37,10 @@ def is_local(model: str) -> bool:
 
 
 def public_name(model: str) -> str:
-    """A hub id, or a folder's name without its path. An export goes by its experiment's."""
+    """A model's name for publishing: its hub id, or its folder's name without the path.
+
+    An export goes by its experiment's name.
+    """
     if not is_local(model):
         return model
     folder = user_path(model).absolute()
@@ -45,7 +48,7 @@ def public_name(model: str) -> str:
 
 
 def split_revision(name: str) -> tuple[str, str]:
-    """A folder, or a hub id with an optional @revision."""
+    """Split a folder, or a hub id with an optional @revision, into the model and its revision."""
     model, _, revision = (name, "", "") if is_local(name) else name.partition("@")
     return model, revision or "main"
 
@@ -68,7 +71,7 @@ def config_file(model: str, revision: str, key: str = "target.model") -> Path:
 
 
 def adapter_file(adapter: str, revision: str, name: str) -> Path:
-    """On the hub, its folder is named after the commit."""
+    """The path of one of an adapter's files. On the hub, its folder is named after the commit."""
     if not is_local(adapter):
         return _from_hub(adapter, name, revision, "target.adapter")
     if not (path := user_path(adapter) / name).is_file():
@@ -133,7 +136,10 @@ def _can_reach(model: str) -> bool:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """Those that transformers would load, whether they exist or not. Failing that, all."""
+    """The weight files that transformers would load, whether they exist or not.
+
+    Failing that, all the folder's safetensors files.
+    """
     index = folder / "model.safetensors.index.json"
     if (single := folder / "model.safetensors").exists():
         return [single]
@@ -146,7 +152,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def loaded_files(folder: Path) -> list[Path]:
-    """All that decides what a model computes. Notes and training logs beside them do not."""
+    """The files that decide what a model computes. Notes and training logs beside them do not."""
     configs = [folder / "config.json", folder / "tokenizer_config.json"]
     has_code = any(path.exists() and b'"auto_map"' in path.read_bytes() for path in configs)
     named = (path for path in folder.iterdir() if LOADED.fullmatch(path.name))
@@ -182,7 +188,7 @@ def plain_file_name(path: Path) -> str:
 
 
 class Source(BaseModel):
-    """One file, or one split of a data set on the hub."""
+    """A data source: one file, or one split of a data set on the hub."""
 
     name: str  # in the results
     paths: list[str]
@@ -190,7 +196,7 @@ class Source(BaseModel):
     commit: str = ""
 
     def files(self) -> Iterator[Path]:
-        """Each is downloaded only when its turn comes."""
+        """The source's files, as local paths. Each is downloaded only when its turn comes."""
         for path in self.paths:
             yield _download(self.hub, self.commit, path) if self.hub else Path(path)
 

@@ -43,5 +43,5 @@ ENGINES = {
 
 
 def engines_with(ability: str) -> list[str]:
-    """The names of the engines for which that field of `EngineKind` is true."""
+    """The names of the engines for which the `EngineKind` field named `ability` is true."""
     return [name for name, kind in ENGINES.items() if getattr(kind, ability)]

@@ -31,6 +31,6 @@ FAMILIES = {
 
 
 def family(model_type: str) -> Family:
-    """The family with the longest name that begins this type."""
+    """The model family with the longest name that is a prefix of `model_type`."""
     name = max(filter(model_type.startswith, FAMILIES), key=len, default="")
     return FAMILIES.get(name, Family(is_known=False))

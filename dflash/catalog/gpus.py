@@ -26,7 +26,7 @@ GPUS = {
 
 
 def gpu_named(device_name: str) -> str | None:
-    """The key in `GPUS` of the device that nvidia-smi calls so."""
+    """The key in `GPUS` for a device name as nvidia-smi reports it, or None."""
     return next((key for key, gpu in GPUS.items() if _names(gpu.names, device_name)), None)
 
 

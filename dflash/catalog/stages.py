@@ -1,4 +1,7 @@
-"""The stages, in the order in which they run. Each is a rule, and the module of its name."""
+"""The workflow's stages, in the order in which they run.
+
+Each is a Snakemake rule, and the module of its name.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -53,5 +56,5 @@ STAGES = {
 
 
 def stages_with(field: str, value: object = True) -> list[str]:
-    """The names, in order, of the stages that have this value in that field of `Stage`."""
+    """The names, in order, of the stages whose `Stage` has `value` in `field`."""
     return [name for name, stage in STAGES.items() if getattr(stage, field) == value]

@@ -1,1 +1,1 @@
-"""From a user's files to conversations."""
+"""Reading a user's data files into conversations."""

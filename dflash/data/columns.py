@@ -41,12 +41,12 @@ HINTS = {  # in the name of a column that was not read
 
 
 class Clash:
-    """In place of the cells of two columns with one name."""
+    """A marker that replaces the cell when two columns have one name and different values."""
 
 
 @dataclass
 class Cells:
-    """An example, or one of its turns, by plain names."""
+    """The fields of an example, or of one of its turns, by their normalized names."""
 
     values: dict[str, Any]
     read: set[str] = field(default_factory=set)
@@ -69,7 +69,10 @@ class Cells:
         return value
 
     def follow(self, path: str) -> Any:
-        """A name, or a dotted path through objects, lists and JSON text. Raises LookupError."""
+        """The value at a column name, or at a dotted path through objects, lists and JSON text.
+
+        Raises LookupError if there is none.
+        """
         if path in self.values:
             return self.get(path)
         value: Any = self.values
@@ -84,7 +87,7 @@ class Cells:
 
 
 class Columns:
-    """data.columns, with which of its names have matched, and which columns were not read."""
+    """The data.columns setting, with which of its names matched and which columns went unread."""
 
     def __init__(self, columns: Mapping[Any, str]) -> None:
         named = {kind: plain_name(name) for kind, name in columns.items()}
@@ -119,13 +122,13 @@ class Columns:
         return cells.values[names[0]] if names else None
 
     def note_unread(self, cells: Cells, lacking: set[str]) -> None:
-        """Those that seem to be of a kind that the example's conversation is `lacking`."""
+        """Record unread columns that seem to be of a kind that the conversation is `lacking`."""
         for path, value in _nested(cells):
             if (kind := _seems(path, value)) in lacking - self.ignored and len(self.unread) < 20:
                 self.unread.setdefault(path, kind)
 
     def advice(self, cells: Cells) -> str:
-        """For an example in which no prompt was found."""
+        """Advice on setting data.columns, for an example in which no prompt was found."""
         names = (name if name.isprintable() else repr(name) for name in cells.values)
         found = f"found {', '.join(names)[:300] or 'none'}"
         if self.unmatched.keys() & {"messages", "prompt", "text"}:

@@ -1,4 +1,4 @@
-"""From an example, in any of the usual layouts, to the conversation that chat templates expect."""
+"""Converting an example, in any usual layout, to the conversation that chat templates expect."""
 
 import itertools
 from collections.abc import Mapping
@@ -43,7 +43,7 @@ class Conversation:
 
 
 class ConversationParser:
-    """Knows the usual names of columns and roles, and the user's own.
+    """A parser of examples that knows the usual names of columns and roles, and the user's own.
 
     Unless it `keeps` replies, a fault in a column of replies costs only that column.
     """
@@ -109,7 +109,10 @@ class ConversationParser:
         raise Unusable("no known column", columns.advice(cells))
 
     def _input(self, cells: Cells) -> Any:
-        """With no prompt beside them, `input` is a question about `context`."""
+        """The `input` cell as a prompt, for an example that has no prompt column.
+
+        Beside a `context` column it is a question about that, and the two are joined.
+        """
         if not self.columns.has_own(cells, "input") and len(self.columns.usual["input"]) == 2:
             question, passage = cells.get("input"), cells.get("context")
             if isinstance(question, str) and is_filled(question) and is_filled(passage):
@@ -146,7 +149,7 @@ class ConversationParser:
         return [*messages[:-1], messages[-1] | {"cut_off": True}] if cut_off else messages
 
     def _variables(self, cells: Cells, messages: list[Message]) -> dict[str, Any]:
-        """As a server takes them from a request."""
+        """The example's chat template variables, taken as a server takes them from a request."""
         reasoning = cells.values.get("reasoning")
         efforts = [
             cells.get("reasoning_effort"),
@@ -163,7 +166,10 @@ class ConversationParser:
         )
 
     def _from_first_prompt(self, cells: Cells, kind: str, messages: list[Message]) -> list[Message]:
-        """A greeting before the user has spoken is not a reply, and many templates refuse it."""
+        """The system prompt, and the messages from the user's first one on.
+
+        A greeting before the user has spoken is not a reply, and many templates refuse it.
+        """
         first = next((i for i, turn in enumerate(messages) if turn["role"] == "user"), None)
         if first is None or not messages[first]["content"].strip():
             raise Unusable("empty")
@@ -188,7 +194,11 @@ def _cells(example: Any) -> Cells:
 
 
 def _listed(cell: Any, questions: bool) -> list[Any]:
-    """`questions` are MT-Bench's: the user's turns, without the replies between them."""
+    """The list of turns that a cell holds.
+
+    With `questions`, bare strings are as in MT-Bench: the user's turns, without the replies between
+    them.
+    """
     turns = transcript_turns(cell) if is_transcript(cell) else unpacked(cell)
     if isinstance(turns, dict) and turns and all(isinstance(v, list) for v in turns.values()):
         columns = zip(*turns.values(), strict=False)  # as datasets stores a sequence of objects
@@ -217,12 +227,15 @@ def _earlier(history: Any) -> list[Any]:
 
 
 def _tools_in_turns(turns: list[Any]) -> Any:
-    """Some data sets list them in the system's turn, or in the user's first."""
+    """The tools that one of the first two turns lists, if any.
+
+    Some data sets list them in the system's turn, or in the user's first.
+    """
     early = (turn for turn in turns[:2] if isinstance(turn, dict))
     return next((listed for t in early if (listed := t.get("functions") or t.get("tools"))), None)
 
 
 def _are_padded(turns: list[Any]) -> bool:
-    """Whether all have the same keys, with nulls for those that they lack, as Arrow leaves them."""
+    """Whether all turns have the same keys, padded with nulls as Arrow leaves them."""
     keys = {frozenset(turn) if isinstance(turn, dict) else None for turn in turns}
     return len(keys) == 1 and None not in keys and turns[0].get("tool_calls", ...) is None

@@ -77,7 +77,10 @@ def _open(path: Path) -> IO[bytes]:
 
 
 def _open_text(path: Path, head: bytes) -> IO[str]:
-    """A byte that is not UTF-8 costs only its own example: see values.to_text."""
+    """Open a data file as text, escaping any bytes that do not decode.
+
+    So a byte that is not UTF-8 costs only its own example: see values.to_text.
+    """
     return io.TextIOWrapper(_open(path), json.detect_encoding(head), "surrogateescape")
 
 
@@ -130,7 +133,10 @@ def _columnar(file: IO[bytes], head: bytes) -> Iterator[tuple[str, Any]]:
 
 
 def _parquet_batches(file: pq.ParquetFile) -> Iterator[pa.RecordBatch]:
-    """A value that is stored once may stand in every row, and be as large as all of its column."""
+    """A Parquet file's record batches, each small enough to unpack in memory.
+
+    A value that is stored once may stand in every row, and be as large as all of its column.
+    """
     for number in range(file.num_row_groups):
         group = file.metadata.row_group(number)
         columns = [group.column(index) for index in range(group.num_columns)]
@@ -166,7 +172,7 @@ def _rows_at_once(largest_row_bytes: int) -> int:
 
 
 def _json_start(first_lines: list[str]) -> int | None:
-    """Where JSON begins, from 0, if it does: at once, or under a title or a comment."""
+    """The line, from 0, on which JSON begins: the first, or under a title or a comment. Or None."""
     for number, line in enumerate(first_lines[:8]):
         may_begin = not number or line.strip() in ("[", "{") or line.startswith("[{")
         if may_begin and OPENING.match("\n".join(first_lines[number : number + 50])):
@@ -175,7 +181,7 @@ def _json_start(first_lines: list[str]) -> int | None:
 
 
 def _is_jsonl(first_lines: list[str]) -> bool:
-    """Whether whole examples stand on their own lines, even if the first ones are broken."""
+    """Whether a file is JSONL: whole examples on their own lines, even if the first are broken."""
     sample = list(itertools.islice(filter(None, map(str.strip, first_lines)), 20))
     if sample and sample[0].startswith("["):  # one array, or a list of messages on each line
         return len(sample) > 1 and isinstance(_parsed(sample[0]), list)
@@ -203,7 +209,7 @@ def _read_jsonl(text: IO[str]) -> Iterator[tuple[str, Any]]:
 
 
 def _read_json(text: IO[str], skipped: int) -> Iterator[tuple[str, Any]]:
-    """The elements of arrays, and objects that follow each other. A fault ends the reading."""
+    """Stream the elements of JSON arrays, and objects that follow each other. A fault ends it."""
     for _ in range(skipped):
         text.readline()
     buffer, at, lines_before, in_array, examples = "", 0, skipped, False, itertools.count(1)

@@ -20,7 +20,7 @@ ROOT = "memory:///repository"  # the library searches empty copies of the files,
 
 
 def list_split(wanted: HubData) -> dict[str, Any]:
-    """The `commit` that the revision stands for, and the `paths` of the split's files."""
+    """Resolve a hub split to the `commit` of its revision and the `paths` of its files."""
     from huggingface_hub import dataset_info, list_repo_files
 
     try:

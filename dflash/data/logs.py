@@ -41,7 +41,10 @@ def with_request(cells: Cells) -> Cells:
 
 
 def response_turns(cell: Any) -> tuple[list[Any], bool] | None:
-    """If the cell is an API's response or a list of turns: those, and whether they were cut off."""
+    """The turns in an API's response or a list of turns, and whether they were cut off.
+
+    None if the cell is neither.
+    """
     body = maybe_unpacked(cell)
     if body and are_turns(body):
         return body, False
@@ -68,7 +71,7 @@ def was_cut_off(fields: dict[str, Any]) -> bool:
 def _is_for_embeddings(
     outer: dict[str, Any], request: dict[str, Any], response: dict[str, Any]
 ) -> bool:
-    """Such a request has `input`, as one of the Responses API does."""
+    """Whether a logged request is for embeddings. It has `input`, as the Responses API's do."""
     return (
         "encoding_format" in request
         or response.get("object") == "list"

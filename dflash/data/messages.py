@@ -1,4 +1,4 @@
-"""From turns, as OpenAI, Anthropic and the usual data sets write them, to a template's messages.
+"""Converting turns, as OpenAI, Anthropic and the usual data sets write them, to chat messages.
 
 A message has `role` and `content`. The assistant's may also have `reasoning_content`, `tool_calls`,
 `weight: 0` if it is context alone, and `cut_off` if it ran out of tokens.
@@ -97,7 +97,7 @@ class MessageParser:
         return message
 
     def _strange_keys(self, turn: Cells) -> list[str]:
-        """If a turn has none of the keys that hold text, those that might."""
+        """The keys that might hold a turn's text, if it has none of the known ones."""
         own = self.columns.own
         if turn.values.keys() & {*TURN_KEYS["content"], *COLUMNS["reasoning"], own.get("content")}:
             return []
@@ -139,7 +139,7 @@ def _result(content: Any, call_id: Any, name: Any = None) -> Message:
 
 
 def _take(content: Any, types: tuple[str, ...]) -> tuple[list[dict[str, Any]], Any]:
-    """The parts of these types, and the rest of the content."""
+    """Split a message's content into its parts of these `types`, and the rest."""
     if not isinstance(content, list):
         return [], content
     taken = [isinstance(part, dict) and part.get("type") in types for part in content]
@@ -148,7 +148,10 @@ def _take(content: Any, types: tuple[str, ...]) -> tuple[list[dict[str, Any]], A
 
 
 def _continues(before: Message, message: Message) -> bool:
-    """A reply is its reasoning, its answer and its calls, in that order."""
+    """Whether `message` is a further part of the assistant's reply `before`.
+
+    A reply is its reasoning, its answer and its calls, in that order.
+    """
     if not before["role"] == message["role"] == "assistant":
         return False
     only_calls = not message["content"] and "reasoning_content" not in message

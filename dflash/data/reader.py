@@ -78,7 +78,7 @@ def read_conversations(
 
 
 def _unwrapped(examples: Iterator[tuple[str, Any]], names: set[str]) -> Iterator[tuple[str, Any]]:
-    """Examples, or those inside an envelope such as {"data": [...]}."""
+    """The examples, with each wrapper such as {"data": [...]} replaced by those inside it."""
     first = list(itertools.islice(examples, 2))
     for location, example in itertools.chain(first, examples):
         if isinstance(example, dict) and (inner := _enclosed(example, names, len(first) == 1)):
@@ -88,7 +88,10 @@ def _unwrapped(examples: Iterator[tuple[str, Any]], names: set[str]) -> Iterator
 
 
 def _enclosed(outer: dict[str, Any], names: set[str], alone: bool) -> list[Any]:
-    """An object that is `alone` in its file is an envelope, even if a key of it is a known name."""
+    """The examples inside `outer` if it is a wrapper object, or else an empty list.
+
+    An object that is `alone` in its file may be a wrapper even if a key of it is a known name.
+    """
 
     def is_example(value: Any) -> bool:
         return isinstance(value, dict) and not names.isdisjoint(map(plain_name, value))

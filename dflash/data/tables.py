@@ -56,14 +56,17 @@ class Header:
         return len(self.wanted) == len(self.names) > 0
 
     def fits(self, cells: list[str]) -> bool:
-        """Cells beyond the header, or under none, are pieces of a text that lacks its quotes."""
+        """Whether a row has the known columns, and no text beyond the header's last name.
+
+        Cells beyond the header, or under none, are pieces of a text that lacks its quotes.
+        """
         return len(cells) > max(self.wanted, default=0) and not "".join(cells[self.width :]).strip()
 
 
 def find_header(
     lines: list[str], before: int | None, columns: Collection[str], file_name: str
 ) -> Header | None:
-    """The first line that reads as names, and under which the rows fit.
+    """Find a table's header: the first line that reads as names, and under which the rows fit.
 
     The line with the most known names would not do: a row may be "question,text". Once a table
     has begun, no row of it and no text in its cells can be taken for the header.
@@ -118,7 +121,7 @@ def _row_starts(lines: list[str]) -> Iterator[tuple[int, str]]:
 
 
 def _as_header(number: int, line: str, columns: Collection[str]) -> Header:
-    """With the separator that gives the most known names, and then the most cells."""
+    """Parse a line as a header, by the separator that gives most known names, then most cells."""
     readings = []
     for separator in [s for s in SEPARATORS if s in line] or [NO_SEPARATOR]:
         cells = line[:10_000].split(separator)
@@ -148,7 +151,7 @@ def _may_be_header(header: Header, above: list[Header], file_name: str) -> bool:
 
 
 def _has_labels(header: Header, pattern: re.Pattern[str]) -> bool:
-    """Whether the cells that are no known names could be unknown ones."""
+    """Whether a header's cells that are not known column names still look like names."""
     others = (c.strip('" ') for i, c in enumerate(header.cells) if i not in header.wanted)
     return all(map(pattern.fullmatch, filter(None, others)))
 
@@ -165,7 +168,7 @@ def _outranks(later: Header, first: Header, fit: float, lines: list[str]) -> boo
 
 
 def _fit(header: Header, lines: list[str]) -> float:
-    """The share of the first rows below it that have its cells."""
+    """The share of the first rows below `header` that have its columns."""
     below = (f"{line}\n" for line in itertools.islice(lines, header.line + 1, None))
     reader = csv.reader(below, delimiter=header.separator, skipinitialspace=header.padded)
     rows = list(itertools.islice((row for row in reader if "".join(row).strip()), SAMPLE_ROWS))

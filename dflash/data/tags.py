@@ -15,7 +15,10 @@ ABOUT_TOOLS = re.compile(r"</?tools>|</?tool_call>")
 
 
 def untagged(messages: list[Message], tools: list[Any]) -> tuple[list[Message], list[Any]]:
-    """A conversation with neither tools nor a tool's turn only speaks of tags, and stays."""
+    """Turn the tagged tools, calls and results in the messages' text into structured ones.
+
+    A conversation with neither tools nor a tool's turn only speaks of tags, and stays as it is.
+    """
     if not (tools or any(message["role"] == "tool" for message in messages)):
         return messages, tools
     found: list[Message] = []
@@ -38,7 +41,7 @@ def untagged(messages: list[Message], tools: list[Any]) -> tuple[list[Message], 
 
 
 def _listed_tools(text: str) -> list[Any]:
-    """As one list, or a tool on each line."""
+    """The tools inside a text's <tools> tags, written as one list or a tool on each line."""
     for listing in filter(None, _inside("tools", text)):
         for form in (listing, listing.splitlines()):
             with suppress(Unusable):
@@ -47,7 +50,10 @@ def _listed_tools(text: str) -> list[Any]:
 
 
 def _calls(text: str) -> list[dict[str, Any]]:
-    """Only those in JSON. Others are in some model's own syntax, and stay as it wrote them."""
+    """The calls inside a text's <tool_call> tags, if they are in JSON.
+
+    Others are in some model's own syntax, and stay as it wrote them.
+    """
     try:
         return to_calls(_inside("tool_call", text))
     except Unusable:

@@ -1,4 +1,4 @@
-"""Tools and their calls, from each API's form to OpenAI's, which chat templates take."""
+"""Converting tools and their calls from each API's form to OpenAI's, which chat templates take."""
 
 import ast
 import json
@@ -31,7 +31,7 @@ def to_calls(cell: Any) -> list[dict[str, Any]]:
 
 
 def are_calls(cell: Any, tools: list[Any]) -> bool:
-    """Whether a response is a list of calls to these tools."""
+    """Whether a response is a list of calls to `tools`."""
     calls, names = maybe_unpacked(cell), [tool["function"]["name"] for tool in tools]
     return (
         isinstance(calls, list)
@@ -44,7 +44,10 @@ def are_calls(cell: Any, tools: list[Any]) -> bool:
 
 
 def with_call_ids(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Some templates insist on ids of nine characters, and on results that name their call."""
+    """Fill in, in place, the missing ids of tool calls and of their results.
+
+    Some templates insist on ids of nine characters, and on results that name their call.
+    """
     waiting: list[dict[str, Any]] = []
     for number, message in enumerate(messages):
         if "tool_calls" in message:
@@ -71,7 +74,7 @@ def _call(call: dict[str, Any]) -> dict[str, Any]:
 
 
 def _python_calls(text: str) -> list[dict[str, Any]]:
-    """As in `tide(port="Brest")`: one on each line, or a list of them."""
+    """Parse tool calls in Python syntax, as in `tide(port="Brest")`: one per line, or a list."""
 
     def read(module: Any) -> list[dict[str, Any]]:
         calls = [call for line in module.body for call in getattr(line.value, "elts", [line.value])]
@@ -91,7 +94,10 @@ def _python_calls(text: str) -> list[dict[str, Any]]:
 
 
 def _objects(cell: Any) -> list[dict[str, Any]]:
-    """Tools or calls: one or many, each perhaps as JSON text."""
+    """The tools or calls in a cell, as a list.
+
+    It may hold one or many, each perhaps as JSON text.
+    """
     if not (found := unpacked(cell)):
         return []
     objects = [with_numbers(unpacked(x)) for x in (found if isinstance(found, list) else [found])]

@@ -62,7 +62,7 @@ def parse(text: str) -> Any:
 
 
 def unpacked(cell: Any) -> Any:
-    """A list or an object, which a table may hold as JSON text, or as pandas prints it."""
+    """Parse a cell that holds a list or an object as JSON text, or as pandas prints it."""
     if not isinstance(cell, str):
         return cell
     try:
@@ -80,7 +80,7 @@ def unpacked(cell: Any) -> Any:
 
 
 def maybe_unpacked(cell: Any) -> Any:
-    """The same for a cell that may also be plain text."""
+    """Parse a cell as `unpacked` does if it holds a list or an object. Plain text stays."""
     if isinstance(cell, str) and OBJECT_OR_LIST.match(cell):
         with suppress(Unusable):
             return unpacked(cell)
@@ -88,7 +88,7 @@ def maybe_unpacked(cell: Any) -> Any:
 
 
 def literal(text: str, read: Callable[[Any], Any], mode: str = "eval") -> Any:
-    """What `read` makes of the text's tree as Python, or None if it is not such. Nothing is run."""
+    """Parse text as Python and apply `read` to its AST. None if that fails. Nothing is run."""
     if len(QUOTED.sub("S", text)) > 2 * MAX_LITERAL_VALUES:
         raise Unusable("too large", "as Python prints it; save it as JSON")
     try:
@@ -102,7 +102,7 @@ def is_filled(cell: Any) -> bool:
 
 
 def without_nulls(value: Any) -> Any:
-    """Arrow gives every object the keys of all the others."""
+    """A value without its objects' null fields. Arrow gives every object the keys of all others."""
     if isinstance(value, dict):
         return {key: without_nulls(inner) for key, inner in value.items() if inner is not None}
     return [without_nulls(inner) for inner in value] if isinstance(value, list) else value
@@ -125,7 +125,7 @@ def check_limits(example: Any) -> None:
 
 
 def with_numbers(value: Any) -> Any:
-    """For tools and their arguments, where a number is a number."""
+    """A value with each `Number` made a real number, as tools and their arguments need."""
     if isinstance(value, dict):
         return {str(key): with_numbers(inner) for key, inner in value.items()}
     if isinstance(value, list | tuple):
@@ -136,12 +136,15 @@ def with_numbers(value: Any) -> Any:
 
 
 def plain_name(name: Any) -> str:
-    """A key or a role, whatever its case and padding."""
+    """Normalize a key or a role: lower case, no padding, and underscores for spaces."""
     return "_".join(str(name).lower().split())
 
 
 def to_text(content: Any, advice: str = "") -> str:
-    """A cell, or a list of text parts, which servers join by lines. A missing value is empty."""
+    """The text of a cell, or of a list of text parts, joined by newlines as servers do.
+
+    A missing value is empty.
+    """
     if isinstance(content, list) and all(isinstance(part, dict) for part in content):
         return "\n".join(map(_part, content))
     if isinstance(content, bool | list | dict):

@@ -1,1 +1,1 @@
-"""The method: the drafter's shape, its mask, its network, its loss and its recipes."""
+"""The DFlash method: the drafter's shape, its mask, its network, its loss and its recipes."""

@@ -18,7 +18,7 @@ from dflash.target.head import soft_cap
 
 
 class Convolution(nn.Module):
-    """Depthwise and causal, on the input and on the output of an attention or an MLP."""
+    """A depthwise causal convolution, on the input and on the output of an attention or an MLP."""
 
     def __init__(self, spec: DrafterSpec) -> None:
         super().__init__()
@@ -34,7 +34,10 @@ class Convolution(nn.Module):
     def forward(
         self, x: Tensor, block_offsets: Tensor, inner: Callable[[Tensor], Tensor]
     ) -> Tensor:
-        """x: [batch, slots, hidden]. `block_offsets` [slots] number them within their blocks."""
+        """Apply `inner` to x, with a convolution before it and after it.
+
+        x: [batch, slots, hidden]. `block_offsets` [slots] number them within their blocks.
+        """
         base = self.base_kernel.to(x.dtype)
         dynamic = F.linear(x, self.kernel_projection.weight.to(x.dtype))
         before, after = dynamic.unflatten(-1, (*base.shape[:2], -1)).unbind(2)
@@ -44,7 +47,10 @@ class Convolution(nn.Module):
 
 
 def _convolve(x: Tensor, base: Tensor, dynamic: Tensor, block_offsets: Tensor) -> Tensor:
-    """The kernel is base [size, hidden] plus dynamic [batch, slots, size, groups], made from x."""
+    """Convolve x causally within each block.
+
+    The kernel is base [size, hidden] plus dynamic [batch, slots, size, groups], made from x.
+    """
     x, base = (t.unflatten(-1, (dynamic.shape[-1], -1)) for t in (x, base))
     y = x * (base[0] + dynamic[:, :, 0, :, None])
     for back in range(1, len(base)):
@@ -82,9 +88,10 @@ class Selector(nn.Module):
     def loss(
         self, hidden: Tensor, blocks: Blocks, cross_entropy: Callable[..., Tensor]
     ) -> tuple[Tensor, Tensor]:
-        """Adds a cross-entropy among the candidates, given the true token before each slot.
+        """Each slot's token loss, and the selector's own cross-entropy among the candidates.
 
-        It is 0 where no candidate is right.
+        The selector is given the true token before each slot. Its loss is 0 where no candidate is
+        right.
         """
         labels, chunks = blocks.labels, []
         token_loss = cross_entropy(hidden, on_logits=lambda x: chunks.append(self.candidates(x)))
@@ -97,7 +104,10 @@ class Selector(nn.Module):
         return token_loss, -(scores.log_softmax(-1) * (tokens == labels[..., None])).sum(-1)
 
     def candidates(self, logits: Tensor) -> Candidates:
-        """The top k lie in the k runs of tokens with the highest peaks, which are quick to find."""
+        """Each slot's top k tokens and their logits.
+
+        They lie in the k runs of tokens with the highest peaks, which are quick to find.
+        """
         top_k = self.spec.head["selector_top_k"]
         run = math.gcd(logits.shape[-1], 64 if logits.shape[-1] >= 64 * top_k else 1)
         peaks = logits.unflatten(-1, (-1, run)).amax(-1).topk(top_k).indices

@@ -18,7 +18,10 @@ from dflash.target.head import soft_cap
 
 
 class MarkovHead(nn.Module):
-    """It is initialised to change nothing."""
+    """DSpark's draft head, which biases a slot's logits by the token before it.
+
+    It is initialised to change nothing.
+    """
 
     def __init__(self, spec: DrafterSpec) -> None:
         super().__init__()
@@ -45,10 +48,11 @@ class MarkovHead(nn.Module):
 
 
 class TiedMarkovHead(MarkovHead):
-    """Its W2 is the target's LM head times `tie` [hidden, rank], and only `tie` is trained.
+    """A Markov head whose W2 is the target's LM head times `tie` [hidden, rank].
 
-    So a new drafter need not learn which tokens are alike, and the loss needs no second table.
-    W2 is worked out whenever it is read, and is exported as any other.
+    Of the two, only `tie` is trained. So a new drafter need not learn which tokens are alike, and
+    the loss needs no second table. W2 is worked out whenever it is read, and is exported as any
+    other.
     """
 
     def __init__(self, spec: DrafterSpec, lm_head: Tensor) -> None:

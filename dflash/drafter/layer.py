@@ -63,7 +63,10 @@ class Layer(nn.Module):
 
 
 class Attention(nn.Module):
-    """The context goes through the same k_proj and v_proj as the slots, and has no queries."""
+    """The drafter's attention, from a block's slots to the context and the slots.
+
+    The context goes through the same k_proj and v_proj as the slots, and has no queries.
+    """
 
     save_memory = False  # see backends.save_memory
 
@@ -93,7 +96,7 @@ class Attention(nn.Module):
         return project(mixed.transpose(1, 2).flatten(2), self.o_proj)
 
     def _qkv(self, qkv: Tensor, rope: Tensor, context: Tensor | None = None) -> tuple[Tensor, ...]:
-        """As attention reads them, from the slots' projections and the context's."""
+        """The q, k and v that attention reads, from the slots' projections and the context's."""
         q, kv = qkv.split([self.q_proj.out_features, 2 * self.k_proj.out_features], -1)
         context_rope, slot_rope = rope.tensor_split([rope.shape[1] - q.shape[1]], 1)
         q = rotate(self.q_norm(q.unflatten(-1, (-1, self.head_dim))), slot_rope)
@@ -167,7 +170,7 @@ def recomputed(function: Callable[..., T], *inputs: Tensor) -> T:
 
 
 def rope_frequencies(spec: DrafterSpec, device: torch.device) -> tuple[Tensor, float]:
-    """The angle that a position adds for each pair of channels, and a factor for cos and sin."""
+    """RoPE's angle per position for each pair of channels, and a factor for cos and sin."""
     if not spec.rope_scaling:
         steps = torch.arange(0, spec.head_dim, 2, device=device)
         return 1 / spec.rope_theta ** (steps / spec.head_dim), 1.0
@@ -183,7 +186,7 @@ def rope_frequencies(spec: DrafterSpec, device: torch.device) -> tuple[Tensor, f
 
 
 def rotate(x: Tensor, rope: Tensor) -> Tensor:
-    """RoPE. x: [batch, tokens, heads, head_dim]; rope: [batch, tokens, 1, head_dim]."""
+    """Apply RoPE. x: [batch, tokens, heads, head_dim]; rope: [batch, tokens, 1, head_dim]."""
     (cos, sin), (low, high) = rope.chunk(2, -1), x.chunk(2, -1)
     return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(x.dtype)
 

@@ -32,7 +32,7 @@ CrossEntropy = Callable[[Tensor, Tensor, Tensor | None, OnLogits, Bias | None], 
 
 
 class RowLoss(NamedTuple):
-    """Sums over a row's slots."""
+    """A packed row's loss and its weight, each summed over the row's slots."""
 
     objective: Tensor  # what is differentiated
     logged: Tensor  # the same without the probe's loss
@@ -77,14 +77,17 @@ def slot_losses(
 
 
 def exponential_weights(valid: Tensor) -> Tensor:
-    """The paper's exp(-(k - 1) / gamma) for slot k. `valid` is [blocks, drafts]."""
+    """The paper's loss weights, exp(-(k - 1) / gamma) for slot k. `valid` is [blocks, drafts]."""
     drafts = valid.shape[1]
     gamma = float(np.interp(drafts + 1, [8, 10, 16], [4, 5, 7]))  # by the block size
     return valid * torch.exp(-torch.arange(drafts, device=valid.device) / gamma)
 
 
 def dpace_weights(token_loss: Tensor, valid: Tensor) -> Tensor:
-    """D-PACE (arXiv 2605.18810): a slot weighs as much as the accepted length that rests on it."""
+    """D-PACE's loss weights: a slot weighs as much as the accepted length that rests on it.
+
+    See arXiv 2605.18810.
+    """
     acceptance = (1 - DPACE_ALPHA) * torch.exp(-token_loss.detach()) + DPACE_ALPHA  # smoothed
     reached = acceptance.cumprod(1) * valid
     return reached.flip(1).cumsum(1).flip(1)
@@ -149,8 +152,11 @@ class ChunkedCrossEntropy(torch.autograd.Function):
 def biased_cross_entropy(
     hidden: Tensor, lm_head: Tensor, bias: Bias, labels: Tensor, cap: float | None
 ) -> Tensor:
-    """For DSpark. Its table's gradient needs the slots' weights, which follow from the losses. So
-    each chunk's logits are computed again in the backward pass."""
+    """Each slot's cross-entropy, with DSpark's low-rank `bias` added to the logits.
+
+    The gradient of the bias's table needs the slots' weights, which follow from the losses. So each
+    chunk's logits are computed again in the backward pass.
+    """
     vectors, table = (part.to(hidden.dtype) for part in bias)
 
     def of_chunk(x: Tensor, vector: Tensor, label: Tensor) -> Tensor:
@@ -163,7 +169,10 @@ def biased_cross_entropy(
 
 
 def chunk_size(lm_head: Tensor) -> int:
-    """Slots whose logits are held at once: a GiB or two on a GPU, and far less on a CPU."""
+    """The number of slots whose logits are held at once.
+
+    Those take a GiB or two on a GPU, and far less on a CPU.
+    """
     if not lm_head.is_cuda:
         return 512
     return max(2, 2**30 // (lm_head.itemsize * len(lm_head)) // 2048) * 2048

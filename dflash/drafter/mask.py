@@ -41,7 +41,10 @@ from dflash.tokens.packing import TILE, PackedRow
 
 @dataclass(frozen=True)
 class Blocks:
-    """A row's blocks. The number of slots is fixed, so one compiled layer serves every size."""
+    """The draft blocks of a packed row: their tokens, positions, mask and labels.
+
+    The number of slots is fixed, so one compiled layer serves every size.
+    """
 
     tokens: Tensor  # [1 + blocks] the mask token, then each block's anchor
     positions: Tensor  # [row tokens + slots] for RoPE
@@ -62,7 +65,10 @@ class Blocks:
         device: torch.device,
         shortlist: Sequence[int] | np.ndarray = (),
     ) -> "Blocks":
-        """`anchors` are indices into the row. Slots that they leave over are padding blocks."""
+        """Build the blocks that start at `anchors`, which are indices into the row.
+
+        Slots that they leave over are padding blocks.
+        """
         row_tokens = len(row.tokens)
         block, block_offset = np.divmod(np.arange(slots), block_size)  # each is [slots]
         # Padding blocks are anchored at 0: they have no context, and attend only to themselves.
@@ -95,12 +101,12 @@ class Blocks:
 
     @property
     def anchors(self) -> Tensor:
-        """[blocks] their tokens."""
+        """Each block's anchor token, as [blocks]."""
         return self.tokens[1 : 1 + len(self.labels)]
 
     @property
     def previous_tokens(self) -> Tensor:
-        """[blocks, drafts] the true token before each label."""
+        """The true token before each label, as [blocks, drafts]."""
         return torch.cat([self.anchors[:, None], self.labels[:, :-1]], 1)
 
 
@@ -125,7 +131,7 @@ def apply_window(kv_ranges: Tensor, keys: int, spec: MaskSpec) -> Tensor:
 
 
 class DenseAttention:
-    """Attention under the whole mask. For the CPU, where flex attention has no backward pass."""
+    """Attention under a dense mask. For the CPU, where flex attention has no backward pass."""
 
     def __init__(self, kv_ranges: Tensor, keys: int) -> None:
         slot, key = (torch.arange(n, device=kv_ranges.device) for n in (kv_ranges.shape[1], keys))

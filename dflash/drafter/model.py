@@ -26,7 +26,7 @@ PROBED_RMS = 0.4  # of an inner layer's states as the probe reads them: near the
 
 
 class Drafted(NamedTuple):
-    """Of a row's draft slots. Each is [blocks, drafts, hidden]."""
+    """The drafter's hidden states at a row's draft slots. Each is [blocks, drafts, hidden]."""
 
     hidden: Tensor  # the drafter's output
     probed: Tensor  # what the probe reads: an inner layer's, or the same
@@ -98,12 +98,15 @@ class Drafter(nn.Module):
         return self.norm(x[:, FIRST_DRAFT_SLOT:])
 
     def context(self, states: Tensor) -> Tensor:
-        """From the target's tapped states to what every layer attends to."""
+        """Project the target's tapped states to the context that every layer attends to."""
         weight = (self.fc.weight * self.context_scale).to(states.dtype)
         return self.hidden_norm(F.linear(states, weight))
 
     def draft_states(self, x: Tensor, block_size: int) -> Tensor:
-        """Drop the anchors' slots. The rest get the last MLP, if it was skipped, and the norm."""
+        """The final hidden states of the draft slots, without the anchors' slots.
+
+        They get the last MLP, if it was skipped, and the norm.
+        """
         drafts = draft_slots(x, block_size).flatten(0, 1)
         if self.spec.convolves:
             return self.norm(drafts)
@@ -116,14 +119,17 @@ class Drafter(nn.Module):
         return torch.cat([angles.cos(), angles.sin()], -1) * factor
 
     def _block_offsets(self, slots: int, block_size: int) -> Tensor | None:
-        """Only convolutions need them, to stop at the start of a block."""
+        """Each slot's offset in its block, or None without convolutions.
+
+        Only convolutions need them, to stop at the start of a block.
+        """
         if not self.spec.convolves:
             return None
         return torch.arange(slots, device=self.norm.weight.device) % block_size
 
 
 class DraftHead(Protocol):
-    """How the drafts' hidden states [blocks, drafts, hidden] become tokens, and a loss.
+    """A draft head, which turns hidden states [blocks, drafts, hidden] into tokens, and a loss.
 
     It works on top of the target's LM head, and does not replace it.
     """
@@ -156,7 +162,10 @@ class Probe(nn.Module):
     """The linear map of loss.probe_loss. It serves training only, and is not exported."""
 
     def __init__(self, width: int, depth: int | None = None) -> None:
-        """It reads the states after `depth` layers. With all of them, or None, the output."""
+        """Make a probe of the states after `depth` layers.
+
+        With all, or None, it reads the output.
+        """
         super().__init__()
         self.depth = depth
         self.weight = nn.Parameter(torch.randn(width, width) / (4 * width**0.5))
@@ -164,7 +173,7 @@ class Probe(nn.Module):
 
 @torch.no_grad()
 def init_from_head(drafter: Drafter, lm_head: Tensor) -> None:
-    """A better start than random for the final norm and for fc, given the target's LM head."""
+    """Initialise the final norm and fc better than at random, given the target's LM head."""
     # Wide random logits are noise that the first steps would be spent on.
     drafter.norm.weight.fill_(LOGIT_STD / lm_head.var(0).float().sum().sqrt())
     # The taps share one basis, the head's. A context that is mostly their sum stays in it.
@@ -175,13 +184,13 @@ def init_from_head(drafter: Drafter, lm_head: Tensor) -> None:
 
 
 def draft_slots(x: Tensor, block_size: int) -> Tensor:
-    """From [1, slots, width] to [blocks, drafts, width]."""
+    """Drop the anchors' slots: from [1, slots, width] to [blocks, drafts, width]."""
     blocks = x[0, : x.shape[1] // block_size * block_size].unflatten(0, (-1, block_size))
     return blocks[:, FIRST_DRAFT_SLOT:]
 
 
 def expand_to_slots(distinct: Tensor, block_size: int, slots: int) -> Tensor:
-    """From one vector for the mask token and one for each anchor, to [1, slots, width]."""
+    """Expand one vector for the mask token and one for each anchor to [1, slots, width]."""
     slot = torch.arange(slots, device=distinct.device)[None]
     index = (1 + slot // block_size) * (slot % block_size == 0)
     # A CPU would add up the mask token's many gradients in bf16.

@@ -50,7 +50,10 @@ class Recipe:
     lr_growth: float = 1.0  # the most by which a large step raises the rate
 
     def for_fine_tuning(self) -> "Recipe":
-        """Without what only a new drafter needs. No shortlist would keep it off an FP8 head."""
+        """This recipe without the parts that only a new drafter needs.
+
+        The FP8 head is off too: with no shortlist phase, every step would use it.
+        """
         return replace(
             self,
             init_from_head=False,
@@ -62,7 +65,10 @@ class Recipe:
         )
 
     def auto_lr(self, slots: int) -> float:
-        """For steps of so many slots. The best rate rose with them, and not with the width."""
+        """The peak learning rate for steps of `slots` slots.
+
+        The best rate rises with the slots, and not with the drafter's width.
+        """
         growth = min(max(slots / SMALL_STEP, 1) ** 0.25, self.lr_growth)
         return float(f"{self.lr * growth:.0e}")  # one digit: the optimum is flat
 
@@ -99,7 +105,10 @@ SHORTLIST_SHARE = 1 / 8  # of the vocabulary, if that has room for a row of dist
 
 
 class Phase(NamedTuple):
-    """What the rows of a step are like. Each phase has compiled graphs of its own."""
+    """A phase of training: its block size and its loss's vocabulary.
+
+    Each phase has compiled graphs of its own.
+    """
 
     block_size: int
     shortlist: bool = False  # whether the loss is over a part of the vocabulary
@@ -107,7 +116,7 @@ class Phase(NamedTuple):
 
 @dataclass(frozen=True)
 class Schedule:
-    """A recipe laid over a run's steps, which count from 1."""
+    """A recipe's learning rate and phase for each of a run's steps, which count from 1."""
 
     recipe: Recipe
     steps: int
@@ -119,7 +128,10 @@ class Schedule:
 
     @property
     def last_flat_step(self) -> int:
-        """Up to this step a longer run would be the same, but for its warm-up. 0 under cosine."""
+        """The last step before the learning rate decays, or 0 under cosine decay.
+
+        Up to this step a longer run would be the same, but for its warm-up.
+        """
         return self.steps // 2 if self.recipe.decay == "linear" else 0
 
     def phase_at(self, step: int) -> Phase:

@@ -54,11 +54,11 @@ class DrafterSpec:
 
     @property
     def convolves(self) -> bool:
-        """Whether its layers have convolutions within a block, as DFlash 2's do."""
+        """Whether the drafter's layers have convolutions within a block, as DFlash 2's do."""
         return "conv_kernel_size" in self.head
 
     def for_target(self, target: TargetShape) -> "DrafterSpec":
-        """Some trainers do not record the target's depth."""
+        """This spec with the target's depth filled in, which some trainers do not record."""
         return replace(self, num_target_layers=self.num_target_layers or target.layers)
 
     @property
@@ -73,13 +73,16 @@ class DrafterSpec:
 
     @property
     def parameters(self) -> int:
-        """The number of weights in its layers and its `fc`."""
+        """The number of weights in the drafter's layers and its `fc`."""
         layer = 2 * self.head_dim * (self.heads + self.kv_heads) + 3 * self.intermediate_size
         return self.hidden_size * (self.layers * layer + self.context_width)
 
 
 def default_taps(target_layers: int) -> list[int]:
-    """Five layers, evenly spread from the second to the third from last, as in the paper."""
+    """The default target layers to tap: five, evenly spread from the second to the third from last.
+
+    This is as in the paper.
+    """
     first = min(1, target_layers - 2)
     top = max(target_layers - 3, first)
     return sorted({round(first + i * (top - first) / 4) for i in range(5)})
@@ -103,7 +106,10 @@ def choose_taps(config: DrafterConfig, target_layers: int) -> list[int]:
 def design_drafter(
     config: DrafterConfig, target: TargetShape, spare_token: int | None
 ) -> DrafterSpec:
-    """`spare_token` is one that the data never uses, if there is one."""
+    """The spec of a new drafter, from the config and the target's shape.
+
+    `spare_token` is one that the data never uses, if there is one.
+    """
     mask = spare_token if config.mask_token_id == "auto" else config.mask_token_id
     if mask is None or mask >= target.vocab_size:
         raise UserError(
@@ -132,7 +138,11 @@ def design_drafter(
 
 
 def _sizes(config: DrafterConfig, target: TargetShape) -> dict[str, Any]:
-    """The target's, unless its heads are too large for our kernels, or its MLP is one expert's."""
+    """The drafter's attention and MLP sizes: the config's, or by default the target's.
+
+    The default differs if the target's heads are too large for our kernels, or its MLP is one
+    expert's.
+    """
     sizes = {k: getattr(target, k) for k in ("intermediate_size", "heads", "kv_heads", "head_dim")}
     if target.head_dim > 128:
         heads = min(32, max(4, target.hidden_size // 512 * 4))
@@ -169,7 +179,7 @@ def state_bytes(taps: int, hidden_size: int, itemsize: int, fp8: bool) -> int:
 def row_flops(
     spec: DrafterSpec, tokens: int, contexts: Sequence[int], block_size: int, vocabulary: int
 ) -> float:
-    """Forward and backward, for a row's `tokens` and blocks with these lengths of context.
+    """The forward and backward FLOPs of a row's `tokens`, and blocks with these context lengths.
 
     It is for model FLOP utilisation, so padding and recomputation do not count. Nor do the small
     parts that DFlash 2 and DSpark add.

@@ -63,8 +63,11 @@ FIXED_ROPES = ("linear", "llama3", "yarn")  # the others change with the length 
 
 
 def serving_config(spec: DrafterSpec) -> dict[str, Any]:
-    """Everything is explicit, because servers' defaults differ. Nothing is copied from the target's
-    config: a server would obey a key that training ignored."""
+    """The contents of an export's config.json.
+
+    Everything is explicit, because servers' defaults differ. Nothing is copied from the target's
+    config: a server would obey a key that training ignored.
+    """
     head = [key for key in HEAD_KEYS if getattr(spec, key) != getattr(DrafterSpec, key)]
     config: dict[str, Any] = {
         "architectures": [spec.kind.export_class],
@@ -160,7 +163,10 @@ def _spec(config: dict[str, Any]) -> DrafterSpec:
 
 
 def _refuse_unknown(config: dict[str, Any], values: dict[str, Any]) -> None:
-    """A setting that we passed over would change what the drafter computes, without a sign."""
+    """Refuse a drafter's config that has an unknown or unsupported setting.
+
+    A setting that we passed over would change what the drafter computes, without a sign.
+    """
     known = {*KEYS.values(), *OWN_KEYS, *HEAD_KEYS, *FIXED}
     known |= {"causal", "mask_token", *(size for kind in HEADS.values() for size in kind.sizes)}
     if unknown := sorted((config.get("dflash_config") or {}).keys() - known):

@@ -39,7 +39,10 @@ RENAMES = {  # parts of the export's tensor names, and llama.cpp's for them
 
 
 def save_gguf(path: Path, export: Path, target: Path, settings: TargetConfig) -> str:
-    """From the folders of the export and its target. Gives why there is no such file, if not."""
+    """Write the export as GGUF, from its folder and its target's.
+
+    Gives an empty string, or else why there can be no such file.
+    """
     (spec, _), tokenizer = read_spec(export), Template.load(target, settings).tokenizer
     core = getattr(tokenizer, "backend_tokenizer", None)
     description = json.loads(core.to_str()) if core else {}
@@ -102,7 +105,7 @@ def _add_shape(
 
 
 def _tokenizer_kind(description: Mapping[str, Any]) -> str:
-    """GGUF's name for it, or nothing."""
+    """GGUF's name for this kind of tokenizer, or an empty string if it is not supported."""
     model = description.get("model", {})
     if model.get("type") != "BPE":
         return ""
@@ -114,7 +117,10 @@ def _tokenizer_kind(description: Mapping[str, Any]) -> str:
 def _add_vocabulary(
     writer: gguf.GGUFWriter, spec: DrafterSpec, tokenizer: Any, kind: str, merges: list[list[str]]
 ) -> None:
-    """A drafter is given ids and never splits text. But the mask's id is kept in its vocabulary."""
+    """Write the target's vocabulary to the GGUF file.
+
+    A drafter is given ids and never splits text. But the mask's id is kept in its vocabulary.
+    """
     tokens = {index: token for token, index in tokenizer.get_vocab().items()}
     types = dict.fromkeys(tokens, gguf.TokenType.NORMAL)
     if kind == "llama":

@@ -25,14 +25,14 @@ def in_authors_layout(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def tensor_name(name: str) -> str | None:
-    """None for one that we do not need."""
+    """Our name for a tensor of another trainer's drafter, or None for one that we do not need."""
     for pattern, replacement in RENAMES.items():
         name = re.sub(pattern, replacement, name)
     return None if UNUSED.match(name) else name
 
 
 def spread_taps(count: int, target_layers: int) -> list[int]:
-    """For a config that names none."""
+    """Evenly spread target layers to tap, for a drafter's config that names none."""
     if count == 1:
         return [target_layers // 2]
     return [round(1 + i * (target_layers - 4) / (count - 1)) for i in range(count)]
@@ -58,7 +58,7 @@ def _from_speculators(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_torchspec(config: dict[str, Any]) -> dict[str, Any]:
-    """Its num_target_layers counts the taps."""
+    """A TorchSpec config in the authors' layout. Its num_target_layers counts the taps."""
     depth = config["target_num_hidden_layers"]
     taps = config.get("target_layer_ids") or spread_taps(config["num_target_layers"], depth)
     return _with_head_dim(config) | {"num_target_layers": depth, "target_layer_ids": taps}

@@ -25,7 +25,10 @@ class Provenance(BaseModel):
 
     @classmethod
     def read(cls, folder: Path) -> "Provenance":
-        """Empty for others' drafters, and for those of the first release."""
+        """Read an export's provenance.
+
+        It is empty for others' drafters, and the first release's.
+        """
         with suppress(OSError, ValueError, LookupError, TypeError):
             stored = read_json(folder / NAME)
             check_version(folder / NAME, stored["version"], VERSION)
@@ -37,7 +40,10 @@ class Provenance(BaseModel):
 
 
 def clearly_better(own: Provenance, folders: list[Path]) -> tuple[Path, float] | None:
-    """The best of these exports and its score, if it beat `own` on the same target and prompts."""
+    """The best export in `folders` and its score, if it clearly beat `own`.
+
+    Only those measured on the same target and prompts count.
+    """
     scores = {
         folder: other.acceptance_length or 0
         for folder, other in zip(folders, map(Provenance.read, folders), strict=True)
@@ -49,7 +55,10 @@ def clearly_better(own: Provenance, folders: list[Path]) -> tuple[Path, float] |
 
 
 def fingerprint(target: Path) -> str:
-    """Of a few values of every weight: the same in any folder or sharding, and new if tuned."""
+    """A hash of a few values of every weight of the target.
+
+    It is the same in any folder or sharding, and changes if the target is tuned.
+    """
     digests = {}
     for path in weight_files(target):
         with safe_open(path, "pt") as file:

@@ -22,7 +22,7 @@ TRAINING_ONLY = {"probe.weight", "markov_head.tie"}
 
 
 def save_drafter(folder: Path, spec: DrafterSpec, weights: Mapping[str, Tensor], dtype: str) -> int:
-    """Give the number of parameters written."""
+    """Write the export's config.json and weights, and give the number of parameters written."""
     folded = {name: weight for name, weight in weights.items() if name not in TRAINING_ONLY}
     folded["fc.weight"] = folded["fc.weight"] * folded.pop("context_scale")
     tensors = {name: weight.to(getattr(torch, dtype)) for name, weight in folded.items()}

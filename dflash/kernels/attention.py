@@ -1,4 +1,4 @@
-"""Flash attention in which a slot sees two ranges of keys, forward and backward.
+"""Flash attention in which each query (a slot) sees two ranges of keys, forward and backward.
 
 Flex attention looks each tile up in a list. Here a tile of slots sees runs of tiles, so the loops
 are plain ones that the compiler can pipeline, and only a run's edges are masked.
@@ -35,7 +35,7 @@ KEY_GRADIENT = Tiling(64, 64, 4, 2)
 
 @triton.jit
 def _run(span: tl.tensor, EDGES: tl.constexpr) -> tl.tuple:
-    """The length of a span's whole tiles, or of its edges; and what `_nth` needs to list them."""
+    """The number of a span's whole tiles, or of its edges; and what `_nth` needs to list them."""
     first, whole, after, last = (
         tl.load(span),
         tl.load(span + 1),
@@ -153,7 +153,10 @@ def _key_gradient(
 def _launch(
     kernel: Any, grid: tuple[int, int], tiling: Tiling, tensors: str, *arguments: Any, scale: float
 ) -> None:
-    """`tensors` has a letter for each leading argument: s if it is tiled by slots, k if by keys."""
+    """Launch an attention kernel, with its leading arguments as tiled tensor descriptors.
+
+    `tensors` has a letter for each leading argument: s if it is tiled by slots, k if by keys.
+    """
     q, k = arguments[:2]
     rows = {"s": tiling.slots, "k": tiling.keys}
     tiled = [
@@ -175,7 +178,7 @@ def _slot_grid(q: Tensor, k: Tensor, tiling: Tiling) -> tuple[int, int]:
 def attention(
     q: Tensor, k: Tensor, v: Tensor, kv_ranges: Tensor, spans: list[Tensor], scale: float
 ) -> tuple[Tensor, Tensor]:
-    """The output, and each slot's log-sum-exp. `spans` has one tensor for each of the tilings."""
+    """The attention output, and each query's log-sum-exp. `spans` has a tensor for each tiling."""
     out, lse = _attention_outputs(q)
     arguments = q, k, v, out, lse, kv_ranges, spans[0]
     _launch(_forward, _slot_grid(q, k, FORWARD), FORWARD, "skks", *arguments, scale=scale)
@@ -224,7 +227,7 @@ attention.register_autograd(_backward, setup_context=_remember)
 
 
 class RangeAttention:
-    """Attention under `kv_ranges` [4, slots], by our own"""
+    """Attention under the mask `kv_ranges` [4, slots], computed by our own Triton kernels."""
 
     def __init__(self, kv_ranges: Tensor, keys: int, backward: bool = True) -> None:
         self.kv_ranges, self.spans = kv_ranges, [key_spans(kv_ranges, FORWARD)]

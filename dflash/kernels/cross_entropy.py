@@ -117,7 +117,7 @@ class Head:
         self.centre = weight.new_zeros(weight.shape[1])  # what `mix` takes off every row
 
     def odds(self, hidden: Tensor, labels: Tensor, on_logits: OnLogits) -> tuple[Tensor, Tensor]:
-        """The wrong tokens' odds; and [2, slots], the loss and the probability at odds of 1."""
+        """The wrong tokens' odds, and the loss and the probability at odds of 1, as [2, slots]."""
         logits, odds = self.logits_and_odds(hidden)
         if on_logits:
             on_logits(logits)
@@ -136,7 +136,10 @@ class Head:
 
 
 class HopperHead(Head):
-    """Spares a pass over the logits, which counts for a narrow drafter with a large vocabulary."""
+    """An LM head for Hopper GPUs, whose matmul gives the odds directly.
+
+    That spares a pass over the logits, which counts for a narrow drafter with a large vocabulary.
+    """
 
     def odds(self, hidden: Tensor, labels: Tensor, on_logits: OnLogits) -> tuple[Tensor, Tensor]:
         if on_logits:
@@ -169,7 +172,10 @@ class Fp8Head(Head):
 
 
 class FusedCrossEntropy(torch.autograd.Function):
-    """`table`, if given, is the head's last columns, which are trained."""
+    """Each slot's cross-entropy through the LM head, without ever holding all logits.
+
+    `table`, if given, is the head's last columns, which are trained.
+    """
 
     @staticmethod
     def forward(
@@ -233,7 +239,10 @@ def fused_biased_cross_entropy(
     chunk: int,
     kind: type[Head],
 ) -> Tensor:
-    """For DSpark: its vectors widen the hidden states, and its table the head."""
+    """The fused cross-entropy with DSpark's low-rank `bias` added to the logits.
+
+    The bias's vectors widen the hidden states, and its table the head.
+    """
     vectors, table = bias
     wide = torch.cat([hidden, vectors.to(hidden.dtype)], 1)
     head = kind(torch.cat([lm_head, table.detach().to(lm_head.dtype)], 1))

@@ -17,7 +17,7 @@ STRIDE = 61  # a prime, so that the sample meets every slot of a block
 
 
 def scale_of(dtype: torch.dtype, rows: Callable[[slice], Tensor]) -> Tensor:
-    """For a tensor of which `rows` gives some rows."""
+    """The FP8 scale of a tensor, estimated from a sample of its rows, which `rows` gives."""
     # The first too: in a row that is mostly padding, only they have gradients.
     spread, first = rows(slice(None, None, STRIDE)), rows(slice(STRIDE))
     largest = torch.maximum(spread.abs().amax(), first.abs().amax()).float()
@@ -39,7 +39,7 @@ def scaled_matmul(
     dtype: torch.dtype = torch.bfloat16,
     long_sum: bool = False,
 ) -> Tensor:
-    """a @ b.T. Fast accumulation keeps too few digits for a `long_sum`."""
+    """Compute a @ b.T of scaled FP8 tensors. Fast accumulation is too coarse for a `long_sum`."""
     return torch._scaled_mm(a, b.T, a_scale, b_scale, out_dtype=dtype, use_fast_accum=not long_sum)
 
 
@@ -47,7 +47,7 @@ def gradients(
     rows: Tensor, columns: Tensor, scale: Tensor,
     x_columns: Tensor, x_scale: Tensor, w_columns: Tensor, w_scale: Tensor,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """Of a linear layer's input and weight, from that of its output as `quantize` gives it."""
+    """The gradients of a linear layer's input and weight, from its output's, after `quantize`."""
     return (
         scaled_matmul(rows, scale, w_columns, w_scale),
         scaled_matmul(columns, scale, x_columns, x_scale, torch.float32, long_sum=True),
@@ -68,5 +68,5 @@ class _Linear(torch.autograd.Function):
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
-    """For bf16 `x` and an fp32 weight."""
+    """Apply a linear layer in FP8, to bf16 `x` with an fp32 weight."""
     return _Linear.apply(x.flatten(0, -2), weight).unflatten(0, x.shape[:-1])

@@ -38,7 +38,10 @@ def _gram(
 
 
 def symmetric_gram(x: Tensor, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
-    """As training/optimizer.py's `gram`, but only one triangle is computed, and mirrored."""
+    """The Gram matrices of `x`, computed for one triangle and mirrored.
+
+    The result is that of `gram` in training/optimizer.py.
+    """
     (count, size, depth), transposed = x.shape, not x.is_contiguous()
     out = x.new_empty(count, size, size)
 

@@ -73,7 +73,7 @@ def _launch(kernel: Any, wide: Tensor, *others: Tensor) -> None:
 
 @torch.library.custom_op("dflash::swiglu", mutates_args=())
 def _swiglu(wide: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-    """`wide` and silu(gate) * up, in FP8 under these two scales."""
+    """Cast `wide` and its activation, silu(gate) * up, to FP8 under the two `scales`."""
     outputs = _forward_outputs(wide)
     _launch(_forward, wide, scales, *outputs)
     return outputs
@@ -81,7 +81,7 @@ def _swiglu(wide: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
 
 @torch.library.custom_op("dflash::swiglu_backward", mutates_args=())
 def _swiglu_backward(kept: Tensor, of_active: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-    """The activation again, and under a third scale `wide`'s gradient."""
+    """Recompute the SwiGLU activation, and compute `wide`'s gradient under a third scale."""
     outputs = _backward_outputs(kept)
     _launch(_backward, kept, of_active, scales, *outputs)
     return outputs
@@ -135,5 +135,5 @@ class _MLP(torch.autograd.Function):
 
 
 def mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
-    """For bf16 `x` and fp32 weights."""
+    """Apply a SwiGLU MLP in FP8, to bf16 `x` with fp32 weights."""
     return _MLP.apply(x.flatten(0, -2), torch.cat([gate, up]), down).unflatten(0, x.shape[:-1])

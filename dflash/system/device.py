@@ -29,13 +29,17 @@ def open_device(gpu: bool, threads: int) -> torch.device:
 
 
 def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
-    """Through pinned memory, so that the copy holds up neither this thread nor others' launches."""
+    """Copy an array to the device.
+
+    A GPU's copy goes through pinned memory, so that it holds up neither this thread nor others'
+    launches.
+    """
     tensor = torch.from_numpy(array)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 def is_hopper() -> bool:
-    """An H100 or H200, whose shared memory the attention kernels' tiles fill."""
+    """Whether the GPU is an H100 or H200, whose shared memory the attention kernels' tiles fill."""
     return torch.cuda.get_device_capability() == (9, 0)
 
 
@@ -52,7 +56,7 @@ def free_bytes(device: torch.device) -> int:
 
 
 def peak_gib(device: torch.device) -> float | None:
-    """The most that this process's tensors have taken of a GPU."""
+    """The peak GPU memory of this process's tensors, in GiB. None on a CPU."""
     return torch.cuda.max_memory_allocated(device) / 2**30 if device.type == "cuda" else None
 
 
@@ -102,7 +106,7 @@ def _stream() -> torch.cuda.Stream:
 
 
 def use_compile_cache(folder: Path) -> None:
-    """Compile into `folder`, in this process alone."""
+    """Put this process's Inductor and Triton caches in `folder`, and set its compiler options."""
     import torch._inductor.config  # takes a second, which stages that compile nothing are spared
 
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder.resolve() / "compiled" / "inductor")
@@ -119,7 +123,7 @@ def use_compile_cache(folder: Path) -> None:
 
 
 def use_compile_cache_copy(warm: Path, private: Path) -> None:
-    """Warmup is the cache's one writer. Each rank reads a private copy."""
+    """Use a private copy of the warmup stage's compile cache, so that warmup is its one writer."""
     if (warm / "compiled").exists():
         shutil.copytree(warm / "compiled", private / "compiled")
     use_compile_cache(private)

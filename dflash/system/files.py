@@ -1,4 +1,4 @@
-"""Files that are whole or absent, and locks that end with their process."""
+"""Atomic file writes, and file locks that end with their process."""
 
 import fcntl
 import json
@@ -12,7 +12,7 @@ PARTIAL = ".partial"
 
 
 def user_path(text: str) -> Path:
-    """With ~ expanded. Unlike pathlib's method, this leaves the name of no user as it is."""
+    """A path with ~ expanded. Unlike pathlib's method, this leaves an unknown ~user as it is."""
     return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
@@ -35,7 +35,10 @@ def atomic(path: Path, *, durable: bool = True) -> Iterator[Path]:
 
 
 def remove_partials(folder: Path) -> None:
-    """What killed writers left. safetensors writes under a hidden name of its own."""
+    """Delete the temporary files that killed writers left in `folder`.
+
+    Those of safetensors are included: it writes under a hidden name of its own.
+    """
     for leftover in [*folder.glob(f"*{PARTIAL}"), *folder.glob(".tmp*")]:
         leftover.unlink()
 
@@ -74,7 +77,10 @@ def is_locked(path: Path) -> bool:
 
 
 def folder_bytes(*folders: Path) -> int:
-    """Hard links count once, and symbolic ones are not followed. Files may vanish meanwhile."""
+    """The total size of the files under these folders, in bytes.
+
+    Hard links count once, and symbolic ones are not followed. Files may vanish meanwhile.
+    """
     sizes = {}
     for parent, _, names in (level for folder in folders for level in os.walk(folder)):
         for name in names:

@@ -1,4 +1,4 @@
-"""What this machine has, found without importing torch."""
+"""This machine's GPUs and CPU, found without importing torch."""
 
 import os
 import re
@@ -27,12 +27,12 @@ class Gpu:
         return self.used_bytes > self.bytes / 2
 
     def is_too_old_for(self, cuda: str) -> bool:
-        """Whether its driver is known not to run that major version of CUDA."""
+        """Whether this GPU's driver is known not to run the major CUDA version `cuda`."""
         return 0 < int(self.driver.split(".")[0]) < LEAST_DRIVER.get(cuda, 0)
 
 
 def _ask_nvidia_smi() -> str:
-    """Its line for each GPU. Raises if it is installed and cannot tell."""
+    """nvidia-smi's CSV output, a line for each GPU. Raises if it is installed and cannot tell."""
     fields = "index,uuid,driver_version,memory.total,memory.used,name"
     query = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader,nounits"]
     try:
@@ -51,7 +51,7 @@ def _ask_nvidia_smi() -> str:
 
 
 def count_gpus() -> int:
-    """The GPUs that this process may use. A broken driver is an error, and not a count of 0."""
+    """The number of GPUs that this process may use. A broken driver is an error, and not 0."""
     if not visible_gpus() and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
         _ask_nvidia_smi()
     return len(visible_gpus())
@@ -91,7 +91,7 @@ def device_name(gpus: int) -> str:
 
 
 def cores() -> int:
-    """The cores of this job. Snakemake passes a job's share as OMP_NUM_THREADS."""
+    """The number of CPU cores for this job. Snakemake passes a job's share as OMP_NUM_THREADS."""
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     share = os.environ.get("OMP_NUM_THREADS", "")
     return min(int(share), usable or 1) if share.isdigit() and int(share) else usable or 1
@@ -104,5 +104,8 @@ def cpu_flags() -> set[str]:
 
 
 def fastest_dtype(gpu: bool) -> Literal["bfloat16", "float32"]:
-    """With these instructions a CPU is several times faster in bf16; without, it is slower."""
+    """The faster dtype for the device: bf16 on a GPU or a CPU with bf16 instructions, else fp32.
+
+    With those instructions a CPU is several times faster in bf16; without, it is slower.
+    """
     return "bfloat16" if gpu or cpu_flags() & {"avx512_bf16", "amx_bf16", "bf16"} else "float32"

@@ -71,7 +71,7 @@ def duration(seconds: float) -> str:
 
 
 class Progress(BaseModel):
-    """Of the stage that is running, for its log and for `dflash-workflow status`."""
+    """The progress of the running stage, for its log and for `dflash-workflow status`."""
 
     stage: str
     began: float = Field(default_factory=lambda: psutil.Process().create_time())
@@ -98,7 +98,7 @@ class Progress(BaseModel):
 
 
 class Bar:
-    """A bar on a terminal. Anywhere else, as under a scheduler, a line now and then."""
+    """A progress bar. Without a terminal, as under a scheduler, it logs a line now and then."""
 
     board: ClassVar[tuple[str, Path] | None] = None  # this process's stage, and where to post
 
@@ -145,6 +145,9 @@ class Bar:
             log.info("%s", progress)
 
     def _seconds_left(self, now: float, share: float) -> float | None:
-        """At the pace since the work began to move, which leaves out start-up and earlier runs."""
+        """Estimate the seconds left, at the pace since the work began to move.
+
+        That leaves out start-up and earlier runs.
+        """
         then, start = self.first = self.first or (now, share)
         return (now - then) * (1 - share) / (share - start) if share > start else None

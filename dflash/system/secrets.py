@@ -1,4 +1,4 @@
-"""Secrets in flags and URLs, which go into no file.
+"""Keeping the secrets in flags and URLs out of every file that is written.
 
 A setting keeps `${DFLASH_SECRET_1}` where the secret stood, and the secret moves into the
 environment. Stages inherit that, and put it back only into the command that they run.

@@ -15,7 +15,10 @@ from dflash.target.reference import TOLERANCE, logit_error
 
 @torch.no_grad()
 def merge(base: Path, adapter: Path, merged: Path, dtype: torch.dtype, trusted: bool) -> None:
-    """Write the folder `merged`, with the base's tokenizer, as a server would use."""
+    """Merge a LoRA adapter into its base, and save the model in the folder `merged`.
+
+    It gets the base's tokenizer, which is the one that a server would use.
+    """
     adapted = _apply(load_model(base, torch.device("cpu"), dtype, trusted), adapter)
     tokens = torch.arange(16)[None]
     unmerged = adapted(input_ids=tokens, use_cache=False).logits[0]
@@ -41,7 +44,10 @@ def merge(base: Path, adapter: Path, merged: Path, dtype: torch.dtype, trusted: 
 
 
 def _apply(model: Any, adapter: Path) -> Any:
-    """peft itself only warns of weights that it cannot place, and runs the base."""
+    """Load a LoRA adapter onto the model, and refuse it if their weights do not match.
+
+    peft itself only warns of weights that it cannot place, and runs the base.
+    """
     from peft import PeftConfig, PeftModel, get_peft_model_state_dict
 
     remedy = "Check that its files are whole, and that target.model is the base it was trained on."
@@ -71,7 +77,7 @@ def _apply(model: Any, adapter: Path) -> Any:
 
 
 def _untie(model: Any) -> None:
-    """Or what is merged into the head would change the embedding too."""
+    """Untie the LM head from the embedding, so that merging into one does not change the other."""
     head = model.get_output_embeddings()
     head.weight = torch.nn.Parameter(head.weight.clone())
     model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False

@@ -11,7 +11,7 @@ MOST_TOKENS = 256  # of one document's replies, so that no document outweighs th
 
 @torch.no_grad()
 def count_agreement(target: Target, document: Document) -> tuple[int, int]:
-    """The reply tokens that are the target's first choice, and all that were looked at."""
+    """Count the reply tokens that are the target's first choice, and all that were looked at."""
     places = torch.tensor(document.supervised[1:].nonzero()[0][:MOST_TOKENS], device=target.device)
     if not len(places):
         return 0, 0

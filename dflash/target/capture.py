@@ -73,7 +73,7 @@ class Capturer(Capturing):
                 batch, tokens = [], 0
 
     def _padded(self, documents: Sequence[Document]) -> Iterator[Tensor]:
-        """In batches of similar length, so that little is padding."""
+        """Each document's hidden states, batched by similar length so that little is padding."""
         lengths, device = [len(document.tokens) for document in documents], self.target.device
         order = sorted(range(len(documents)), key=lambda index: -lengths[index])
         found: dict[int, Tensor] = {}
@@ -114,8 +114,11 @@ def can_pack(target: Target) -> bool:
 
 
 def is_plain(target: Target) -> bool:
-    """A recurrent state would run on into the next document, the kernel has no sinks, and a router
-    of experts would be compiled again and again."""
+    """Whether the target has no recurrent layers, attention sinks or experts, which bar packing.
+
+    A recurrent state would run on into the next document, the kernel has no sinks, and a router of
+    experts would be compiled again and again.
+    """
     modules = target.decoder.modules()
     return not any(is_recurrent(m) or hasattr(m, "sinks") or hasattr(m, "experts") for m in modules)
 
@@ -153,7 +156,10 @@ class PackedAttention:
 
 
 def packed_states(target: Target, documents: Sequence[Document]) -> Tensor:
-    """[tokens, taps * hidden]. Each padding token is a document of its own."""
+    """The documents' hidden states [tokens, taps * hidden], from one packed forward pass.
+
+    Each padding token is a document of its own.
+    """
     length = sum(len(document.tokens) for document in documents)
     tiles = max(2, math.ceil(length / TILE))  # a size of 1 would be a new graph
     row = PackedRow.of(documents, tiles * TILE)

@@ -19,7 +19,7 @@ class EmbeddingAndHead:
 
 
 def blank_tokens(folder: Path, tied: bool) -> np.ndarray:
-    """Those whose embedding is untrained, and zero or nearly so, as Llama 3's reserved ones."""
+    """A mask of the tokens whose embedding is untrained: zero or nearly, as Llama 3's reserved."""
     sizes = load_embedding_and_head(folder, tied, torch.device("cpu"), torch.bfloat16).embedding
     sizes = sizes.norm(torch.inf, 1).float()
     return (sizes <= 1e-3 * sizes.median()).numpy()

@@ -21,7 +21,7 @@ SHORT = 512  # up to this many tokens, plain matmuls beat the fused kernel on a 
 
 
 class AttentionOptions(NamedTuple):
-    """How a layer attends."""
+    """A layer's attention settings: its scale, sliding window, sinks and causality."""
 
     scale: float | None = None
     window: int | None = None
@@ -30,7 +30,10 @@ class AttentionOptions(NamedTuple):
 
 
 class KVCache:
-    """Allocated on first use. A layer's keys are [batch, key heads, length, head_dim]."""
+    """A KV cache, allocated on first use.
+
+    A layer's keys are [batch, key heads, length, head_dim].
+    """
 
     def __init__(self, batch_size: int, length: int, capacity: int = 0) -> None:
         self.batch_size, self.length, self.capacity = batch_size, length, max(length, capacity)
@@ -42,7 +45,7 @@ class KVCache:
         return self.layers[layer]
 
     def state(self, layer: int, module: Any, x: Tensor, first: int = 0) -> linear_attention.State:
-        """Of a linear-attention layer, for the sequences of `x`."""
+        """The recurrent state of a linear-attention layer, for the sequences of `x`."""
         if layer not in self.layers:
             self.layers[layer] = linear_attention.blank(module, self.batch_size, x)
         return linear_attention.State(
@@ -54,7 +57,10 @@ class KVCache:
         return [buffer.expand(batch_size, *buffer.shape[1:]) for buffer in self.layers[layer]]
 
     def reserve(self, length: int) -> None:
-        """Grow to at least this length, in place. A CPU reads all of a cache at every step."""
+        """Grow the cache in place to at least `length`.
+
+        A CPU reads all of a cache at every step.
+        """
         if (more := length - self.length) > 0:
             more += -length % GROWTH
             self.length += more
@@ -85,7 +91,7 @@ class Prefill:
         self._masks = _Masks()
 
     def store(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """Gives the keys and values from position 0 on."""
+        """Store a layer's keys and values in any cache, and give them from position 0 on."""
         if self.prefix:
             earlier = zip(self.prefix.repeated(layer, len(k)), (k, v), strict=True)
             k, v = (torch.cat(pair, 2) for pair in earlier)
@@ -118,7 +124,10 @@ class Prefill:
     def _piece(
         self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, first: int
     ) -> Tensor:
-        """A few queries at a time, since all their scores are held."""
+        """Attention for one chunk of the queries, from `first` on.
+
+        Chunks are small, since all their scores are held.
+        """
         start = k.shape[2] - q.shape[2] + first
         end = min(start + SHORT, k.shape[2])
         q, k, v = q[:, :, first : first + SHORT], k[:, :, :end], v[:, :, :end]
@@ -207,7 +216,7 @@ class GroupedDecodeStep:
 
 
 class _Masks:
-    """Additive masks for folded queries, each made once for all the layers that share it."""
+    """Additive masks for `_folded` queries, each made once for all the layers that share it."""
 
     def __init__(self) -> None:
         self.known: dict[tuple[int, int, int | None, bool], Tensor] = {}
@@ -225,7 +234,7 @@ class _Masks:
 
 
 def _folded(q: Tensor, k: Tensor) -> Tensor:
-    """The query heads of a group become extra queries, so that keys are read only once."""
+    """Reshape each group's query heads into extra queries, so that keys are read only once."""
     return q.reshape(len(q), k.shape[1], -1, q.shape[3])
 
 

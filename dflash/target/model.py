@@ -30,7 +30,7 @@ BUFFER = re.compile(r"(inv_freq|_cached|attn\.(masked_)?bias)$")  # constants in
 
 
 class AttentionBackend(Protocol):
-    """Serves every layer of one forward pass: Prefill, DecodeStep or PackedAttention."""
+    """The attention for all layers of one forward pass: Prefill, DecodeStep or PackedAttention."""
 
     def attend(
         self, layer: int, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions
@@ -95,14 +95,17 @@ class Target:
         return self._run(tokens, positions, backend, tapped, stop=False), tapped
 
     def states(self, tokens: Tensor, positions: Tensor, backend: AttentionBackend) -> Tensor:
-        """The tapped states side by side. Layers after the last tap are not run."""
+        """The tapped layers' hidden states, concatenated. Layers after the last tap are not run."""
         tapped: list[Tensor] = []
         with suppress(_LastTap):
             self._run(tokens, positions, backend, tapped, stop=True)
         return torch.cat(tapped, -1)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """The target's own. A drafter shares only the head's weight, as it does in servers."""
+        """The target's own logits, with any bias, scale and soft cap.
+
+        A drafter shares only the head's weight, as it does in servers.
+        """
         logits = self.head(hidden)
         if self.head_bias is not None:
             logits = logits + self.head_bias
@@ -111,7 +114,7 @@ class Target:
         return soft_cap(logits, getattr(self.config, "final_logit_softcapping", None))
 
     def cache_bytes(self, length: int) -> int:
-        """Of one sequence's KV cache."""
+        """The size in bytes of one sequence's KV cache, at `length` tokens."""
         return sum(
             buffer.nbytes * (1 if isinstance(pair, State) else length)
             for pair in self.sample.layers.values()
@@ -143,7 +146,10 @@ class Target:
 
 
 def load_model(folder: Path, device: torch.device, dtype: torch.dtype, trusted: bool) -> Any:
-    """As transformers has it. Each weight goes straight to the device, not all through the host."""
+    """Load the target as a plain transformers model.
+
+    Each weight goes straight to the device, not all through the host.
+    """
     transformers_logging.disable_progress_bar()
     config, options = read_config(folder, trusted), {}
     if quantization(config) == "mxfp4":  # gpt-oss
@@ -190,11 +196,11 @@ def _ignored_weights(model: Any, unexpected: Iterable[str]) -> list[str]:
 
 
 class _LastTap(Exception):
-    """Ends a forward pass that has given all that was wanted."""
+    """An exception that ends a forward pass once the last tapped layer has run."""
 
 
 def plug_in(model: Any) -> None:
-    """From now on, the model's forward pass takes an `AttentionBackend`, as `dflash=`."""
+    """Patch the model so that its forward pass takes an `AttentionBackend`, as `dflash=`."""
     AttentionInterface.register(NAME, _attention)
     model.set_attn_implementation(NAME)
     for module in filter(is_recurrent, model.modules()):
@@ -234,7 +240,7 @@ def can_repack(weight: Tensor) -> bool:
 
 
 def frozen_linear(weight: Tensor, bias: Tensor | None = None) -> Callable[[Tensor], Tensor]:
-    """On a CPU, with the weight in oneDNN's own layout.
+    """A linear function of a fixed weight, which on a CPU is kept in oneDNN's own layout.
 
     Otherwise every matmul rearranges its weight first, which in bf16 is half the time of a step.
     """

@@ -27,7 +27,7 @@ def settings_beside(folder: Path) -> dict[str, Any]:
 
 
 def quantization(config: Any) -> str:
-    """The method of a transformers config. Empty if it names none."""
+    """The quantization method that a transformers config names. Empty if it names none."""
     settings = stated_settings(config)
     return str(settings.get("quant_method", "of no known kind")) if settings else ""
 
@@ -64,7 +64,10 @@ def quantized_tensor(folder: Path) -> str:
 
 
 def check_not_quantized(folder: Path) -> None:
-    """For a target whose configs name no quantization, so that no engine would apply it."""
+    """Refuse a target whose tensors are quantized.
+
+    It is for one whose configs name no quantization, so that no engine would apply it.
+    """
     if name := quantized_tensor(folder):
         raise UserError(
             f"The target's tensors are quantized, as {name} shows, and neither config.json nor "

@@ -1,4 +1,7 @@
-"""Checking an engine against transformers' forward pass. Both sides of `lossless` are ours."""
+"""Checking an engine against transformers' forward pass.
+
+The `lossless` check cannot do that, since both of its sides are ours.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -24,7 +27,10 @@ TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 
 @torch.no_grad()
 def checked_target(model: Any, taps: Sequence[int], prompts: Sequence[Sequence[int]]) -> Target:
-    """The same weights run first as transformers has them, so this needs no more memory."""
+    """Make a `Target` of the model, and refuse it unless its logits match transformers' own.
+
+    The same weights run first as transformers has them, so this needs no more memory.
+    """
     inputs = [torch.tensor([prompt], device=model.device) for prompt in prompts]
     theirs = torch.cat([model(tokens, use_cache=False).logits[0] for tokens in inputs])
     target = Target(model, taps)
@@ -45,7 +51,7 @@ def checked_target(model: Any, taps: Sequence[int], prompts: Sequence[Sequence[i
 
 
 def logit_error(ours: Tensor, theirs: Tensor) -> float:
-    """Relative, at the median token."""
+    """The relative error of `ours` against the logits `theirs`, at the median token."""
     ours, theirs = ours.float(), theirs.float()
     return float(((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1)).median())
 
@@ -59,7 +65,10 @@ def _logits(target: Target, tokens: Tensor) -> Tensor:
 def state_cosines(
     model: Any, taps: Sequence[int], prompts: Sequence[Sequence[int]], states: Tensor
 ) -> Tensor:
-    """[taps, layers]: at the median token, between each tap of `states` and each layer's output."""
+    """The cosine similarity of each tap of `states` to each layer's output in transformers.
+
+    The result is [taps, layers], at the median token.
+    """
     inputs = (torch.tensor([prompt], device=model.device) for prompt in prompts)
     runs = (model(tokens, use_cache=False, output_hidden_states=True) for tokens in inputs)
     theirs = torch.cat([torch.cat(run.hidden_states[1:]) for run in runs], 1).float()

@@ -30,12 +30,15 @@ class TargetShape:
 
     @property
     def needs_vllm(self) -> bool:
-        """Our own engine unpacks gpt-oss's weights, and no others."""
+        """Whether the target's quantization needs vLLM.
+
+        Our engine unpacks only gpt-oss's weights.
+        """
         return self.quantization not in ("", "mxfp4")
 
     @property
     def parameters(self) -> int:
-        """Roughly, as are the figures that follow."""
+        """The approximate number of parameters. The figures that follow are approximate too."""
         return (
             self._parameters(self.experts)
             + (not self.tied_head) * self.vocab_size * self.hidden_size
@@ -43,17 +46,20 @@ class TargetShape:
 
     @property
     def active_parameters(self) -> int:
-        """That a token is multiplied by."""
+        """The approximate number of parameters that one token is multiplied by."""
         return self._parameters(self.active_experts)
 
     @property
     def cache_values(self) -> int:
-        """Of one token's keys and values."""
+        """The number of values that one token's keys and values take in the KV cache."""
         return 2 * self.kv_heads * self.head_dim * (self.layers - self.recurrent_layers)
 
     @property
     def recurrent_bytes(self) -> int:
-        """Of one sequence's recurrent states: fp32 heads of 128, a bit wider than the model."""
+        """The bytes of one sequence's recurrent states.
+
+        They are fp32 heads of 128, a bit wider than the model.
+        """
         return 5 * self.recurrent_layers * self.hidden_size * 128 * 4 // 4
 
     @property
@@ -127,7 +133,7 @@ def shape_of(config: Any) -> TargetShape:
 
 
 def layer_config(text: Any, layer: int) -> Any:
-    """In some models, such as Gemma 4, the layers' heads differ."""
+    """The config of one layer. In some models, such as Gemma 4, the layers' heads differ."""
     return text.per_layer_config[layer] if getattr(text, "is_heterogeneous", False) else text
 
 

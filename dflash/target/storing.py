@@ -1,4 +1,4 @@
-"""What capture does on any engine: states are checked, and stored while later ones are computed."""
+"""Checking and storing captured hidden states, on any engine, while later ones are computed."""
 
 from abc import ABC, abstractmethod
 from collections import deque
@@ -19,7 +19,7 @@ Destination = Path | Callable[[], Path]  # where a shard goes, or a function tha
 
 
 class PendingStates(NamedTuple):
-    """A shard that the engine is working on."""
+    """The hidden states of a shard that the engine is still working on."""
 
     wait: Callable[[], object]  # until the engine has done its part
     fetch: Callable[[], np.ndarray]  # its states as stored bytes, once they are checked
@@ -46,7 +46,10 @@ class Capturing(ABC):
         return {}
 
     def write(self, shards: Iterable[tuple[Destination, Sequence[Document]]]) -> Iterator[int]:
-        """Capture each shard while earlier ones are written. Yields each one's tokens."""
+        """Capture each shard's states while earlier ones are written.
+
+        Yields each one's token count.
+        """
         writing: deque[tuple[PendingStates, Future[int]]] = deque()
         writers = ThreadPoolExecutor(self.writers)  # not joined on an error: some may wait for ever
         for destination, documents in shards:
@@ -72,9 +75,10 @@ class Capturing(ABC):
 
 
 def are_sound(peaks: Tensor) -> Tensor:
-    """For each tap, from the states' largest magnitudes: [tokens, taps].
+    """Whether each tap's states are finite and mostly nonzero.
 
-    One zero state can be real: a padding token's embedding may be zero, and stay so.
+    `peaks` [tokens, taps] are the states' largest magnitudes. One zero state can be real: a padding
+    token's embedding may be zero, and stay so.
     """
     return peaks.isfinite().all(0) & ((peaks > 0).float().mean(0) > 0.5)
 

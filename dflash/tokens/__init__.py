@@ -1,1 +1,1 @@
-"""From conversations to documents: tokens, their shards, and packed rows."""
+"""Tokenizing conversations into documents, storing those in shards, and packing them in rows."""

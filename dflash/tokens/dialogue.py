@@ -15,7 +15,7 @@ ANY_THOUGHT = Thought(USUAL[0], USUAL[1], USUAL[1])  # for a template that knows
 
 
 class Dialogue:
-    """Its token ids stay as generated."""
+    """A conversation whose replies the target writes turn by turn. Token ids stay as generated."""
 
     def __init__(self, template: Template, opening: Document, max_length: int) -> None:
         self.template, self.max_length = template, max_length

@@ -1,4 +1,4 @@
-"""From a conversation to documents, in which every reply follows exactly the prompt it would have.
+"""Tokenizing a conversation into documents, in which every reply follows exactly its own prompt.
 
 Many templates show a turn differently once another follows it, as when they drop its reasoning.
 So a turn joins the document before it only if that is still the start of its prompt.
@@ -26,7 +26,7 @@ def to_documents(
     conversation: Conversation,
     left_out: Counter[str] | None = None,
 ) -> list[Document]:
-    """A first prompt for the target to answer or, if replies are kept, the whole conversation.
+    """Tokenize a conversation: its first prompt or, if replies are kept, all of it.
 
     `left_out` counts what the documents lack of it, by reason.
     """

@@ -35,15 +35,21 @@ class PackedRow:
         return cls(tokens, supervised, positions, end)
 
     def anchors(self) -> np.ndarray:
-        """Where decoding could start a block: at any token of a reply but its last."""
+        """The indices where decoding could start a block: every token of a reply but its last."""
         return np.flatnonzero(self.supervised[:-1] & self.supervised[1:] & (self.positions[1:] > 0))
 
     def draw_anchors(self, count: int, seed: Sequence[int]) -> np.ndarray:
-        """Sorted, so that neighbouring slots attend to much the same tiles of context."""
+        """Draw up to `count` of the row's anchors (the starts of draft blocks) at random.
+
+        They are sorted, so that neighbouring slots attend to much the same tiles of context.
+        """
         return np.sort(np.random.default_rng(seed).permutation(self.anchors())[:count])
 
     def shortlist(self, size: int, vocabulary: int) -> np.ndarray:
-        """Its own tokens and the lowest ids, which in most tokenizers are the commonest. Sorted."""
+        """A sorted subset of the vocabulary: the row's own tokens, filled to `size` with low ids.
+
+        In most tokenizers the lowest ids are the commonest.
+        """
         listed = np.zeros(vocabulary, bool)
         listed[self.tokens] = True
         listed[np.flatnonzero(~listed[:size])[: size - listed.sum()]] = True
@@ -70,12 +76,12 @@ def pack(documents: Iterable[int], lengths: np.ndarray, size: int) -> Iterator[t
 
 
 def token_budget(device: "torch.device") -> int:
-    """Tokens in one forward pass: enough to fill the device, few enough for its caches."""
+    """The token count of a forward pass: enough to fill the device, few enough for its caches."""
     return 16384 if device.type == "cuda" else 1024
 
 
 def pad(sequences: Sequence[Sequence[int] | np.ndarray], length: int) -> np.ndarray:
-    """On the right, where causal attention needs no mask for it."""
+    """Pad sequences to `length` on the right, where causal attention needs no mask for it."""
     padded = np.zeros((len(sequences), length), np.int64)
     for line, sequence in zip(padded, sequences, strict=True):
         line[: len(sequence)] = sequence

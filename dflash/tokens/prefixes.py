@@ -12,10 +12,11 @@ WHOLE_UP_TO = 32  # messages
 
 
 class Prompts:
-    """From one reply to the next, a prompt changes only near its end.
+    """An incremental renderer of the prompt of each reply in a conversation.
 
-    So in a long conversation both are rendered for a window of recent turns, and the same change is
-    made to the whole prompt. That is a guess about the template, which `is_exact` checks.
+    From one reply to the next, a prompt changes only near its end. So in a long conversation both
+    are rendered for a window of recent turns, and the same change is made to the whole prompt. That
+    is a guess about the template, which `is_exact` checks.
     """
 
     def __init__(self, template: Template, conversation: Conversation, windows: bool) -> None:
@@ -46,7 +47,10 @@ class Prompts:
         )
 
     def _window_start(self, previous: int, turn: int) -> int:
-        """An answer or a new question may change all since the question before. A call does not."""
+        """The index of the first message to render again, from turn `previous` to `turn`.
+
+        An answer or a new question may change all since the question before. A call does not.
+        """
         messages = self.conversation.messages
         start = previous
         calling = all(
@@ -59,7 +63,7 @@ class Prompts:
 
 
 class Encoder:
-    """Encodes a text from the last added token that it shares with the text before.
+    """An incremental tokenizer, which starts at the last added token shared with the previous text.
 
     A tokenizer splits at added tokens first, so nothing after one changes the tokens before it.
     """

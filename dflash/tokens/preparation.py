@@ -1,4 +1,4 @@
-"""From data.sources to documents: which conversations are taken, and a count of all the others."""
+"""Selecting conversations from data.sources and tokenizing them, with a count of those left out."""
 
 import heapq
 import itertools
@@ -57,9 +57,10 @@ class Preparation:
             yield shard
 
     def _hold_out(self, size: int) -> dict[int, Conversation]:
-        """The usable conversations whose first prompts hash highest, but at most half of all.
+        """Choose held-out conversations: the usable ones whose first prompts hash highest.
 
-        So as the data grows, one that was trained on is never set aside later.
+        So as the data grows, one that was trained on is never set aside later. At most half of all
+        are chosen.
         """
         seen, best = set[int](), list[tuple[int, Conversation]]()
 
@@ -82,11 +83,17 @@ class Preparation:
         return xxhash.xxh3_64_intdigest(text.encode(), self.data.seed)
 
     def _draw(self, conversation: Conversation) -> float:
-        """From 0 to 1, by its content: a larger share, or more data, keeps all that was taken."""
+        """A pseudo-random number from 0 to 1, from the conversation's content and the seed.
+
+        So a larger data.share, or more data, keeps all that was taken.
+        """
         return random.Random(self._identity(conversation) ^ self.data.seed).random()
 
     def _sample(self, size: int) -> set[int]:
-        """The usable conversations with the highest random draws. Few others need tokenizing."""
+        """The numbers of `size` usable conversations, sampled at random.
+
+        They are those with the highest random draws, so few others need tokenizing.
+        """
         draws, best = random.Random(self.data.seed), list[tuple[float, int]]()
 
         def consider(number: int, conversation: Conversation, repeated: bool) -> None:
@@ -100,7 +107,10 @@ class Preparation:
         return {number for _, number in best}
 
     def _read(self, convert: Callable[[int, Conversation, bool], T], tally: Tally) -> Iterator[T]:
-        """`convert` is given a conversation's number, and whether one like it came before."""
+        """Yield `convert` of each conversation that is neither held out nor over data.max_copies.
+
+        `convert` is also given the conversation's number, and whether one like it came before.
+        """
         numbers, copies = itertools.count(), Counter[int]()
 
         def counted(conversation: Conversation) -> T:
@@ -115,7 +125,10 @@ class Preparation:
             yield from read_conversations(path, counted, tally, self.parser)
 
     def _identity(self, conversation: Conversation) -> int:
-        """Replies that are to be written anew do not tell conversations apart."""
+        """A hash of a conversation for finding duplicates.
+
+        It ignores replies to be written anew.
+        """
         keeps = self.data.replies == "keep"
         messages = conversation.messages if keeps else asked_of(conversation)
         text = ascii([messages, conversation.tools, conversation.variables])

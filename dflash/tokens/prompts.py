@@ -1,4 +1,4 @@
-"""From an evaluation source to prompts that were not trained on."""
+"""Reading an evaluation source into prompts that were not trained on."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ class PromptReader:
     trained: Collection[int] = ()  # the `prompt_hash` of every prompt in the training data
 
     def of_source(self, source: Source, tally: Tally) -> list[Prompt]:
-        """If there are more than evaluate.max_prompts, an even spread of them."""
+        """A source's prompts, or an even spread of them if they exceed evaluate.max_prompts."""
         parser = ConversationParser(self.config.data.columns, self.config.data.roles, keeps=False)
         read = partial(read_conversations, convert=self._convert, tally=tally, parser=parser)
         found = [prompt for path in source.files() for prompt in read(path)]
@@ -63,7 +63,7 @@ class PromptReader:
 
 
 def _questions(conversation: Conversation) -> tuple[Conversation, Conversation]:
-    """Up to the first reply, and up to the last one whose history is given."""
+    """The conversation up to its first reply, and up to the last one whose history is given."""
     messages, turns = conversation.messages, conversation.reply_turns()
     last = next((turn for turn in turns[:-1] if not says_something(messages[turn])), turns[-1])
     return conversation.before(turns[0]), conversation.before(last)

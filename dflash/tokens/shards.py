@@ -56,7 +56,10 @@ class Document:
 def write_shard(
     path: Path, documents: Sequence[Document], states: np.ndarray | None = None, dtype: str = ""
 ) -> None:
-    """`states` are the bytes of all the documents' states, in order: uint8 [tokens, bytes]."""
+    """Write documents to a shard file, with their hidden states if those are given.
+
+    `states` are the bytes of all the documents' states, in order: uint8 [tokens, bytes].
+    """
     offsets = np.cumsum([0, *(len(document.tokens) for document in documents)], dtype=np.int64)
     checksums = [
         replace(document, states=None if states is None else states[start:end]).checksum()
@@ -112,7 +115,7 @@ class Shard:
         return len(self.lengths)
 
     def text_hashes(self) -> list[int]:
-        """Of each document's tokens and mask, without reading its states."""
+        """A hash of each document's tokens and mask, computed without reading its states."""
         spans = (slice(*pair) for pair in pairwise(self._offsets))
         texts = (self._tokens[span].tobytes() + self._supervised[span].tobytes() for span in spans)
         return list(map(xxhash.xxh3_128_intdigest, texts))
@@ -142,10 +145,13 @@ def shard_path(folder: Path, number: int) -> Path:
 
 
 class Corpus:
-    """The shards of text that generate wrote, as one list of documents."""
+    """The text shards that the generate stage wrote, as one list of documents."""
 
     def __init__(self, folder: Path, shards: int, kept_open: int = 128) -> None:
-        """The pages that were read of an open shard count as this process's memory."""
+        """Index the shards in `folder`, of which at most `kept_open` stay open.
+
+        The pages that were read of an open shard count as this process's memory.
+        """
         self.paths = [shard_path(folder, number) for number in range(shards)]
         lengths, validation = [], []
         for shard in map(Shard, self.paths):
@@ -157,7 +163,10 @@ class Corpus:
 
     @cached_property
     def validation(self) -> np.ndarray:
-        """Which documents validate. If none or all were drawn: those with the last one's prompt."""
+        """A mask of the documents that are for validation.
+
+        If none or all were drawn, they are those with the last one's prompt.
+        """
         if self._drawn.any() and not self._drawn.all():
             return self._drawn
         prompts = np.array([prompt_hash(d.tokens[: d.supervised.argmax() or None]) for d in self])

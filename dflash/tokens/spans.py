@@ -1,8 +1,9 @@
-"""A kept reply's span: what the target would have written after the server's prompt.
+"""Rendering a reply from the data as the target would have written it after the server's prompt.
 
-That is its reasoning, its markers, its answer or calls, and its stop token. A template is made to
-show replies that are over, and often writes them otherwise. So its own text is taken only if that
-passes the check. If not, the span is put together from what the template does with made-up turns.
+That text is the reply's span: its reasoning, its markers, its answer or calls, and its stop token.
+A template is made to show replies that are over, and often writes them otherwise. So its own text
+is taken only if that passes the check. If not, the span is put together from what the template does
+with made-up turns.
 """
 
 import re
@@ -25,7 +26,10 @@ UNTHOUGHT = "reasoning that the target would not write"
 def reply_span(
     template: Template, asked: Conversation, prompt: str, turn: Message, left_out: Counter[str]
 ) -> str:
-    """`prompt` is the text of `asked`, and `turn` its reply."""
+    """The text that the target would have written for a reply, through its stop token.
+
+    `prompt` is the text of `asked`, and `turn` its reply.
+    """
     thought = template.thought
     state = thought.state(prompt) if thought else "none"
     field, found = turn.get("reasoning_content", ""), find_inline(turn["content"], thought)
@@ -68,7 +72,7 @@ def reply_span(
 
 
 def _without_stop(template: Template, answer: str) -> str:
-    """Some logs keep it."""
+    """An answer without its trailing stop token, which some logs keep."""
     stop = template.stop_pattern.search(answer)
     return answer[: stop.start()] if stop and not answer[stop.end() :].strip() else answer
 
@@ -116,7 +120,10 @@ def _texts(value: Any) -> Iterator[str]:
 
 
 def _shows(text: str, piece: str) -> bool:
-    """A template may trim a piece, or escape it. Its words must then still be there, in order."""
+    """Whether rendered `text` contains `piece`.
+
+    A template may trim a piece, or escape it. Its words must then still be there, in order.
+    """
     if piece.strip() in text:
         return True
     at, words = 0, re.findall(r"\w+", piece)

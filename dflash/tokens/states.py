@@ -1,4 +1,4 @@
-"""Hidden states as stored bytes, and back.
+"""Encoding hidden states as stored bytes, and decoding them.
 
 In FP8, a token is its values in e4m3, and then one fp32 scale for each tapped layer. Layers, and
 tokens too, differ in size by a factor of thousands, which one scale could not cover.
@@ -11,7 +11,7 @@ FP8 = torch.float8_e4m3fn
 
 
 def encode_states(states: Tensor, taps: int, fp8: bool) -> Tensor:
-    """From [tokens, taps * hidden] to uint8 [tokens, bytes]."""
+    """Encode hidden states [tokens, taps * hidden] as stored bytes, uint8 [tokens, bytes]."""
     if not fp8:
         return states.view(torch.uint8)
     by_tap = states.unflatten(1, (taps, -1))

@@ -1,4 +1,4 @@
-"""What a set of documents is like: how long they are, and how many replies are cut off."""
+"""Statistics of a set of documents: how long they are, and how many replies are cut off."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -10,7 +10,7 @@ from dflash.tokens.shards import Digest, Document
 
 
 class Lengths(BaseModel):
-    """Of documents, in tokens."""
+    """The distribution of documents' lengths, in tokens."""
 
     min: int
     median: int

@@ -105,7 +105,11 @@ class Template:
         )
 
     def fitted(self, conversation: Conversation) -> Conversation:
-        """With the variables that this template reads, and each thought where it looks for one."""
+        """Adapt a conversation to this template.
+
+        It keeps only the variables that the template reads, and has each reply's reasoning where
+        the template looks for it.
+        """
         given = conversation.variables
         read = {k: v for k, v in given.items() if k in self._words and k not in RESERVED_VARIABLES}
         messages = [self._thought_apart(message) for message in conversation.messages]
@@ -133,12 +137,18 @@ class Template:
         return self._apply(conversation, open_reply, bool(calls) and self._tool_arguments == "text")
 
     def prompt(self, conversation: Conversation, most: int | None = None) -> list[int]:
-        """The tokens from which the target answers it. Far past the `most` wanted, they may end."""
+        """The prompt tokens from which the target answers a conversation.
+
+        A prompt far longer than the `most` tokens wanted may be cut short.
+        """
         text = self.render(conversation)
         return self.encode(text if most is None else self.head(text, most))
 
     def head(self, text: str, tokens: int) -> str:
-        """The text, or a start of it with well over so many tokens. It spares encoding the rest."""
+        """The text, or a prefix of it well over `tokens` tokens long.
+
+        It spares encoding the rest.
+        """
         length = 8 * tokens + 1000
         while 2 * length < len(text):
             if len(self.encode(text[:length])) > tokens + 100:
@@ -147,7 +157,10 @@ class Template:
         return text
 
     def sample(self, turns: list[Message], like: Conversation) -> str:
-        """What follows a made-up question: these turns, or else the prompt's end, if any."""
+        """The text that the template writes after a made-up question, for `turns`.
+
+        With no turns, it is the prompt's end, if any.
+        """
         try:
             text = self.render(replace(like, messages=[ASKED, *turns]), open_reply=not turns)
         except Unusable:
@@ -156,7 +169,7 @@ class Template:
 
     @cached_property
     def thought(self) -> Thought | None:
-        """None if the template knows of no reasoning."""
+        """How this template marks reasoning, or None if it knows of none."""
         on, off = (Conversation([], variables={"enable_thinking": one}) for one in (True, False))
         return learn_thought(partial(self.sample, like=on), self.sample([], off), self.source)
 
@@ -166,7 +179,10 @@ class Template:
 
     @cached_property
     def late_stops(self) -> tuple[str, str]:
-        """After an answer and after a call: the stop token, if it is the start of the next turn."""
+        """The stop tokens that the template writes only as the next turn's start, as text.
+
+        The first follows an answer and the second a tool call. Each is empty if there is none.
+        """
         found, like = [], Conversation([])
         for turn, following in ((assistant(ANSWER), ASKED), (assistant("", None, [CALL]), RESULT)):
             alone, followed = self.sample([turn], like), self.sample([turn, following], like)
@@ -192,7 +208,7 @@ class Template:
         return opening if found and len(opening) > 3 else ""
 
     def frames(self, prompt: np.ndarray) -> bool:
-        """Whether these tokens are one message of the user's, as this template asks it."""
+        """Whether `prompt` is one message of the user's, as this template renders it."""
         text = self.decode_raw(prompt.tolist()).strip()
         before, after = (self.decode_raw(self.encode(part)).strip() for part in self.around("user"))
         return text.startswith(before) and text.endswith(after) and len(text) > len(before + after)
@@ -213,7 +229,7 @@ class Template:
         return [token for token in closing if token in self.stop_tokens][:1]
 
     def spare_token(self, used: np.ndarray) -> int | None:
-        """A token for the mask: one in the tokenizer that has no duty, and no use in the data."""
+        """Choose a mask token: one in the tokenizer with no special role or use in the data."""
         tokenizer = self.tokenizer
         duties = {tokenizer.bos_token_id, tokenizer.pad_token_id, tokenizer.unk_token_id}
         unused = set(np.flatnonzero(~used[: len(tokenizer)]).tolist()) - duties - self.stop_tokens
@@ -225,20 +241,20 @@ class Template:
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
     def encode_onward(self, text: str) -> list[int]:
-        """In the middle of a text, where SentencePiece puts no space before it."""
+        """Encode text as the middle of a longer one, where SentencePiece adds no leading space."""
         token = next(iter(self.splitters.values()), "")
         return self.encode(token + text)[bool(token) :]
 
     def decode(self, tokens: list[int]) -> str:
-        """For people: without special tokens."""
+        """Decode tokens for people to read, without special tokens."""
         return self.tokenizer.decode(tokens, skip_special_tokens=True)
 
     def settled(self, tokens: list[int]) -> str:
-        """The text so far, without a character whose last bytes are still to come."""
+        """Decode the tokens so far, without a character whose last bytes are still to come."""
         return self.decode(tokens).rstrip("\ufffd")
 
     def decode_raw(self, tokens: list[int]) -> str:
-        """With special tokens, and without any clean-up."""
+        """Decode tokens with the special ones included, and without any clean-up."""
         return self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
 
     @cached_property
@@ -268,7 +284,10 @@ class Template:
         return f"{MARK}call" in text and f"{MARK}more" in text
 
     def _find_content_form(self) -> None:
-        """Templates that were made for images take a list of parts, and some print no string."""
+        """Find by trial whether the template takes content as a string or as a list of parts.
+
+        Templates that were made for images take a list of parts, and some print no string.
+        """
         faults = []
         for self._wants_parts in (False, True):
             try:
@@ -285,7 +304,7 @@ class Template:
             )
 
     def _thought_apart(self, message: Message) -> Message:
-        """A thought in the content moves to its field, unless the template takes it where it is."""
+        """Move a message's inline reasoning to its field, unless the template takes it inline."""
         if message["role"] != "assistant" or not (thought := self.thought):
             return message
         try:
@@ -343,7 +362,10 @@ class Template:
 
 
 def _choose(loaded: Any, folder: Path, own: str) -> Any:
-    """`loaded` is the tokenizer's template, or several by name. It does not load a processor's."""
+    """Choose the chat template: the one that `own` gives or names, or else the target's.
+
+    `loaded` is the tokenizer's template, or several by name. It does not load a processor's.
+    """
     if not loaded and (folder / "chat_template.json").exists():
         loaded = read_json(folder / "chat_template.json").get("chat_template")
     named = loaded if isinstance(loaded, dict) else {"default": loaded}

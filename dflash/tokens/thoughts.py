@@ -28,7 +28,10 @@ State = Literal["none", "open", "closed"]
 
 @dataclass(frozen=True)
 class Thought:
-    """A reply with reasoning is `opening`, the reasoning, `closing`, and its answer or calls."""
+    """The markers that a target writes around its reasoning, and how its template treats them.
+
+    A reply with reasoning is `opening`, the reasoning, `closing`, and its answer or calls.
+    """
 
     opening: str
     closing: str
@@ -43,21 +46,21 @@ class Thought:
         return self.opening.strip()
 
     def state(self, prompt: str) -> State:
-        """What the prompt has already written of the reply's thought."""
+        """Whether the prompt ends with the reply's reasoning open, closed, or not begun."""
         tail = prompt[-200:].rstrip()
         return (
             "open" if tail.endswith(self.start) else "closed" if tail.endswith(self.end) else "none"
         )
 
     def without_empty(self, turn: str) -> str:
-        """Many templates put an empty thought before a reply that has none."""
+        """A turn without the empty reasoning that many templates put before a reply with none."""
         before, end, rest = turn.partition(self.end)
         return rest.lstrip() if end and before.strip() in ("", self.start) else turn
 
 
 @dataclass(frozen=True)
 class Inline:
-    """A thought that stands in a message's content."""
+    """Reasoning that is written inline in a message's content, and the answer after it."""
 
     reasoning: str
     closing: str  # as it was written; empty if it is in another model's markers
@@ -81,7 +84,10 @@ def find_inline(content: str, thought: Thought | None) -> Inline | None:
 
 
 def learn_thought(sample: Sample, closed_prompt: str, source: str) -> Thought | None:
-    """`sample` has thinking on, and `closed_prompt` is the prompt's end with it off."""
+    """Find by trial how a template marks reasoning. None if it does not.
+
+    `sample` has thinking on, and `closed_prompt` is the prompt's end with it off.
+    """
     prompt = sample([])
     thought = next(_from_field(sample), None) or next(
         _from_markers(sample, prompt + closed_prompt, source), None
@@ -106,7 +112,10 @@ def shared_start(one: str, other: str) -> str:
 
 
 def _from_field(sample: Sample) -> Iterator[Thought]:
-    """Some templates show reasoning only beside a call."""
+    """Yield the reasoning formats that a template shows when given `reasoning_content`.
+
+    Some templates show reasoning only beside a call.
+    """
     prompt = sample([])
     for turn in (assistant(ANSWER), assistant("", None, [CALL])):
         before, found, after = sample([turn | {"reasoning_content": REASONING}]).partition(
@@ -126,7 +135,10 @@ def _from_field(sample: Sample) -> Iterator[Thought]:
 
 
 def _from_markers(sample: Sample, prompts: str, source: str) -> Iterator[Thought]:
-    """A template that shows no reasoning may still cut it from earlier turns, or open it."""
+    """Yield the reasoning formats that the markers in a template's source and prompts suggest.
+
+    A template that shows no reasoning may still cut it from earlier turns, or open it.
+    """
     markers = dict.fromkeys(one for m in MARKER.findall(source) for one in (m, m.replace("/", "")))
     bare = sample([assistant(ANSWER)])
     prefilled = [marker for marker in MARKER.findall(prompts) if marker not in bare]
@@ -146,7 +158,10 @@ def _from_markers(sample: Sample, prompts: str, source: str) -> Iterator[Thought
 
 
 def _ends_of(start: str) -> set[str]:
-    """How markers are closed: <a> </a>, [A] [/A], <|a> <a|>, <|START_A|> <|END_A|>."""
+    """The possible closing markers for the opening marker `start`.
+
+    The patterns are <a> </a>, [A] [/A], <|a> <a|> and <|START_A|> <|END_A|>.
+    """
     ends = {
         re.sub(r"^(<\|?|\[)", r"\1/", start),
         re.sub(r"^<\|(\w+)>$", r"<\1|>", start),

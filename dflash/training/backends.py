@@ -79,7 +79,7 @@ def choose_backends(spec: DrafterSpec, lm_head: Tensor, fp8_head: bool) -> Backe
 
 
 def use_fp8(drafter: Drafter) -> None:
-    """For the layers' matmuls. fc stays in bf16: its input has the target's outliers."""
+    """Run the layers' matmuls in FP8. fc stays in bf16: its input has the target's outliers."""
     from dflash.kernels.mlp import mlp
 
     for layer in drafter.layers:
@@ -97,7 +97,7 @@ def save_memory(drafter: Drafter) -> None:
 
 
 def compile_drafter(drafter: Drafter) -> None:
-    """Whole graphs of fixed shapes: whatever cannot be compiled is an error."""
+    """Compile the drafter as whole graphs of fixed shapes. What cannot be compiled is an error."""
     options: dict[str, Any] = {"fullgraph": True, "dynamic": False}
     for layer in drafter.layers:
         layer.compile(**options)

@@ -1,4 +1,4 @@
-"""Saving and resuming. A checkpoint is one safetensors file, with a version and a checksum.
+"""Saving and resuming training. A checkpoint is one safetensors file, versioned and checksummed.
 
 It holds the weights, the optimizer's moments and the step. That is all that a resume needs: the
 rows, their anchors and the learning rate follow from the step. A file appears only once it is
@@ -38,7 +38,10 @@ class Checkpoint:
 
 
 def resume(folder: Path, drafter: Drafter, optimizer: Optimizer) -> TrainState | None:
-    """Load the newest whole checkpoint into both, and give how far it had come. None if none is."""
+    """Load the newest intact checkpoint into the drafter and the optimizer.
+
+    Gives how far it had come, or None if there is none.
+    """
     if not (checkpoint := latest(folder)):
         return None
     drafter.load_state_dict(migrate.weights(checkpoint.weights, drafter.state_dict(), folder))

@@ -20,7 +20,10 @@ FALL = 0.97  # of the best validation's acceptance length; above this, a differe
 
 
 def go_on_from_a_shorter_run(experiment: Experiment, corpus: str, spec: DrafterSpec) -> None:
-    """Up to its decay, it took the same rows at the same rate, but for a shorter warm-up."""
+    """Start this run from a matching shorter run's checkpoint from before its decay, if any.
+
+    Up to its decay, that run took the same rows at the same rate, but for a shorter warm-up.
+    """
     paths, flat = experiment.paths, choose_schedule(experiment.config).last_flat_step
     steps = {
         folder: state.step
@@ -42,12 +45,15 @@ def go_on_from_a_shorter_run(experiment: Experiment, corpus: str, spec: DrafterS
 
 
 def best_score(folder: Path, corpus: str | None) -> float:
-    """That of the best checkpoint so far, or 0."""
+    """The validation acceptance length of the best checkpoint so far on this corpus, or 0."""
     state = read_state(folder / BEST)
     return (state.val_acceptance_length or 0.0) if state and state.corpus == corpus else 0.0
 
 
 def keep_best_if_clearly_better(folder: Path, last: TrainState) -> None:
-    """Export takes it if it is there."""
+    """Delete the best checkpoint unless it clearly beats the last.
+
+    Export takes it if it is there.
+    """
     if (last.val_acceptance_length or 0) >= FALL * best_score(folder, last.corpus):
         (folder / BEST).unlink(missing_ok=True)

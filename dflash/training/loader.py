@@ -1,4 +1,4 @@
-"""From planned rows to batches on the device, prefetched by threads.
+"""Loading planned rows as batches on the device, prefetched by threads.
 
 Only the source of the states differs between the modes: finished shards, or the spool. The threads
 here never call compiled code.
@@ -41,7 +41,7 @@ class Batch:
 
 @dataclass(frozen=True)
 class Collator:
-    """Packs documents, draws their anchors, and makes batches of one fixed shape."""
+    """A collator that packs documents, draws their anchors, and makes batches of a fixed shape."""
 
     spec: DrafterSpec
     row_tokens: int
@@ -52,7 +52,7 @@ class Collator:
 
     @property
     def prefetch(self) -> int:
-        """Rows that are read at a time, each by a thread, and then wait on the device.
+        """The number of rows that are read at a time, each by a thread, to wait on the device.
 
         Two threads read barely as fast as an H100 trains at 8B, and four too slowly for a small
         drafter's wide rows.

@@ -145,7 +145,10 @@ class Loop:
         self.metrics.pace.add(seconds)
 
     def _check_divergence(self, result: StepResult, last: bool) -> None:
-        """No checkpoint is saved while the loss is high, so the last one is from before it rose."""
+        """Raise if training has diverged: its steps are not finite, or its loss stays high.
+
+        No checkpoint is saved while the loss is high, so the last one is from before it rose.
+        """
         progress = self.progress
         if result.applied:
             first = progress.first_loss = progress.first_loss or result.loss
@@ -182,7 +185,7 @@ class Loop:
             log.warning("Step %d was not finite, and is left out.", step)
 
     def _save(self, validated: bool, last: bool) -> None:
-        """Whichever checkpoints are due. The one that a resume takes is written last."""
+        """Write whichever checkpoints are due. The one that a resume takes is written last."""
         settings, step = self.config.train, self.progress.step
         score = self.progress.val_acceptance_length or 0.0
         if validated and score > self.best and step < settings.steps:

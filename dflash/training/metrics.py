@@ -31,7 +31,7 @@ class StepResult:
 
 
 class MetricsLogger:
-    """Only the first drafter rank writes."""
+    """The writer of metrics.jsonl and TensorBoard's events. Only the first drafter rank writes."""
 
     def __init__(
         self, progress: TrainState, path: Path, events: Path, expected_seconds: float
@@ -41,7 +41,7 @@ class MetricsLogger:
         self.logged = progress.tokens, progress.seconds
 
     def rewind(self) -> None:
-        """Drop the lines after the checkpoint that training goes on from."""
+        """Drop the logged metrics after the checkpoint that training goes on from."""
         tensorboard.restart(self.events, cut_metrics(self.path, self.progress.step))
 
     def write(self, result: StepResult, schedule: Schedule, validated: bool) -> None:
@@ -73,7 +73,7 @@ class MetricsLogger:
 
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:
-    """The whole lines: the last may be cut short by a kill, or still be on its way."""
+    """The complete lines of metrics.jsonl. The last may be cut by a kill, or still on its way."""
     lines = []
     for line in path.read_bytes().splitlines() if path.exists() else []:
         try:
@@ -84,7 +84,7 @@ def read_metrics(path: Path) -> list[dict[str, Any]]:
 
 
 def cut_metrics(path: Path, step: int) -> list[dict[str, Any]]:
-    """Forget the steps after a checkpoint, which are about to be taken again. Gives the rest."""
+    """Drop the metrics after `step`, whose steps are about to be taken again. Gives the rest."""
     kept = [line for line in read_metrics(path) if line["step"] <= step]
     write_text(path, "".join(json.dumps(line) + "\n" for line in kept))
     return kept
@@ -99,7 +99,7 @@ def append_metrics(path: Path, line: dict[str, Any]) -> None:
 
 
 class Pace:
-    """Tells a lasting slowdown from a hiccup, by the median step of the last minute."""
+    """A monitor of step time, which tells a lasting slowdown by the last minute's median step."""
 
     SLOWER, SECONDS, STEPS = 1.5, 60.0, 10
 

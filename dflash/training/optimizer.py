@@ -77,7 +77,10 @@ class Muon(torch.optim.Optimizer):
                 weight.addcmul_(update, group["lr"], value=-scale * factor)
 
     def _updates(self, group: dict[str, Any]) -> tuple[Tensor, list[Any]]:
-        """For the matrices of one shape. They are whole once the transfers have ended."""
+        """The orthogonalized updates for the matrices of one shape, and their pending transfers.
+
+        The updates are complete once the transfers have ended.
+        """
         weights = group["params"]
         updates = weights[0].new_empty(len(weights), *weights[0].shape, dtype=self.dtype)
         for weight in weights:
@@ -140,7 +143,7 @@ class Optimizer:
                 group.update(lr=self.lr, scale=self.scale)
 
     def set(self, lr: float, scale: float) -> None:
-        """The next update will take the gradients times `scale`."""
+        """Set the next update's learning rate, and the `scale` that multiplies its gradients."""
         self.lr.fill_(lr)
         self.scale.fill_(scale)
 
@@ -149,7 +152,7 @@ class Optimizer:
             part.step()
 
     def state(self) -> dict[str, Tensor]:
-        """Every moment, as `<weight's name>/<moment>`."""
+        """The optimizer's moments, each keyed as `<weight's name>/<moment>`."""
         return {
             f"{name}/{moment}": value
             for part in self.parts

@@ -1,4 +1,4 @@
-"""Which documents make up which row of which step.
+"""The sampler, which decides which documents make up which row of which step.
 
 All of it follows from the seed and the step number, and none from the ranks. So every rank, a
 streaming target and a resumed run work out the same rows without talking to each other, and a

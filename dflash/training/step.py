@@ -68,9 +68,10 @@ class Trainer:
         self._tokens, self._flops = 0, 0.0
 
     def bind_gradients(self, empty: Batch) -> None:
-        """Make the gradients DDP's buckets, as a first all-reduce does. Every rank must call it.
+        """Make the gradients views of DDP's buckets, as a first all-reduce does.
 
-        Until then each row allocates its own, for which there is no room beside loaded moments.
+        Every rank must call it. Until then each row allocates its own gradients, for which there is
+        no room beside loaded moments.
         """
         if self.ddp:
             self._forward_backward(empty.states, empty.blocks)
@@ -92,7 +93,7 @@ class Trainer:
         self._sums += torch.stack([loss.logged, loss.weight])
 
     def forward(self, model: nn.Module, states: Tensor, blocks: Blocks) -> Drafted:
-        """`model` is the drafter, or its DDP."""
+        """Run the drafter over a row's blocks. `model` is the drafter, or its DDP wrapper."""
         keys = len(blocks.positions)
 
         def attention(mask: MaskSpec) -> Attend:
@@ -146,14 +147,17 @@ class Trainer:
 
 
 class CudaGraphTrainer(Trainer):
-    """For small drafters, whose kernels take longer to launch than to run.
+    """A trainer that replays CUDA graphs, for small drafters whose kernels are launch-bound.
 
     It captures a row of each phase, and the update, as CUDA graphs. These read and write fixed
     addresses, so rows are copied into static buffers, and gradients stay allocated.
     """
 
     def capture_cuda_graphs(self, empty: Iterable[Batch]) -> None:
-        """Before the first step, and before loading a state. `empty` has a row of each phase."""
+        """Capture the CUDA graphs of each phase's row and of the update.
+
+        Call it before the first step, and before loading a state. `empty` has a row of each phase.
+        """
         self._graphs: dict[tuple, tuple[list[Tensor], Callable[[], None]]] = {}
         self._gradients = []
         for weight in self.optimizer.weights.values():
@@ -186,7 +190,7 @@ class CudaGraphTrainer(Trainer):
 
 
 def new_drafter(spec: DrafterSpec, recipe: Recipe, lm_head: Tensor) -> Drafter:
-    """On the head's device, with random weights from torch's global seed."""
+    """A new drafter on the LM head's device, with random weights from torch's global seed."""
     with lm_head.device:
         drafter = Drafter(spec)
         if recipe.init_from_head:
@@ -207,7 +211,10 @@ def build_trainer(
     cuda_graphs: bool = False,  # only for a lone rank: an all-reduce cannot be captured
     node_peers: dist.ProcessGroup | None = None,
 ) -> tuple[Trainer, Collator]:
-    """Alike in warmup and in every drafter rank, so that their compiled graphs match."""
+    """Build the trainer and its collator.
+
+    Warmup and every drafter rank build them alike, so that their compiled graphs match.
+    """
     train, schedule = config.train, choose_schedule(config)
     device, dtype = shared.head.device, shared.head.dtype
     torch.manual_seed(config.seed)

@@ -1,4 +1,4 @@
-"""metrics.jsonl again, as TensorBoard's events.
+"""Mirroring metrics.jsonl as TensorBoard's events.
 
 Written at once and not by TensorBoard's own thread, which would hide a full disk.
 """
@@ -12,7 +12,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 
 def restart(folder: Path, lines: list[dict[str, Any]]) -> None:
-    """Start a file that overrides the earlier ones. Removing those would stall a TensorBoard."""
+    """Start an events file that overrides the earlier ones. Removing those stalls a TensorBoard."""
     folder.mkdir(parents=True, exist_ok=True)
     opening = [Event(file_version="brain.Event:2"), Event(session_log={"status": SessionLog.START})]
     # As if these steps had just been taken, so that the axis of time shows training's seconds.

@@ -1,4 +1,4 @@
-"""metrics.jsonl again, in Weights & Biases or MLflow. Each reads its own environment variables.
+"""Mirroring metrics.jsonl to Weights & Biases or MLflow. Each reads its own environment variables.
 
 A thread of the stage follows the file, and no rank knows of it. So a tracker that fails or hangs
 never holds up a step.
@@ -38,7 +38,10 @@ def tracking(experiment: Experiment) -> Iterator[None]:
 
 
 def _follow(experiment: Experiment, ended: threading.Event) -> None:
-    """Each start of the stage is a run, with all the steps so far."""
+    """Send the lines of metrics.jsonl to the tracker as they appear, until `ended` is set.
+
+    Each start of the stage is a run, with all the steps so far.
+    """
     tracker, sent, is_last = experiment.config.train.tracker, 0, False
     try:
         with TRACKERS[tracker](experiment) as send:
@@ -75,7 +78,10 @@ def _mlflow(experiment: Experiment) -> Iterator[Send]:
 
 
 def _settings(experiment: Experiment) -> dict[str, Any]:
-    """Not those that may hold a key or a prompt, such as a server's flags."""
+    """The settings to send to a tracker.
+
+    Those that may hold a key or a prompt, such as a server's flags, are left out.
+    """
     sections = experiment.config.model_dump(include={"drafter", "train"})
     flat = {f"{name}.{key}": value for name, own in sections.items() for key, value in own.items()}
     return flat | {"target.model": experiment.config.target.model, "seed": experiment.config.seed}

@@ -13,7 +13,10 @@ from dflash.training.step import Trainer
 
 
 def context_scale(batches: Iterable[Batch], collator: Collator) -> Tensor:
-    """One over each channel's RMS. A few channels of an LLM are thousands of times the rest."""
+    """The scale for each channel of the target's states: one over its RMS.
+
+    A few channels of an LLM are thousands of times the rest.
+    """
     sums = torch.zeros(collator.spec.context_width + 1, dtype=torch.float64, device=collator.device)
     for batch in batches:
         for part in batch.states[0].split(1024):
@@ -43,7 +46,7 @@ def acceptance_length(
 
 
 def count_verify_steps(anchors: list[int], accepted: list[int]) -> int:
-    """Walk the replies as a server would: each block starts where the one before it ended.
+    """Count a server's verify steps over these replies: each block starts where the last ended.
 
     A mean over all anchors would be higher, since it counts an easy stretch many times.
     """

@@ -135,7 +135,7 @@ def _users_servers(settings: BenchConfig, workload: Workload) -> Served:
 
 
 def _refresh_gguf(paths: Paths, sources: list[Path], target: Path, settings: TargetConfig) -> None:
-    """drafter.gguf follows the export's files, so that every engine measures the same drafter."""
+    """Rewrite drafter.gguf if it is missing or stale, so that all engines measure one drafter."""
     gguf = paths.drafter_gguf
     if not gguf.exists() or gguf.stat().st_mtime < max(path.stat().st_mtime for path in sources):
         from dflash.formats.gguf import save_gguf  # it imports torch

@@ -58,7 +58,7 @@ SHOWN_CHARACTERS = 600  # of a sample's prompt
 
 @dataclass
 class PromptResult:
-    """One prompt, and what became of it."""
+    """One evaluation prompt, with its reply, divergence margin and timing."""
 
     dataset: str
     text: str
@@ -205,7 +205,7 @@ def _decode(
 def _gain(
     experiment: Experiment, results: list[PromptResult], plain: SpeculativeDecoder
 ) -> Difference | None:
-    """Over a warm start as it was at step 0, on this target and these prompts."""
+    """The gain in acceptance length over a warm start at step 0, on this target and prompts."""
     if not (experiment.config.train.steps and (folder := experiment.init_folder)):
         return None
     start = load_drafter(folder, plain.device, plain.target.dtype)
@@ -261,7 +261,10 @@ def _to_show(
     groups: dict[str, list[PromptResult]],
     decoder: SpeculativeDecoder,
 ) -> list[PromptResult]:
-    """The report's samples. A report gets forwarded, so they are the bundled prompts'."""
+    """The prompts and replies that the report shows as samples.
+
+    A report gets forwarded, so they are the bundled ones, unless evaluate.show_own_prompts is set.
+    """
     config = experiment.config
     if config.evaluate.show_own_prompts:
         return _first(groups, SAMPLES)

@@ -81,7 +81,10 @@ def export(experiment: Experiment) -> ExportRecord:
 
 
 def _choose(paths: Paths, steps: int) -> checkpoints.Checkpoint:
-    """Training leaves the best validated one only if the last is clearly worse."""
+    """Load the checkpoint to export: the best validated one if it is there, or else the last.
+
+    Training leaves the best one only if the last is clearly worse.
+    """
     if (path := paths.folder("train") / BEST).exists():
         try:
             best = checkpoints.load(path)
@@ -102,7 +105,10 @@ def _choose(paths: Paths, steps: int) -> checkpoints.Checkpoint:
 
 
 def _put_in_place(staged: Path, experiment: Experiment) -> Path | None:
-    """Gives where the drafter that was there has gone. What the user has added stays in both."""
+    """Move the staged export into place, and return where the drafter it replaces has gone.
+
+    Files that the user has added stay in both.
+    """
     paths, moved = experiment.paths, None
     current, gguf = paths.drafter, staged / "drafter.gguf"
     if _holds_other_weights(current, staged):
@@ -132,7 +138,11 @@ def _put_in_place(staged: Path, experiment: Experiment) -> Path | None:
 
 
 def _free_folder(experiment: Experiment) -> Path:
-    """drafter.previous/, whose drafter moves on. That stays if this run started from it."""
+    """Free a folder for the export that is being replaced, and return its path.
+
+    It is drafter.previous/, whose drafter moves to a numbered folder. If this run started from that
+    drafter, it stays, and the numbered folder is returned.
+    """
     paths, previous = experiment.paths, experiment.paths.previous_drafter
     last = max((int(re.sub(r"\D", "", p.name) or 0) for p in paths.earlier_drafters), default=0)
     numbered = paths.home / f"drafter.earlier-{last + 1}"

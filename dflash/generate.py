@@ -69,7 +69,10 @@ def generate(experiment: Experiment) -> GenerateRecord:
 
 
 def _spare_token(experiment: Experiment, template: Template, used: np.ndarray) -> int | None:
-    """Not a blank one: the drafter shares the target's embedding, and cannot learn the mask's."""
+    """Choose a token for the mask that the corpus does not use and whose embedding is not blank.
+
+    The drafter shares the target's embedding, and cannot learn the mask's.
+    """
     from dflash.target.head import blank_tokens  # it imports torch
 
     return template.spare_token(
@@ -78,7 +81,7 @@ def _spare_token(experiment: Experiment, template: Template, used: np.ndarray) -
 
 
 def _survey(corpus: Corpus, survey: Survey, vocabulary: int) -> np.ndarray:
-    """Gives which tokens the corpus uses."""
+    """Check each document and add it to `survey`, and return a mask of the tokens in use."""
     used, labels = np.zeros(vocabulary, bool), 0
     for path in corpus.paths:
         for document in Shard(path):

@@ -85,7 +85,10 @@ def check_dropped(tally: Tally, data: DataConfig) -> None:
 
 
 def _check_columns(parser: ConversationParser, evaluation: list[Source]) -> None:
-    """A name in data.columns may be meant for the evaluation's files alone."""
+    """Refuse a name in data.columns that matches no column of the data or the evaluation's files.
+
+    A name may be meant for the evaluation's files alone.
+    """
     parser.keeps, unmatched = False, parser.columns.unmatched
     for path in (path for source in evaluation if unmatched for path in source.files()):
         any(read_conversations(path, lambda _: not unmatched, Tally(quiet=True), parser))

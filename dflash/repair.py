@@ -1,4 +1,4 @@
-"""Before a run is planned: find the files under results/ that are missing or cut short.
+"""Find the files under results/ that are missing or cut short, before a run is planned.
 
 Snakemake knows only that a marker exists. So what can be derived is written again here, and a stage
 whose files are damaged is marked as unfinished, which costs none of its stored work. Shards are too
@@ -64,7 +64,10 @@ def repair(experiment: Experiment, forced_export: bool = False) -> None:
 
 
 def _repair_record(kind: type[Record], paths: Paths) -> None:
-    """A costly stage has two copies of its record. Either is enough."""
+    """Restore a stage's record from its other copy, or else mark the stage as unfinished.
+
+    A costly stage has two copies of its record. Either is enough.
+    """
     copies = {paths.record(kind.stage), paths.marker(kind.stage)}
     whole = [path for path in copies if kind.load(path)]
     for path in copies - {*whole}:
@@ -95,7 +98,10 @@ def _check_merged_target(paths: Paths) -> None:
 
 
 def _is_whole(path: Path, size: int = 0) -> bool:
-    """The user may have edited the export's config or card, so those are judged by their form."""
+    """Whether a file is complete, judged by its format or else by its size.
+
+    The user may have edited the export's config or card, so those are judged by their form.
+    """
     try:
         if path.suffix == ".json":
             return bool(read_json(path))
@@ -113,7 +119,7 @@ def _is_whole(path: Path, size: int = 0) -> bool:
 
 
 def _repair_prompts(paths: Paths, stage: str, generated: GenerateRecord | None) -> None:
-    """prompts.u64 tells evaluate which prompts were trained on."""
+    """Restore a missing or truncated prompts.u64, which tells evaluate what was trained on."""
     path, original = (paths.folder(one) / "prompts.u64" for one in (stage, "generate"))
     if generated is None:  # nothing was trained on
         path.touch()
@@ -151,7 +157,10 @@ def _repair_metrics(paths: Paths, steps: int) -> None:
 
 
 def _check_final_checkpoint(paths: Paths, steps: int) -> None:
-    """Only export needs it. So all of it is read only if export is about to run."""
+    """Reopen training if export is about to run and the final checkpoint is damaged.
+
+    Only export needs that checkpoint, so all of it is read only then.
+    """
     path = paths.checkpoint(steps)
     if paths.marker("export").exists():
         if not _is_whole(path):

@@ -137,7 +137,7 @@ def report(experiment: Experiment) -> ReportRecord:
 
 
 def _resolved(config: Config, dtype: str, spec: DrafterSpec) -> dict[str, Any]:
-    """What each setting that was `auto` came to."""
+    """The resolved value of each setting that was `auto`, by dotted key."""
     known = {f"drafter.{key}": value for key, value in vars(spec).items()}
     known |= {"drafter.target_layers": spec.target_layer_ids, "dtype": dtype}
     known |= {"train.lr": choose_schedule(config).recipe.lr}

@@ -36,7 +36,10 @@ def run_stage(
     work: Callable[[Experiment], R],
     publish: Callable[[Experiment, R], None] | None = None,
 ) -> None:
-    """`work` gives the stage's record. `publish` writes under results/<name>/, even on reuse."""
+    """Run a stage as a program: parse its arguments, lock the folder, and do or reuse its work.
+
+    `work` gives the stage's record. `publish` writes under results/<name>/, even on reuse.
+    """
     parser = argparse.ArgumentParser(f"python -m dflash.{kind.stage}", description=work.__doc__)
     parser.add_argument("overlays", nargs="*", type=Path, help="laid over config/config.yaml")
     parser.add_argument("--experiment", type=Path, help=argparse.SUPPRESS)  # from the workflow
@@ -82,7 +85,10 @@ def run_stage(
 
 
 def leave() -> None:
-    """All is written, and Python would take most of a second to unload torch."""
+    """Exit at once if torch is loaded, which Python would take most of a second to unload.
+
+    Everything must have been written by now.
+    """
     if "torch" in sys.modules:
         sys.stdout.flush()
         sys.stderr.flush()
@@ -90,7 +96,10 @@ def leave() -> None:
 
 
 def lock_folder() -> IO[bytes]:
-    """Ranks, their spool and the devices belong to one stage at a time, or to a sweep."""
+    """Take the working folder's stage lock, or raise if it is held.
+
+    Ranks, their spool and the devices belong to one stage at a time, or to a sweep.
+    """
     STAGE_LOCK.parent.mkdir(parents=True, exist_ok=True)
     if not (lock := try_lock(STAGE_LOCK)):
         raise UserError("Another stage is running in this folder. Wait for it, or stop it.")
@@ -98,7 +107,10 @@ def lock_folder() -> IO[bytes]:
 
 
 def _reuse_or_run(kind: type[R], work: Callable[[Experiment], R], experiment: Experiment) -> R:
-    """An unfinished stage finds in its folder what it had stored, and goes on from there."""
+    """Return a finished stage's stored record, or else run the stage.
+
+    An unfinished stage finds in its folder what it had stored, and goes on from there.
+    """
     stage, paths = kind.stage, experiment.paths
     folder, costly = paths.folder(stage), paths.is_costly(stage)
     if costly and stage not in experiment.forced and (record := kind.load(paths.record(stage))):

@@ -41,7 +41,7 @@ class Sweep:
         self.stopping, self.failed = threading.Event(), list[str]()
 
     def run(self, gpus: list[str]) -> None:
-        """An experiment that fails to train stops no other."""
+        """Run every experiment's stages on these GPUs. One that fails to train stops no other."""
         for point in self.points:
             if not self._stages(point, SHARED):
                 raise UserError(f"{point.config.name} failed before training, as it says above.")
@@ -109,7 +109,7 @@ class Sweep:
 
 
 def is_due(point: Experiment, stage: str) -> bool:
-    """As Snakemake would judge it."""
+    """Whether an experiment's stage has to run, as Snakemake would judge it."""
     paths = point.paths
     is_trained = paths.record("train").exists() and "train" not in point.forced
     needed = point.needs("evaluate" if is_trained else "train")
@@ -125,9 +125,10 @@ def is_due(point: Experiment, stage: str) -> bool:
 
 
 def divide_gpus(points: list[Experiment], gpus: list[str], each: int = 1) -> list[list[str]]:
-    """As many lanes as there are experiments and GPUs for. Streaming and nodes take one.
+    """Split the GPUs into equal groups (lanes), each of which trains one experiment at a time.
 
-    `each` is the GPUs that evaluate needs.
+    There are as many as the experiments and the GPUs allow, but only one with streaming or several
+    nodes. `each` is the number of GPUs that evaluate needs.
     """
     topologies = [point.config.topology for point in points]
     if any(one.mode == "streaming" or one.nodes > 1 for one in topologies):

@@ -117,7 +117,10 @@ def _with_its_steps(experiment: Experiment) -> Experiment:
 
 
 def _check_corpus(experiment: Experiment, digest: str) -> None:
-    """Text that was written again may differ by rounding, and steps would then take other rows."""
+    """Refuse to resume on a corpus that has changed, or start afresh under `-R train`.
+
+    Text that was written again may differ by rounding, and steps would then take other rows.
+    """
     state = newest_state(experiment.paths)
     if not state or state.corpus in (None, digest) or experiment.config.train.resume_on_other_text:
         return
@@ -142,7 +145,7 @@ def _start(experiment: Experiment) -> Start | None:
 
 
 def _save_init_as_checkpoint(experiment: Experiment) -> None:
-    """With no steps to take, the drafter of drafter.init is the final checkpoint."""
+    """Save the drafter of drafter.init as the final checkpoint, for a run with no steps."""
     import torch
 
     from dflash.formats.weights import load_drafter

@@ -165,7 +165,10 @@ def _file_problems(sources: list[Source], data: DataConfig, keeps: bool) -> list
 
 
 def _check_prompts(experiment: Experiment, template: Template, shape: TargetShape) -> None:
-    """Each evaluation source's first file, as evaluate will read it."""
+    """Refuse a config that leaves no prompt to evaluate on.
+
+    It reads each evaluation source's first file, as evaluate will.
+    """
     if not experiment.evaluation_sources:
         if not experiment.config.evaluate.held_out:
             raise UserError(
@@ -189,7 +192,7 @@ def _check_prompts(experiment: Experiment, template: Template, shape: TargetShap
 
 @contextmanager
 def _noting(problems: list[str]) -> Iterator[None]:
-    """A problem that leaves the rest of a block with nothing to check."""
+    """Add a block's user or import error to `problems`, and skip the rest of the block."""
     try:
         yield
     except UserError as error:

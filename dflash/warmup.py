@@ -48,7 +48,7 @@ log = logging.getLogger("dflash")
 
 
 def warmup(experiment: Experiment) -> WarmupRecord:
-    """Check the target's engine, fill the compile cache, and time both sides on one row."""
+    """Check the target's engine, fill the compile cache, and time target and drafter on a row."""
     compiled_before = experiment.paths.folder("warmup") / "compiled"  # it may be cut short
     shutil.rmtree(compiled_before, ignore_errors=True)
     device = open_device(experiment.gpus > 0, machine.cores())
@@ -89,7 +89,7 @@ def warmup(experiment: Experiment) -> WarmupRecord:
 
 
 def _peak_flops(device: torch.device, dtype: torch.dtype) -> PeakFlops:
-    """What utilisation is measured against: the maker's dense bf16 rate, or a large matmul's."""
+    """The peak FLOP/s for utilisation: the maker's dense bf16 rate, or a large matmul's."""
     name = torch.cuda.get_device_name() if device.type == "cuda" else ""
     if listed := listed_flops(name):
         return PeakFlops(rate=listed, basis="the GPU's listed bf16 rate")
@@ -100,7 +100,10 @@ def _peak_flops(device: torch.device, dtype: torch.dtype) -> PeakFlops:
 
 
 def _try_engine(experiment: Experiment, device: torch.device) -> float:
-    """Time a row on another engine, whose states must be transformers' if that holds the target."""
+    """Time the capture of a row on an external engine, and check its hidden states.
+
+    They must match those of transformers, if that can hold the target.
+    """
     name, config, threads = experiment.engines.capture, experiment.config, torch.get_num_threads()
     gpus = machine.visible_gpus()[: min(experiment.gpus, experiment.engines.gpus_each(name))]
     place = Placement(experiment, "warmup", gpus, spool_home(config), threads)
@@ -124,7 +127,7 @@ def _try_engine(experiment: Experiment, device: torch.device) -> float:
 def _time_target(
     capturer: Capturing, experiment: Experiment, device: torch.device, rows: int = 1
 ) -> float:
-    """The seconds of capturing a row, if it is given `rows` at a time."""
+    """The seconds that the target takes to capture a row, when given `rows` at a time."""
     config, vocabulary = experiment.config, experiment.target_shape.vocab_size
     rng, row_tokens = np.random.default_rng(0), config.train.row_tokens
 
@@ -144,7 +147,10 @@ def _time_target(
 
 
 def _time_drafter(trainer: Trainer, collator: Collator, config: Config) -> tuple[float, float]:
-    """The seconds of a row and of an update. Validation runs the same graphs as training."""
+    """The seconds that the drafter takes to train on a row, and for an optimizer update.
+
+    Validation runs the same graphs as training.
+    """
     length, phases = config.data.max_length, choose_schedule(config).phases
     phases += phases[-1:] * 3
     rows, updates = [], []

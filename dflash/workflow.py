@@ -35,7 +35,7 @@ from dflash.system.progress import last_error
 
 class Stages:
     def __init__(self, settings: Mapping[str, Any], snakemake: Any) -> None:
-        """`snakemake` is the Snakefile's `workflow` object."""
+        """Plan the experiment of these settings. `snakemake` is the Snakefile's `workflow`."""
         self.snakemake, self.points = snakemake, list[Experiment]()
         try:
             for path in snakemake.configfiles:
@@ -76,14 +76,17 @@ class Stages:
 
     @property
     def bench_inputs(self) -> list[Path]:
-        """The export's own files too, so that bench measures them again if they are changed."""
+        """The input files of the bench rule.
+
+        They include the export's own files, so that bench measures them again if they are changed.
+        """
         paths, bench = self.paths, self.experiment.config.bench
         files = [paths.drafter / "config.json", paths.drafter / "model.safetensors"]
         gguf = [paths.drafter_gguf] * (bench.reads_gguf and paths.drafter_gguf.exists())
         return [paths.marker("export"), paths.marker("evaluate"), *files, *gguf]
 
     def needs(self, stage: str) -> Callable[[Any], list[Path]]:
-        """Others' markers are inputs only while the stage has work to do.
+        """A stage's input function: the markers of the stages it needs, while it has work to do.
 
         Its key already holds all that it depends on. If they stayed inputs, checking a new machine
         or capturing deleted shards again would make Snakemake redo finished training.
@@ -92,11 +95,14 @@ class Stages:
         return lambda _: [self.paths.marker(other) for other in others if self._pending(stage)]
 
     def key(self, stage: str) -> str:
-        """As a param: with a result named as the target, a missing input alone reruns nothing."""
+        """A stage's cache key, for its rule's params.
+
+        With a result named as Snakemake's target, a missing input alone reruns nothing.
+        """
         return self.experiment.keys[stage]
 
     def devices(self, every_node: bool = False, wanted: bool = True) -> dict[str, int | str]:
-        """What a stage asks of Slurm. With `mpi` the executor leaves calling srun to the stage."""
+        """The Slurm resources of a stage. With `mpi` the executor leaves calling srun to it."""
         gpus, nodes = self.experiment.gpus, self.experiment.config.topology.nodes
         asked: dict[str, int | str] = {"gres": f"gpu:{gpus}", "tasks_per_gpu": 0} if gpus else {}
         if every_node and nodes > 1:
@@ -104,7 +110,10 @@ class Stages:
         return asked if wanted else {}
 
     def command(self, stage: str) -> str:
-        """With this interpreter, and in place of the shell, so that signals reach the stage."""
+        """The shell command that runs a stage with this interpreter.
+
+        It replaces the shell, so that signals reach the stage.
+        """
         words = [sys.executable, "-m", f"dflash.{stage}", "--experiment", str(self.saved)]
         return f"exec {shlex.join(words)}"
 
@@ -131,14 +140,14 @@ class Stages:
             _pass_on_sigterm()
 
     def check_bench(self) -> None:
-        """A server that failed leaves the report standing, and is still the run's failure."""
+        """Fail the run if a server failed in bench, though the report has been written."""
         for experiment in self.points or [self.experiment]:
             record = BenchRecord.load(experiment.paths.marker("bench"))
             if record and record.failed:
                 sys.exit(f"Error: {experiment.config.name} has its report, but: {record.skipped}")
 
     def recall_error(self) -> None:
-        """Say again what the stage said, under Snakemake's own account of the failure."""
+        """Print the failed stage's error again, under Snakemake's own account of the failure."""
         if error := last_error(self.paths.home / "logs", self.saved):
             print("\n[{}] {}\n".format(*error), file=sys.stderr)
 
@@ -183,7 +192,10 @@ class Stages:
 
 
 def _rechecked(experiment: Experiment) -> Experiment:
-    """No key holds the free disk or a busy GPU. If either is a problem, validate runs again."""
+    """The experiment, with a new key for validate if the disk is short or a GPU is busy.
+
+    No key holds either condition, so this is what makes validate run again.
+    """
     with suppress(UserError):  # it has yet to run
         busy = any(gpu.is_busy for gpu in machine.visible_gpus()[: experiment.gpus])
         checked = ValidateRecord.read(experiment.paths)
@@ -194,7 +206,10 @@ def _rechecked(experiment: Experiment) -> Experiment:
 
 
 def _forced_rules(words: list[str]) -> set[str]:
-    """From the command line, since Snakemake does not say until the Snakefile has been read."""
+    """The rules that the command line forces with -R, and "all" for -F.
+
+    Snakemake does not say until the Snakefile has been read.
+    """
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--forcerun", "-R", nargs="*", default=[])
     parser.add_argument("--forceall", "-F", action="store_true")
@@ -203,7 +218,10 @@ def _forced_rules(words: list[str]) -> set[str]:
 
 
 def check_configfiles(words: list[str]) -> None:
-    """Called with the command line by the default profile, and so by users' copies of it."""
+    """Exit with a clear message if a --configfile is missing or cannot be read.
+
+    The default profile calls this with the command line, and so do users' copies of it.
+    """
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--configfile", "--configfiles", nargs="*", type=Path, default=[])
     for path in parser.parse_known_args(words)[0].configfile:
@@ -223,7 +241,10 @@ def check_configfiles(words: list[str]) -> None:
 
 
 def _pass_on_sigterm() -> None:
-    """Snakemake only stops starting jobs, and would let days of training run on."""
+    """Forward SIGTERM from Snakemake to its running stages.
+
+    Snakemake only stops starting jobs, and would let days of training run on.
+    """
     snakemakes_own = signal.getsignal(signal.SIGTERM)
 
     def pass_on(number: int, frame: Any) -> None:

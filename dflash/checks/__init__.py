@@ -1,1 +1,1 @@
-"""What validate checks. Each check yields problems, and each problem says what to type."""
+"""The validate stage's checks. Each yields problems, and each problem says what to type."""

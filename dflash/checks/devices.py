@@ -1,4 +1,4 @@
-"""The GPUs, their driver, and the compiler."""
+"""Checks of the GPUs, their driver, and the compiler."""
 
 import json
 import logging
@@ -42,7 +42,7 @@ class Torch:
 
 
 def probe_torch(gpus: int) -> Torch:
-    """What torch finds here. A broken torch can crash its process, so it gets one of its own."""
+    """Ask torch what it finds on this machine, in a subprocess, since a broken torch can crash."""
     command = [sys.executable, "-c", SCRIPT, str(gpus)]
     result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if result.returncode:

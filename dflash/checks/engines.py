@@ -1,4 +1,4 @@
-"""The engines that a config comes to: whether they can hold the target, and can be had."""
+"""Checks that the engines chosen for a config can hold the target, and are available."""
 
 import logging
 from collections.abc import Iterator

@@ -27,7 +27,7 @@ ADVICE = (
 
 
 def all_reduce_bandwidth(experiment: Experiment) -> float | None:
-    """In GB/s of bus bandwidth, as nccl-tests counts it. None for one device."""
+    """Measure an all-reduce's bus bandwidth in GB/s, as nccl-tests does. None for one device."""
     layout = widest_layout(experiment.config.topology, experiment.gpus)
     if (count := layout.nodes * layout.drafters) == 1:
         return None
@@ -48,7 +48,7 @@ def all_reduce_bandwidth(experiment: Experiment) -> float | None:
 
 
 def all_reduce(rank: Rank) -> RankResult:
-    """In a thread, since a collective that hangs cannot be interrupted."""
+    """Time the trial all-reduce on one rank, in a thread: a hung collective cannot be stopped."""
     import torch  # noqa: F401 (its import is not to be timed)
 
     _check_node(rank.job.experiment)
@@ -64,7 +64,7 @@ def all_reduce(rank: Rank) -> RankResult:
 
 
 def _check_node(experiment: Experiment) -> None:
-    """Validate itself sees only the node that it runs on."""
+    """Check this node's tools and its room for the spool, since validate sees only its own node."""
     problems = list(tool_problems(experiment.gpus, experiment.compiles))
     config = experiment.config
     if experiment.streams and config.topology.nodes > 1:

@@ -1,4 +1,4 @@
-"""The installed packages, judged by their metadata alone: torch may be what is broken."""
+"""Checks of the installed packages, by their metadata alone: torch may be what is broken."""
 
 import re
 from collections import defaultdict
@@ -81,7 +81,10 @@ def _serving(packages: Installed) -> Iterator[str]:
 
 
 def _mixed_cuda(packages: Installed) -> Iterator[str]:
-    """The two builds of a library can write the same files, so removing one breaks the other."""
+    """Report wheels of different CUDA major versions, with the commands that mend that.
+
+    The two builds of a library can write the same files, so removing one breaks the other.
+    """
     builds: dict[str, dict[int, str]] = defaultdict(dict)
     for name, package in packages.items():
         if major := _cuda_major(name, package.version):

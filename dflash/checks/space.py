@@ -1,4 +1,4 @@
-"""Room for the hidden states, on the disk or in the spool, and for the checkpoints."""
+"""Checks of the room for the hidden states, on the disk or in the spool, and for checkpoints."""
 
 import shutil
 

@@ -1,4 +1,4 @@
-"""The target: whether we can run it, servers can tap it, and it fits the config."""
+"""Checks that we can run the target, that servers can tap it, and that it fits the config."""
 
 import logging
 from collections.abc import Iterator
@@ -68,7 +68,7 @@ def drafter_problems(config: Config, spec: DrafterSpec, shape: TargetShape) -> I
 
 
 def count_parameters(config: Any, trusted: bool) -> int:
-    """Before any weights are downloaded: from a model without storage."""
+    """Count the target's parameters on the meta device, before any weights are downloaded."""
     import torch
 
     try:
@@ -99,7 +99,7 @@ def weight_problems(folder: Path) -> Iterator[str]:
 
 
 def check_embedding_and_head(folder: Path, shape: TargetShape) -> None:
-    """Some quantized builds have packed those too."""
+    """Check that the target's embedding and head load: some quantized builds pack those too."""
     import torch
 
     from dflash.target.head import load_embedding_and_head
@@ -108,7 +108,10 @@ def check_embedding_and_head(folder: Path, shape: TargetShape) -> None:
 
 
 def own_head_problems(init: Path, target: Path, shape: TargetShape) -> Iterator[str]:
-    """Some drafters repeat the target's embedding and head. Others have trained their own."""
+    """Report an embedding or head in the drafter of drafter.init that is not the target's.
+
+    Some drafters repeat the target's embedding and head. Others have trained their own.
+    """
     import torch
 
     from dflash.formats.weights import check_runnable

@@ -23,7 +23,7 @@ from dflash.tokens.template import Template
 
 
 def answer(prompt: str, name: str | None, max_new_tokens: int, temperature: float) -> None:
-    """The answer goes to standard output, and the figures to standard error."""
+    """Stream the answer to a prompt to standard output, and its figures to standard error."""
     prompt = sys.stdin.read() if prompt == "-" else prompt
     if not prompt.strip() or max_new_tokens < 1 or not 0 <= temperature < math.inf:
         raise UserError("Give a prompt, --max-new-tokens from 1, and a --temperature from 0.")

@@ -70,7 +70,7 @@ def compare(drafters: list[str], as_json: bool, **options: Any) -> None:
 
 
 def _as_config(target: str, prompts: list[str], engine: str | None, **options: Any) -> Config:
-    """The same settings as a run has, checked in the same way."""
+    """Turn compare's options into a config, which is checked as a run's is."""
     given = {key: value for key, value in options.items() if value is not None}
 
     def section(*keys: str) -> dict[str, Any]:
@@ -121,7 +121,7 @@ def _refuse(*problems: str) -> None:
 
 
 def _requests(config: Config, template: Template, shape: TargetShape) -> list[Request]:
-    """As evaluate asks them."""
+    """The requests for the evaluation prompts, built as evaluate builds them."""
     reader, tally = PromptReader(config, template, shape.max_positions), Tally(quiet=True)
     sampling = Sampling.of(template.stop_tokens, config.evaluate.temperature)
     requests = [
@@ -165,7 +165,10 @@ def _serve(
     shape: TargetShape,
     scratch: Path,
 ) -> Served:
-    """Each drafter as the workflow would export it. Gives the figures of n-gram drafting."""
+    """Measure each drafter on a server, as the workflow would export it.
+
+    Returns the figures of n-gram drafting.
+    """
     gc.collect()  # the server needs the memory that our own target had
     torch.cuda.empty_cache()
     gpus, first = len(machine.visible_gpus()), candidates[0].spec

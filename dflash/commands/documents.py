@@ -71,7 +71,7 @@ def _experiment(name: str | None, overlays: list[Path]) -> Experiment:
 
 
 def _documents(experiment: Experiment, template: Template) -> Iterator[Document]:
-    """The furthest that they have come: with their replies, prepared, or still in the files."""
+    """The experiment's documents in their latest form: with replies, prepared, or raw."""
     for stage in ("generate", "prepare"):
         if shards := sorted(experiment.paths.folder(stage).glob("shard-*.arrow")):
             return itertools.chain.from_iterable(map(Shard, shards))

@@ -77,7 +77,10 @@ def find_device(experiment: Experiment, gpu: str | None) -> tuple[str, Device]:
 
 
 def remaining(model: Model) -> dict[str, Cost]:
-    """Finished stages cost nothing, and nor do those that only a finished one needs."""
+    """The cost that each stage has left.
+
+    Finished stages cost nothing, and nor do those that only a finished one needs.
+    """
     paths = model.experiment.paths
     done = {stage for stage in paths.keys if paths.record(stage).exists()}
     done |= (
@@ -91,7 +94,7 @@ def remaining(model: Model) -> dict[str, Cost]:
 
 
 def _savings(model: Model, epochs: float) -> list[dict[str, Any]]:
-    """The two changes that would save most."""
+    """The two config changes that would save most."""
     config = model.experiment.config
     changes: list[tuple[bool, str, dict[str, Any]]] = [
         (

@@ -33,7 +33,7 @@ CACHE_NAME = re.compile(r"[a-z]+-[0-9a-f]{12}")
 
 
 def init(folder: Path) -> None:
-    """A file that is there already is the user's, and stays."""
+    """Create a working folder from the starter files. A file that is there already stays."""
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file. Name a folder, new or not.")
     found = (path for pattern in COPIED for path in sorted(STARTER.glob(pattern)) if path.is_file())
@@ -102,7 +102,10 @@ def clean(yes: bool) -> None:
 
 
 def _earlier_exports() -> Iterator[Path]:
-    """Those before drafter.previous/, unless one is a run's start, or better than the latest."""
+    """The replaced exports that `clean` may remove.
+
+    They are those before drafter.previous/, unless one is a run's start, or better than the latest.
+    """
     inits = (_read(home / SAVED).get("start") for home in experiments())
     starts = {user_path(start["model"]).resolve() for start in inits if start}
     for paths in (Paths(home.name, {}, False) for home in experiments()):
@@ -131,7 +134,7 @@ def experiments() -> list[Path]:
 
 
 def find_export(name: str | None) -> Path:
-    """Its record: that of this experiment, or of the latest that has a drafter."""
+    """The path of the export record of this experiment, or of the latest that has a drafter."""
     found = {
         home.name: path for home in experiments() for path in home.glob("stages/export-*.json")
     }
@@ -145,7 +148,10 @@ def find_export(name: str | None) -> Path:
 
 
 def _users() -> dict[Path, list[str]]:
-    """An experiment uses the caches of its latest runs, and those behind the results it shows."""
+    """Each cache folder, with the names of the experiments that use it.
+
+    An experiment uses the caches of its latest runs, and those behind the results it shows.
+    """
     used = {}
     for home in experiments():
         names = {f"{stage}-{key}" for stage, key in _read(home / SAVED).get("keys", {}).items()}
@@ -157,7 +163,10 @@ def _users() -> dict[Path, list[str]]:
 
 
 def state(home: Path) -> str:
-    """The run that is alive, if one is, is that of the experiment that was planned last."""
+    """Describe an experiment's state in a few words, such as "finished" or "running train".
+
+    The run that is alive, if one is, is that of the experiment that was planned last.
+    """
     saved = [one / SAVED for one in experiments() if (one / SAVED).exists()]
     latest = max(saved, key=lambda path: path.stat().st_mtime, default=None)
     if latest == home / SAVED and (is_locked(RUN_LOCK) or is_locked(STAGE_LOCK)):

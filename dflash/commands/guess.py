@@ -43,7 +43,7 @@ def guess_text(experiment: Experiment) -> Text:
 
 
 def _sample(experiment: Experiment, template: Template, source: Source) -> Iterator[float]:
-    """Its conversations, their tokens and their replies: from the first few of its first file."""
+    """Estimate a source's numbers of conversations, tokens and replies, from its first examples."""
     data, path, tally = experiment.config.data, next(source.files()), Tally(quiet=True)
     parser = ConversationParser(data.columns, data.roles, data.replies == "keep")
 
@@ -58,7 +58,10 @@ def _sample(experiment: Experiment, template: Template, source: Source) -> Itera
 
 
 def with_reuse(experiment: Experiment, text: Text) -> Text:
-    """States are taken to be stored for those replies that are, if any cache holds such states."""
+    """The corpus estimate, with the shares of replies and states that other caches hold.
+
+    States are taken to be stored for those replies that are, if any cache holds such states.
+    """
     data = experiment.config.data
     if not (text.written and reusable_caches(experiment, "generate")):
         return text
@@ -78,7 +81,10 @@ def with_reuse(experiment: Experiment, text: Text) -> Text:
 
 
 def _share_answered(experiment: Experiment, earlier: EarlierText) -> float:
-    """Of a random sample, since new rows may be anywhere. It is part of data.max_rows's own."""
+    """The share of prompts that have a stored reply, in a random sample.
+
+    It is random since new rows may be anywhere, and is part of the sample of data.max_rows.
+    """
     config, rows = experiment.config, round(SAMPLED / experiment.config.data.share)
     data = config.changed(data={"max_rows": min(rows, config.data.max_rows or rows)}).data
     sample = Preparation(experiment.sources, data, earlier.template, config.evaluate.held_out)

@@ -77,7 +77,10 @@ def _progress(experiment: Experiment) -> Iterator[str]:
 
 
 def time_left(progress: Progress, modelled: dict[str, float]) -> str:
-    """The running stage goes by its own pace if it has one, and otherwise by the cost model."""
+    """Say how long the run has left.
+
+    The running stage goes by its own pace if it has one, and otherwise by the cost model.
+    """
     after = sum(seconds for stage, seconds in modelled.items() if stage != progress.stage)
     paced, spent = progress.seconds_left, time.time() - progress.began
     own = modelled.get(progress.stage, 0) - spent if paced is None else paced

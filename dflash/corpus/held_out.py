@@ -22,7 +22,10 @@ def write_held_out(experiment: Experiment, conversations: Iterable[Conversation]
 
 
 def read_held_out(experiment: Experiment, template: Template) -> list[Conversation]:
-    """The stored ones. If there is no such file, the same hash chooses them from the sources."""
+    """Read the held-out conversations.
+
+    If they are not stored, the same hash chooses them from the sources again.
+    """
     with suppress(FileNotFoundError, ValueError, LookupError, TypeError):
         stored = read_json(_path(experiment))
         check_version(_path(experiment), stored["version"], VERSION)

@@ -1,4 +1,4 @@
-"""Asking each of server.url for its answers to fixed prompts: see planning/servers.py."""
+"""Identifying the servers of server.url by answers to fixed prompts: see planning/servers.py."""
 
 import json
 from collections.abc import Iterable
@@ -20,7 +20,10 @@ SECONDS = 60.0
 
 
 def identify_servers(experiments: Iterable[Experiment], forced: bool = False) -> bool:
-    """Ask the servers that have text to write. Says whether any answered: then plan again."""
+    """Identify the model on each server that has text to write.
+
+    Returns whether any answered, in which case the caller must plan again.
+    """
     due = {
         (one.weights, one.config.server.model_dump_json()): one
         for one in experiments
@@ -46,7 +49,10 @@ def _identify(experiment: Experiment) -> bool:
 
 
 def _answers(experiment: Experiment, template: Template, url: str) -> list[str]:
-    """A hash of each greedy answer. Empty if the server fails, which generate will explain."""
+    """A hash of each of a server's greedy answers to the fixed prompts.
+
+    Empty if the server fails, which generate will explain.
+    """
     changes = {"url": url, "retries": 0, "timeout_seconds": SECONDS}
     settings, model = experiment.config.server.model_copy(update=changes), experiment.config.target
     lines = (path.read_bytes().splitlines()[:PROMPTS] for path in sorted(BUNDLED.glob("*.jsonl")))

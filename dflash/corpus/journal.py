@@ -1,4 +1,4 @@
-"""A server's replies, each kept as it comes until its shard is written, for a run that stops."""
+"""A journal that keeps a server's replies until their shard is written, in case the run stops."""
 
 import json
 import threading
@@ -44,6 +44,9 @@ class Journal:
 
 
 def clear_journals(folder: Path) -> None:
-    """Once all shards are written. Another engine may have written some, and dropped no journal."""
+    """Delete the reply journals, once all shards are written.
+
+    Another engine may have written some shards, and left their journals behind.
+    """
     for path in folder.glob(NAME.format("*")):
         path.unlink()

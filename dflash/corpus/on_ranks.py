@@ -23,7 +23,10 @@ def generate(experiment: Experiment, shards: list[int]) -> Throughput:
 
 
 def capture(experiment: Experiment, missing: dict[int, int]) -> Throughput:
-    """`missing` has the number and the tokens of each shard of states to write."""
+    """Launch target ranks to write the missing shards of hidden states.
+
+    `missing` maps each shard's number to its count of tokens.
+    """
     if not missing:
         return Throughput()
     engine, tokens = experiment.engines.capture, sum(missing.values())

@@ -1,4 +1,4 @@
-"""The target writes prompts for itself, and answers those and the user's, turn by turn."""
+"""Having the target write prompts for itself, and answer those and the user's, turn by turn."""
 
 import logging
 from collections import Counter
@@ -64,7 +64,10 @@ class ShardBatch:
 
 
 class Writer:
-    """Shards are numbered with the prepared ones first, then those of the target's own prompts."""
+    """The writer of the corpus's shards of text.
+
+    Shards are numbered with the prepared ones first, then those of the target's own prompts.
+    """
 
     def __init__(self, experiment: Experiment, template: Template) -> None:
         self.paths, self.data = experiment.paths, experiment.config.data
@@ -98,7 +101,7 @@ class Writer:
         self.store(batch)
 
     def begin(self, numbers: list[int], complete: Complete) -> ShardBatch:
-        """`complete` writes the target's own prompts."""
+        """Start a batch of these shards. `complete` writes the target's own prompts."""
         prepared = {n: PendingShard([], self._prepared(n)) for n in numbers if n < self.prepared}
         return ShardBatch(
             prepared | self._own([n for n in numbers if n >= self.prepared], complete)
@@ -116,7 +119,7 @@ class Writer:
             write_shard(shard_path(self.paths.folder("generate"), number), [*reused, *written])
 
     def _catch_up(self, entry: PendingConversation) -> bool:
-        """Give it the replies that are stored. Says whether it needs another."""
+        """Give a conversation its stored replies, and return whether it needs another."""
         while entry.dialogue.open and (reply := self._stored(entry)):
             entry.answer(reply)
         return entry.dialogue.open

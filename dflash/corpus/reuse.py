@@ -31,7 +31,7 @@ from dflash.tokens.template import Template
 
 
 class Stored(NamedTuple):
-    """A reply: its length, and where it is."""
+    """A stored reply's length and location."""
 
     length: int
     path: Path
@@ -59,11 +59,14 @@ class EarlierText:
         return not self._replies
 
     def room(self, prompt: np.ndarray) -> int:
-        """For a reply to it."""
+        """The most tokens that a reply to this prompt may have."""
         return min(self.data.max_new_tokens, self.data.max_length - len(prompt))
 
     def reply(self, prompt: np.ndarray, copy: int = 0) -> list[int] | None:
-        """`copy` counts the earlier uses of this prompt: under sampling, each has its own reply."""
+        """A stored reply to this prompt, or None if none can be reused.
+
+        `copy` counts the earlier uses of this prompt: under sampling, each has its own reply.
+        """
         found, room = self._replies.get(prompt_hash(prompt), []), self.room(prompt)
         for length, path, index, start in found[copy : copy + 1]:
             with suppress(Damaged):
@@ -76,9 +79,9 @@ class EarlierText:
         return None
 
     def own_documents(self, shard: int, wanted: int) -> tuple[list[Document], int]:
-        """The first of a shard of the target's own prompts, and how many prompts they stand for.
+        """The reusable first documents of a shard of the target's own prompts, and a prompt count.
 
-        Those are more where an empty prompt was left out.
+        The count exceeds the documents where an empty prompt was left out.
         """
         best: tuple[list[Document], int] = [], 0
         for folder, first, prompts in self._own:

@@ -66,7 +66,10 @@ class States:
 
 
 def plan_states(experiment: Experiment, thorough: bool = False) -> dict[int, int]:
-    """Gives the number and the tokens of each shard to capture. `thorough` reads every byte."""
+    """Plan the capture, and return the token count of each missing shard, by its number.
+
+    With `thorough`, every byte of the stored shards is checked.
+    """
     paths, folder = experiment.paths, experiment.paths.folder("capture")
     own = {int(p.stem[-6:]): p for p in sorted(folder.glob("shard-*.arrow")) if _kept(p, thorough)}
     with suppress(Damaged):
@@ -80,7 +83,7 @@ def plan_states(experiment: Experiment, thorough: bool = False) -> dict[int, int
     locations: dict[int, tuple[int, int]] = {}
 
     def claim_shard(number: int) -> bool:
-        """Take from a shard what is needed, or else remove it."""
+        """Assign a shard's states to the documents that need them, or remove it if none does."""
         path, before = shard_path(folder, number), len(locations)
         for index, text in enumerate(Shard(path).text_hashes()):
             if unassigned.get(text):

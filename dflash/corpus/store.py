@@ -11,19 +11,19 @@ from dflash.tokens.shards import Corpus, prompt_hashes, shard_path
 
 
 def open_corpus(paths: Paths, in_order: bool = False) -> Corpus:
-    """If it will be read `in_order`, few shards need stay open."""
+    """Open the stored text. If it will be read `in_order`, few shards need stay open."""
     folder, shards = paths.folder("generate"), GenerateRecord.read(paths).shards
     return Corpus(folder, shards, kept_open=2) if in_order else Corpus(folder, shards)
 
 
 def share_written(paths: Paths, shards: list[int]) -> float:
-    """Of these shards of text."""
+    """The fraction of these shards of text that have been written."""
     present = {path.name for path in paths.folder("generate").iterdir()}
     return sum(shard_path(Path(), number).name in present for number in shards) / len(shards)
 
 
 def write_prompt_hashes(paths: Paths, shards: int, path: Path) -> int:
-    """Of every prompt in the corpus, for evaluate to leave out. Gives their number."""
+    """Write a hash of each prompt in the corpus, for evaluate to leave out. Returns their count."""
     corpus = Corpus(paths.folder("generate"), shards)
     hashes = np.fromiter((one for document in corpus for one in prompt_hashes(document)), "<u8")
     with atomic(path) as partial:

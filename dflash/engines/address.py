@@ -32,7 +32,7 @@ class Address:
 
 @contextmanager
 def private_socket(home: Path | None = None) -> Iterator[Address]:
-    """A Unix socket for vLLM, whose key leaves /invocations open, in a private folder."""
+    """A Unix socket for vLLM in a private folder, since vLLM's key leaves /invocations open."""
     home = (home or Path(tempfile.gettempdir())).absolute()
     home = home if len(bytes(home)) <= LONGEST_HOME else Path("/tmp")
     home.mkdir(0o700, parents=True, exist_ok=True)

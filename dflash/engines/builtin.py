@@ -30,7 +30,7 @@ class Builtin(Engine):
 
 
 class Batches(Completer):
-    """Plain decoding, of as many requests at a time as fill the device."""
+    """A completer that decodes without a drafter, in batches that fill the device."""
 
     def __init__(self, target: Target) -> None:
         self.decoder = SpeculativeDecoder(target, on_step=lambda count: self.on_tokens(count))
@@ -43,7 +43,10 @@ class Batches(Completer):
 
 
 def load_capturer(experiment: Experiment, device: torch.device, check: bool = False) -> Capturer:
-    """Alike in warmup and in every target rank, so that their compiled graphs match."""
+    """Load the target for capturing hidden states.
+
+    Warmup and every target rank load it this way, so that their compiled graphs match.
+    """
     taps = choose_taps(experiment.config.drafter, experiment.target_shape.layers)
     return Capturer(load_target(experiment, device, taps, check), experiment.config.capture.fp8)
 
@@ -51,7 +54,7 @@ def load_capturer(experiment: Experiment, device: torch.device, check: bool = Fa
 def load_target(
     experiment: Experiment, device: torch.device, taps: Sequence[int] = (), check: bool = False
 ) -> Target:
-    """With `check`, it is refused unless its logits are transformers' own."""
+    """Load the target, and with `check` refuse it unless its logits are transformers' own."""
     model = load_plain_model(experiment, device)
     return checked_target(model, taps, trial_prompts(experiment)) if check else Target(model, taps)
 

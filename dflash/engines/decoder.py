@@ -76,7 +76,7 @@ class Proposer:
             cache.store(index, k.transpose(1, 2), v.transpose(1, 2))
 
     def propose(self, anchors: Tensor, cache: GroupedDecodeStep) -> Tensor:
-        """From anchors [batch, 1] to whole blocks [batch, block]: each anchor, then its drafts."""
+        """Draft blocks [batch, block] from anchors [batch, 1]: each anchor, then its drafts."""
         drafter, spec = self.drafter, self.drafter.spec
         tokens = F.pad(anchors, (0, self.block_size - 1), value=spec.mask_token_id)
         attends = [
@@ -157,7 +157,7 @@ class SpeculativeDecoder:
             self.step_seconds += time.perf_counter() - start
 
     def draft_and_verify(self, batch: Sequences, groups: list[Caches]) -> None:
-        """One verify step. It works in place and never waits for the device, for CUDA graphs."""
+        """Run one verify step, in place and without waiting for the device, for CUDA graphs."""
         self._reserve(batch, groups)
         anchor = batch.anchor[:, None]
         positions = anchor + torch.arange(self.block, device=self.device)
@@ -189,7 +189,7 @@ class SpeculativeDecoder:
         target_cache.commit(committed)
 
     def _step(self, batch: Sequences, groups: list[Caches]) -> Callable[[], None]:
-        """Ready to be timed: the device is idle."""
+        """A function that runs one verify step. The device is left idle, so it can be timed."""
         step: Callable[[], None] = partial(self.draft_and_verify, batch, groups)
         if self.uses_cuda_graphs:
             step = capture_cuda_graph(step)
@@ -298,7 +298,7 @@ class SpeculativeDecoder:
 def _shrink(
     batch: Sequences, groups: list[Caches], finished: Tensor
 ) -> tuple[Sequences, list[Caches]]:
-    """In each group, fill the gaps of finished sequences with the last ones, and cut it short."""
+    """Drop finished sequences from each group, filling their gaps with its last ones."""
     kept, first = [], 0
     for part, caches in list(batch.split(groups)):
         ended = finished[first : first + len(part.index)]

@@ -70,6 +70,6 @@ class Deployment:
 
     @property
     def hub_flags(self) -> list[str]:
-        """vLLM and SGLang spell these alike."""
+        """The flags for the target's revision and remote code, which vLLM and SGLang share."""
         pinned = ["--revision", self.revision] if self.revision else []
         return [*pinned, *["--trust-remote-code"] * self.trusted]

@@ -78,20 +78,24 @@ class Engine:
 
     @classmethod
     def version_needed(cls, least: str, deployment: Deployment) -> str:
-        """The words that follow its name on a card. `least` is from the table of heads."""
+        """The version requirement after the engine's name on a model card.
+
+        `least` is from the table of heads.
+        """
         return f"{least} or later" if least else ""
 
     @classmethod
     def unsupported_reason(cls, deployment: Deployment) -> str:
-        """Why it would draft wrongly with this drafter, if it would."""
+        """Why this engine would draft wrongly with this drafter. Empty if it would not."""
         return ""
 
     # If it is a program that the workflow starts:
 
     def find(self, spec: DrafterSpec | None, merged_type: str = "") -> Program:
-        """The user's program, or ours. Raises if it cannot be had, or cannot serve the drafter.
+        """Find the user's program for this engine, or ours.
 
-        `merged_type` is the target's model type, if an adapter is merged into it.
+        Raises if it cannot be had, or cannot serve the drafter. `merged_type` is the target's model
+        type, if an adapter is merged into it.
         """
         raise NotImplementedError
 
@@ -102,7 +106,7 @@ class Engine:
         raise NotImplementedError
 
     def context(self, needed: int) -> int | None:
-        """The tokens of a request to allocate, for a load that needs so many. None is all."""
+        """The context length to allocate for `needed` tokens a request. None is all that fit."""
         return None
 
     def prepare_target(self, folder: Path, dtype: str, gguf: Path | None) -> None:
@@ -135,12 +139,15 @@ class Engine:
 
     @property
     def own_arguments(self) -> list[str]:
-        """engines.<name>.args without keys, which any user could read on a command line."""
+        """engines.<name>.args without secrets, which any user could read on a command line."""
         return _split_keys(self.settings.args)[1]
 
     @property
     def own_env(self) -> dict[str, str]:
-        """The hub's token of engines.<name>.args. An API key is left out: see address.py."""
+        """The environment that carries the hub token given in engines.<name>.args.
+
+        An API key is left out: see address.py.
+        """
         token = _split_keys(self.settings.args)[0].hf_token
         return {"HF_TOKEN": reveal(token)} if token else {}
 

@@ -61,7 +61,7 @@ class Connection:
         raise RequestFailure(message, response)
 
     def is_healthy(self) -> bool:
-        """Whether the server is ready. Given a key, it must take it: /health answers anyone."""
+        """Whether the server is ready and takes our key, if any: /health answers anyone."""
         with suppress(RequestFailure):
             return all(self.ask(path, bool) for path in ["/health", *["/props"] * bool(self.key)])
         return False
@@ -94,7 +94,7 @@ class Server(Connection, Completer):
         return [Reply(self.tokens(request)) for request in requests]
 
     def counters(self) -> Counters:
-        """The counts since the server started, summed over its engines."""
+        """The speculative-decoding counts since the server started, summed over its engines."""
         totals = Counter[str]()
         for sample in self.metrics():
             totals[sample.name.partition(":spec_decode_num_")[2]] += sample.value
@@ -119,7 +119,7 @@ class Server(Connection, Completer):
 
 
 def api_key() -> str:
-    """The key for servers that the user names."""
+    """The API key for servers that the user names."""
     key = os.environ.get(KEY_VARIABLE, "").strip()
     if not (key.isascii() and key.isprintable()):
         raise UserError(f"{KEY_VARIABLE} holds characters that no key has. Set it again.")

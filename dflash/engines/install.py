@@ -21,7 +21,10 @@ def home(name: str) -> Path:
 
 
 def once(folder: Path, fill: Callable[[Path], None]) -> Path:
-    """An installation that was cut short starts again. Another run's is waited for."""
+    """Install into `folder` by calling `fill`, unless that has been done.
+
+    An installation that was cut short starts again. Another run's is waited for.
+    """
     done = folder / "installed"
     if not done.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -36,7 +39,7 @@ def once(folder: Path, fill: Callable[[Path], None]) -> Path:
 
 
 def pip(venv: Path, engine: str, *words: str | Path) -> None:
-    """In an environment of the engine's own, which is made if it is not there."""
+    """Run pip in an engine's own virtual environment, which is made if it is not there."""
     remedy = (
         f"Check the network and the disk, or install {engine} yourself and name its program: "
         f"`engines: {{{engine}: {{command: /path/to/program}}}}`."

@@ -1,4 +1,4 @@
-"""What is asked of the target, and what it answers, on any engine."""
+"""The requests to the target and its replies, as they are on any engine."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
@@ -69,7 +69,7 @@ class Completer(ABC):
     def complete(self, requests: Sequence[Request]) -> list[Reply]: ...
 
     def batch_size(self, length: int, sampling: Sampling) -> int:
-        """The requests of so many tokens that fill the engine, if it wants batches."""
+        """How many requests of this length fill the engine, if it wants batches."""
         return 1
 
     def on_tokens(self, count: int) -> None:  # noqa: B027

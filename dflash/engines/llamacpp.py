@@ -143,7 +143,7 @@ class LlamaCpp(Engine):
                 self._convert(folder, "--outtype", kind, "--outfile", partial)
 
     def _convert(self, folder: Path, *flags: str | Path) -> None:
-        """The converter is a script that borrows this Python's torch and transformers."""
+        """Run llama.cpp's GGUF converter, which borrows this Python's torch and transformers."""
         try:
             source = _source()
         except UserError as error:
@@ -169,7 +169,10 @@ def _source() -> Path:
 
 
 def _build(cuda: bool) -> Path:
-    """It is built for this machine's instructions, so unlike machines each get their own."""
+    """Build llama-server once, and return its folder.
+
+    It is built for this machine's instructions, so unlike machines each get their own.
+    """
 
     def fill(folder: Path) -> None:
         compiler = os.environ.get("CXX", "c++")

@@ -1,4 +1,4 @@
-"""From an engine's name in catalog/engines.py to its code."""
+"""Looking up an engine's code by its name in catalog/engines.py."""
 
 from importlib import import_module
 from pathlib import Path
@@ -42,7 +42,10 @@ def find_bench_engine(
 
 
 def connect(url: str, name: str) -> tuple[str, Server]:
-    """A server that the user started, and its engine's name. If `name` is none, it is asked."""
+    """Connect to a server that the user started, and return its engine's name and a client.
+
+    If `name` is no engine's, the server is asked which it is.
+    """
     if name not in ENGINES:
         connection = Connection(url, api_key())
         owner = connection.ask("/v1/models", lambda r: str(r.json()["data"][0]["owned_by"]))

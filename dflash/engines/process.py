@@ -45,7 +45,7 @@ class Process:
         self.guard.wait()
 
     def wait_until(self, title: str, ready: Callable[[], bool]) -> bool:
-        """Show the log's last line meanwhile. False if the process ends first."""
+        """Wait until `ready`, showing the log's last line. False if the process ends first."""
         with Bar(title, None, "second") as bar:
             while not ready():
                 if self.guard.poll() is not None:
@@ -98,7 +98,7 @@ def start_server(
     env: Mapping[str, str],
     on_poll: Callable[[], None] = lambda: None,
 ) -> Process:
-    """Returns once it is ready."""
+    """Start a server, and return its process once it is ready."""
     address.clear()
     connection = Connection(address.url, address.key, HEALTH_SECONDS)
     process = Process([*command, *address.flags], log_file, {**env, **address.env})

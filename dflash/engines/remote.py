@@ -1,4 +1,4 @@
-"""Text from OpenAI-compatible servers, the user's or our replicas, through failures that pass.
+"""Generating text on OpenAI-compatible servers, the user's or our replicas, with retries.
 
 We apply the chat template ourselves, so a server sees exactly the tokens that training will. vLLM
 and SGLang take and return token ids. Any other server gets text, and its text is encoded again.
@@ -70,7 +70,7 @@ class ServerPool(Completer):
         return [Reply(self._ask(servers, request)[0]) for request in requests]
 
     def probe(self) -> None:
-        """Find out which form each server takes, and that it counts tokens as the target does."""
+        """Find out if each server takes token ids, and check that it tokenizes as the target."""
         sampling = Sampling.of(self.template.stop_tokens)
         request = Request(self.template.user_turn("Count from one to ten:"), 2, sampling)
         for server in self.servers:
@@ -119,7 +119,7 @@ class ServerPool(Completer):
         return tokens, answer
 
     def _try_each(self, servers: list["Completions"], request: Request) -> tuple[list[int], Any]:
-        """Ask the servers in turn, those that are resting last."""
+        """Ask the servers in turn until one answers, those that failed recently last."""
         faults = []
         for server in sorted(servers, key=lambda one: one.rests_until > time.monotonic()):
             if self._closed.is_set():
@@ -135,7 +135,7 @@ class ServerPool(Completer):
 
 
 def _wait(state: RetryCallState) -> float:
-    """Seconds that double with each try, with jitter, or as many as the server asked for."""
+    """The seconds before a retry: exponential backoff with jitter, or what the server asked for."""
     least = min(LONGEST_WAIT, FIRST_WAIT * 2 ** min(state.attempt_number - 1, 32)) / 2
     asked = getattr(state.outcome and state.outcome.exception(), "wait", 0.0)
     backoff = wait_random_exponential(FIRST_WAIT, LONGEST_WAIT, min=least)
@@ -143,7 +143,7 @@ def _wait(state: RetryCallState) -> float:
 
 
 class Completions(Connection):
-    """One server's /v1/completions."""
+    """A client for one server's /v1/completions."""
 
     def __init__(
         self, url: str, settings: ServerConfig, model: str, template: Template, vocabulary: int
@@ -153,7 +153,7 @@ class Completions(Connection):
         self.takes_ids, self.rests_until = True, -math.inf
 
     def answer(self, request: Request) -> tuple[list[int], Any]:
-        """The reply's tokens, and the whole answer."""
+        """Send a request, and return the reply's tokens and the whole response."""
         try:
             answer = self.ask(PATH, lambda response: response.json(), self._body(request))
         except RequestFailure as failure:
@@ -184,7 +184,7 @@ class Completions(Connection):
         }
 
     def _classified(self, failure: RequestFailure) -> Exception:
-        """The failure as one that may pass, or as one for the user to mend."""
+        """Turn a failed request into a retryable error, or into one for the user to mend."""
         if (response := failure.response) is None:
             now, rested = time.monotonic(), self.rests_until
             self.rests_until = now + REST

@@ -1,4 +1,4 @@
-"""The command line and the environment of one replica."""
+"""The command line and the environment of one vLLM replica."""
 
 import json
 from dataclasses import dataclass
@@ -66,7 +66,7 @@ class Launch:
         return self._command(context, [], [])
 
     def for_states(self, folder: Path) -> list[str]:
-        """It writes the states of each request to a file in `folder`."""
+        """The command of a replica that writes each request's hidden states to `folder`."""
         config = self.experiment.config
         taps = choose_taps(config.drafter, self.experiment.target_shape.layers)
         layers = {"eagle_aux_hidden_state_layer_ids": [tap + 1 for tap in taps]}  # by their input
@@ -91,7 +91,10 @@ class Launch:
         )
 
     def _command(self, context: int, advised: list[str], required: list[str]) -> list[str]:
-        """A later flag wins. So the user's come after our advice, and before what must hold."""
+        """Build the `vllm serve` command.
+
+        A later flag wins. So the user's come after the `advised` ones, and before the `required`.
+        """
         experiment, config = self.experiment, self.experiment.config
         folder, trusted = experiment.target_folder, config.target.trust_remote_code
         model, batch = read_config(folder, trusted), min(BATCH_TOKENS, self.sequences * context)
@@ -115,7 +118,10 @@ class Launch:
 
     @property
     def _memory_flags(self) -> list[str]:
-        """vLLM sizes its cache by watching the GPU's free memory, which others would upset."""
+        """The flags that set vLLM's GPU memory, with a fixed KV cache on a shared GPU.
+
+        vLLM sizes its cache by watching the GPU's free memory, which others would upset.
+        """
         if (
             self.place.sharers == 1 or not self._gpu_bytes
         ):  # or it takes all, and extraction needs some
@@ -128,7 +134,7 @@ class Launch:
 
     @property
     def _cache_bytes(self) -> int:
-        """On each GPU."""
+        """The bytes of the replica's KV cache on each GPU."""
         free = vllm_cache_bytes(self._gpu_bytes / self.place.sharers, self._weight_bytes)
         return free if self.place.sharers == 1 else min(free, SHARED_CACHE)
 

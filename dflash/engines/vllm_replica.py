@@ -49,7 +49,10 @@ class Replica:
             self._held = self._held.pop_all()
 
     def revive(self) -> None:
-        """For any thread whose request has failed. Returns once the server is well."""
+        """Restart the server if it has died, and return once it is healthy.
+
+        Any thread whose request has failed may call this.
+        """
         with self._reviving:
             if self._error:
                 raise UserError(self._error)
@@ -71,7 +74,10 @@ class Replica:
                 raise
 
     def watch(self) -> None:
-        """Long replies may all be unfinished for a long time, so ask what it has written."""
+        """Report progress if the server's count of generated tokens has changed.
+
+        Finished replies are not enough, since long ones may all be unfinished for a long time.
+        """
         if time.monotonic() - self._looked_at > LOOK_SECONDS:
             self._looked_at = time.monotonic()
             with suppress(RequestFailure):
@@ -97,7 +103,7 @@ class Replica:
 
 
 class ReplicaPool(ServerPool):
-    """One replica as a writer of text."""
+    """A server pool that generates text on one vLLM replica."""
 
     def __init__(self, replica: Replica) -> None:
         self.replica, experiment = replica, replica.launch.experiment

@@ -67,7 +67,7 @@ class Extractor(Capturing):
         self.pool.shutdown(wait=False, cancel_futures=True)
 
     def _checked(self, document: Document) -> Tensor:
-        """[tokens, taps * hidden]"""
+        """Fetch and check a document's hidden states, as [tokens, taps * hidden]."""
         tokens = document.tokens.tolist()
         found = self._ask_until_answered(tokens)
         states, shape = found["hidden_states"], (len(tokens), len(self.taps), self.hidden_size)

@@ -1,1 +1,1 @@
-"""From replies and timings to figures."""
+"""Computing acceptance and speed figures from replies and timings."""

@@ -15,7 +15,10 @@ PARTS = ["reasoning", "tool call", "answer"]
 
 
 def break_down(template: Template, decoded: Iterable[tuple[Sequence[int], Reply]]) -> Breakdown:
-    """From prompts and their replies. A verify step counts where it starts."""
+    """Break acceptance length down by context length and by part of the reply.
+
+    `decoded` holds prompts and their replies. A verify step counts where it starts.
+    """
     contexts, parts = defaultdict(list), defaultdict(list)
     for prompt, reply in decoded:
         answer, call = _bounds(template, list(prompt), reply.tokens)
@@ -34,10 +37,10 @@ def _shares(names: list[str], commits: dict[int, list[int]]) -> dict[str, Share]
 
 
 def _bounds(template: Template, prompt: list[int], reply: list[int]) -> tuple[int, int]:
-    """In tokens of the reply: where its reasoning ends, and where its first tool call begins."""
+    """The token offsets in a reply where its reasoning ends and its first tool call begins."""
 
     def end_of(marker: str, start: int) -> int:
-        """Past the reply's end, if it has none."""
+        """The offset just after `marker`, or one past the reply's end if it has none."""
         ends = range(start, len(reply) + 1)
         seen = bisect.bisect_left(
             ends, True, key=lambda n: marker in template.decode_raw(reply[start:n])

@@ -17,7 +17,10 @@ from dflash.planning.records import Decoded, Replies, Scores
 def score_on_vllm(
     experiment: Experiment, asked: Replies
 ) -> tuple[Scores, dict[str, Scores], Replies]:
-    """Of all prompts, and of each data set. Also gives `asked` with the server's replies."""
+    """Score the drafter on vLLM, over all prompts and for each data set.
+
+    Also returns `asked` with the server's replies.
+    """
     config, paths, engines = experiment.config, experiment.paths, experiment.engines
     spec, _ = read_spec(paths.drafter)
     engine = Vllm(VLLM, config.engines.named(VLLM), experiment.gpus, paths.home / "logs")
@@ -47,7 +50,7 @@ def score_on_vllm(
 
 
 def scores_of(answered: list[Answered]) -> Scores:
-    """The counters are sums over prompts, so they give no interval."""
+    """The scores from a server's counters, which are sums over prompts and so give no interval."""
     replies = [reply for one in answered for reply in one.replies]
     total = Counters.total(one.counters for one in answered)
     steps = total.verify_steps

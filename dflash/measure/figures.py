@@ -1,4 +1,4 @@
-"""From the measurements of servers with and without the drafter to the figures of the report."""
+"""The report's serving figures, from measurements of servers with and without the drafter."""
 
 import itertools
 from collections.abc import Iterable, Mapping
@@ -54,7 +54,7 @@ def summarise(
 
 
 def _acceptance(answered: Iterable[Answered], ours: Iterable[list[Decoded]]) -> ServedAcceptance:
-    """Of one data set or of all, beside our own engine's replies to the same prompts."""
+    """A server's acceptance on one data set or all, and how many replies match our engine's."""
     counters, same, tokens = [], [], 0
     for theirs, own in zip(answered, ours, strict=True):
         counters.append(theirs.counters)

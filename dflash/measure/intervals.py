@@ -10,7 +10,7 @@ T95 = {1: 12.71, 2: 4.3, 3: 3.18, 4: 2.78, 5: 2.57, 7: 2.36, 10: 2.23, 20: 2.09,
 
 
 def interval(samples: np.ndarray, ratio: Callable[..., Any]) -> list[float] | None:
-    """95%, for a ratio of the columns' sums: a jackknife of its logarithm.
+    """The 95% confidence interval of a ratio of column sums, by a jackknife of its logarithm.
 
     A sample is a prompt: the verify steps of one reply are far from independent.
     """

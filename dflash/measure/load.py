@@ -56,7 +56,7 @@ class Workload:
         )
 
     def fit(self, deployment: Deployment, spec: DrafterSpec, engine: Engine) -> Deployment:
-        """With room for this load."""
+        """The deployment, with the context length and the concurrency that this load needs."""
         longest = max(len(one.prompt) for own in self.datasets.values() for one in own)
         needed = min(spec.max_positions, longest + self.max_new_tokens + spec.block_size)
         return replace(deployment, context=engine.context(needed), concurrency=self.concurrency[-1])
@@ -65,7 +65,10 @@ class Workload:
         return Request(decoded.prompt, self.max_new_tokens, self.sampling)
 
     def timed(self, concurrency: int) -> list[tuple[str, Request]]:
-        """As many from each data set, evenly spread over it, and the sets in turn."""
+        """The requests to time at this concurrency, each with its data set's name.
+
+        There are as many from each set, evenly spread over it, and the sets take turns.
+        """
         count = max(self.least_prompts, math.ceil(WAVES * concurrency / len(self.datasets)))
         return [
             (
@@ -91,7 +94,7 @@ class Timing(BaseModel):
 
 
 class Answered(BaseModel):
-    """All the prompts of a data set."""
+    """A server's replies to all the prompts of a data set, and its counters for them."""
 
     replies: list[list[int]]
     counters: Counters
@@ -99,7 +102,10 @@ class Answered(BaseModel):
 
 
 class Measurement(BaseModel):
-    """Of one server. It is stored, so that a bench that was interrupted goes on with the next."""
+    """The measurements of one server.
+
+    They are stored, so that a bench that was interrupted goes on with the next.
+    """
 
     version: int = 1
     command: str = ""
@@ -110,7 +116,7 @@ class Measurement(BaseModel):
 
 
 def draft_lengths(settings: BenchConfig, spec: DrafterSpec) -> list[int]:
-    """Those to time."""
+    """The draft lengths that bench times."""
     if settings.draft_lengths != "auto":
         return settings.draft_lengths
     return sorted({max(1, spec.block_size // part - 1) for part in (4, 2, 1)})
@@ -135,7 +141,7 @@ def measure_server(
 
 
 def measure(server: Server, workload: Workload, timed: bool, scored: bool) -> Measurement:
-    """A server that is `scored` answers every prompt, for its acceptance."""
+    """Measure a running server: its speed if `timed`, its acceptance on all prompts if `scored`."""
     timings, datasets, most = {}, {}, workload.concurrency[-1]
     with Bar("bench", None, "token") as bar:
 
@@ -212,7 +218,10 @@ def steady_load(
 
 
 def _send_all(send: Callable[[Any], T], asked: Iterable[Any], concurrency: int) -> list[T]:
-    """Raises the first failure at once, without waiting for the requests in flight."""
+    """Send the requests from `concurrency` threads, and return the answers in order.
+
+    Raises the first failure at once, without waiting for the requests in flight.
+    """
     pool = ThreadPoolExecutor(concurrency)
     try:
         sent = [pool.submit(send, one) for one in asked]

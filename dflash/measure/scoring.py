@@ -34,7 +34,10 @@ def acceptance(replies: Sequence[Reply], block_size: int) -> Acceptance:
 
 
 def difference(ours: Sequence[Reply], theirs: Sequence[Reply]) -> Difference | None:
-    """From two drafters' replies to the same prompts. None if none has a verify step."""
+    """The difference in acceptance length between two drafters' replies to the same prompts.
+
+    None if no prompt has a verify step under both.
+    """
     samples = np.array(
         [
             [sum(other.commits), len(other.commits), sum(own.commits), len(own.commits)]
@@ -61,7 +64,7 @@ def is_looping(tokens: Sequence[int]) -> bool:
 def divergence_margin(
     target: Target, prompt: Sequence[int], one: list[int], other: list[int]
 ) -> float | None:
-    """How far from a tie two greedy replies first diverge, as TIE measures; None if they do not."""
+    """The logit gap where two greedy replies first diverge, on TIE's scale; None if they do not."""
     if one == other:
         return None
     shared = next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), None)

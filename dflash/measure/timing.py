@@ -19,7 +19,7 @@ Timing = tuple[int, float]  # tokens and seconds
 
 
 def speed(timings: Sequence[Sequence[float]]) -> Speed:
-    """From each timed prompt's tokens and seconds: plain, and then with the drafter."""
+    """The speed-up and token rates, from each prompt's tokens and seconds: plain, then drafted."""
     samples = np.array([timing for timing in timings if all(timing)])
     if not len(samples):
         return Speed(
@@ -40,7 +40,7 @@ def time_requests(
     requests: list[Request],
     replies: Sequence[Reply],  # of the first of `drafting`
 ) -> list[list[Timing]]:
-    """For each request, the timing of `plain` and then of each of `drafting`."""
+    """Time each request on `plain`, and then on each of `drafting`."""
     decoders = [plain, *drafting]
     if not (requests and all(decoder.uses_cuda_graphs for decoder in decoders)):
         return time_in_turns(decoders, requests)
@@ -56,7 +56,7 @@ def time_requests(
 def time_in_turns(
     decoders: Sequence[SpeculativeDecoder], requests: list[Request]
 ) -> list[list[Timing]]:
-    """Decode each request whole. In turns, so that a busy machine slows all alike."""
+    """Time whole requests on the decoders in turn, so that a busy machine slows all alike."""
 
     def timed(decoder: SpeculativeDecoder, request: Request) -> Timing:
         decoder.step_seconds = 0.0
@@ -71,9 +71,10 @@ def time_in_turns(
 def time_by_steps(
     decoder: SpeculativeDecoder, requests: list[Request], replies: Sequence[Reply]
 ) -> list[Timing]:
-    """A CUDA graph reads all of its KV cache, so a request's steps all take as long.
+    """Estimate each request's time as its number of steps times the measured time of a step.
 
-    That time grows only with the cache. It is measured for the shortest and the longest request.
+    A CUDA graph reads all of its KV cache, so a request's steps all take as long. That time grows
+    only with the cache. It is measured for the shortest and the longest request.
     """
     lengths = [len(request.prompt) + request.max_new_tokens for request in requests]
     ends = sorted({min(lengths), max(lengths)})
@@ -87,7 +88,7 @@ def time_by_steps(
 def draft_lengths(
     decoder: SpeculativeDecoder, request: Request, slots: list[float]
 ) -> list[DraftLength]:
-    """What fewer drafts would give: the measured time of a step, and the slots' acceptance."""
+    """Estimate the speed-up at each draft length, from timed steps and the slots' acceptance."""
     if not (decoder.proposer and slots):
         return []
     useful = max(1, sum(share > 0 for share in slots))

@@ -1,1 +1,1 @@
-"""From a config to an experiment. The Snakefile loads this, so it imports no torch."""
+"""Planning an experiment from a config. The Snakefile loads this, so it imports no torch."""

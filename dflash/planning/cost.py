@@ -1,4 +1,4 @@
-"""What a run will take, by stage. docs/performance.md states this model, and its basis."""
+"""The cost model: a run's time, disk and memory, by stage. docs/performance.md gives its basis."""
 
 import math
 from dataclasses import dataclass, replace
@@ -56,7 +56,7 @@ class Device:
 
 
 def card(name: str) -> Device:
-    """One of catalog/gpus.py."""
+    """The cost model's device for a GPU named in catalog/gpus.py."""
     gpu = GPUS[name]
     return Device(gpu.flops, gpu.bandwidth, gpu.gib, is_hopper=gpu.capability == HOPPER)
 
@@ -67,7 +67,7 @@ def processor(cores: int, dtype: str, gib: float) -> Device:
 
 @dataclass(frozen=True)
 class Text:
-    """The corpus, as far as it is known or guessed."""
+    """The size of the corpus, as far as it is known or guessed."""
 
     documents: float
     tokens: float
@@ -86,7 +86,7 @@ class Cost:
 
 
 def flops_by_step(config: Config, spec: DrafterSpec, length: float) -> list[float]:
-    """Of a row of documents this long, in each hundredth of a run."""
+    """The training FLOPs of a row of documents this long, in each hundredth of a run."""
     train, schedule = config.train, replace(choose_schedule(config), steps=100)
     listed = min(spec.vocab_size, max(train.row_tokens, int(spec.vocab_size * SHORTLIST_SHARE)))
 
@@ -123,7 +123,7 @@ class Model:
     measured: Rates | None = None  # by warmup
 
     def costs(self) -> dict[str, Cost]:
-        """As if no stage were finished."""
+        """The cost of each stage, as if none were finished."""
         config, text = self.experiment.config, self.text
         loading = self.device.start_seconds + self._weight_bytes / LOAD_RATE
         weights, drafter = self._weight_bytes / GIB, self._spec.parameters / GIB
@@ -164,7 +164,7 @@ class Model:
         return self._cost(seconds, disk, peak / GIB, shared=True)
 
     def _decoding_in_ours(self) -> tuple[float, float]:
-        """The device seconds of reading memory for one token, and the bytes that a device holds."""
+        """The built-in engine's seconds of reading memory per token, and its bytes per device."""
         length = 128 + self.experiment.config.data.max_new_tokens
         cache = self.target.cache_values * self._itemsize * length
         free = max(self.device.gib * GIB - self._weight_bytes, 0)
@@ -173,7 +173,10 @@ class Model:
         return read / self.device.bandwidth / DECODE_SHARE, self._weight_bytes + batch * cache
 
     def _decoding_on_vllm(self) -> tuple[float, float]:
-        """The same. It reads only the tokens that are there, and rewrites recurrent states."""
+        """vLLM's seconds of reading memory per token, and its bytes per device.
+
+        It reads only the tokens that are there, and rewrites recurrent states.
+        """
         target, each, memory = self.target, self._engines.tensor_parallel, self.device.gib * GIB
         batch = vllm_sequences(target, each * vllm_cache_bytes(memory, self._weight_bytes / each))
         context = 0.7 * self.text.tokens / self.text.documents
@@ -212,7 +215,10 @@ class Model:
         return self._cost(seconds, disk, peak, shared=True)
 
     def _evaluate(self, loading: float) -> Cost:
-        """Two passes in batches. A few prompts take a third, or without CUDA graphs three alone."""
+        """The cost of evaluate, which makes two passes over the prompts in batches.
+
+        A few prompts take a third pass or, without CUDA graphs, three passes one at a time.
+        """
         settings = self.experiment.config.evaluate
         step = max(self._weight_bytes / self.device.bandwidth / (2 * DECODE_SHARE), 0.002)
         batched = 2 * self.target.active_parameters * EVALUATION_PROMPTS / self._target_flops
@@ -224,7 +230,11 @@ class Model:
         return self._cost(loading + _start(engine) + seconds, peak=self._target_gib(engine))
 
     def _rates(self, whole_blocks: bool) -> Rates:
-        """Of the last phase, which warmup times, or else the mean over the recipe's phases."""
+        """The seconds of capturing a row, training on it and updating, measured or modelled.
+
+        With `whole_blocks` they are those of the last phase, which warmup times, and otherwise the
+        mean over the recipe's phases.
+        """
         train, target, spec = self.experiment.config.train, self.target, self._spec
         length = self.text.tokens / max(self.text.documents, 1)
         flops = flops_by_step(self.experiment.config, spec, length)
@@ -252,7 +262,7 @@ class Model:
         return self.device.flops * share * min(1, width / (width + NARROW) * (4096 + NARROW) / 4096)
 
     def _cost(self, seconds: float, disk: float = 0, peak: float = 0, shared: bool = False) -> Cost:
-        """A stage holds all of a node's GPUs. One that is `shared` holds every node."""
+        """The cost of a stage that holds all of a node's GPUs or, if `shared`, every node's."""
         gpus = self.experiment.gpus * (self.experiment.config.topology.nodes if shared else 1)
         return Cost(seconds / 3600, gpus * seconds / 3600, disk, peak)
 
@@ -261,7 +271,7 @@ class Model:
 
     @cached_property
     def _engines(self) -> Engines:
-        """As if vLLM can be had."""
+        """The engine that each stage would use, assuming that vLLM is available."""
         target, gpus, memory = self.target, self.experiment.gpus, int(self.device.gib * GIB)
         node = gpus, memory, self.device.is_hopper
         fit = MemoryFit(target, target.parameters, self._itemsize, *node, self._spec.parameters)
@@ -273,7 +283,11 @@ class Model:
 
     @property
     def _train_gib(self) -> float:
-        """Weights, gradients and moments; the embedding and the head; and a row's activations."""
+        """A drafter rank's peak memory in training, in GiB.
+
+        It counts weights, gradients and moments; the embedding and the head; and a row's
+        activations.
+        """
         spec, train = self._spec, self.experiment.config.train
         slot = spec.layers * (10 * spec.hidden_size + 3 * spec.intermediate_size)
         values = train.row_slots * slot / (spec.layers if train.recompute else 1) / 2

@@ -1,4 +1,4 @@
-"""An experiment keeps the defaults under which its work was done, when a release changes them."""
+"""Keeping the defaults under which an experiment's work was done, when a release changes them."""
 
 import sys
 from contextlib import suppress
@@ -14,7 +14,10 @@ from dflash.system.files import read_json
 
 
 def kept_defaults(name: str) -> dict[str, Any]:
-    """The default of each setting of a costly key: that of this name's stored work, or today's."""
+    """The defaults that an experiment keeps, for the settings in costly stages' cache keys.
+
+    They are those of the work stored under this name, or else today's.
+    """
     home = RESULTS / name
     with suppress(OSError, ValueError, LookupError, TypeError):
         saved = read_json(home / SAVED)

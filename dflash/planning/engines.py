@@ -18,7 +18,10 @@ FEWEST_SEQUENCES, MOST_SEQUENCES = 16, 512
 
 @dataclass(frozen=True)
 class Engines:
-    """No cache key holds these: work is reused, whichever engine did it."""
+    """The engine that runs the target in each stage.
+
+    No cache key holds these: work is reused, whichever engine did it.
+    """
 
     generate: str = BUILTIN
     capture: str = BUILTIN
@@ -37,7 +40,7 @@ class Engines:
 
 @dataclass(frozen=True)
 class MemoryFit:
-    """A target, beside the devices of a node."""
+    """How a target fits into the memory of a node's devices."""
 
     shape: TargetShape
     parameters: int
@@ -49,7 +52,7 @@ class MemoryFit:
 
     @property
     def weight_bytes(self) -> int:
-        """As they are stored. The embedding and the head are never quantized."""
+        """The size of the target's weights as stored. Embedding and head are never quantized."""
         shape = self.shape
         tables = shape.vocab_size * shape.hidden_size * (2 - shape.tied_head)
         bits = shape.weight_bits or 8 * self.itemsize
@@ -57,7 +60,7 @@ class MemoryFit:
 
     @property
     def unsupported_reason(self) -> str:
-        """Why our own engine cannot hold it, if it cannot."""
+        """Why the built-in engine cannot hold the target. Empty if it can."""
         if self.shape.needs_vllm:
             return f"The target is quantized ({self.shape.quantization})"
         if (size := self.parameters * self.itemsize) > BUILTIN_SHARE * self.device_bytes:
@@ -69,7 +72,7 @@ class MemoryFit:
 
     @property
     def tensor_parallel_sizes(self) -> list[int]:
-        """Those that divide its heads, and give it room."""
+        """The tensor-parallel sizes that divide the target's heads and leave room for a cache."""
         return [
             size
             for size in range(1, max(self.gpus, 1) + 1)
@@ -80,19 +83,19 @@ class MemoryFit:
 
     @property
     def tensor_parallel(self) -> int:
-        """The fewest GPUs that leave an ample KV cache or, failing that, the most."""
+        """The tensor-parallel size: the least that leaves an ample KV cache, or else the most."""
         sizes = self.tensor_parallel_sizes or [1]
         return next((size for size in sizes if self.cache_tokens(size) >= AMPLE_CACHE), sizes[-1])
 
     def cache_tokens(self, gpus: int) -> float:
-        """The KV cache that vLLM has left, beside the target, the drafter and its activations."""
+        """The tokens of KV cache that vLLM has left beside target, drafter and activations."""
         usable = gpus * (VLLM_USABLE * self.device_bytes - VLLM_WORKSPACE)
         left = usable - self.weight_bytes - 2 * self.drafter_parameters
         return left / (2 * self.shape.cache_values)
 
 
 def choose_engines(config: Config, fit: MemoryFit) -> Engines:
-    """What the config comes to, if vLLM can be had."""
+    """Choose each stage's engine from the config, assuming that vLLM is available."""
     asked, data, size = config.target.engine, config.data, config.target.tensor_parallel
     is_known = VLLM in family(fit.shape.model_type).tapped_by
     repays = fit.gpus > 0 and is_known and fit.parameters >= REPAYS_START
@@ -118,11 +121,11 @@ def _named(setting: str) -> str:
 
 
 def vllm_cache_bytes(gpu_bytes: float, weight_bytes: float) -> int:
-    """What is left for its KV cache, on one GPU."""
+    """The bytes left for vLLM's KV cache on one GPU."""
     return max(GIB, int(VLLM_USABLE * gpu_bytes - weight_bytes) - VLLM_WORKSPACE)
 
 
 def vllm_sequences(shape: TargetShape, cache_bytes: int) -> int:
-    """How many it is to decode at once: about as many as its cache holds."""
+    """How many sequences vLLM is to decode at once: about as many as its KV cache holds."""
     each = 2 * shape.cache_values * USUAL_TOKENS + shape.recurrent_bytes
     return max(FEWEST_SEQUENCES, min(MOST_SEQUENCES, cache_bytes // each // 16 * 16))

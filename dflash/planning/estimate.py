@@ -19,7 +19,7 @@ def bytes_per_token(config: Config, dtype: str, target: TargetShape) -> int:
 
 
 def checkpoint_bytes(config: Config, spec: DrafterSpec, paths: Paths) -> int:
-    """The most that training and the export have yet to write."""
+    """The most bytes that training and the export have yet to write."""
     if paths.record("train").exists():
         return 0
     # Those that are kept, one being written and that from before the decay have fp32 moments.
@@ -29,7 +29,7 @@ def checkpoint_bytes(config: Config, spec: DrafterSpec, paths: Paths) -> int:
 
 
 def lack_of_space(needed: int, reserved: int) -> str | None:
-    """What to tell the user if so many bytes of states would not fit, beside those `reserved`."""
+    """An error message if `needed` bytes of hidden states do not fit beside those `reserved`."""
     free = max(0, shutil.disk_usage(RESULTS).free - reserved)
     if needed <= USABLE_DISK * free:
         return None
@@ -47,7 +47,10 @@ def foreseen_lack_of_space(
     reserved: int,
     prepared: PrepareRecord | None = None,
 ) -> str | None:
-    """The same before the replies are written, from a low estimate, if there is no way round."""
+    """An error message if a low estimate of the hidden states does not fit the disk.
+
+    It is for use before the replies are written, and only where streaming is no way round.
+    """
     data = config.data
     if config.topology.mode != "cached" or paths.folder("capture").exists():
         return None

@@ -68,7 +68,10 @@ class Experiment(BaseModel):
 
     @property
     def streams(self) -> bool:
-        """By the config or the GPU count. If not, `auto` may still stream for lack of disk."""
+        """Whether the config or the GPU count calls for streaming the hidden states.
+
+        If not, `auto` may still stream for lack of disk.
+        """
         mode, many = self.config.topology.mode, self.gpus >= STREAMING_GPUS and not self.point
         return mode == "streaming" or (mode == "auto" and many)  # a sweep shares one capture
 
@@ -78,12 +81,12 @@ class Experiment(BaseModel):
 
     @property
     def weights(self) -> str:
-        """What stands for the target's weights in a key."""
+        """The identity of the target's weights in a cache key."""
         return "+".join(filter(None, [self.revision, self.adapter_revision, self.quantization]))
 
     @property
     def text_writer(self) -> str | list[str]:
-        """What stands in a key for that which writes the replies."""
+        """The identity in a cache key of what writes the replies: a server, or else the dtype."""
         server = self.config.server
         return ["server", server.model, *filter(None, [self.writer])] if server.url else self.dtype
 
@@ -137,6 +140,9 @@ class Experiment(BaseModel):
         return self.model_copy(update={"config": self.config.changed(**sections)})
 
     def save(self) -> None:
-        """For the stages to read, and for `dflash-workflow clean` to know what is in use."""
+        """Save the experiment, for the stages to read.
+
+        `dflash-workflow clean` also learns from it what is in use.
+        """
         remember_run(self.paths)
         write_text(self.paths.home / SAVED, self.model_dump_json(indent=2))

@@ -39,7 +39,10 @@ def short_hash(*parts: Any) -> str:
 
 
 class HashCache:
-    """So that planning is quick. A file's hash is kept while its size and times stay the same."""
+    """A cache of file hashes and pinned hub commits, so that planning is quick.
+
+    A file's hash is kept while its size and times stay the same.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -73,12 +76,15 @@ class HashCache:
         return self.pins[name]
 
     def named_templates(self, model: str) -> dict[str, str]:
-        """Of a local target. On the hub, the commit stands for them."""
+        """The hashes of a local target's named chat templates. On the hub, its commit serves."""
         paths = user_path(model).glob(NAMED_TEMPLATES) if is_local(model) else []
         return {path.name: self.content(path) for path in paths}
 
     def revision(self, model: str, revision: str, key: str = "target.model") -> str:
-        """A branch keeps the commit that it had at first, so an upload retrains nothing unasked."""
+        """A model's identity: a hash of its local files, or its commit on the hub.
+
+        A branch keeps the commit that it had at first, so an upload retrains nothing unasked.
+        """
         if is_local(model):
             files = loaded_files(config_file(model, revision, key).parent)
             return short_hash({path.name: self.content(path) for path in files})
@@ -115,7 +121,10 @@ class HashCache:
                 write_json(self.path, self.known, durable=False)
 
     def _commit(self, repository: str, revision: str, fetch: Callable[[], Path]) -> str:
-        """`fetch` gives any of its files, whose folder is named after the commit."""
+        """The commit of a hub repository's revision, pinned when it is first seen.
+
+        `fetch` gives any of its files, whose folder is named after the commit.
+        """
         if (name := f"{repository}@{revision}") not in self.pins:
             self.pins[name] = pins_in_use().get(name) or fetch().parent.name
         return self.pins[name]
@@ -131,9 +140,10 @@ def training_code() -> str:
 
 
 def code_files(module: str) -> list[Path]:
-    """A module, all of ours that it may import or start as a rank, and the templates beside them.
+    """The files of a module, of all ours that it may import or start, and their templates.
 
-    They are found in the source, since planning must not import torch.
+    They are found in the source, since planning must not import torch. The modules that it starts
+    are those of its ranks.
     """
     found, queue = set(), [_source(module)]
     while queue:
@@ -158,5 +168,8 @@ def _referenced(path: Path) -> list[Path]:
 
 
 def _source(module: str) -> Path:
-    """Strict, so that a module that has moved cannot drop out of a hash unnoticed."""
+    """The path of a module's source file, which must exist.
+
+    Strict, so that a module that has moved cannot drop out of a hash unnoticed.
+    """
     return PACKAGE.parent.joinpath(*module.split(".")).with_suffix(".py").resolve(strict=True)

@@ -78,7 +78,7 @@ ENGINE_SETTINGS = {"engine", "tensor_parallel"}
 
 @dataclass(frozen=True)
 class InputHashes:
-    """The content of what a config names."""
+    """The content hashes of the inputs that a config names."""
 
     sources: list[str]
     evaluation_sources: Mapping[str, str]  # by name
@@ -193,7 +193,7 @@ def _drafter(experiment: Experiment) -> dict[str, Any]:
 
 
 def _unresolved(experiment: Experiment, section: str) -> Any:
-    """A section's settings, to stand for what the hub did not give. Empty if it gave all."""
+    """A section's settings, to stand in a key for what the hub did not give. Otherwise empty."""
     is_missing = section in experiment.unresolved
     return experiment.config.model_dump(include={section}) if is_missing else ""
 

@@ -64,7 +64,7 @@ def progress(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def weights(stored: Mapping[str, Any], new: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """A checkpoint's weights, with a `new` drafter's probe if its recipe had none then."""
+    """A checkpoint's weights, plus the `new` drafter's probe if the checkpoint has none."""
     if "probe.weight" in new and "probe.weight" not in stored:
         log.warning(
             "This run began under another version of its recipe, and goes on under this one. To "
@@ -147,7 +147,10 @@ class _Finder:
         self.inputs, self.pins = inputs, pins
 
     def with_its_rate(self, experiment: Experiment) -> Experiment:
-        """Keep a run's rate from when `auto` was the recipe's rate, for steps of any size."""
+        """Keep the learning rate at which the first release began a run, if it did.
+
+        In that release, `auto` was the recipe's rate for steps of any size.
+        """
         config = experiment.config
         is_overlay, now = config.evaluate.held_out == OVERLAYS_HELD_OUT, choose_schedule(config)
         rates = [OVERLAYS_RATE] * is_overlay
@@ -255,7 +258,7 @@ def _is_the_same(experiment: Experiment, paths: Paths) -> bool:
 def _replays(
     template: Template, openings: list[Document], stored: list[Document], most: int
 ) -> bool:
-    """Each stored reply must follow the prompt that it would be given today."""
+    """Whether each stored reply follows the prompt that it would be given today."""
     turns = deque(
         (document.tokens[:start], document.tokens[start:end].tolist())
         for document in stored

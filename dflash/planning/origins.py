@@ -58,7 +58,10 @@ def origin(experiment: Experiment, stage: str) -> Origin:
 
 
 def remember_origins(*experiments: Experiment) -> None:
-    """Before these are saved over those that had their names."""
+    """Record the cache origins of these experiments and of the saved ones.
+
+    Call it before these are saved over those that had their names.
+    """
     known = _read()
     caches = {
         one.paths.folder(stage).name: origin(one, stage)
@@ -84,7 +87,7 @@ def reusable_caches(experiment: Experiment, stage: str) -> dict[Path, Origin]:
 
 
 def supersede(experiment: Experiment, stage: str) -> None:
-    """Under `-R`: the work that is being done again is not lent, now or to any later run."""
+    """Bar this stage's other caches from reuse, now or later, since `-R` is redoing their work."""
     for folder in reusable_caches(experiment, stage):
         (folder / SUPERSEDED).touch()
     (experiment.paths.folder(stage) / SUPERSEDED).unlink(missing_ok=True)

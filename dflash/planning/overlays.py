@@ -46,10 +46,16 @@ def read_overlay(path: Path) -> dict[str, Any]:
 
 
 class _NoRepeats(yaml.SafeLoader):
-    """YAML readers let a second `train:` silently replace the first."""
+    """A YAML loader that refuses repeated keys.
+
+    YAML readers let a second `train:` silently replace the first.
+    """
 
     def construct_document(self, node: yaml.Node) -> Any:
-        """Aliases of aliases can make a few lines stand for a billion values."""
+        """Build the document, unless it expands to too many values.
+
+        Aliases of aliases can make a few lines stand for a billion values.
+        """
         waiting = [node]
         for _ in range(MOST_VALUES):
             if not waiting:

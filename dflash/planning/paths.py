@@ -64,12 +64,12 @@ class Paths:
 
     @property
     def target_gguf(self) -> Path:
-        """For llama.cpp. It is cached under a key of its own, like a stage's folder."""
+        """The path of the target's GGUF, for llama.cpp. It has a cache key of its own."""
         return self.folder("gguf") / "target.gguf"
 
     @property
     def merged_target(self) -> Path:
-        """The target with its adapter, cached likewise."""
+        """The folder of the target merged with its adapter. It has a cache key of its own."""
         return self.folder("merged") / "model"
 
     @property
@@ -113,11 +113,11 @@ class Paths:
         return self.folder(stage) / ("planned.json" if planned else "done.json")
 
     def home_marker(self, stage: str) -> Path:
-        """For a stage that writes under results/<name>/: tells which key's files are there."""
+        """The marker that tells which key's files a stage has written under results/<name>/."""
         return self.home / "stages" / f"{stage}-{self.keys[stage]}.json"
 
     def clear_home_markers(self, stage: str) -> None:
-        """Before a stage overwrites what an earlier config left under this name."""
+        """Remove a stage's markers in results/<name>/, before it overwrites the files there."""
         for path in (self.home / "stages").glob(f"{stage}-*.json"):
             path.unlink()
 
@@ -127,7 +127,7 @@ class Paths:
             path.unlink(missing_ok=True)
 
     def sizes(self, *patterns: str) -> dict[str, int]:
-        """Of the files under results/<name>/ that match."""
+        """The sizes of the files under results/<name>/ that match, by relative path."""
         found = (path for pattern in patterns for path in self.home.glob(pattern))
         return {str(path.relative_to(self.home)): path.stat().st_size for path in found}
 

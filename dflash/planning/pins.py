@@ -1,4 +1,4 @@
-"""What must not move under finished work: the commit that a branch had when first seen, and so on.
+"""Pins: values that must not move under finished work, such as a branch's commit when first seen.
 
 They are kept in pins.json. If that is lost, the experiments that have run here still say what they
 used.
@@ -30,7 +30,10 @@ def write_pins(pins: dict[str, Any]) -> None:
 
 
 def pins_in_use() -> dict[str, Any]:
-    """By the names that `HashCache` gives them. Local models are among them, with their hashes."""
+    """The pins that the saved experiments use, by the names that `HashCache` gives them.
+
+    Local models are among them, with their hashes.
+    """
     pins: dict[str, Any] = {}
     for path in sorted(RESULTS.glob(f"*/{SAVED}"), key=lambda path: path.stat().st_mtime):
         with suppress(OSError, ValueError, LookupError, TypeError):

@@ -1,4 +1,4 @@
-"""Whatever holds a source's text or tokens is no more readable than that source.
+"""File permissions that keep a source's text and tokens no more readable than the source.
 
 Unless every user of the machine may read all the sources, those files are their owner's alone. A
 group is not carried over, since the results' group need not be the sources'.
@@ -20,14 +20,17 @@ OTHERS = stat.S_IRWXG | stat.S_IRWXO
 
 
 def is_private(experiment: Experiment) -> bool:
-    """Whether any source is closed to some user. A data set on the hub may be."""
+    """Whether any data source is unreadable to some user. One on the hub is taken to be."""
     sources = [*experiment.sources, *experiment.evaluation_sources]
     paths = (Path(path) for source in sources for path in source.paths)
     return any(source.hub for source in sources) or not all(map(_is_public, paths))
 
 
 def protect_stage(experiment: Experiment, stage: str) -> None:
-    """Close a stage's folder and the logs, which quote examples that could not be used."""
+    """Make a stage's folder and the logs owner-only, if the data is private.
+
+    The logs quote examples that could not be used.
+    """
     if is_private(experiment):
         paths = experiment.paths
         for folder in [paths.log(stage).parent, *[paths.folder(stage)] * (stage in TEXT_STAGES)]:
@@ -36,7 +39,10 @@ def protect_stage(experiment: Experiment, stage: str) -> None:
 
 
 def protect_earlier_work(experiment: Experiment) -> None:
-    """Close what is stored already, under any key: it may be of a source that has since grown."""
+    """Make all stored text and logs owner-only, if the data is private.
+
+    That covers every key, since a cache may be of a source that has since grown.
+    """
     if is_private(experiment):
         caches = (path for stage in TEXT_STAGES for path in RESULTS.glob(f"cache/{stage}-*"))
         Path(".snakemake/slurm_logs").mkdir(parents=True, exist_ok=True)  # they copy our logs
@@ -47,7 +53,7 @@ def protect_earlier_work(experiment: Experiment) -> None:
 
 @contextmanager
 def closed_files(closed: bool) -> Iterator[None]:
-    """Files that are made in this block are their owner's alone, if `closed`."""
+    """Make the files created in this block owner-only, if `closed`."""
     before = os.umask(OTHERS)
     os.umask(before | OTHERS * closed)
     try:

@@ -47,7 +47,7 @@ class Record(BaseModel):
 
     @classmethod
     def load(cls, path: Path) -> Self | None:
-        """None if it is missing or damaged. One of a later release is refused."""
+        """Read a record, or None if it is missing or damaged. A later release's is refused."""
         try:
             stored = read_json(path)
             check_version(path, stored["version"], VERSION)
@@ -60,7 +60,7 @@ class Record(BaseModel):
 
 
 class CompileTotals(BaseModel):
-    """Of all ranks, after warmup."""
+    """The compile-cache hits, misses and recompiles of all ranks, after warmup."""
 
     cache_hits: int = 0
     cache_misses: int = 0
@@ -68,7 +68,7 @@ class CompileTotals(BaseModel):
 
 
 class Throughput(BaseModel):
-    """Of a stage that ran the target or the drafter. Unset if it found nothing left to do."""
+    """The speed of a stage that ran the target or the drafter. Unset if it had nothing to do."""
 
     tokens_per_s: float | None = None
     topology: str | None = None
@@ -138,7 +138,7 @@ class CaptureRecord(Record, Throughput):
 
 @dataclass(kw_only=True)
 class Upstream:
-    """The records before train's. A drafter that is only evaluated needs just two stages."""
+    """The records of the stages before train. A drafter that is only evaluated has just two."""
 
     validate: ValidateRecord
     warmup: WarmupRecord | None = None
@@ -164,7 +164,7 @@ class Start(BaseModel):
 
 
 class RankTimes(BaseModel):
-    """The target ranks or the drafter ranks: a rank's mean times, since the last start."""
+    """The mean busy and waiting times of the target or the drafter ranks, since the last start."""
 
     ranks: int
     busy_seconds: float
@@ -187,7 +187,10 @@ class TrainRecord(Record, Throughput):
     start: Start | None = None
 
     def trained_for(self, target: str) -> str | None:
-        """The fingerprint of that target: this run's, unless it only measured a drafter."""
+        """The fingerprint of the target that the drafter was trained for.
+
+        It is this run's `target`, unless the run only measured a drafter.
+        """
         return (
             target
             if self.steps
@@ -277,7 +280,7 @@ class Difference(BaseModel):
 
     @property
     def sign(self) -> int:
-        """0 if there is no clear difference."""
+        """The sign of the difference, or 0 if its confidence interval leaves that unclear."""
         return (self.interval[0] > 0) - (self.interval[1] < 0) if self.interval else 0
 
 

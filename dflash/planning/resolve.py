@@ -108,7 +108,7 @@ def _input_hashes(experiment: Experiment, hashes: HashCache) -> InputHashes:
     config, model = experiment.config, experiment.config.target.model
 
     def program(engine: EngineConfig) -> list[str]:
-        """The files that an engine's settings name, so that an upgraded one is tried again."""
+        """Hashes of the files that an engine's settings name, so that an upgrade is tried again."""
         names = [
             engine.model,
             *(shutil.which(user_path(word)) or "" for word in engine.command[:1]),
@@ -143,7 +143,10 @@ def _tools(gpus: int) -> Tools:
 
 
 def check_inputs(experiment: Experiment, *sections: str) -> None:
-    """A key must name what was really read, and a file may be edited while earlier stages run."""
+    """Refuse to go on if an input file of these sections has changed since planning.
+
+    A key must name what was really read, and a file may be edited while earlier stages run.
+    """
     hashes = HashCache(HASHES)
     for section in sections:
         for name, planned in experiment.inputs.get(section, {}).items():
@@ -184,7 +187,7 @@ def _find_init(init: str, own_drafter: Path, hashes: HashCache) -> InitDrafter:
 
 
 def _as_settings(init: str, spec: DrafterSpec) -> DrafterConfig:
-    """The shape of drafter.init replaces the config's."""
+    """The drafter settings with the shape of drafter.init, which replace the config's."""
     usual = spec.target_layer_ids == default_taps(
         spec.num_target_layers
     )  # so that shards are shared
@@ -198,7 +201,10 @@ def _as_settings(init: str, spec: DrafterSpec) -> DrafterConfig:
 
 
 def _overrides(settings: DrafterConfig, spec: DrafterSpec) -> Iterator[str]:
-    """No error: config.yaml sets a shape, and lies under every overlay."""
+    """Describe each drafter setting that the shape of drafter.init overrides.
+
+    That is no error: config.yaml sets a shape, and lies under every overlay.
+    """
     full = [layer for layer in range(spec.layers) if layer not in spec.sliding_layers]
     own = {
         "target_layers": spec.target_layer_ids,

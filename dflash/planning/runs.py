@@ -13,7 +13,7 @@ RUNS = "stages/runs.json"  # under results/<name>/
 
 
 def remember_run(paths: Paths) -> None:
-    """Before this run is saved over the one that had its name."""
+    """Add this run to the experiment's list, before it is saved over the one that had its name."""
     runs, own = _read(paths.home), _caches(dict(paths.keys))
     with suppress(OSError, ValueError, LookupError, TypeError):
         runs = runs or [_caches(read_json(paths.home / SAVED)["keys"])]
@@ -22,7 +22,10 @@ def remember_run(paths: Paths) -> None:
 
 
 def caches_in_use(home: Path) -> set[str]:
-    """Those of the latest run that stored text, states or steps of its own, and of later ones."""
+    """The names of the caches that an experiment's recent runs use.
+
+    Those runs are the latest that stored text, states or steps of its own, and any later ones.
+    """
     runs, used = _read(home), set[str]()
     while runs:
         used |= (own := set(runs.pop()))

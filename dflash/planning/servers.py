@@ -19,7 +19,7 @@ ALIKE = 0.5  # the share of answers that one model repeats, in spite of rounding
 
 
 def writer(experiment: Experiment, pins: dict[str, Any]) -> str:
-    """The writer of server.url. An address that has not been asked yet is its own."""
+    """The identity of the model behind server.url. An address not yet asked counts as its own."""
     if not (urls := experiment.config.server.urls):
         return FIRST
     known = pins.get(_name(experiment), {}).get("urls") or dict(_used_before(experiment))
@@ -28,7 +28,7 @@ def writer(experiment: Experiment, pins: dict[str, Any]) -> str:
 
 
 def pin_writer(experiment: Experiment, pins: dict[str, Any], answers: dict[str, list[str]]) -> None:
-    """Record the writer that gave these answers, which are by URL."""
+    """Pin the identity of the model that gave these answers, which are by URL."""
     (first, own), *others = answers.items()
     if odd := [url for url, theirs in others if not _are_alike(own, theirs)]:
         raise UserError(

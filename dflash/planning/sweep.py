@@ -33,7 +33,7 @@ def plan_sweep(config: Config) -> list[Experiment]:
 
 
 def _axes(listed: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, list[Any]]]:
-    """Keys may be dotted or nested."""
+    """Each setting that a sweep varies, with its values. Keys may be dotted or nested."""
     for name, values in listed.items():
         if isinstance(values, dict):
             yield from _axes(values, f"{prefix}{name}.")
@@ -55,7 +55,10 @@ def _nested(setting: tuple[str, Any]) -> dict[str, Any]:
 
 
 def _name(point: Point) -> str:
-    """It does not depend on the other points, so adding a value renames nothing."""
+    """The experiment name of a sweep's point.
+
+    It does not depend on the other points, so adding a value renames nothing.
+    """
     text = "-".join(f"{key.rpartition('.')[2]}-{value}" for key, value in point.values.items())
     is_plain = re.fullmatch(r"[\w.-]{1,80}", text, re.ASCII)
     return f"{point.sweep}-{text if is_plain else short_hash(point.values)}"

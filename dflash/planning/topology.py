@@ -13,7 +13,10 @@ WORTH_DEPARTING = 1.1  # from the usual split, which is five of every eight GPUs
 
 @dataclass(frozen=True)
 class Layout:
-    """Counts are per node. Targets come first, and ranks go round the GPUs, if there are any."""
+    """The numbers of target ranks, drafter ranks and GPUs on each node.
+
+    Targets come first, and ranks are assigned round-robin to the GPUs, if there are any.
+    """
 
     targets: int
     drafters: int
@@ -27,26 +30,26 @@ class Layout:
         return self.targets + self.drafters
 
     def gpus_of(self, local_rank: int) -> list[int]:
-        """By their places among the node's."""
+        """The indices of a rank's GPUs among the node's."""
         before = min(local_rank, self.targets)
         first = before * self.target_gpus + local_rank - before
         count = self.target_gpus if local_rank < self.targets else 1
         return [place % self.gpus for place in range(first, first + count) if self.gpus]
 
     def sharers(self, local_rank: int) -> int:
-        """The most ranks on any of its GPUs, with itself."""
+        """The most ranks on any of this rank's GPUs, itself included."""
         load = Counter(gpu for rank in range(self.ranks) for gpu in self.gpus_of(rank))
         most = max((load[gpu] for gpu in self.gpus_of(local_rank)), default=self.ranks)
         return most * (self.nodes if self.one_machine else 1)
 
     @property
     def drafter_devices(self) -> int:
-        """Over all nodes. A node's processors count as one device."""
+        """The number of devices that drafters use on all nodes. A node's CPUs count as one."""
         return self.nodes * max(1, min(self.drafters, self.gpus))
 
     @property
     def backend(self) -> str:
-        """NCCL needs a GPU for each drafter."""
+        """The drafters' distributed backend: NCCL if each has its own GPU, or else Gloo."""
         shared = self.drafters > self.gpus or (self.nodes > 1 and self.one_machine)
         return "gloo" if shared else "nccl"
 
@@ -64,14 +67,14 @@ class Layout:
 
 @dataclass(frozen=True)
 class Rates:
-    """Seconds that warmup measured, for one rank."""
+    """The seconds that one rank takes to capture a row, train on it and update, from warmup."""
 
     capture_row: float
     train_row: float
     update: float
 
     def step_seconds(self, layout: Layout, rows_per_step: int) -> float:
-        """The slowest of: a drafter, the targets, and devices that ranks share."""
+        """The time of a step: the slowest of a drafter, the targets, and any shared devices."""
         longest = math.ceil(rows_per_step / (layout.drafters * layout.nodes))
         rows = min(rows_per_step, longest * layout.drafters)  # of the busiest node
         capture = rows * self.capture_row if layout.targets else 0.0
@@ -87,7 +90,7 @@ class Rates:
 def target_layout(
     topology: TopologyConfig, gpus: int, streams: bool, shards: int, each: int = 1
 ) -> Layout:
-    """For generate and capture: ranks of `each` GPUs on all of them, if all have work."""
+    """The layout of generate and capture: ranks of `each` GPUs on all GPUs, if all have work."""
     ranks = max(gpus // each, 1)
     if topology.targets != "auto" and not streams:
         ranks = topology.targets if each == 1 else min(ranks, topology.targets)
@@ -95,7 +98,7 @@ def target_layout(
 
 
 def widest_layout(topology: TopologyConfig, gpus: int) -> Layout:
-    """A drafter rank on every device."""
+    """The layout with a drafter rank on every device."""
     return _layout(topology, gpus, 0, max(gpus, 1))
 
 

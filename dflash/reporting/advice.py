@@ -23,7 +23,7 @@ ALARMS = ALARM, WRONG_EXPORT, BETTER_BEFORE
 def warnings(
     records: Records, metrics: list[dict[str, Any]], edits: Sequence[str] = ()
 ) -> dict[str, str]:
-    """By their headings. `edits` are those to the export's config.json."""
+    """The report's warnings, by heading. `edits` are those to the export's config.json."""
     found = [
         *_of_edits(edits, records),
         *_of_bench(records.bench, records.evaluate),

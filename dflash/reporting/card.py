@@ -78,7 +78,7 @@ def write_card(
 
 
 def keep_edited_card(folder: Path) -> None:
-    """Before a card is written again: copy it beside the export, unless it is as we wrote it."""
+    """Copy a model card that was edited to beside the export, before the card is written again."""
     if (path := folder / "README.md").exists():
         text = path.read_text("utf-8", "replace")
         if text and not text.endswith(_seal(text[: -len(_seal(""))])):
@@ -87,12 +87,12 @@ def keep_edited_card(folder: Path) -> None:
 
 
 def _seal(card: str) -> str:
-    """A last line, which Markdown does not show, by which an edit is noticed."""
+    """The card's last line: a hash that Markdown does not show, by which an edit is noticed."""
     return f"\n[//]: # ({short_hash(card)})\n"
 
 
 def _anonymous(datasets: dict[str, DatasetScores], config: Config) -> dict[str, DatasetScores]:
-    """The user's sets are numbered, since a file's name may be a customer's."""
+    """The scores with the user's data sets numbered, since a file's name may be a customer's."""
     bundled = BUNDLED.glob("*.jsonl") if "bundled" in config.evaluate.sources else []
     public, numbers = {HELD_OUT, *(path.stem for path in bundled)}, itertools.count(1)
     return {
@@ -102,7 +102,7 @@ def _anonymous(datasets: dict[str, DatasetScores], config: Config) -> dict[str, 
 
 
 def find_licence(config: Config, revision: str) -> str:
-    """export.license, or that in the target's own card. Empty if it has none that can be read."""
+    """The drafter's licence: export.license, or that in the target's card. Empty if unreadable."""
     if config.export.license != "auto":
         return config.export.license
     from huggingface_hub import hf_hub_download, metadata_load
@@ -124,7 +124,7 @@ def serving_notes(deployment: Deployment, export: ExportRecord) -> list[str]:
 def serve_commands(
     deployment: Deployment, spec: DrafterSpec, has_gguf: bool
 ) -> dict[str, list[str]]:
-    """The lines to type in the working folder, under each server's name and least version."""
+    """The commands that serve the drafter from the working folder, by server and least version."""
     commands = {}
     for name, least in spec.kind.least_versions.items():
         engine, kind = engine_class(name), ENGINES[name]

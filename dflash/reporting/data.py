@@ -29,7 +29,7 @@ def write_data(
 def data_figures(
     config: Config, prepared: PrepareRecord, generated: GenerateRecord | None
 ) -> dict[str, Any]:
-    """Of the text that is trained on, as far as it is known."""
+    """The figures of the text that is trained on, as far as they are known."""
     data, train = config.data, config.train
     figures = prepared.model_dump(exclude={"reading"}) | {"conversations": prepared.rows_kept}
     if generated:
@@ -75,7 +75,10 @@ def prepare_warnings(prepared: PrepareRecord) -> Iterator[tuple[str, str]]:
 
 
 def check_agreement(agreement: float, config: Config) -> None:
-    """A server's greedy replies are the target's own first choices, or it runs another model."""
+    """Refuse a server whose greedy replies are too seldom the target's own first choices.
+
+    Such a server runs another model.
+    """
     data = config.data
     is_greedy = config.server.url and data.replies == "generate" and not data.temperature
     if is_greedy and agreement < LEAST_AGREEMENT:

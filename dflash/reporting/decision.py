@@ -81,7 +81,10 @@ def _on_own_traffic(scores: EvaluateRecord, served: Served | None) -> Iterator[s
 
 
 def edits(trained: DrafterSpec | None, exported: DrafterSpec) -> list[str]:
-    """What was changed in config.json. A weak drafter loses too little by it for bench to see."""
+    """Describe how the export's config.json differs from the shape that was trained.
+
+    A weak drafter loses too little by an edit for bench to see.
+    """
     harmless = {"max_positions"}
     return [
         f"{name} is {getattr(exported, name)}, and was {value} in training"
@@ -163,7 +166,10 @@ def _on_the_server(scores: EvaluateRecord, served: Served, memory: str) -> Decis
 
 
 def _all_round_best(runs: list[ServedRun], best: list[ServedRun]) -> int:
-    """A server has one draft length: of those that win at some load, the best over all of them."""
+    """The draft length that is best over all loads, of those that win at some load.
+
+    A server has only one draft length.
+    """
     loads = {run.concurrency for run in best}
 
     def overall(length: int) -> float:

@@ -126,7 +126,7 @@ def write_index(results: Path) -> None:
 
 
 def flat(config: dict[str, Any]) -> dict[str, Any]:
-    """By dotted keys."""
+    """Flatten a config's sections into one dict with dotted keys."""
     settings: dict[str, Any] = {}
     for name, section in config.items():
         pairs = section.items() if isinstance(section, dict) else [("", section)]
@@ -135,7 +135,7 @@ def flat(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _shown_settings(summary: dict[str, Any]) -> dict[str, str]:
-    """`auto` is shown as its value."""
+    """An experiment's settings as text for a page, with each `auto` shown as its value."""
     return {
         key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         for key, value in (flat(hide(summary["config"])) | summary["resolved"]).items()
@@ -143,7 +143,7 @@ def _shown_settings(summary: dict[str, Any]) -> dict[str, str]:
 
 
 def _differing(settings: list[dict[str, str]]) -> dict[str, list[str]]:
-    """Each setting that is not the same in all, with each experiment's value."""
+    """Each setting that differs between the experiments, with each one's value."""
     keys = dict.fromkeys(key for one in settings for key in one if key != "name")
     values = {key: [one.get(key, "") for one in settings] for key in keys}
     return {key: found for key, found in values.items() if len(set(found)) > 1}

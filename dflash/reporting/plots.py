@@ -29,7 +29,7 @@ FROM_ZERO = ("tokens_per_s", "accepted")
 
 
 def line_plot(data: pd.DataFrame, x: str, y: str, hue: str | None = None) -> str | None:
-    """None if there is nothing to show."""
+    """Plot `y` against `x` as a data URL. None if there is nothing to show."""
     if (data := data.dropna(subset=[x, y])).empty:
         return None
     axes, marker = _axes(), "o" if data[x].nunique() <= 60 else None
@@ -59,7 +59,7 @@ def speedup_by_load(served: pd.DataFrame) -> str | None:
 
 
 def throughput_by_latency(served: pd.DataFrame) -> str | None:
-    """A point for each concurrency. Up and to the left is better."""
+    """Plot throughput against latency, a point per concurrency. Up and to the left is better."""
     if served.empty:
         return None
     axes = _axes()
@@ -74,7 +74,7 @@ def throughput_by_latency(served: pd.DataFrame) -> str | None:
 
 
 def sweep_plot(sweep: SweepResult) -> str:
-    """Against the first key, with a line for each combination of the others."""
+    """Plot a sweep's scores against its first key, a line for each combination of the others."""
     first, *others = sweep.points[0].values
     is_numeric = all(isinstance(point.values[first], int | float) for point in sweep.points)
     points = (

@@ -29,7 +29,7 @@ class SweepResult(BaseModel):
 
 
 def read_sweeps(results: Path) -> dict[str, SweepResult]:
-    """By name. Each has the points of its latest run that are finished."""
+    """Each sweep's results, by name: the finished points of its latest run."""
     sweeps = {}
     for path in sorted(results.glob(f"*/{SAVED}")):
         with suppress(OSError, ValueError, LookupError, TypeError):
@@ -47,7 +47,10 @@ def _finished(results: Path, names: list[str]) -> Iterator[dict[str, Any]]:
 
 
 def _rank(summaries: list[dict[str, Any]]) -> SweepResult:
-    """A drafter's shape changes what drafting costs, so then speed decides, if it was timed."""
+    """Rank a sweep's points by acceptance length or by speed-up, and name the winner.
+
+    A drafter's shape changes what drafting costs, so then speed decides, if it was timed.
+    """
     measure, leading = "acceptance length", summaries
     own = [summary["datasets"].get(HELD_OUT) for summary in summaries]
     if all(one and one["acceptance_length"] for one in own):

@@ -80,7 +80,7 @@ def build_tables(records: Records, metrics: list[dict[str, Any]]) -> Tables:
 
 
 def build_samples(evaluation: EvaluateRecord) -> pd.DataFrame:
-    """The one table that holds text."""
+    """The table of sample replies, a row for each block. It is the one table that holds text."""
     blocks = [
         (number, sample.dataset, sample.prompt, block.text, block.tokens)
         for number, sample in enumerate(evaluation.samples)
@@ -90,7 +90,7 @@ def build_samples(evaluation: EvaluateRecord) -> pd.DataFrame:
 
 
 def stage_figures(records: Records) -> dict[str, dict[str, Any]]:
-    """For each stage, those that it has."""
+    """The figures that each stage's record has, by stage."""
     return {
         stage: record.model_dump(include=STAGE_FIGURES, exclude_unset=True)
         for stage, record in records.by_stage().items()

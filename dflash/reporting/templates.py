@@ -19,7 +19,7 @@ def span(interval: list[float] | None) -> str:
 
 
 def markdown(text: str) -> str:
-    """A name as it is, on one line: never HTML, a link or a table's edge."""
+    """Escape a name for Markdown, on one line: it never becomes HTML, a link or a table's edge."""
     return re.sub(r"[\[\]|`\\]", r"\\\g<0>", html.escape(" ".join(text.splitlines()), quote=False))
 
 

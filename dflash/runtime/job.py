@@ -26,7 +26,7 @@ STATUS_BYTES = 16384
 
 
 class ShardTask(BaseModel):
-    """For generate and capture."""
+    """The task of a generate or capture job: the shards to write."""
 
     shards: list[int]  # the numbers of those to write
 
@@ -57,16 +57,16 @@ class Job(BaseModel):
 
     @property
     def supervisor_lock(self) -> Path:
-        """Ranks end when nobody holds this."""
+        """The lock file that the supervisor holds. Ranks end when nobody holds it."""
         return self.folder / "supervisor.lock"
 
     @property
     def stop_file(self) -> Path:
-        """Made by any process that gets SIGTERM."""
+        """The file that asks the job to stop. Any process that gets SIGTERM makes it."""
         return self.folder / "stop"
 
     def status_file(self, number: int) -> Path:
-        """Locked by its rank for as long as that lives."""
+        """The path of a rank's status file, which the rank keeps locked while it lives."""
         return self.folder / f"rank-{number}.status"
 
     def messages_file(self, number: int) -> Path:
@@ -77,7 +77,10 @@ class Job(BaseModel):
 
 
 def spool_prefix() -> str:
-    """The same for all runs of a working folder, so that each can clear what a killed one left."""
+    """The name prefix of this working folder's spool folders.
+
+    It is the same for all runs, so that each can clear what a killed one left.
+    """
     digest = hashlib.sha256(os.fsencode(RESULTS.resolve() / LANE.lstrip("0"))).hexdigest()[:12]
     return f"dflash-spool-{digest}-"
 
@@ -99,7 +102,7 @@ class Status(BaseModel):
     result: RankResult = RankResult()
 
     def write(self, descriptor: int) -> None:
-        """In place and at a fixed size, so that a full disk can still be reported."""
+        """Write the status in place at a fixed size, so that a full disk can still be reported."""
         os.pwrite(descriptor, self.model_dump_json().encode().ljust(STATUS_BYTES), 0)
 
     @classmethod
@@ -128,7 +131,10 @@ def sides(ranks: list[Status]) -> dict[str, RankTimes]:
 
 
 def compiled_after_warmup(ranks: list[Status], warm_graphs: dict[str, int]) -> CompileTotals:
-    """`warm_graphs` is how many graphs warmup traced for each role."""
+    """Sum the ranks' compile counts, and warn if any compiled after warmup.
+
+    `warm_graphs` is how many graphs warmup traced for each role.
+    """
     counts = [(rank.role, rank.result.compile) for rank in ranks if rank.result.compile]
     totals = CompileTotals(
         cache_hits=sum(own["cache_hits"] for _, own in counts),

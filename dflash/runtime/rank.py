@@ -54,14 +54,14 @@ class Rank:
 
     @property
     def gpus(self) -> list[machine.Gpu]:
-        """Its own."""
+        """The GPUs that this rank uses."""
         layout = self.job.layout
         found = machine.visible_gpus()[: layout.gpus]
         return [found[place % len(found)] for place in layout.gpus_of(self.local_rank) if found]
 
     @property
     def shards(self) -> list[int]:
-        """Its share of those to write."""
+        """The numbers of the shards that this rank writes."""
         assert isinstance(self.job.task, ShardTask)
         return self.job.task.shards[self.index :: self.peers]
 
@@ -82,7 +82,7 @@ class Rank:
             )
 
     def node_peers(self) -> "ProcessGroup | None":
-        """The drafters of its node, if there are several. Every drafter must ask, once."""
+        """The process group of this node's drafters, if several. Every drafter must ask, once."""
         import torch.distributed as dist
 
         layout = self.job.layout
@@ -93,17 +93,17 @@ class Rank:
         return dist.new_subgroups(layout.drafters, timeout=self._patience)[0]
 
     def tick(self) -> None:
-        """Show that the work is moving."""
+        """Tell the supervisor that this rank is making progress."""
         self.status.ticks += 1
 
     def report(self, done: int, note: str = "") -> None:
-        """This rank's part of the progress bar."""
+        """Report this rank's part of the progress bar."""
         self.status.done, self.status.note = done, note
         self.tick()
 
     @contextmanager
     def with_peers(self, blocked: bool = True) -> Iterator[None]:
-        """Work that cannot end before other ranks do theirs: a stall here is not this rank's."""
+        """Mark a block as depending on other ranks, so that a stall is not blamed on this one."""
         self.status.blocked = blocked
         yield
         self.status.blocked = False
@@ -111,14 +111,17 @@ class Rank:
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        """Idle time, for want of rows or of room for them."""
+        """Count a block as idle time, spent waiting for rows or for room for them."""
         self.account(idle=True)
         with self.with_peers():
             yield
         self.account(idle=False)
 
     def account(self, idle: bool | None = None) -> None:
-        """Book the time since the last call. Start-up, before the first tick, is not booked."""
+        """Add the time since the last call to the busy or the waiting total.
+
+        Start-up, before the first tick, is not counted.
+        """
         with self._clock:
             now = time.monotonic()
             if self.status.ticks and self._idle:
@@ -161,7 +164,10 @@ def main() -> NoReturn:
 
 
 def _shortened(message: str) -> str:
-    """To fit the status. A server's log may stand between the cause and the remedy."""
+    """Cut the middle out of an error message that is too long for the status file.
+
+    A server's log may stand between the cause and the remedy.
+    """
     return message if len(message) <= 2600 else f"{message[:600]} …\n{message[-2000:]}"
 
 
@@ -201,13 +207,16 @@ def _beat(rank: Rank, descriptor: int, writing: threading.Lock) -> None:
 
 
 def _is_saving(rank: Rank) -> bool:
-    """Slurm ends a job's script, and the supervisor with it, before the ranks on its nodes."""
+    """Whether a training rank was asked to stop, and so may be saving a checkpoint.
+
+    Slurm ends a job's script, and the supervisor with it, before the ranks on its nodes.
+    """
     is_training = isinstance(rank.job.task, TrainTask) and rank.status.state == "running"
     return is_training and rank.status.ticks > 0 and rank.asked_to_stop
 
 
 def _end(rank: Rank) -> NoReturn:
-    """At once: threads and process groups may be waiting for ranks that are gone."""
+    """Exit the process at once: threads and process groups may be waiting for dead ranks."""
     with suppress(OSError):
         sys.stdout.flush()
         sys.stderr.flush()

@@ -1,7 +1,8 @@
-"""Under Snakemake's Slurm executor: a stage outlasts its time limit and pre-emption by requeueing.
+"""Requeueing a stage's Slurm job, so that it outlasts time limits and pre-emption.
 
-Left alone, the executor would spend one of its few retries on each time limit, and wait for ever
-for a job that a pre-emption has cancelled. A requeued job keeps its number, so it sees neither.
+Left alone, Snakemake's Slurm executor would spend one of its few retries on each time limit, and
+wait for ever for a job that a pre-emption has cancelled. A requeued job keeps its number, so the
+executor sees neither.
 """
 
 import logging
@@ -21,7 +22,10 @@ POLL_SECONDS = 20.0
 
 
 def watch_jobs() -> None:
-    """On the login node, before the first job is submitted."""
+    """Start a thread that requeues this folder's pre-empted jobs.
+
+    Call it on the login node, before the first job is submitted.
+    """
     os.environ |= {SUBMITTED: "1", "SBATCH_REQUEUE": "1"}
     earlier = _jobs("all")
 
@@ -37,7 +41,7 @@ def watch_jobs() -> None:
 
 
 class TimeLimit:
-    """In a job: stops the stage, by SIGTERM, while there is still time to save."""
+    """A timer in a Slurm job that stops the stage, by SIGTERM, while there is time to save."""
 
     def __init__(self) -> None:
         self.job = os.environ.get("SLURM_JOB_ID", "") if SUBMITTED in os.environ else ""
@@ -46,7 +50,10 @@ class TimeLimit:
             threading.Thread(target=self._watch, daemon=True).start()
 
     def requeue(self, folder: Path) -> None:
-        """Only if the stage stored something in `folder`, or it would come back for ever."""
+        """Requeue a job that is near its time limit, if the stage stored something in `folder`.
+
+        Without that condition, it could come back for ever.
+        """
         if not self.is_near:
             return
         stored = (path for path in folder.glob("*") if path.name != "metrics.jsonl")
@@ -57,7 +64,10 @@ class TimeLimit:
             log.error("Nothing was saved within the time limit. Raise `runtime` in the profile.")
 
     def _watch(self) -> None:
-        """It asks again when the time has come, since a limit can be extended."""
+        """Sleep until the job's time limit is near, and then send this process SIGTERM.
+
+        It asks Slurm again when the time has come, since a limit can be extended.
+        """
         while times := _ask("squeue", "--noheader", f"--jobs={self.job}", "--format=%l %L"):
             if not re.fullmatch(r"[\d:-]+ [\d:-]+", times):
                 return  # it has no limit
@@ -71,20 +81,20 @@ class TimeLimit:
 
 
 def _seconds(text: str) -> int:
-    """From [[days-]hours:]minutes:seconds."""
+    """Parse Slurm's [[days-]hours:]minutes:seconds into seconds."""
     parts = reversed(text.replace("-", ":").split(":"))
     return sum(int(part) * unit for part, unit in zip(parts, (1, 60, 3600, 86400), strict=False))
 
 
 def _jobs(states: str) -> set[str]:
-    """Those of this working folder."""
+    """The ids of this working folder's Slurm jobs that are in these states."""
     listing = _ask("squeue", "--me", "--noheader", f"--states={states}", "--format=%i %Z") or ""
     pairs = (line.partition(" ")[::2] for line in listing.splitlines())
     return {job for job, folder in pairs if Path(folder) == Path.cwd()}
 
 
 def _ask(*words: str) -> str | None:
-    """None if it fails: the controller may be busy, or may not allow it."""
+    """The output of a Slurm command, or None if it fails: the controller may be busy or refuse."""
     try:
         said = subprocess.run(words, capture_output=True, text=True, check=True, timeout=120)
     except (OSError, subprocess.SubprocessError):

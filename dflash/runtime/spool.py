@@ -23,7 +23,7 @@ MAX_CAPACITY = 256  # running further ahead gains nothing
 
 
 def row_bytes(config: Config, token_bytes: int) -> int:
-    """An upper bound on a row's shard. Tokens, masks, offsets and checksums add little."""
+    """The most bytes that a row's shard takes. Tokens, masks, offsets and checksums add little."""
     return config.train.row_tokens * (token_bytes + 24) + 8192
 
 

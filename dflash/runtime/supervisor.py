@@ -125,7 +125,7 @@ def _relay(path: Path, offset: int) -> int:
 
 
 class Watch:
-    """Tells from their status files which rank has failed, died or stalled.
+    """A monitor that tells from the ranks' status files which has failed, died or stalled.
 
     Changes are timed by the supervisor's own clock, so the nodes' need not agree.
     """
@@ -192,7 +192,7 @@ class Watch:
 
 
 def node_commands(job: Job) -> list[list[str]]:
-    """What starts torchrun on every node. They meet through a file, not through a port."""
+    """The commands that start torchrun, one per node. They meet through a file, not a port."""
     layout, topology = job.layout, job.experiment.config.topology
     settings = ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT=600"]
     settings.append(f"OMP_NUM_THREADS={max(1, job.cores // layout.ranks)}")
@@ -220,7 +220,7 @@ def node_commands(job: Job) -> list[list[str]]:
 
 
 def _shared_variables(secret: bool) -> list[str]:
-    """The NAME=value of those that ranks need, and that ssh would not pass on."""
+    """The environment variables that ranks need and ssh would not pass on, as NAME=value."""
     return [
         f"{name}={value}"
         for name, value in os.environ.items()
@@ -261,7 +261,7 @@ def _launchers(job: Job) -> Iterator[list[subprocess.Popen]]:
 
 
 def _start(command: list[str], output: Any) -> subprocess.Popen:
-    """Secrets go through standard input, since any user can read a command line."""
+    """Start a node's launcher, with secrets on standard input: any user can read a command line."""
     reading, writing = os.pipe()
     if secrets := _shared_variables(secret=True):
         os.write(writing, f"export {shlex.join(secrets)}\n".encode())

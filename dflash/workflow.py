@@ -206,15 +206,16 @@ def _rechecked(experiment: Experiment) -> Experiment:
 
 
 def _forced_rules(words: list[str]) -> set[str]:
-    """The rules that the command line forces with -R, and "all" for -F.
+    """The rules that the command line forces with -R or -f, and "all" for -F.
 
     Snakemake does not say until the Snakefile has been read.
     """
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--forcerun", "-R", nargs="*", default=[])
     parser.add_argument("--forceall", "-F", action="store_true")
-    options = parser.parse_known_args(words)[0]
-    return {*options.forcerun, *["all"] * options.forceall}
+    parser.add_argument("--force", "-f", action="store_true")
+    options, targets = parser.parse_known_args(words)
+    return {*options.forcerun, *targets * options.force, *["all"] * options.forceall}
 
 
 def check_configfiles(words: list[str]) -> None:

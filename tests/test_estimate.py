@@ -18,7 +18,7 @@ from dflash.commands.status import time_left
 from dflash.config import DrafterConfig
 from dflash.drafter.spec import design_drafter
 from dflash.errors import explain
-from dflash.planning.cost import GPUS, Model, Text
+from dflash.planning.cost import Model, Text, card
 from dflash.planning.train_state import spec_to_train
 from dflash.system.progress import Progress
 from dflash.target.head import blank_tokens
@@ -61,7 +61,7 @@ def test_the_model_gives_the_rates_that_were_measured_at_8b(in_a_folder):
     experiment = plans.experiment(
         dtype="bfloat16", topology={"gpus": 1}, data=data, drafter=drafter, train=train
     )
-    costs = Model(experiment, shape_of(DENSE), GPUS["h100"], Text(1e6, 3e9, 0)).costs()
+    costs = Model(experiment, shape_of(DENSE), card("h100"), Text(1e6, 3e9, 0)).costs()
     assert 3e9 / (3600 * costs["capture"].hours) == pytest.approx(39_700, rel=0.1)
     assert 3600 * costs["train"].hours / 10**4 == pytest.approx(0.478, rel=0.1)
     assert costs["train"].peak_gib == pytest.approx(35.3, rel=0.15)
@@ -170,7 +170,7 @@ def test_the_model_gives_the_rates_of_an_h100_with_a_full_batch(
 ):
     experiment = plans.experiment(dtype="bfloat16", topology={"gpus": 1})
     text = Text(documents=1e6, tokens=7.3e8, written=6e8)
-    costs = Model(experiment, shape_of(shapes.config(shape)), GPUS["h100"], text).costs()
+    costs = Model(experiment, shape_of(shapes.config(shape)), card("h100"), text).costs()
     tokens = text.written if stage == "generate" else text.tokens
     assert tokens / (3600 * costs[stage].hours) == pytest.approx(measured, rel=0.1)
 
@@ -179,5 +179,5 @@ def test_a_small_target_on_vllm_writes_no_faster_than_was_measured(in_a_folder):
     sizes = {"hidden_size": 2048, "intermediate_size": 8192, "layers": 24, "vocab_size": 49152}
     smollm2 = replace(shape_of(DENSE), **sizes, kv_heads=32, head_dim=64)
     experiment = plans.experiment(dtype="bfloat16", topology={"gpus": 1})
-    costs = Model(experiment, smollm2, GPUS["h100"], Text(1e6, 2.5e8, 1.8e8)).costs()
+    costs = Model(experiment, smollm2, card("h100"), Text(1e6, 2.5e8, 1.8e8)).costs()
     assert 1.8e8 / (3600 * costs["generate"].hours) == pytest.approx(20_000, rel=0.1)

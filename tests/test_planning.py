@@ -209,7 +209,7 @@ def source(monkeypatch):
             True,
         ),
         ("measure/scoring.py", {"evaluate", "bench", "report"}, False),
-        ("measure/load.py", {"validate", "evaluate", "bench", "report"}, False),
+        ("measure/load.py", {"evaluate", "bench", "report"}, False),
         ("reporting/pages.py", {"report"}, False),
         ("reporting/card.md.jinja", {"export", "bench", "report"}, False),
     ],

@@ -112,7 +112,8 @@ def test_validate_imports_or_looks_for_every_dependency():
     }
     code = "import sys, dflash.validate, snakemake.cli, transformers; print(*sys.modules)"
     imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert modules - {*imported, *packages.SUPPORTED, *packages.IMPORTED_LATER} == set()
+    planning = {"datasets"}  # a config that needs it fails before any stage
+    assert modules - {*imported, *planning, *packages.SUPPORTED, *packages.IMPORTED_LATER} == set()
 
 
 def test_a_package_that_only_the_export_needs_is_missed_before_training(monkeypatch):

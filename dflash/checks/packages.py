@@ -13,7 +13,16 @@ from packaging.utils import canonicalize_name
 
 SUPPORTED = {"torch": ">=2.11,<2.15", "transformers": ">=5.17,<5.28"}
 # Only later stages import these. A clone that was updated and not installed again may lack one.
-IMPORTED_LATER = ("accelerate", "gguf", "jinja2", "matplotlib", "pandas", "seaborn", "tensorboard")
+IMPORTED_LATER = (
+    "accelerate",
+    "gguf",
+    "jinja2",
+    "matplotlib",
+    "pandas",
+    "platformdirs",
+    "seaborn",
+    "tensorboard",
+)
 SERVING = ("sglang", "sgl-kernel", "vllm", "flashinfer")
 LIBRARIES = {"nvidia-cudnn": "cuDNN", "nvidia-cusparselt": "cuSPARSELt", "nvidia-nccl": "NCCL"}
 LOADED = (*LIBRARIES, "nvidia-cublas", "nvidia-cuda-runtime", "nvidia-nvshmem")  # unlike tools

@@ -11,6 +11,8 @@ from typing import Any
 
 import xxhash
 
+from dflash.catalog.engines import ENGINES
+from dflash.catalog.heads import HEADS
 from dflash.config import HubData
 from dflash.data.hub import list_split
 from dflash.errors import HubFailure
@@ -31,7 +33,8 @@ from dflash.system.files import read_json, user_path, write_json
 PACKAGE = Path(__file__).parent.parent
 # An import of ours, or the entry point of a rank: module:function, in quotes.
 REFERENCE = re.compile(r'from (dflash[\w.]*) import (\([^)]*|.*)|"(dflash[\w.]*):\w+"')
-BY_A_TABLE = re.compile(r'import_module\(f"dflash\.(\w+)\.\{')  # which may name any in that folder
+BY_A_TABLE = re.compile(r'import_module\(f"dflash\.(\w+)\.\{')
+TABLES: dict[str, Any] = {"drafter": HEADS.values(), "engines": ENGINES.values()}  # by folder
 
 
 def short_hash(*parts: Any) -> str:
@@ -163,8 +166,9 @@ def _referenced(path: Path) -> list[Path]:
             modules += [f"{imported}.{name}" for name in re.findall(r"(\w+)(?: as \w+)?", names)]
         else:
             modules.append(imported or entry_point)
-    folders = (PACKAGE / name for name in BY_A_TABLE.findall(path.read_text(encoding="utf-8")))
-    return [*map(_source, modules), *(one for folder in folders for one in folder.glob("*.py"))]
+    for folder in BY_A_TABLE.findall(path.read_text(encoding="utf-8")):
+        modules += [f"dflash.{folder}.{row.module.split('.')[0]}" for row in TABLES[folder]]
+    return list(map(_source, modules))
 
 
 def _source(module: str) -> Path:

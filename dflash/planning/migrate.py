@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from dflash.catalog.heads import HEADS
-from dflash.config import HubData
+from dflash.config import Config, HubData
 from dflash.data.hub import list_split
 from dflash.drafter.recipe import RECIPES, choose_schedule
 from dflash.errors import Damaged, HubFailure, UserError
@@ -136,23 +136,28 @@ def revision(hashes: HashCache, model: str, asked: str, key: str = "target.model
 # The first release's work, which is under other keys than today's settings give.
 
 
-def with_stored_work(experiment: Experiment, inputs: InputHashes, hashes: HashCache) -> Experiment:
-    """The experiment, changed so that its keys find all of the first release's work that holds."""
+def with_stored_work(
+    experiment: Experiment, asked: Config, inputs: InputHashes, hashes: HashCache
+) -> Experiment:
+    """The experiment, changed so that its keys find all of the first release's work that holds.
+
+    `asked` is its config as the user gave it, which may hold some out although it has no sources.
+    """
     finder = _Finder(inputs, hashes.pins)
-    return finder.tokenized(finder.with_all_its_data(finder.with_its_rate(experiment)))
+    experiment = finder.with_its_rate(experiment, asked.evaluate.held_out == OVERLAYS_HELD_OUT)
+    return finder.tokenized(finder.with_all_its_data(experiment))
 
 
 class _Finder:
     def __init__(self, inputs: InputHashes, pins: dict[str, Any]) -> None:
         self.inputs, self.pins = inputs, pins
 
-    def with_its_rate(self, experiment: Experiment) -> Experiment:
+    def with_its_rate(self, experiment: Experiment, is_overlay: bool) -> Experiment:
         """Keep the learning rate at which the first release began a run, if it did.
 
         In that release, `auto` was the recipe's rate for steps of any size.
         """
-        config = experiment.config
-        is_overlay, now = config.evaluate.held_out == OVERLAYS_HELD_OUT, choose_schedule(config)
+        config, now = experiment.config, choose_schedule(experiment.config)
         rates = [OVERLAYS_RATE] * is_overlay
         rates += [] if config.drafter.init else [RECIPES[config.train.recipe].lr]
         for lr in rates if config.train.lr == "auto" else []:

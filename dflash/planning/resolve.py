@@ -99,7 +99,8 @@ def plan_experiment(config: Config, point: Point | None = None) -> Experiment:
             for section, paths in _local_inputs(experiment).items()
         },
     }
-    experiment = migrate.with_stored_work(experiment.model_copy(update=resolved), named, hashes)
+    experiment = experiment.model_copy(update=resolved)
+    experiment = migrate.with_stored_work(experiment, config, named, hashes)
     hashes.save()
     return experiment.model_copy(update={"keys": cache_keys(experiment, named, _tools(gpus))})
 

@@ -105,7 +105,9 @@ def load(path: Path) -> Checkpoint:
         {name.removeprefix(kind): t for name, t in tensors.items() if name.startswith(kind)}
         for kind in ("weights:", "moments:")
     )
-    return Checkpoint(migrate.progress(json.loads(header["progress"])), weights, moments)
+    progress = json.loads(header["progress"])
+    is_current = int(header["version"]) == VERSION
+    return Checkpoint(progress if is_current else migrate.progress(progress), weights, moments)
 
 
 def _newest_first(folder: Path) -> list[Path]:

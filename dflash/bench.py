@@ -22,10 +22,10 @@ from dflash.measure.figures import summarise
 from dflash.measure.load import (
     Measurement,
     Workload,
-    draft_length,
-    draft_lengths,
+    lengths_to_time,
     measure,
     measure_server,
+    probe_draft_length,
 )
 from dflash.planning.experiment import Experiment
 from dflash.planning.hashes import HashCache, short_hash
@@ -79,7 +79,7 @@ def _own_servers(
     workload: Workload,
 ) -> BenchRecord:
     config, paths, whole = experiment.config, experiment.paths, spec.block_size - 1
-    lengths = draft_lengths(config.bench, spec)
+    lengths = lengths_to_time(config.bench, spec)
     files = [paths.drafter / "config.json", paths.drafter / "model.safetensors"]
     if config.bench.reads_gguf:
         _refresh_gguf(paths, files, experiment.target_folder, config.target)
@@ -117,12 +117,12 @@ def _users_servers(settings: BenchConfig, workload: Workload) -> Served:
     try:
         name, server = connect(settings.url, settings.engine)
         baseline = connect(settings.plain_url, settings.engine)[1] if settings.plain_url else None
-        if not (length := draft_length(server, workload)):
+        if not (length := probe_draft_length(server, workload)):
             raise UserError(
                 f"{settings.url} counts no drafts. Start it with the drafter, as the model card "
                 "says, and with its metrics on."
             )
-        if baseline and draft_length(baseline, workload):
+        if baseline and probe_draft_length(baseline, workload):
             raise UserError(f"{settings.plain_url} drafts too. Start it without a drafter.")
         drafted = measure(server, workload, timed=True, scored=True)
         plain = measure(baseline, workload, timed=True, scored=False) if baseline else None

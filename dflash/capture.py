@@ -17,9 +17,9 @@ log = logging.getLogger("dflash")
 def capture(experiment: Experiment) -> CaptureRecord:
     """Write the shards of hidden states that are missing. In streaming mode, none."""
     config = experiment.config
-    foreign = config.server.url or (config.data.replies == "keep" and experiment.sources)
-    is_held = experiment.engines.evaluate == BUILTIN
-    agreement = on_ranks.agreement(experiment) if foreign and is_held else None
+    written_elsewhere = config.server.url or (config.data.replies == "keep" and experiment.sources)
+    fits_builtin = experiment.engines.evaluate == BUILTIN
+    agreement = on_ranks.agreement(experiment) if written_elsewhere and fits_builtin else None
     if agreement is not None:
         log.info(
             "The target would have chosen %.0f%% of a sample of reply tokens.", 100 * agreement

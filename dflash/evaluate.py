@@ -97,7 +97,7 @@ def evaluate(experiment: Experiment) -> EvaluateRecord:
         ]
         for name, own in prompts.items()
     }
-    if not (results := _first(groups, None)):
+    if not (results := _all(groups)):
         reasons = "".join(tally.explain() for tally in tallies.values())
         raise UserError(f"No prompt is left to evaluate:{reasons}\nSet other evaluate.sources.")
     asked = sorted([*result.request.prompt] for result in results)
@@ -127,10 +127,10 @@ def _in_our_engine(
     experiment: Experiment, template: Template, groups: dict[str, list[PromptResult]]
 ) -> tuple[EvaluateRecord, Replies]:
     config, paths, settings = experiment.config, experiment.paths, experiment.config.evaluate
-    results, device = _first(groups, None), open_device(experiment.gpus > 0, machine.cores())
+    results, device = _all(groups), open_device(experiment.gpus > 0, machine.cores())
     drafter = load_drafter(paths.drafter, device, getattr(torch, experiment.dtype))
-    unwarmed = not config.train.steps  # otherwise warmup has checked it
-    target = load_target(experiment, device, drafter.spec.target_layer_ids, check=unwarmed)
+    needs_check = not config.train.steps  # otherwise warmup has checked it
+    target = load_target(experiment, device, drafter.spec.target_layer_ids, check=needs_check)
 
     timed = _first(groups, settings.timed_prompts)
     log.info("Decoding %d prompts, and timing %d of them.", len(results), len(timed))
@@ -139,7 +139,7 @@ def _in_our_engine(
         plain = replace(speculative, proposer=None)
         _decode(results, plain, speculative)
         slots = scoring.acceptance([t.reply for t in results], speculative.block).slot_acceptance
-        lengths = timing.draft_lengths(speculative, timed[0].request, slots) if timed else []
+        lengths = timing.estimate_lengths(speculative, timed[0].request, slots) if timed else []
         best_length, best = _time(timed, plain, speculative, lengths)
         gain = _gain(experiment, results, plain)
         shown = _to_show(experiment, template, groups, speculative)
@@ -181,7 +181,11 @@ def _check_export(paths: Paths) -> None:
         )
 
 
-def _first(groups: dict[str, list[PromptResult]], count: int | None) -> list[PromptResult]:
+def _all(groups: dict[str, list[PromptResult]]) -> list[PromptResult]:
+    return [result for group in groups.values() for result in group]
+
+
+def _first(groups: dict[str, list[PromptResult]], count: int) -> list[PromptResult]:
     return [result for group in groups.values() for result in group[:count]]
 
 

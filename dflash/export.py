@@ -33,7 +33,7 @@ log = logging.getLogger("dflash")
 
 
 def export(experiment: Experiment) -> ExportRecord:
-    """Turn the last checkpoint into results/<name>/drafter/, and drafter.gguf beside it."""
+    """Turn the last checkpoint, or a clearly better one, into drafter/ and drafter.gguf."""
     paths, trained = experiment.paths, TrainRecord.read(experiment.paths)
     config, checkpoint = (
         experiment.changed(train={"steps": trained.steps}).config,

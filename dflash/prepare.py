@@ -1,4 +1,4 @@
-"""Stage prepare: read the data, apply the target's chat template, hold out a validation split."""
+"""Stage prepare: read the data, apply the target's chat template, mark the validation split."""
 
 import logging
 

@@ -1,4 +1,4 @@
-"""Find the files under results/ that are missing or cut short, before a run is planned.
+"""Find the files under results/ that are missing or cut short, before Snakemake chooses its jobs.
 
 Snakemake knows only that a marker exists. So what can be derived is written again here, and a stage
 whose files are damaged is marked as unfinished, which costs none of its stored work. Shards are too

@@ -99,7 +99,7 @@ def test_fewer_drafts_give_the_same_text(speculative):
     replies = replace(speculative, proposer=replace(speculative.proposer, drafts=2)).decode(asked)
     assert [reply.tokens for reply in replies] == expected
     assert max(count for reply in replies for count in reply.commits) == 3
-    lengths = timing.draft_lengths(speculative, asked[0], [0.5, 0.25, 0.25, 0.125, 0, 0])
+    lengths = timing.estimate_lengths(speculative, asked[0], [0.5, 0.25, 0.25, 0.125, 0, 0])
     estimates = {row.drafts: row.acceptance_length for row in lengths}
     assert estimates == {1: 1.5, 2: 1.75, 3: 2.0, 4: 2.125}
 

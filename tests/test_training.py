@@ -309,7 +309,7 @@ def test_a_damaged_checkpoint_does_not_push_out_whole_ones(tmp_path):
 
 def test_a_checkpoint_from_a_later_release_is_refused_and_kept(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoints, "VERSION", 2)
+        patch.setattr(checkpoints, "VERSION", checkpoints.VERSION + 1)
         save_steps(tmp_path, [1])
     with pytest.raises(UserError, match="Upgrade"):
         checkpoints.latest(tmp_path)

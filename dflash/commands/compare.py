@@ -27,7 +27,7 @@ from dflash.formats.gguf import save_gguf
 from dflash.formats.provenance import Provenance, fingerprint
 from dflash.formats.weights import load_drafter, save_drafter
 from dflash.measure.figures import summarise
-from dflash.measure.load import Workload, draft_lengths, measure_server
+from dflash.measure.load import Workload, lengths_to_time, measure_server
 from dflash.planning.overlays import parse_config
 from dflash.planning.paths import Paths
 from dflash.planning.records import Decoded, Replies, Served
@@ -187,7 +187,7 @@ def _serve(
         return measure_server(engine, program, own, workload, scratch / "server.log")
 
     def summary(deployed: Deployment, spec: DrafterSpec) -> Served:
-        drafted = {n: measure(deployed, n) for n in draft_lengths(config.bench, spec)}
+        drafted = {n: measure(deployed, n) for n in lengths_to_time(config.bench, spec)}
         device = machine.device_name(gpus)
         return summarise(engine.name, program.version, device, workload, plain, drafted)
 

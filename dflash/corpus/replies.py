@@ -19,7 +19,7 @@ from dflash.tokens.shards import (
     SHARD_DOCUMENTS,
     Document,
     Shard,
-    held_out,
+    is_validation,
     prompt_hash,
     shard_path,
     write_shard,
@@ -177,7 +177,7 @@ class Writer:
             asked = Conversation([{"role": "user", "content": text}])
             tokens = np.array(template.prompt(asked), np.int32)
             if text and len(tokens) + 2 <= data.max_length:
-                validation = held_out(tokens, data.validation_fraction, data.seed)
+                validation = is_validation(tokens, data.validation_fraction, data.seed)
                 opening = Document(tokens, np.zeros(len(tokens), bool), validation)
                 copy = OWN_COPIES + index if data.temperature else 0
                 shards[number].entries.append(self._entry(opening, copy))

@@ -22,7 +22,7 @@ from dflash.tokens.shards import (
     SHARD_DOCUMENTS,
     Document,
     Shard,
-    held_out,
+    is_validation,
     prompt_hash,
     reply_bounds,
     shard_path,
@@ -94,9 +94,9 @@ class EarlierText:
                 if lines_up and all(map(self.template.frames, map(_prompt, documents[:1]))):
                     best = documents[:wanted], min(asked, wanted)
         fraction, seed = self.data.validation_fraction, self.data.seed
-        return [replace(d, validation=held_out(_prompt(d), fraction, seed)) for d in best[0]], best[
-            1
-        ]
+        return [
+            replace(d, validation=is_validation(_prompt(d), fraction, seed)) for d in best[0]
+        ], best[1]
 
     def _index(self, folder: Path) -> None:
         found = defaultdict(list)

@@ -38,6 +38,7 @@ class Conversation:
         turns = [(i, m["role"]) for i, m in enumerate(self.messages) if m["role"] != "system"]
         pairs = itertools.pairwise([*turns, (len(self.messages), "assistant")])
         spoken = [i for (_, before), (i, role) in pairs if role == "assistant" != before]
+        # Only a turn with `weight: 0` keeps that key. It is context, and no reply.
         context = {i for i, message in enumerate(self.messages) if "weight" in message}
         return [i for i in spoken if i not in context] or spoken[-1:]
 

@@ -115,7 +115,7 @@ class Measurement(BaseModel):
     kv_cache_tokens: int | None
 
 
-def draft_lengths(settings: BenchConfig, spec: DrafterSpec) -> list[int]:
+def lengths_to_time(settings: BenchConfig, spec: DrafterSpec) -> list[int]:
     """The draft lengths that bench times."""
     if settings.draft_lengths != "auto":
         return settings.draft_lengths
@@ -176,7 +176,7 @@ def measure(server: Server, workload: Workload, timed: bool, scored: bool) -> Me
     return Measurement(timings=timings, datasets=datasets, kv_cache_tokens=server.kv_cache_tokens())
 
 
-def draft_length(server: Server, workload: Workload) -> int:
+def probe_draft_length(server: Server, workload: Workload) -> int:
     """How many tokens a server drafts at a time, by its counters. 0 if it drafts none."""
     before = server.counters()
     for _, request in workload.timed(1)[:4]:

@@ -85,7 +85,7 @@ def time_by_steps(
     ]
 
 
-def draft_lengths(
+def estimate_lengths(
     decoder: SpeculativeDecoder, request: Request, slots: list[float]
 ) -> list[DraftLength]:
     """Estimate the speed-up at each draft length, from timed steps and the slots' acceptance."""

@@ -33,6 +33,10 @@ def decide(
     is_as_trained: bool = True,
     refresh: Refresh | None = None,
 ) -> Decision:
+    """Decide by speed, unless the export was edited, changes the text, or is worse than its start.
+
+    A server's speed-up replaces our own engine's. `within_its_training` may then limit the verdict.
+    """
     decision = _by_speed(scores, served, spec, _memory(spec, weight_bytes, served))
     leading = [*([str(refresh)] if refresh else []), *_on_own_traffic(scores, served)]
     decision = replace(decision, reasons=[*leading, *decision.reasons])

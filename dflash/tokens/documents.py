@@ -15,7 +15,7 @@ from dflash.data.conversations import Conversation
 from dflash.data.messages import says_something
 from dflash.data.values import Unusable
 from dflash.tokens.prefixes import Encoder, Prompts
-from dflash.tokens.shards import Document, held_out
+from dflash.tokens.shards import Document, is_validation
 from dflash.tokens.spans import reply_span
 from dflash.tokens.template import Template
 
@@ -46,7 +46,7 @@ def to_documents(
     first = documents[0]
     prompt = first.tokens[: first.supervised.argmax() or None]
     identity = first.tokens if conversation.plain else prompt
-    validation = held_out(identity, data.validation_fraction, data.seed)
+    validation = is_validation(identity, data.validation_fraction, data.seed)
     return [replace(document, validation=validation) for document in documents]
 
 
@@ -91,17 +91,17 @@ def _transcripts(
         if message["role"] != "assistant" or "weight" in message or not says_something(message):
             continue
         window, window_prompt = prompts.advance(turn)
-        prompt = encode(template.head(prompts.text, most))
+        prompt = encode(template.prefix(prompts.text, most))
         if not documents:
             _check_room(len(prompt), data)
         elif len(prompts.text) > most and len(prompt) > most:
             left_out["later turns, past data.max_length"] += 1
             break
         span = reply_span(template, window, window_prompt, message, left_out)
-        tokens = encode(template.head(prompts.text + span, most))
+        tokens = encode(template.prefix(prompts.text + span, most))
         if not _starts(tokens, prompt):  # a token would lie across the prompt's end
             tokens = np.concatenate(
-                [prompt, np.array(template.encode_onward(template.head(span, most)), np.int32)]
+                [prompt, np.array(template.encode_onward(template.prefix(span, most)), np.int32)]
             )
         supervised = np.arange(len(tokens)) >= len(prompt)
         if documents and _starts(prompt, documents[-1].tokens):

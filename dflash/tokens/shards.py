@@ -136,7 +136,7 @@ class Shard:
             self._tokens[span], self._supervised[span], validation, states, rest or ""
         )
         if document.checksum() != self._checksums[index]:
-            raise Damaged(self.path, f"conversation {index} does not match its checksum")
+            raise Damaged(self.path, f"document {index} does not match its checksum")
         return document
 
 
@@ -212,6 +212,6 @@ def prompt_hashes(document: Document) -> list[int]:
     return [prompt_hash(document.tokens[:start]) for start in starts]
 
 
-def held_out(prompt: Sequence[int] | np.ndarray, fraction: float, seed: int) -> bool:
+def is_validation(prompt: Sequence[int] | np.ndarray, fraction: float, seed: int) -> bool:
     """Whether a conversation is for validation. Repeats of a prompt land on the same side."""
     return prompt_hash(prompt, seed) < fraction * 2**64

@@ -142,9 +142,9 @@ class Template:
         A prompt far longer than the `most` tokens wanted may be cut short.
         """
         text = self.render(conversation)
-        return self.encode(text if most is None else self.head(text, most))
+        return self.encode(text if most is None else self.prefix(text, most))
 
-    def head(self, text: str, tokens: int) -> str:
+    def prefix(self, text: str, tokens: int) -> str:
         """The text, or a prefix of it well over `tokens` tokens long.
 
         It spares encoding the rest.

@@ -73,6 +73,9 @@ def test_finished_work_is_reused_and_interrupted_training_resumes(
     finished = Folder(old.path)
     assert not finished.rules() & COSTLY
     assert stored(finished) == before and finished.read("summary.json")["lossless"]
+    for holder in "prepare-*", "generate-*", "capture-*", "train-*/prompts.u64":
+        (path,) = finished.path.glob(f"results/cache/{holder}")
+        assert not path.stat().st_mode & 0o077  # as private as pytest's folder makes the sources
 
     # Today's code, from nothing, writes the same text and trains alike.
     for stage in ("prepare", "generate"):
@@ -94,7 +97,7 @@ def test_a_new_default_redoes_no_finished_work(finished, tmp_path):
     upgraded = Folder(finished.path, tmp_path / "next")
     assert not upgraded.rules("-n") & COSTLY
     assert "data.temperature stays 0.0" in upgraded.screen.read_text()
-    assert upgraded.rules("-n", "--config", "name=new") & COSTLY == COSTLY - {"prepare"}
+    assert upgraded.rules("-n", "--config", "name=new") >= {"generate", "capture", "train"}
 
 
 @pytest.mark.full

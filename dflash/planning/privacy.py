@@ -46,9 +46,10 @@ def protect_earlier_work(experiment: Experiment) -> None:
     if is_private(experiment):
         caches = (path for stage in TEXT_STAGES for path in RESULTS.glob(f"cache/{stage}-*"))
         Path(".snakemake/slurm_logs").mkdir(parents=True, exist_ok=True)  # they copy our logs
-        for folder in [*caches, *RESULTS.glob("*/logs"), Path(".snakemake/slurm_logs")]:
-            if folder.stat().st_mode & OTHERS:
-                _close(folder)
+        logs = *RESULTS.glob("*/logs"), Path(".snakemake/slurm_logs")
+        for path in [*caches, *logs, *RESULTS.glob("cache/train-*/prompts.u64")]:
+            if path.stat().st_mode & OTHERS:
+                _close(path)
 
 
 @contextmanager

@@ -20,7 +20,7 @@ DAMAGES = {
 }
 REMEDY = "Run the same command again"
 # Only when a stage needs them, as in an interrupted run, or in a longer one.
-READ_ON_DEMAND = r"\.log$|\.lock$|\.arrow$|plan\.json$|done\.json$|stages/prepare|before-decay"
+READ_ON_DEMAND = r"\.(log|lock|arrow)$|(plan|done|runs)\.json$|stages/prepare|before-decay"
 
 
 def kinds(folder, pattern):

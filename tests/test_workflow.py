@@ -138,8 +138,10 @@ def test_what_is_wrong_with_kept_data_is_said_before_training(finished):
     )
     assert "tools: tols, which matches nothing" in finished.run("prepare", fails=True)
     finished.configure(data={"columns": columns})
+    assert "sys seems to hold a system prompt" in finished.run("prepare", fails=True)
+    finished.configure(data={"columns": columns | {"system": "sys"}})
     screen = finished.run("capture")
-    assert "Not the target's text" in screen and "sys seems to hold a system prompt" in screen
+    assert "Not the target's text" in screen
     assert "6 of 9 conversations repeat" in screen
     assert finished.read("data.json")["cut_off_fraction"] == 0
 

@@ -1,5 +1,7 @@
 """An experiment: a validated config, with all that planning resolved on this machine."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -11,7 +13,7 @@ from dflash.config import Config
 from dflash.drafter.spec import DrafterSpec, design_drafter
 from dflash.planning.engines import Engines
 from dflash.planning.estimate import bytes_per_token, checkpoint_bytes
-from dflash.planning.paths import SAVED, Paths
+from dflash.planning.paths import RESULTS, SAVED, Paths
 from dflash.planning.records import ValidateRecord
 from dflash.planning.runs import remember_run
 from dflash.sources import Source, model_folder
@@ -146,3 +148,10 @@ class Experiment(BaseModel):
         """
         remember_run(self.paths)
         write_text(self.paths.home / SAVED, self.model_dump_json(indent=2))
+
+
+def saved_experiments() -> Iterator[Experiment]:
+    """The experiments that are saved in this working folder, without any that cannot be read."""
+    for path in RESULTS.glob(f"*/{SAVED}"):
+        with suppress(OSError, ValueError):
+            yield Experiment.model_validate_json(path.read_bytes())

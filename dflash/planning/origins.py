@@ -6,7 +6,6 @@ here, and so covers those of earlier releases. If it is lost, work is done again
 """
 
 import os
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,10 +13,10 @@ from pydantic import BaseModel
 
 from dflash.catalog.stages import stages_with
 from dflash.errors import check_version
-from dflash.planning.experiment import Experiment
+from dflash.planning.experiment import Experiment, saved_experiments
 from dflash.planning.hashes import short_hash
 from dflash.planning.keys import run_of_any_length
-from dflash.planning.paths import ORIGINS, RESULTS, SAVED
+from dflash.planning.paths import ORIGINS
 from dflash.system.files import read_json, user_path, write_text
 
 VERSION = 1
@@ -65,7 +64,7 @@ def remember_origins(*experiments: Experiment) -> None:
     known = _read()
     caches = {
         one.paths.folder(stage).name: origin(one, stage)
-        for one in [*_saved(), *experiments]
+        for one in [*saved_experiments(), *experiments]
         for stage in stages_with("lends")
         if not one.unresolved
     }
@@ -91,12 +90,6 @@ def supersede(experiment: Experiment, stage: str) -> None:
     for folder in reusable_caches(experiment, stage):
         (folder / SUPERSEDED).touch()
     (experiment.paths.folder(stage) / SUPERSEDED).unlink(missing_ok=True)
-
-
-def _saved() -> Iterator[Experiment]:
-    for path in RESULTS.glob(f"*/{SAVED}"):
-        with suppress(OSError, ValueError):
-            yield Experiment.model_validate_json(path.read_bytes())
 
 
 def _read() -> Origins:

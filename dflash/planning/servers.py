@@ -6,13 +6,11 @@ greedy answers to fixed prompts.
 """
 
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 from dflash.errors import UserError
-from dflash.planning.experiment import Experiment
+from dflash.planning.experiment import Experiment, saved_experiments
 from dflash.planning.hashes import short_hash
-from dflash.planning.paths import RESULTS, SAVED
 
 FIRST = ""  # the writer of a target's first server, which adds nothing to a key
 ALIKE = 0.5  # the share of answers that one model repeats, in spite of rounding
@@ -54,8 +52,6 @@ def _are_alike(one: list[str], other: list[str]) -> bool:
 
 def _used_before(experiment: Experiment) -> Iterator[tuple[str, str]]:
     """The URLs and writers of the saved experiments that have text of this target's."""
-    for path in RESULTS.glob(f"*/{SAVED}"):
-        with suppress(OSError, ValueError):
-            saved = Experiment.model_validate_json(path.read_bytes())
-            if _name(saved) == _name(experiment) and any(saved.paths.folder("generate").glob("*")):
-                yield from ((url, saved.writer) for url in saved.config.server.urls)
+    for saved in saved_experiments():
+        if _name(saved) == _name(experiment) and any(saved.paths.folder("generate").glob("*")):
+            yield from ((url, saved.writer) for url in saved.config.server.urls)

@@ -19,6 +19,7 @@ from workload import DEVICE, ROW_SLOTS, ROW_TOKENS, SPEC
 from dflash.drafter.recipe import Phase
 from dflash.target.capture import Capturer
 from dflash.target.model import Target
+from dflash.tokens.excerpts import Excerpt
 from dflash.tokens.shards import Shard, shard_path
 from dflash.training.loader import Collator
 
@@ -37,6 +38,7 @@ def main() -> None:
         )
 
     capturer = Capturer(Target(model, SPEC.target_layer_ids), options.fp8)
+    documents = list(map(Excerpt.whole, documents))
     unwritten = workload.median_seconds(lambda: capturer.states(documents))
     collator = Collator(SPEC, ROW_TOKENS, ROW_SLOTS, DEVICE, torch.bfloat16, options.fp8)
 

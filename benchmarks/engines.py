@@ -29,7 +29,7 @@ from dflash.corpus import ranks
 from dflash.corpus.reuse import EarlierText
 from dflash.corpus.states import capture_share, plan_states
 from dflash.engines.engine import Placement
-from dflash.engines.interface import Request, Sampling
+from dflash.engines.interface import Request
 from dflash.engines.lookup import load_engine
 from dflash.planning.engines import MemoryFit, choose_engines
 from dflash.planning.experiment import Experiment
@@ -43,6 +43,8 @@ from dflash.runtime.supervisor import launch
 from dflash.system import machine
 from dflash.system.progress import start_log
 from dflash.target.spec import model_class, read_config, shape_of
+from dflash.tokens.excerpts import Excerpt
+from dflash.tokens.sampling import Sampling
 from dflash.tokens.shards import SHARD_DOCUMENTS, Document, shard_path, write_shard
 
 HERE = Path(__file__).resolve().parent
@@ -60,7 +62,8 @@ def set_up(shape: str, engine: Path, args: str) -> Experiment:
             "name": shape,
             "dtype": "bfloat16",
             "target": {"model": "target"},
-            "data": {"self_prompts": 1, "max_new_tokens": shapes.MAX_REPLY},
+            "data": {"self_prompts": 1, "max_new_tokens": shapes.MAX_REPLY, "max_length": 3072},
+            "drafter": {"sliding_window": 0},  # so that every token's states are stored
             "engines": {"vllm": {"command": [str(engine / "vllm")], "args": args}},
         }
     )
@@ -93,7 +96,7 @@ def write_text(experiment: Experiment, stage: str, texts: list[list[int]]) -> in
     return len(starts)
 
 
-def standard_room(_: EarlierText, prompt: np.ndarray) -> int:
+def standard_room(_: EarlierText, prompt: np.ndarray, logged: object) -> int:
     """Random weights do not stop, so each reply is cut at the load's length."""
     return _reply_lengths()[tuple(prompt.tolist())]
 
@@ -103,9 +106,9 @@ def _reply_lengths() -> dict[tuple[int, ...], int]:
     return {tuple(prompt): n for prompt, n in shapes.requests(int(os.environ["REQUESTS"]))}
 
 
-def warm_up_documents() -> list[Document]:
+def warm_up_documents() -> list[Excerpt]:
     texts = shapes.conversations(WARM_UP)
-    return [Document(np.array(one, np.int32), np.ones(len(one), bool)) for one in texts]
+    return [Excerpt.whole(Document(np.array(t, np.int32), np.ones(len(t), bool))) for t in texts]
 
 
 def random_model(folder: Path, device: Any, dtype: Any, trusted: bool) -> Any:

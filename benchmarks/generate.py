@@ -19,10 +19,11 @@ from workload import DEVICE
 
 from dflash.data.reader import Tally, read_conversations
 from dflash.engines.decoder import SpeculativeDecoder
-from dflash.engines.interface import Request, Sampling
+from dflash.engines.interface import Request
 from dflash.sources import model_folder
 from dflash.system.machine import fastest_dtype
 from dflash.target.model import Target
+from dflash.tokens.sampling import Sampling
 from dflash.tokens.template import Template
 
 

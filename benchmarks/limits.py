@@ -22,9 +22,8 @@ from tabulate import tabulate
 from dflash.config import DataConfig
 from dflash.errors import UserError
 from dflash.planning.overlays import read_config
-from dflash.prepare import check_dropped
 from dflash.sources import Source, model_folder
-from dflash.tokens.preparation import Preparation
+from dflash.tokens.preparation import Preparation, check_dropped
 from dflash.tokens.template import Template
 
 LARGE = "x" * 2**23

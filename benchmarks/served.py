@@ -21,7 +21,6 @@ from recipes import ARMS
 from dflash.config import DrafterConfig, EngineConfig
 from dflash.engines.deployment import Deployment
 from dflash.engines.engine import Program
-from dflash.engines.interface import Sampling
 from dflash.engines.vllm import Vllm
 from dflash.formats.config import serving_config
 from dflash.measure.figures import summarise
@@ -36,9 +35,8 @@ COMPARED = {  # arms, and their draft lengths
 }
 CONTEXT = 2048
 WORKLOAD = Workload(
-    {"random": [Decoded(prompt, []) for prompt, _ in shapes.requests(96)]},
-    max_new_tokens=192,
-    sampling=Sampling(),
+    {"random": [Decoded(prompt, [], 192) for prompt, _ in shapes.requests(96)]},
+    stop_tokens=frozenset(),
     concurrency=[1, 32],
     least_prompts=4,
 )
@@ -73,7 +71,9 @@ def serve(
     home, more = folder / "-".join(map(str, design or ["plain"])), ["--load-format", "dummy"]
     shapes.write("8b", home / "target")
     if design:
-        drafter = DrafterConfig(architecture=design.architecture, layers=design.layers)
+        drafter = DrafterConfig(
+            architecture=design.architecture, layers=design.layers, sliding_window=0
+        )
         (home / "drafter").mkdir(exist_ok=True)
         write_json(home / "drafter/config.json", serving_config(runs.spec_at_8b(drafter)))
         drafting = {

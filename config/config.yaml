@@ -31,14 +31,12 @@ data:
     - "If a"
     - ""
   replies: generate
-  max_new_tokens: 128
-  max_length: 512
+  default_new_tokens: 128 # of a reply whose request sets no limit
 
 drafter:
   architecture: dflash
   layers: 2
   block_size: 8
-  sliding_window: 128 # no longer than the documents, or acceptance collapses on long prompts
 
 train:
   recipe: fast
@@ -56,7 +54,7 @@ topology:
 
 evaluate:
   sources: [bundled]
-  max_new_tokens: 96
+  default_new_tokens: 96
   timed_prompts: 2
 
 bench:

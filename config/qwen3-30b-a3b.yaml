@@ -5,10 +5,9 @@ target: {model: Qwen/Qwen3-30B-A3B, thinking: false}
 data:
   self_prompts: 400000
   self_prompt_tokens: 256
-  max_new_tokens: 2048
-  max_length: 3072
+  default_new_tokens: 2048
   validation_fraction: 0.001
-drafter: {layers: 5, block_size: 16, sliding_window: 512}
+drafter: {layers: 5, block_size: 16}
 train:
   steps: 4000
   rows_per_step: 24
@@ -18,5 +17,5 @@ train:
   validation_rows: 3
   checkpoint_every: 250
 topology: {mode: streaming, gpus: 8, targets: 5, drafters: 3, spool_dir: /dev/shm, spool_gib: 16}
-evaluate: {held_out: 256, max_new_tokens: 1024, timed_prompts: 8}
+evaluate: {held_out: 256, default_new_tokens: 1024, timed_prompts: 8}
 bench: {engine: auto} # vLLM, if it can be had here

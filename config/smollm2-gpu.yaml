@@ -1,8 +1,8 @@
 # The default target, trained properly, in minutes on one GPU.
 # Add prompts from your own domain under data.sources: they raise acceptance there.
 name: smollm2-gpu
-data: {self_prompts: 4096, max_new_tokens: 256, max_length: 1024}
-drafter: {layers: 5, block_size: 16, sliding_window: 256}
+data: {self_prompts: 4096, default_new_tokens: 256}
+drafter: {layers: 5, block_size: 16}
 train:
   steps: 2500
   rows_per_step: 1
@@ -11,5 +11,5 @@ train:
   log_every: 25
   validate_every: 500
   checkpoint_every: 1000
-evaluate: {max_prompts: 2000, max_new_tokens: 256, timed_prompts: 8}
+evaluate: {max_prompts: 2000, default_new_tokens: 256, timed_prompts: 8}
 bench: {engine: auto, prompts: 16} # vLLM, if it can be had here

@@ -38,7 +38,9 @@ def _one_of(*names: str) -> GetPydanticSchema:
 Texts = Annotated[list[str], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]
 # Every size has an upper limit, far above real use. config/README.md lists them.
 MOST_TOKENS, MOST_COUNT = 2**22, 10**9
+AUTO_WINDOW = 512  # the longest that `sliding_window: auto` gives: see docs/recipes.md
 Tokens = Annotated[int, Field(gt=0, le=MOST_TOKENS)]
+ReplyTokens = Annotated[int, Field(ge=2, le=MOST_TOKENS)]
 Count = Annotated[int, Field(gt=0, le=MOST_COUNT)]
 Few = Annotated[int, Field(gt=0, le=4096)]
 FewOrNone = Annotated[int, Field(ge=0, le=4096)]
@@ -157,7 +159,34 @@ Column = Literal[
 ]
 
 
-class DataConfig(Section):
+class SamplingConfig(Section):
+    """How replies are sampled. `auto` is as each request says, or else as the target does."""
+
+    temperature: Auto | NonNegativeFloat = "auto"
+    top_p: Auto | Annotated[float, Field(gt=0, le=1)] = "auto"
+    top_k: Auto | Annotated[int, Field(ge=0, le=MOST_COUNT)] = "auto"
+    max_new_tokens: Auto | ReplyTokens = "auto"
+    default_new_tokens: ReplyTokens = 256  # where neither says
+    schemas: bool = True
+
+    @property
+    def follows_requests(self) -> bool:
+        """Whether anything is left to the logged requests."""
+        settings = self.temperature, self.top_p, self.top_k, self.max_new_tokens
+        return self.schemas or "auto" in settings
+
+    @property
+    def fixed_temperature(self) -> float:
+        """The temperature that the config sets for every reply, or else 0."""
+        return 0.0 if self.temperature == "auto" else self.temperature
+
+    @property
+    def usual_new_tokens(self) -> int:
+        """The limit of a reply whose request states none."""
+        return self.default_new_tokens if self.max_new_tokens == "auto" else self.max_new_tokens
+
+
+class DataConfig(SamplingConfig):
     sources: Sources = []
     columns: dict[
         Column, Annotated[str, BeforeValidator(lambda name: "none" if name is None else name)]
@@ -169,15 +198,18 @@ class DataConfig(Section):
     openers: Texts = Field(default=[""], min_length=1)
     self_prompt_tokens: Tokens = 64
     replies: Literal["generate", "keep"] = "generate"
-    max_new_tokens: int = Field(default=256, ge=2, le=MOST_TOKENS)
-    max_length: int = Field(default=3072, ge=8, le=MOST_TOKENS)
-    temperature: NonNegativeFloat = 0.0
+    max_length: Auto | Annotated[int, Field(ge=8, le=MOST_TOKENS)] = "auto"
     validation_fraction: float = Field(default=0.02, gt=0, lt=1)
     max_dropped_fraction: float = Field(default=0.5, ge=0, le=1)
     max_copies: Count | None = None
     max_rows: Count | None = None
     share: float = Field(default=1.0, gt=0, le=1)
     seed: Seed = 0
+
+    @property
+    def longest(self) -> int:
+        """The most tokens of a document. `Config.data_for` gives `auto` its number."""
+        return MOST_TOKENS if self.max_length == "auto" else self.max_length
 
     @property
     def own_prompts(self) -> int:
@@ -226,7 +258,7 @@ class DrafterConfig(Section):
     heads: Auto | Several = "auto"
     kv_heads: Auto | Several = "auto"
     head_dim: Auto | Annotated[int, Field(ge=16, le=256, multiple_of=16)] = "auto"
-    sliding_window: int = Field(default=0, ge=0, le=MOST_TOKENS)
+    sliding_window: Auto | Annotated[int, Field(ge=0, le=MOST_TOKENS)] = "auto"
     full_layers: list[NonNegativeInt] = []
     causal: bool = False
 
@@ -283,14 +315,13 @@ class TopologyConfig(Section):
         return command if shlex.split(command) else ""
 
 
-class EvaluateConfig(Section):
+class EvaluateConfig(SamplingConfig):
     sources: Sources = Field(default=["bundled"])
     max_prompts: Count = 200
     held_out: int = Field(default=0, ge=0, le=10**6)
-    max_new_tokens: int = Field(default=128, ge=2, le=MOST_TOKENS)
+    default_new_tokens: ReplyTokens = 128
     timed_prompts: int = Field(default=2, ge=0, le=MOST_COUNT)
     show_own_prompts: bool = False
-    temperature: NonNegativeFloat = 0.0
 
 
 class EngineConfig(Section):
@@ -373,6 +404,37 @@ class Config(Section):
     bench: BenchConfig = BenchConfig()
     sweep: dict[str, JsonValue] = {}  # see planning/sweep.py
 
+    @property
+    def window(self) -> int:
+        """The most tokens before a reply that the drafter needs, or 0 if it needs whole documents.
+
+        So does a window of over half a row, beside which little of a reply would fit.
+        """
+        window = self.drafter.sliding_window
+        if self.drafter.full_layers:
+            return 0
+        return AUTO_WINDOW if window == "auto" else window * (2 * window <= self.train.row_tokens)
+
+    @property
+    def length_problem(self) -> str:
+        """Why data.max_length cannot be had with this drafter. Empty if it can."""
+        length, rows = self.data.max_length, self.train.row_tokens
+        if length == "auto" or length <= rows or self.window:
+            return ""
+        return (
+            f"a whole conversation (data.max_length: {length}) must fit in a row "
+            f"(train.row_tokens: {rows}), unless every layer has a window of at most half a row: "
+            "lower the first, raise the second, or set drafter.sliding_window"
+        )
+
+    def data_for(self, context: int) -> DataConfig:
+        """The data settings for a target that reads `context` tokens, with a number for the length.
+
+        `auto` is that context, or less if a whole document must fit in a row.
+        """
+        most = context if self.window else min(context, self.train.row_tokens)
+        return self.data.model_copy(update={"max_length": min(self.data.longest, most)})
+
     def changed(self, **sections: dict[str, Any]) -> Self:
         """A copy of the config with these keys of each section replaced, without validation."""
         update = {
@@ -405,9 +467,6 @@ class Config(Section):
                 "with target.adapter, set server.model to the adapter's name on the server: "
                 "a request for target.model would get the base's reply"
             )
-        if data.max_length > self.train.row_tokens:
-            raise ValueError(
-                f"a conversation (data.max_length: {data.max_length}) must fit in a row "
-                f"(train.row_tokens: {self.train.row_tokens}): lower the first or raise the second"
-            )
+        if problem := self.length_problem:
+            raise ValueError(problem)
         return self

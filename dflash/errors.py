@@ -5,7 +5,7 @@ from pathlib import Path
 
 STOPPED = "Stopped on request. Run the same command to go on."
 LESS_MEMORY = {
-    "warmup": ", or lower train.row_slots, train.row_tokens and data.max_length",
+    "warmup": ", or lower train.row_slots and train.row_tokens",
     "drafter": ", lower train.row_slots and train.row_tokens, or set train.recompute",
     "generate": ", lower data.max_new_tokens and data.max_length, or set server.url",
     "capture": ", lower data.max_length, or name fewer drafter.target_layers",

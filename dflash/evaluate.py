@@ -2,6 +2,7 @@
 
 All prompts are decoded in batches, with and without the drafter. A few are then timed one at a
 time, which is where speculative decoding pays: with whole blocks, and at the best draft length.
+Probes ask some again, after a long text and sampled.
 For a target that our engine cannot hold, vLLM gives the acceptance alone.
 """
 
@@ -20,22 +21,26 @@ from dflash.data.hub import list_split
 from dflash.data.reader import Tally
 from dflash.engines.builtin import load_target
 from dflash.engines.decoder import Proposer, SpeculativeDecoder
-from dflash.engines.interface import Reply, Request, Sampling
+from dflash.engines.interface import Reply, Request
 from dflash.errors import UserError
+from dflash.formats.config import read_spec
+from dflash.formats.provenance import Provenance
 from dflash.formats.weights import load_drafter
 from dflash.measure import scoring, timing
-from dflash.measure.breakdown import break_down
-from dflash.measure.counters import score_on_vllm, scores_of
+from dflash.measure.breakdown import Slice, break_down, by_slice
+from dflash.measure.counters import answer_on_vllm, scores_of
+from dflash.measure.load import Answered, to_decoded
+from dflash.measure.probes import LONG, ProbeSet, choose_probes
 from dflash.planning.experiment import Experiment
 from dflash.planning.hashes import short_hash
 from dflash.planning.paths import Paths
 from dflash.planning.records import (
     Commit,
     DatasetScores,
-    Decoded,
     Difference,
     DraftLength,
     EvaluateRecord,
+    Probe,
     Replies,
     Sample,
     Scores,
@@ -47,7 +52,8 @@ from dflash.system import machine
 from dflash.system.device import open_device
 from dflash.system.files import write_text
 from dflash.system.progress import Bar
-from dflash.tokens.prompts import PromptReader
+from dflash.tokens.prompts import Prompt, PromptReader
+from dflash.tokens.sampling import Sampling
 from dflash.tokens.template import Template
 
 log = logging.getLogger("dflash")
@@ -61,11 +67,14 @@ class PromptResult:
     """One evaluation prompt, with its reply, divergence margin and timing."""
 
     dataset: str
-    text: str
+    prompt: Prompt
     request: Request
     reply: Reply = field(default=Reply([], []), init=False)
     margin: float | None = None  # see scoring.divergence_margin
     timing: Sequence[float] = ()  # tokens and seconds: plain, and then with the drafter
+
+
+Groups = dict[str, list[PromptResult]]  # by data set
 
 
 def evaluate(experiment: Experiment) -> EvaluateRecord:
@@ -86,46 +95,85 @@ def evaluate(experiment: Experiment) -> EvaluateRecord:
         prompts[HELD_OUT] = reader.of_conversations(held_out, tallies[HELD_OUT])
     for source in experiment.evaluation_sources:
         prompts[source.name] = reader.of_source(source, tallies[source.name])
-    limit, sampling = (
-        settings.max_new_tokens,
-        Sampling.of(template.stop_tokens, settings.temperature),
-    )
     groups = {
-        name: [
-            PromptResult(name, prompt.text, Request(prompt.tokens, limit, sampling, (index,)))
-            for index, prompt in enumerate(own)
-        ]
+        name: [PromptResult(name, one, Request.of(one, index)) for index, one in enumerate(own)]
         for name, own in prompts.items()
     }
     if not (results := _all(groups)):
         reasons = "".join(tally.explain() for tally in tallies.values())
         raise UserError(f"No prompt is left to evaluate:{reasons}\nSet other evaluate.sources.")
-    asked = sorted([*result.request.prompt] for result in results)
+    probes = choose_probes(reader, [one.prompt for one in _lead(groups)], _long_context(paths))
+
     decode = _in_our_engine if experiment.engines.evaluate == BUILTIN else _on_vllm
-    record, replies = decode(experiment, template, groups)
-    record.prompts_digest = short_hash(asked, settings.max_new_tokens, settings.temperature)
+    record = decode(experiment, template, groups, probes)
+    record.prompts_digest = _digest([result.request for result in results])
+    record.sampled = sum(result.request.sampling.temperature > 0 for result in results)
     for name, scores in record.datasets.items():
         scores.dropped = dict(tallies[name].dropped)
-    write_text(paths.replies, replies.model_dump_json())
+    write_text(paths.replies, _replies(template, groups).model_dump_json())
     return record
 
 
+def _long_context(paths: Paths) -> int:
+    """The length of a probe: for a drafter with a full layer, well past its training."""
+    spec, trained = read_spec(paths.drafter)[0], Provenance.read(paths.drafter).trained_context
+    return max(LONG, 2 * trained) if trained and spec.reach > trained else LONG
+
+
+def _digest(requests: list[Request]) -> str:
+    """A hash of all that is asked. Requests that differ only in their prompts state that once."""
+    asked = sorted(requests, key=lambda request: [*request.prompt])
+    ways = [(one.max_new_tokens, *one.sampling.stated.values()) for one in asked]
+    is_alike = len(set(ways)) == 1 and ways[0][2:] == (1, 0)
+    return short_hash([one.prompt for one in asked], *(ways[0][:2] if is_alike else ways))
+
+
 def _on_vllm(
-    experiment: Experiment, template: Template, groups: dict[str, list[PromptResult]]
-) -> tuple[EvaluateRecord, Replies]:
-    overall, each, replies = score_on_vllm(experiment, _replies(template, groups))
-    record = EvaluateRecord(
-        **dict(overall),
-        datasets={name: DatasetScores(**dict(each.get(name) or scores_of([]))) for name in groups},
+    experiment: Experiment, template: Template, groups: Groups, probes: dict[str, ProbeSet]
+) -> EvaluateRecord:
+    """Score by vLLM's counters, which are sums: so each slice of a data set is asked on its own."""
+    slices, lead = defaultdict[tuple[str, Slice], list[PromptResult]](list), _lead(groups)
+    for result in _all(groups):
+        slices[result.dataset, Slice.of(result.request)].append(result)
+    asked = [[result.request for result in own] for own in slices.values()]
+    for probe in probes.values():
+        asked.append([Request.of(prompt) for prompt in probe.prompts.values()])
+        asked.append([lead[index].request for index in probe.prompts])
+    answers = iter(answer_on_vllm(experiment, template.stop_tokens, asked))
+    answered = dict(zip(slices, answers, strict=False))
+    for key, own in slices.items():
+        for result, tokens in zip(own, answered[key].replies, strict=True):
+            result.reply = Reply(tokens)
+
+    def of_dataset(name: str) -> list[Answered]:
+        return [one for (dataset, _), one in answered.items() if dataset == name]
+
+    leading = {result.dataset for result in lead}
+    return EvaluateRecord(
+        **dict(scores_of([*answered.values()])),
+        datasets={name: DatasetScores(**dict(scores_of(of_dataset(name)))) for name in groups},
+        breakdown=by_slice(
+            (place, one.counters.verify_steps + one.counters.accepted, one.counters.verify_steps)
+            for (dataset, place), one in answered.items()
+            if dataset in leading
+        ),
+        probes={
+            kind: Probe(
+                setting=probe.setting,
+                prompts=len(probe.prompts),
+                acceptance_length=next(answers).counters.acceptance_length,
+                without=next(answers).counters.acceptance_length,
+            )
+            for kind, probe in probes.items()
+        },
         device=machine.device_name(experiment.gpus),
         engine=experiment.engines.evaluate,
     )
-    return record, replies
 
 
 def _in_our_engine(
-    experiment: Experiment, template: Template, groups: dict[str, list[PromptResult]]
-) -> tuple[EvaluateRecord, Replies]:
+    experiment: Experiment, template: Template, groups: Groups, probes: dict[str, ProbeSet]
+) -> EvaluateRecord:
     config, paths, settings = experiment.config, experiment.paths, experiment.config.evaluate
     results, device = _all(groups), open_device(experiment.gpus > 0, machine.cores())
     drafter = load_drafter(paths.drafter, device, getattr(torch, experiment.dtype))
@@ -141,17 +189,19 @@ def _in_our_engine(
         slots = scoring.acceptance([t.reply for t in results], speculative.block).slot_acceptance
         lengths = timing.estimate_lengths(speculative, timed[0].request, slots) if timed else []
         best_length, best = _time(timed, plain, speculative, lengths)
+        probed = {kind: _probe(probe, groups, speculative) for kind, probe in probes.items()}
         gain = _gain(experiment, results, plain)
         shown = _to_show(experiment, template, groups, speculative)
 
-    lead = groups.get(HELD_OUT) or results
-    record = EvaluateRecord(
+    return EvaluateRecord(
         **dict(_score(results, speculative)),
         datasets={
             name: DatasetScores(**dict(_score(group, speculative)))
             for name, group in groups.items()
         },
-        breakdown=break_down(template, [(result.request.prompt, result.reply) for result in lead]),
+        breakdown=break_down(template, [(one.request, one.reply) for one in _lead(groups)]),
+        probes=probed,
+        unenforced_schemas=sum(bool(result.request.sampling.schema) for result in results),
         gain=gain,
         draft_lengths=lengths,
         best_draft_length=best_length if best.speedup else None,
@@ -160,12 +210,23 @@ def _in_our_engine(
         samples=[_sample(result, template) for result in shown],
         device=machine.device_name(experiment.gpus),
     )
-    return record, _replies(template, groups)
 
 
-def _replies(template: Template, groups: dict[str, list[PromptResult]]) -> Replies:
+def _probe(probe: ProbeSet, groups: Groups, decoder: SpeculativeDecoder) -> Probe:
+    replies = decoder.decode([Request.of(one, index) for index, one in probe.prompts.items()])
+    before = [_lead(groups)[index].reply for index in probe.prompts]
+    now, then = (scoring.acceptance(own, decoder.block) for own in (replies, before))
+    return Probe(
+        setting=probe.setting,
+        prompts=len(replies),
+        acceptance_length=now.acceptance_length,
+        without=then.acceptance_length,
+    )
+
+
+def _replies(template: Template, groups: Groups) -> Replies:
     decoded = {
-        name: [Decoded(list(result.request.prompt), result.reply.tokens) for result in group]
+        name: [to_decoded(result.request, result.reply.tokens) for result in group]
         for name, group in groups.items()
         if group
     }
@@ -181,11 +242,16 @@ def _check_export(paths: Paths) -> None:
         )
 
 
-def _all(groups: dict[str, list[PromptResult]]) -> list[PromptResult]:
+def _all(groups: Groups) -> list[PromptResult]:
     return [result for group in groups.values() for result in group]
 
 
-def _first(groups: dict[str, list[PromptResult]], count: int) -> list[PromptResult]:
+def _lead(groups: Groups) -> list[PromptResult]:
+    """The prompts that stand for the user's traffic: those held out, if any are."""
+    return groups.get(HELD_OUT) or _all(groups)
+
+
+def _first(groups: Groups, count: int) -> list[PromptResult]:
     return [result for group in groups.values() for result in group[:count]]
 
 
@@ -193,10 +259,12 @@ def _decode(
     results: list[PromptResult], plain: SpeculativeDecoder, speculative: SpeculativeDecoder
 ) -> None:
     requests = [result.request for result in results]
-    replies = greedy = speculative.decode(requests)
-    if requests[0].sampling.temperature:  # only greedy replies can be compared token by token
-        requests = [replace(r, sampling=Sampling.of(r.sampling.stop_tokens)) for r in requests]
-        greedy = speculative.decode(requests)
+    replies = speculative.decode(requests)
+    # Only greedy replies can be compared token by token.
+    sampled = [index for index, request in enumerate(requests) if request.sampling.temperature]
+    requests = [replace(r, sampling=Sampling.of(r.sampling.stop_tokens)) for r in requests]
+    again = dict(zip(sampled, speculative.decode([requests[i] for i in sampled]), strict=True))
+    greedy = [again.get(index, reply) for index, reply in enumerate(replies)]
     for result, reply, ours, theirs in zip(
         results, replies, greedy, plain.decode(requests), strict=True
     ):
@@ -262,7 +330,7 @@ def _score(results: list[PromptResult], decoder: SpeculativeDecoder) -> Scores:
 def _to_show(
     experiment: Experiment,
     template: Template,
-    groups: dict[str, list[PromptResult]],
+    groups: Groups,
     decoder: SpeculativeDecoder,
 ) -> list[PromptResult]:
     """The prompts and replies that the report shows as samples.
@@ -279,9 +347,7 @@ def _to_show(
             shown += groups[source.name][:SAMPLES]
             continue
         for prompt in reader.of_source(source, Tally(quiet=True))[:1]:
-            sampling = Sampling.of(template.stop_tokens, config.evaluate.temperature)
-            request = Request(prompt.tokens, config.evaluate.max_new_tokens, sampling)
-            shown.append(PromptResult(source.name, prompt.text, request))
+            shown.append(PromptResult(source.name, prompt, Request.of(prompt)))
     undecoded = [result for result in shown if not result.reply.tokens]
     for result, reply in zip(
         undecoded, decoder.decode([t.request for t in undecoded]), strict=True
@@ -292,13 +358,13 @@ def _to_show(
 
 def _sample(result: PromptResult, template: Template) -> Sample:
     """The reply's text, cut where each verify step began."""
-    counts = [1, *result.reply.commits]
+    counts, asked = [1, *result.reply.commits], result.prompt.text
     text = template.decode(result.reply.tokens)
     ends = [len(template.settled(result.reply.tokens[:end])) for end in accumulate(counts[:-1])]
     spans = pairwise([0, *accumulate(ends, max), len(text)])
     return Sample(
         dataset=result.dataset,
-        prompt=result.text[:SHOWN_CHARACTERS] + "…" * (len(result.text) > SHOWN_CHARACTERS),
+        prompt=asked[:SHOWN_CHARACTERS] + "…" * (len(asked) > SHOWN_CHARACTERS),
         blocks=[Commit(text=text[a:b], tokens=n) for (a, b), n in zip(spans, counts, strict=True)],
     )
 

@@ -9,6 +9,7 @@ import logging
 import re
 import shutil
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -26,6 +27,7 @@ from dflash.reporting.card import find_licence, keep_edited_card, write_card
 from dflash.sources import model_folder
 from dflash.stage import run_stage
 from dflash.system.files import remove_partials, write_text
+from dflash.target.spec import read_config, shape_of
 from dflash.tokens.template import Template
 from dflash.training import checkpoints
 
@@ -39,13 +41,18 @@ def export(experiment: Experiment) -> ExportRecord:
         experiment.changed(train={"steps": trained.steps}).config,
         _choose(paths, trained.steps),
     )
+    merged = paths.merged_target if config.target.adapter else None
+    target_folder = merged or model_folder(config.target.model, experiment.revision)
     staged, spec = paths.home / "drafter.next", DrafterSpec(**checkpoint.progress["spec"])
+    if not spec.rope_scaling:  # some servers stop drafting where a drafter's positions end
+        context = shape_of(
+            read_config(target_folder, config.target.trust_remote_code)
+        ).max_positions
+        spec = replace(spec, max_positions=max(spec.max_positions, context))
     shutil.rmtree(staged, ignore_errors=True)
     for folder in (paths.drafter, paths.home):
         remove_partials(folder)
 
-    merged = paths.merged_target if config.target.adapter else None
-    target_folder = merged or model_folder(config.target.model, experiment.revision)
     record = ExportRecord(
         parameters=save_drafter(staged, spec, checkpoint.weights, experiment.dtype),
         target=config.target.model_copy(update={"revision": experiment.revision}),
@@ -59,7 +66,10 @@ def export(experiment: Experiment) -> ExportRecord:
     if record.gguf_note:
         log.info("%s", record.gguf_note)
     # Report writes these two again, with what was measured.
-    Provenance(target_fingerprint=trained.trained_for(record.target_fingerprint)).write(staged)
+    Provenance(
+        target_fingerprint=trained.trained_for(record.target_fingerprint),
+        trained_context=trained.trained_context(spec.reach, config.data.longest),
+    ).write(staged)
     checked = trained.upstream.validate
     deployment = Deployment.of(
         config, experiment.revision, spec, paths, checked.target, checked.engines.tensor_parallel

@@ -5,6 +5,7 @@ Token ids are kept as generated. Decoding and encoding them again would not give
 
 import logging
 import math
+from collections import Counter
 from contextlib import suppress
 
 import numpy as np
@@ -16,11 +17,13 @@ from dflash.errors import Damaged, UserError
 from dflash.planning.estimate import foreseen_lack_of_space
 from dflash.planning.experiment import Experiment
 from dflash.planning.records import TOKENIZATION_VERSION, GenerateRecord, PrepareRecord, Throughput
-from dflash.reporting.data import write_data
+from dflash.reporting.data import counted, generate_warnings, write_data
 from dflash.stage import run_stage
+from dflash.tokens.sampling import from_json
 from dflash.tokens.shards import (
     SHARD_DOCUMENTS,
     Corpus,
+    Document,
     Shard,
     shard_path,
     write_shard,
@@ -53,7 +56,8 @@ def generate(experiment: Experiment) -> GenerateRecord:
     corpus, template = Corpus(folder, count), Template.load(experiment.target_folder, config.target)
     survey = Survey(template.stop_tokens)
     used = _survey(corpus, survey, experiment.target_shape.vocab_size)
-    return GenerateRecord(
+    enforced = (sum(map(_has_schema, Shard(path))) for path in corpus.paths if prepared.schemas)
+    record = GenerateRecord(
         reading=TOKENIZATION_VERSION,
         shards=count,
         conversations=survey.documents,
@@ -64,8 +68,19 @@ def generate(experiment: Experiment) -> GenerateRecord:
         cut_off_fraction=survey.cut_off_fraction,
         digest=str(survey.digest),
         spare_token=_spare_token(experiment, template, used),
+        left_out=sum((Shard(path).left_out for path in corpus.paths), Counter[str]()),
+        unenforced_schemas=prepared.schemas - sum(enforced),
         **speed.model_dump(exclude_unset=True),
     )
+    if record.left_out:
+        log.info("Left out: %s.", counted(record.left_out))
+    for heading, text in generate_warnings(record):
+        log.warning("%s: %s", heading, text)
+    return record
+
+
+def _has_schema(document: Document) -> bool:
+    return "schema" in from_json(document.sampling)
 
 
 def _spare_token(experiment: Experiment, template: Template, used: np.ndarray) -> int | None:

@@ -2,30 +2,28 @@
 
 import logging
 
-from dflash.config import DataConfig
 from dflash.corpus.held_out import write_held_out
 from dflash.data.conversations import ConversationParser
 from dflash.data.reader import Tally, read_conversations
 from dflash.errors import UserError
 from dflash.planning.experiment import Experiment
 from dflash.planning.records import TOKENIZATION_VERSION, PrepareRecord
-from dflash.reporting.data import prepare_warnings, unread_advice, write_data
+from dflash.reporting.data import counted, prepare_warnings, unread_advice, write_data
 from dflash.sources import Source
 from dflash.stage import run_stage
 from dflash.system.progress import Bar
-from dflash.tokens.preparation import CHOSEN, COPY, Preparation
+from dflash.tokens.preparation import COPY, Preparation, check_dropped
+from dflash.tokens.sampling import from_json
 from dflash.tokens.shards import shard_path, write_shard
 from dflash.tokens.survey import Survey
 from dflash.tokens.template import Template
 
 log = logging.getLogger("dflash")
 
-EXAMPLES_TO_JUDGE = 100  # in fewer, a large share of dropped examples may be chance
-
 
 def prepare(experiment: Experiment) -> PrepareRecord:
     """Tokenize the conversations of data.sources."""
-    data, shards = experiment.config.data, 0
+    data, shards, schemas = experiment.data, 0, 0
     template = Template.load(experiment.target_folder, experiment.config.target)
     wanted, survey = experiment.config.evaluate.held_out, Survey(template.stop_tokens)
     preparation = Preparation(experiment.sources, data, template, wanted)
@@ -38,6 +36,7 @@ def prepare(experiment: Experiment) -> PrepareRecord:
             shards += 1
             for document in documents:
                 survey.add(document)
+                schemas += "schema" in from_json(document.sampling)
             bar.show(tally.read)
     unread = dict(parser.columns.unread)
     _check_columns(parser, experiment.evaluation_sources)
@@ -60,6 +59,7 @@ def prepare(experiment: Experiment) -> PrepareRecord:
         duplicates=preparation.duplicates + tally.dropped[COPY],
         left_out=dict(preparation.left_out),
         held_out=len(preparation.held_out),
+        schemas=schemas if data.schemas and data.replies == "generate" else 0,
         unread_columns={},
     )
     if tally.read:
@@ -67,21 +67,12 @@ def prepare(experiment: Experiment) -> PrepareRecord:
             "Kept %d of %d examples, as %d documents.", tally.kept, tally.read, survey.documents
         )
     if tally.dropped:
-        log.info("The others: %s.", "; ".join(f"{n} {why}" for why, n in tally.dropped.items()))
+        log.info("The others: %s.", counted(tally.dropped))
+    if record.left_out:
+        log.info("Left out of those kept: %s.", counted(record.left_out))
     for heading, text in prepare_warnings(record):
         log.warning("%s: %s", heading, text)
     return record
-
-
-def check_dropped(tally: Tally, data: DataConfig) -> None:
-    if tally.read and not tally.kept:
-        raise UserError(f"Every example of data.sources was dropped:{tally.explain()}")
-    faulty = tally.dropped.total() - sum(tally.dropped[reason] for reason in CHOSEN)
-    if tally.read >= EXAMPLES_TO_JUDGE and faulty > data.max_dropped_fraction * tally.read:
-        raise UserError(
-            f"{faulty} of {tally.read} examples were dropped:{tally.explain()}\n"
-            "Mend the data, or raise data.max_dropped_fraction to go on without them."
-        )
 
 
 def _check_columns(parser: ConversationParser, evaluation: list[Source]) -> None:

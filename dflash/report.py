@@ -51,6 +51,7 @@ FIGURES = {
     "slot_acceptance",
     "datasets",
     "breakdown",
+    "probes",
     "engine",
 }
 
@@ -75,13 +76,14 @@ def report(experiment: Experiment) -> ReportRecord:
 
     provenance = Provenance(
         target_fingerprint=train.trained_for(export.target_fingerprint),
+        trained_context=train.trained_context(spec.reach, config.data.longest),
         acceptance_length=scores.acceptance_length,
         prompts_digest=scores.prompts_digest,
     )
     refresh, better = refresh_of(records), clearly_better(provenance, paths.earlier_drafters)
     warnings = dict(advice.of_earlier_export(better, scores)) | warnings
     decision = decide(scores, records.served, spec, 2 * export.parameters, not edited, refresh)
-    decision = within_its_training(decision, spec, records, config.data.max_length)
+    decision = within_its_training(decision, spec, provenance.trained_context, scores)
     checked = records.validate
     deployment = Deployment.of(
         config, experiment.revision, spec, paths, checked.target, checked.engines.tensor_parallel

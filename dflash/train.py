@@ -7,13 +7,13 @@ training/checkpoints.py.
 import logging
 import math
 import shutil
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from dflash.corpus import on_ranks
 from dflash.corpus.states import plan_states
 from dflash.corpus.store import open_corpus
 from dflash.errors import STOPPED, Damaged, UserError
-from dflash.formats.provenance import Provenance
+from dflash.formats.provenance import Provenance, trained_context
 from dflash.planning.experiment import Experiment
 from dflash.planning.hashes import training_code
 from dflash.planning.records import (
@@ -61,8 +61,11 @@ def train(experiment: Experiment) -> TrainRecord:
     upstream.generate, upstream.capture = GenerateRecord.read(paths), CaptureRecord.read(paths)
     _check_corpus(experiment, upstream.generate.digest)
     shutil.copy(paths.folder("generate") / "prompts.u64", paths.folder("train"))
-    experiment = _with_its_steps(experiment)
-    spec = spec_to_train(experiment, upstream.generate.spare_token)
+    corpus = open_corpus(paths)
+    spec = spec_to_train(experiment, upstream.generate.spare_token, corpus)
+    sampler = RowSampler.of(config, spec, corpus)
+    experiment = _with_its_steps(experiment, sampler.rows_in_an_epoch())
+    log.info("The drafter's window is %s.", spec.sliding_window or "unlimited")
     if not newest_state(paths):
         lineage.go_on_from_a_shorter_run(experiment, upstream.generate.digest, spec)
     config, earlier = experiment.config, read_metrics(paths.metrics)
@@ -73,12 +76,13 @@ def train(experiment: Experiment) -> TrainRecord:
         raise UserError(problem)
     rows, engine = config.train.rows_per_step, experiment.engines.capture
     each = experiment.engines.gpus_each(engine)
-    layout = training_layout(config.topology, experiment.gpus, streaming, rows, warmup.rates, each)
+    rates = replace(warmup.rates, capture_row=warmup.rates.capture_row * sampler.read_per_token)
+    layout = training_layout(config.topology, experiment.gpus, streaming, rows, rates, each)
     task = TrainTask(
         spec=spec,
         corpus=upstream.generate.digest,
         spool_capacity=spool_capacity(config, experiment.token_bytes) if streaming else None,
-        step_seconds=warmup.rates.step_seconds(layout, rows),
+        step_seconds=rates.step_seconds(layout, rows),
     )
     with tracking(experiment):
         ranks, restarts = _train_through_failures(experiment, layout, task)
@@ -108,9 +112,9 @@ def train(experiment: Experiment) -> TrainRecord:
     )
 
 
-def _with_its_steps(experiment: Experiment) -> Experiment:
-    corpus, train = open_corpus(experiment.paths), experiment.config.train
-    rows = RowSampler(experiment.config, corpus.lengths, corpus.validation).rows_in_an_epoch()
+def _with_its_steps(experiment: Experiment, rows: int) -> Experiment:
+    """The experiment with its number of steps, given the rows of a pass over the data."""
+    train = experiment.config.train
     steps = math.ceil(train.epochs * rows / train.rows_per_step) if train.epochs else train.steps
     log.info("%d steps make %.3g passes over the data.", steps, steps * train.rows_per_step / rows)
     return experiment.changed(train={"steps": steps})
@@ -141,7 +145,9 @@ def _start(experiment: Experiment) -> Start | None:
     if not (experiment.start and (folder := experiment.init_folder)):
         return None
     name, revision = public_name(experiment.start.model), experiment.start.revision
-    return Start(name=name, revision=revision, provenance=Provenance.read(folder))
+    provenance = Provenance.read(folder)
+    provenance.trained_context = trained_context(folder)
+    return Start(name=name, revision=revision, provenance=provenance)
 
 
 def _save_init_as_checkpoint(experiment: Experiment) -> None:

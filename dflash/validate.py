@@ -22,9 +22,10 @@ from dflash.checks.space import space_problems
 from dflash.config import DataConfig
 from dflash.data.conversations import ConversationParser
 from dflash.data.reader import Tally, read_conversations
-from dflash.drafter.spec import DrafterSpec
+from dflash.drafter.spec import DrafterSpec, beyond_its_training
 from dflash.engines.lookup import find_bench_engine
 from dflash.errors import UserError
+from dflash.formats.provenance import trained_context
 from dflash.planning.engines import MemoryFit, choose_engines
 from dflash.planning.experiment import Experiment
 from dflash.planning.records import ValidateRecord
@@ -92,6 +93,10 @@ def validate(experiment: Experiment) -> ValidateRecord:
     _refuse(problems)
     for line in experiment.start.overrides if experiment.start else []:
         log.warning("drafter.init has %s.", line)
+    if (init := experiment.init_folder) and (
+        advice := beyond_its_training(spec, trained_context(init))
+    ):
+        log.warning("Of drafter.init: %s", advice)
     with _noting(problems):  # last, since installing an engine takes minutes
         engines = obtain(experiment, engines, fit, spec)
     _refuse(problems)

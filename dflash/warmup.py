@@ -40,6 +40,7 @@ from dflash.system.progress import Bar
 from dflash.target.head import load_embedding_and_head
 from dflash.target.reference import check_states, checked_target, state_cosines
 from dflash.target.storing import Capturing
+from dflash.tokens.excerpts import Excerpt
 from dflash.tokens.shards import Document
 from dflash.training.loader import Collator
 from dflash.training.step import Trainer, build_trainer
@@ -108,10 +109,12 @@ def _try_engine(experiment: Experiment, device: torch.device) -> float:
     gpus = machine.visible_gpus()[: min(experiment.gpus, experiment.engines.gpus_each(name))]
     place = Placement(experiment, "warmup", gpus, spool_home(config), threads)
     prompts, title = trial_prompts(experiment), ENGINES[name].title
-    documents = [Document(np.array(own, np.int32), np.ones(len(own), bool)) for own in prompts]
+    # The last begins as the one before it, so that its states come through the prefix cache.
+    opening = [token for own in prompts for token in own]
+    prompts += [(opening + own)[: experiment.data.longest] for own in prompts[:2]]
     with load_engine(name, experiment).open_capturer(place) as capturer:
         seconds = _time_target(capturer, experiment, torch.device("cpu"), capturer.writers)
-        states = capturer.states(documents)
+        states = torch.cat([capturer.states([_whole(own)]) for own in prompts])
     torch.set_num_threads(threads)
     if experiment.engines.evaluate != BUILTIN:
         log.info("transformers cannot hold the target, so %s's states are not compared.", title)
@@ -124,6 +127,10 @@ def _try_engine(experiment: Experiment, device: torch.device) -> float:
     return seconds
 
 
+def _whole(tokens: Sequence[int] | np.ndarray) -> Excerpt:
+    return Excerpt.whole(Document(np.asarray(tokens, np.int32), np.ones(len(tokens), bool)))
+
+
 def _time_target(
     capturer: Capturing, experiment: Experiment, device: torch.device, rows: int = 1
 ) -> float:
@@ -133,10 +140,10 @@ def _time_target(
 
     def seconds_a_token(lengths: Sequence[int]) -> float:
         tokens = (rng.integers(vocabulary, size=length, dtype=np.int32) for length in lengths)
-        documents = [Document(own, np.ones(len(own), bool)) for own in tokens]
-        return _seconds(lambda: capturer.states(documents), device) / sum(lengths)
+        excerpts = list(map(_whole, tokens))
+        return _seconds(lambda: capturer.states(excerpts), device) / sum(lengths)
 
-    longest = config.data.max_length
+    longest = experiment.row_document
     seconds_a_token([longest] * (row_tokens // longest))  # it compiles, and shows that those fit
     # Of unlike lengths, as real ones are: a target that cannot pack them pays for the padding.
     drawn = np.clip(
@@ -151,7 +158,8 @@ def _time_drafter(trainer: Trainer, collator: Collator, config: Config) -> tuple
 
     Validation runs the same graphs as training.
     """
-    length, phases = config.data.max_length, choose_schedule(config).phases
+    length = min(config.data.longest, config.train.row_tokens)
+    phases = choose_schedule(config).phases
     phases += phases[-1:] * 3
     rows, updates = [], []
     with Bar("warmup", len(phases), "step") as bar:

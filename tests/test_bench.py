@@ -23,7 +23,7 @@ from dflash.config import BenchConfig
 from dflash.engines import install, process
 from dflash.engines.address import private_socket
 from dflash.engines.deployment import Deployment
-from dflash.engines.interface import Counters, Request, Sampling
+from dflash.engines.interface import Counters, Request
 from dflash.engines.lookup import find_bench_engine
 from dflash.engines.vllm import VllmServer
 from dflash.errors import UserError
@@ -34,12 +34,12 @@ from dflash.planning.records import Decoded, EvaluateRecord, ExportRecord, Serve
 from dflash.reporting.advice import ALARM
 from dflash.reporting.card import serve_commands, write_card
 from dflash.reporting.decision import decide, disagreement
+from dflash.tokens.sampling import Sampling
 
 FAKE = [sys.executable, str(ROOT / "tests/fake_vllm.py")]
 WORKLOAD = Workload(
-    {"a": [Decoded([1, n], [7] * 8) for n in range(9)], "b": [Decoded([2], [5])]},
-    8,
-    Sampling.of([tiny.STOP]),
+    {"a": [Decoded([1, n], [7] * 8, 8) for n in range(9)], "b": [Decoded([2], [5], 8)]},
+    frozenset([tiny.STOP]),
     [1, 4],
     2,
 )

@@ -76,7 +76,8 @@ def plan(documents=40, validation=(3, 7), seed=0):
     data = {"self_prompts": 1, "max_length": 128}
     settings = {"name": "x", "seed": seed, "target": {"model": "x"}, "data": data, "train": train}
     held = np.isin(np.arange(documents), validation)
-    return RowSampler(parse_config(settings), np.full(documents, 50), held)
+    spans = np.array([(document, 0, 0, 50) for document in range(documents)])
+    return RowSampler(parse_config(settings), spans, held)
 
 
 def test_a_resumed_plan_is_the_rest_of_the_whole_one():
@@ -85,7 +86,7 @@ def test_a_resumed_plan_is_the_rest_of_the_whole_one():
         rest = list(plan().groups(done))
         assert rest == whole[-len(rest) :] and rest[0][0].seed[1] == done + 1
     assert whole != list(plan(seed=1).groups(0))
-    trained = {d for group in whole for row in group if len(row.seed) > 1 for d in row.documents}
+    trained = {s[0] for group in whole for row in group if len(row.seed) > 1 for s in row.excerpts}
     assert trained == set(range(40)) - {3, 7}
 
 
@@ -110,7 +111,7 @@ def test_very_little_data_validates_on_a_prompt_that_is_never_trained_on(
     ]
     write_shard(shard_path(tmp_path, 0), documents)
     small = plan(len(prompts), np.flatnonzero(Corpus(tmp_path, 1).validation))
-    assert [index for row in small.validation for index in row.documents] == held
+    assert [span.document for row in small.validation for span in row.excerpts] == held
     assert small.training.tolist() == sorted({*range(len(prompts))} - {*held})
 
 

@@ -9,9 +9,10 @@ import torch
 from trained import GREEDY, STOPS, engine, requests
 
 from dflash.engines.decoder import SpeculativeDecoder
-from dflash.engines.interface import Reply, Request, Sampling
+from dflash.engines.interface import Reply, Request
 from dflash.measure import scoring, timing
 from dflash.target.model import Target
+from dflash.tokens.sampling import Sampling
 
 
 @pytest.fixture

@@ -29,6 +29,13 @@ DENSE, MOE = shapes.config("8b"), shapes.config("30b-moe")
 MOE.intermediate_size = 768  # as narrow as an expert
 
 
+def corpus(documents, tokens, written):
+    """Whole documents of one length, which share nothing."""
+    length = tokens / documents
+    attended, decoded = tokens * length / 2, written * (length - written / documents / 2)
+    return Text(documents, tokens, written, tokens, tokens, attended, decoded)
+
+
 @pytest.mark.parametrize("config", [DENSE, MOE])
 def test_a_shapes_parameters_are_those_of_transformers_model(config):
     with torch.device("meta"):
@@ -61,7 +68,7 @@ def test_the_model_gives_the_rates_that_were_measured_at_8b(in_a_folder):
     experiment = plans.experiment(
         dtype="bfloat16", topology={"gpus": 1}, data=data, drafter=drafter, train=train
     )
-    costs = Model(experiment, shape_of(DENSE), card("h100"), Text(1e6, 3e9, 0)).costs()
+    costs = Model(experiment, shape_of(DENSE), card("h100"), corpus(1e6, 3e9, 0)).costs()
     assert 3e9 / (3600 * costs["capture"].hours) == pytest.approx(39_700, rel=0.1)
     assert 3600 * costs["train"].hours / 10**4 == pytest.approx(0.478, rel=0.1)
     assert costs["train"].peak_gib == pytest.approx(35.3, rel=0.15)
@@ -169,7 +176,7 @@ def test_the_model_gives_the_rates_of_an_h100_with_a_full_batch(
     in_a_folder, shape, stage, measured
 ):
     experiment = plans.experiment(dtype="bfloat16", topology={"gpus": 1})
-    text = Text(documents=1e6, tokens=7.3e8, written=6e8)
+    text = corpus(documents=1e6, tokens=7.3e8, written=6e8)
     costs = Model(experiment, shape_of(shapes.config(shape)), card("h100"), text).costs()
     tokens = text.written if stage == "generate" else text.tokens
     assert tokens / (3600 * costs[stage].hours) == pytest.approx(measured, rel=0.1)
@@ -179,5 +186,5 @@ def test_a_small_target_on_vllm_writes_no_faster_than_was_measured(in_a_folder):
     sizes = {"hidden_size": 2048, "intermediate_size": 8192, "layers": 24, "vocab_size": 49152}
     smollm2 = replace(shape_of(DENSE), **sizes, kv_heads=32, head_dim=64)
     experiment = plans.experiment(dtype="bfloat16", topology={"gpus": 1})
-    costs = Model(experiment, smollm2, card("h100"), Text(1e6, 2.5e8, 1.8e8)).costs()
+    costs = Model(experiment, smollm2, card("h100"), corpus(1e6, 2.5e8, 1.8e8)).costs()
     assert 1.8e8 / (3600 * costs["generate"].hours) == pytest.approx(20_000, rel=0.1)

@@ -15,7 +15,7 @@ from dflash.drafter.model import Drafter
 from dflash.drafter.recipe import FAST, Phase
 from dflash.drafter.spec import design_drafter
 from dflash.engines.decoder import Proposer, SpeculativeDecoder
-from dflash.engines.interface import Request, Sampling
+from dflash.engines.interface import Request
 from dflash.errors import UserError
 from dflash.formats.weights import load_drafter, save_drafter
 from dflash.sources import model_folder
@@ -27,6 +27,8 @@ from dflash.target.reference import PROMPTS, checked_target
 from dflash.target.spec import read_config, shape_of
 from dflash.tokens.dialogue import Dialogue
 from dflash.tokens.documents import to_documents
+from dflash.tokens.excerpts import Excerpt
+from dflash.tokens.sampling import Sampling
 from dflash.tokens.shards import Document, Shard
 from dflash.tokens.template import Template
 from dflash.training.loader import Collator
@@ -57,7 +59,7 @@ def check_from_capture_to_decoding(folder, model, asked, expected, scratch, step
     for request, reply in zip(asked, expected, strict=True):
         tokens = np.array([*request.prompt, *reply], np.int32)
         documents.append(Document(tokens, np.arange(len(tokens)) >= len(request.prompt)))
-    list(Capturer(target).write([(scratch / "shard.arrow", documents)]))
+    list(Capturer(target).write([(scratch / "shard.arrow", [*map(Excerpt.whole, documents)])]))
     stored = list(Shard(scratch / "shard.arrow"))
     for document in stored:  # each by itself, so nothing can have come from its neighbours
         with torch.no_grad():
@@ -137,7 +139,7 @@ def test_a_family_with_repacked_fp32_weights(family, monkeypatch):
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_a_family_in_bf16_is_near_fp32(family):
-    documents = tiny.documents([9, 70])
+    documents = [*map(Excerpt.whole, tiny.documents([9, 70]))]
     exact, rounded = (
         Capturer(Target(tiny.language_model(family).to(dtype), [0])).states(documents).float()
         for dtype in (torch.float32, torch.bfloat16)

@@ -13,10 +13,11 @@ from folders import Folder
 from dflash.drafter.model import Probe, init_from_head
 from dflash.drafter.recipe import FAST, PAPER, Phase
 from dflash.engines.decoder import Proposer, SpeculativeDecoder
-from dflash.engines.interface import Request, Sampling
+from dflash.engines.interface import Request
 from dflash.system.device import is_hopper, open_device
 from dflash.target.head import EmbeddingAndHead
 from dflash.target.model import Target
+from dflash.tokens.sampling import Sampling
 from dflash.training.loader import Collator
 from dflash.training.step import CudaGraphTrainer, Trainer
 from dflash.training.validation import acceptance_length

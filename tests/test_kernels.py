@@ -1,5 +1,6 @@
 """The Triton kernels and FP8, against plain torch. With no GPU, Triton interprets them."""
 
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -19,6 +20,8 @@ from dflash.system.device import compile_counts
 from dflash.target import capture
 from dflash.target.capture import Capturer
 from dflash.target.model import Target
+from dflash.tokens.excerpts import Excerpt
+from dflash.tokens.shards import Document
 from dflash.tokens.states import decode_states, encode_states
 from dflash.training.backends import use_fp8
 from dflash.training.optimizer import newton_schulz
@@ -207,6 +210,19 @@ def test_packed_capture_equals_each_document_alone_with_one_graph(family, window
     torch._dynamo.reset()
     packed, before = Capturer(target(DEVICE, DTYPE)), compile_counts()["graphs"]
     for lengths in ([150, 5, 90], [20], [100, 200]):
-        documents = tiny.documents(lengths)
+        documents = [*map(Excerpt.whole, tiny.documents(lengths))]
         assert error(packed.states(documents).cpu(), reference.states(documents)) < 4 * TOLERANCE
+
+    # A system prompt, a second turn, an earlier excerpt of that, and a stranger.
+    rules, first, second, other = (one.tokens for one in tiny.documents([140, 30, 45, 70], seed=1))
+    texts = [rules, first], [rules, second], [rules, second, first], [rules, other], [other]
+    documents = [Document(own := np.concatenate(one), np.ones(len(own), bool)) for one in texts]
+    excerpts = [Excerpt(one, 20 * n, 0, len(one.tokens)) for n, one in enumerate(documents[::-1])]
+    alone = torch.cat([reference.states([Excerpt.whole(e.document)])[e.start :] for e in excerpts])
+    read, states = [], packed.target.states
+    packed.target.states = lambda tokens, *rest: (
+        read.append(tokens.numel()) or states(tokens, *rest)
+    )
+    assert error(packed.states(excerpts).cpu(), alone) < 4 * TOLERANCE
+    assert read == [512]  # of 835 tokens, 385 differ
     assert compile_counts()["graphs"] == before + 1

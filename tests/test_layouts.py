@@ -10,7 +10,7 @@ from chats import INPUTS, chat, jsonl, preparation, prepared, shown
 
 from dflash.config import DataConfig
 from dflash.errors import UserError
-from dflash.prepare import check_dropped
+from dflash.tokens.preparation import check_dropped
 
 LAYOUTS = INPUTS / "layouts"
 TWINS = sorted(path.name.removesuffix("_twin.jsonl") for path in LAYOUTS.glob("*_twin.jsonl"))

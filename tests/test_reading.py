@@ -17,7 +17,7 @@ from dflash.data.conversations import Conversation, ConversationParser
 from dflash.data.reader import Tally, read_conversations
 from dflash.data.values import MAX_EXAMPLE_CHARACTERS
 from dflash.errors import UserError
-from dflash.prepare import check_dropped
+from dflash.tokens.preparation import check_dropped
 from dflash.tokens.shards import Digest
 from dflash.tokens.template import Template
 

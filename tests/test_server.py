@@ -21,10 +21,11 @@ from dflash.corpus.replies import Writer
 from dflash.corpus.writing import write_shards
 from dflash.engines import remote as client
 from dflash.engines.http import KEY_VARIABLE
-from dflash.engines.interface import Reply, Request, Sampling
+from dflash.engines.interface import Reply, Request
 from dflash.errors import UserError
 from dflash.prepare import prepare
 from dflash.tokens import preparation
+from dflash.tokens.sampling import Sampling
 from dflash.tokens.shards import Corpus, Shard, shard_path
 from dflash.tokens.template import Template
 

@@ -12,6 +12,8 @@ from dflash.target.capture import Capturer
 from dflash.target.head import load_embedding_and_head
 from dflash.target.model import Target
 from dflash.target.spec import read_config, shape_of
+from dflash.tokens.excerpts import Excerpt
+from dflash.tokens.sampling import Sampling
 from dflash.tokens.shards import Document
 
 
@@ -20,7 +22,7 @@ def test_captured_states_equal_a_hook_on_the_tapped_layer():
     model.model.layers[3].register_forward_hook(lambda _, __, output: hooked.append(output[0]))
     with torch.no_grad():
         model(torch.from_numpy(document.tokens)[None].long())
-    states = Capturer(Target(model, [1, 3])).states([document])
+    states = Capturer(Target(model, [1, 3])).states([Excerpt.whole(document)])
     torch.testing.assert_close(states[:, 64:], hooked[0], atol=1e-4, rtol=1e-4)
 
 
@@ -96,6 +98,6 @@ def test_agreement_counts_the_targets_own_choices(target):
         .numpy()
     )
     own = Document(tokens.astype(np.int32), np.arange(12) >= 3)
-    assert count_agreement(target, own) == (9, 9)
+    assert count_agreement(target, own, Sampling()) == (9, 9)
     own.tokens[-1] += 1
-    assert count_agreement(target, own) == (8, 9)
+    assert count_agreement(target, own, Sampling()) == (8, 9)

@@ -80,7 +80,9 @@ def test_finished_work_is_reused_and_interrupted_training_resumes(
     # Today's code, from nothing, writes the same text and trains alike.
     for stage in ("prepare", "generate"):
         assert unbroken.record(stage)["digest"] == old.record(stage)["digest"]
-    assert losses(unbroken) == released
+    finished.forget("train")
+    finished.run("train")
+    assert losses(finished) == released
 
 
 def test_a_new_default_redoes_no_finished_work(finished, tmp_path):
@@ -88,7 +90,7 @@ def test_a_new_default_redoes_no_finished_work(finished, tmp_path):
     settings = tmp_path / "next/dflash/config.py"
     text = settings.read_text()
     for old, new in [
-        ("temperature: NonNegativeFloat = 0.0", "0.7"),
+        ('temperature: Auto | NonNegativeFloat = "auto"', "0.7"),
         ("causal: bool = False", "True"),
     ]:
         assert old in text
@@ -96,7 +98,7 @@ def test_a_new_default_redoes_no_finished_work(finished, tmp_path):
     settings.write_text(text)
     upgraded = Folder(finished.path, tmp_path / "next")
     assert not upgraded.rules("-n") & COSTLY
-    assert "data.temperature stays 0.0" in upgraded.screen.read_text()
+    assert 'data.temperature stays "auto" (today 0.7)' in upgraded.screen.read_text()
     assert upgraded.rules("-n", "--config", "name=new") >= {"generate", "capture", "train"}
 
 

@@ -19,7 +19,7 @@ from dflash import sweep
 from dflash.config import DataConfig
 from dflash.corpus.replies import Writer
 from dflash.corpus.states import States
-from dflash.engines.interface import Reply
+from dflash.engines.interface import Reply, Request
 from dflash.errors import UserError
 from dflash.evaluate import evaluate
 from dflash.measure.breakdown import break_down
@@ -32,7 +32,9 @@ from dflash.prepare import prepare
 from dflash.reporting.sweeps import _rank
 from dflash.sources import Source
 from dflash.stage import lock_folder
+from dflash.tokens.excerpts import Span
 from dflash.tokens.preparation import Preparation
+from dflash.tokens.sampling import Sampling
 from dflash.tokens.shards import Corpus, Shard
 from dflash.tokens.template import Template
 from dflash.training import checkpoints
@@ -141,7 +143,9 @@ def test_more_data_links_the_old_states_and_outlives_their_cache(finished, monke
     for folder in (old, generated):
         shutil.rmtree(folder)
     corpus, states = Corpus(paths.folder("generate"), 3), States(paths)
-    assert texts(states[index] for index in range(322)) == texts(corpus)
+    assert texts(states[Span(n, 0, 0, end)] for n, end in enumerate(corpus.lengths)) == texts(
+        corpus
+    )
 
 
 @pytest.mark.full
@@ -292,7 +296,13 @@ def test_acceptance_is_broken_down_by_context_and_by_part(tmp_path):
     thought, answer, call = map(template.encode, pieces)
     commits = [len(thought) - 1, 2, 4, len(call) - 4, 1, 3]
     found = break_down(
-        template, [([9] * (256 - len(thought)), Reply([*thought, *answer, *call], commits))]
+        template,
+        [
+            (
+                Request([9] * (256 - len(thought)), 99, Sampling()),
+                Reply([*thought, *answer, *call], commits),
+            )
+        ],
     )
     assert {name: share.checks for name, share in found.part.items()} == {
         "reasoning": 1,

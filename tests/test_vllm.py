@@ -17,6 +17,7 @@ from dflash.catalog.heads import HEADS
 from dflash.engines.vllm import install_pinned
 from dflash.target.capture import Capturer
 from dflash.target.model import Target
+from dflash.tokens.excerpts import Excerpt
 from dflash.tokens.shards import Shard
 
 COMMAND, GPU = os.getenv("TEST_VLLM", ""), torch.cuda.is_available()
@@ -71,12 +72,16 @@ def agreement(target, written):
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "qwen3_5"])
 def test_its_stored_states_are_ours(family, tmp_path):
     folder = on_vllm(tmp_path, family, drafter={"target_layers": [0, 2, 4]})
-    folder.configure(target={"engine": "builtin"})
+    folder.configure(target={"engine": "builtin"}, drafter={"sliding_window": 32})
+    rules = "Answer in full words, and never skip a number. "  # later requests find it cached
+    folder.write_prompts("train.jsonl", [f"{rules}Count to {n}." for n in range(300)])
     folder.run("capture", seconds=1800)
     stored = documents(folder, "capture")[::10]
+    texts = {one.text_hash(): one for one in documents(folder, "generate")}
+    wanted = [Excerpt(texts[d.source], d.start, d.start, d.start + len(d.tokens)) for d in stored]
     ours = Capturer(Target.load(tmp_path / "target", tiny.CPU, torch.float32, [0, 2, 4]))
     theirs = torch.cat([torch.tensor(one.states).view(torch.bfloat16) for one in stored]).float()
-    by_tap = (states.unflatten(1, (3, -1)) for states in (theirs, ours.states(stored)))
+    by_tap = (states.unflatten(1, (3, -1)) for states in (theirs, ours.states(wanted)))
     cosines = torch.cosine_similarity(*by_tap, 2).mean(0)
     print(family, "mean cosine of each tap:", cosines.tolist())
     assert cosines.min() > 0.999 and folder.record("capture")["engine"] == "vllm"

@@ -9,9 +9,11 @@ import torch
 from dflash.drafter.model import Drafter
 from dflash.drafter.recipe import FAST, Phase
 from dflash.engines.decoder import Proposer, SpeculativeDecoder
-from dflash.engines.interface import Request, Sampling
+from dflash.engines.interface import Request
 from dflash.formats.weights import load_drafter, save_drafter
 from dflash.target.capture import Capturer
+from dflash.tokens.excerpts import Excerpt
+from dflash.tokens.sampling import Sampling
 from dflash.tokens.shards import Document
 from dflash.training.step import Trainer
 from dflash.training.validation import acceptance_length, context_scale
@@ -50,7 +52,7 @@ def transcripts(target, asked):
     for request, reply in zip(asked, SpeculativeDecoder(target).decode(asked), strict=True):
         tokens = np.array([*request.prompt, *reply.tokens], np.int32)
         document = Document(tokens, np.arange(len(tokens)) >= len(request.prompt))
-        states = Capturer(target).states([document]).view(torch.uint8).numpy()
+        states = Capturer(target).states([Excerpt.whole(document)]).view(torch.uint8).numpy()
         documents.append(replace(document, states=states))
     return documents
 

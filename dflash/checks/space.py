@@ -3,7 +3,7 @@
 import shutil
 
 from dflash.catalog.engines import ENGINES
-from dflash.planning.engines import Engines
+from dflash.planning.engines import EXTRACTED_TOKENS, Engines
 from dflash.planning.estimate import bytes_per_token, checkpoint_bytes, foreseen_lack_of_space
 from dflash.planning.experiment import Experiment
 from dflash.planning.paths import RESULTS
@@ -24,7 +24,8 @@ def space_problems(experiment: Experiment, shape: TargetShape, engines: Engines)
         problems = [foreseen_lack_of_space(config, paths, token_bytes, saved)]
     # A server's states pass through the spool's folder, in any mode.
     if ENGINES[engines.capture].is_program and not paths.record("train").exists():
-        passing = EXTRACTED_DOCUMENTS * config.data.max_length * token_bytes
+        longest = config.data_for(shape.max_positions).longest
+        passing = min(EXTRACTED_DOCUMENTS * longest, EXTRACTED_TOKENS) * token_bytes
         title = ENGINES[engines.capture].title
         problems.append(room_problem(config, passing, f"{title}'s hidden states"))
     if saved > (free := shutil.disk_usage(RESULTS).free):

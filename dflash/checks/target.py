@@ -43,9 +43,9 @@ def is_served(shape: TargetShape) -> bool:
 
 def length_problems(config: Config, shape: TargetShape) -> Iterator[str]:
     most = shape.max_positions
-    if config.evaluate.max_new_tokens >= most:
+    if config.evaluate.max_new_tokens != "auto" and config.evaluate.max_new_tokens >= most:
         yield f"The target reads {most} tokens. Set `evaluate: {{max_new_tokens: {most // 2}}}`."
-    if config.data.max_length > most:
+    if config.data.max_length != "auto" and config.data.max_length > most:
         yield f"The target reads {most} tokens. Set `data: {{max_length: {most}}}`."
 
 

@@ -11,7 +11,7 @@ from huggingface_hub.utils import disable_progress_bars
 from dflash.commands.folder import find_export
 from dflash.data.conversations import ConversationParser
 from dflash.engines.decoder import Proposer, SpeculativeDecoder
-from dflash.engines.interface import Request, Sampling
+from dflash.engines.interface import Request
 from dflash.errors import UserError
 from dflash.formats.weights import load_drafter
 from dflash.planning.records import ExportRecord
@@ -19,6 +19,7 @@ from dflash.sources import model_folder
 from dflash.system import machine
 from dflash.system.device import open_device
 from dflash.target.model import Target
+from dflash.tokens.sampling import Sampling
 from dflash.tokens.template import Template
 
 

@@ -19,7 +19,7 @@ from dflash.data.reader import Tally
 from dflash.drafter.spec import DrafterSpec, mismatches
 from dflash.engines.decoder import Proposer, SpeculativeDecoder
 from dflash.engines.deployment import NGRAM, Deployment
-from dflash.engines.interface import Request, Sampling
+from dflash.engines.interface import Request
 from dflash.engines.lookup import find_bench_engine
 from dflash.errors import UserError
 from dflash.formats.config import read_spec
@@ -27,10 +27,10 @@ from dflash.formats.gguf import save_gguf
 from dflash.formats.provenance import Provenance, fingerprint
 from dflash.formats.weights import load_drafter, save_drafter
 from dflash.measure.figures import summarise
-from dflash.measure.load import Workload, lengths_to_time, measure_server
+from dflash.measure.load import Workload, lengths_to_time, measure_server, to_decoded
 from dflash.planning.overlays import parse_config
 from dflash.planning.paths import Paths
-from dflash.planning.records import Decoded, Replies, Served
+from dflash.planning.records import Replies, Served
 from dflash.sources import find_sources, model_folder, split_revision
 from dflash.system import machine
 from dflash.system.device import open_device
@@ -58,7 +58,7 @@ def compare(drafters: list[str], as_json: bool, **options: Any) -> None:
     _decode(candidates, requests, config, folder, gpus)
     ngram = None
     if config.bench.wanted:
-        decoded = [Decoded(list(r.prompt), []) for r in requests]
+        decoded = [to_decoded(request, []) for request in requests]
         replies = Replies(stop_tokens=sorted(template.stop_tokens), datasets={"all": decoded})
         with tempfile.TemporaryDirectory() as scratch:
             workload = Workload.of(config, replies, gpus)
@@ -123,9 +123,8 @@ def _refuse(*problems: str) -> None:
 def _requests(config: Config, template: Template, shape: TargetShape) -> list[Request]:
     """The requests for the evaluation prompts, built as evaluate builds them."""
     reader, tally = PromptReader(config, template, shape.max_positions), Tally(quiet=True)
-    sampling = Sampling.of(template.stop_tokens, config.evaluate.temperature)
     requests = [
-        Request(prompt.tokens, config.evaluate.max_new_tokens, sampling, (index,))
+        Request.of(prompt, index)
         for source in find_sources("evaluate.sources", config.evaluate.sources, list_split)
         for index, prompt in enumerate(reader.of_source(source, tally))
     ]

@@ -12,8 +12,9 @@ from tabulate import tabulate
 from dflash.catalog.engines import BUILTIN
 from dflash.catalog.gpus import GPUS, gpu_named
 from dflash.catalog.stages import STAGES
+from dflash.checks.target import length_problems
 from dflash.commands.folder import experiments
-from dflash.commands.guess import guess_text, with_reuse
+from dflash.commands.guess import guess_text
 from dflash.drafter.recipe import RECIPES
 from dflash.errors import UserError
 from dflash.planning.cost import Cost, Device, Model, card, count_steps, processor
@@ -21,6 +22,7 @@ from dflash.planning.experiment import Experiment
 from dflash.planning.overlays import read_config
 from dflash.planning.records import WarmupRecord
 from dflash.planning.resolve import plan_experiment
+from dflash.reporting.data import counted
 from dflash.sources import config_file
 from dflash.system import machine
 from dflash.system.progress import duration
@@ -46,7 +48,11 @@ def estimate(overlays: list[Path], gpu: str | None, as_json: bool) -> None:
     folder = config_file(settings.model, experiment.revision).parent
     shape = shape_of(read_target_config(folder, settings.trust_remote_code))
     warmup = None if gpu else WarmupRecord.load(experiment.paths.record("warmup"))
-    text = with_reuse(experiment, guess_text(experiment))
+    if problems := list(length_problems(experiment.config, shape)):
+        raise UserError("\n".join(problems))
+    guess = guess_text(experiment, shape.max_positions)
+    if not (text := guess.text).kept and config.train.steps:
+        raise UserError(guess.refusal or "There is no text to train on. Check data.sources.")
     model = Model(experiment, shape, device, text, warmup.rates if warmup else None)
     costs, train = remaining(model), experiment.config.train
     trained = count_steps(experiment.config, text) * train.rows_per_step * train.row_tokens
@@ -58,10 +64,16 @@ def estimate(overlays: list[Path], gpu: str | None, as_json: bool) -> None:
         **{key: _total(costs, key) for key in ("hours", "gpu_hours", "disk_gib")},
         "tokens": {
             "corpus": round(text.tokens),
-            "generated": round(text.written * (1 - text.reused_replies)),
+            "generated": round(text.written - text.reused_replies),
+            "shared": round(text.tokens - text.read),
+            "stored": round(text.kept),
             "trained": trained,
         },
-        "epochs": trained / max(text.tokens, 1),
+        "epochs": trained / max(text.kept, 1),
+        "examples": guess.tally.read,
+        "dropped": dict(+guess.tally.dropped),
+        "left_out": guess.left_out,
+        "refused": guess.refusal or None,
         "stages": {stage: asdict(cost) for stage, cost in costs.items()},
     }
     figures["savings"] = _savings(model, figures["epochs"])
@@ -149,11 +161,16 @@ def _table(name: str, figures: dict[str, Any], device: Device) -> str:
     ]
     tokens, count = figures["tokens"], f"{figures['gpus']} x " * device.is_gpu
     peak = max(cost["peak_gib"] for cost in figures["stages"].values())
+    dropped, left_out = counted(figures["dropped"]), counted(figures["left_out"])
     lines = [
         f"{name}, on {count}{figures['device']}: an estimate, with rates {figures['rates']}.\n",
         tabulate(rows, ["stage", "time", "GPU-hours", "disk, GiB", "peak, GiB"], floatfmt=",.1f"),
         f"\nThe corpus has {tokens['corpus']:,} tokens, of which {tokens['generated']:,} are still "
-        f"to be written. Training makes {figures['epochs']:.1f} passes over it.",
+        f"to be written. Training makes {figures['epochs']:.1f} passes over the "
+        f"{tokens['stored']:,} that the drafter needs, and {tokens['shared']:,} are shared.",
+        *[f"Of {figures['examples']:,} examples, prepare would drop: {dropped}."] * bool(dropped),
+        *[f"Of those kept, it would leave out: {left_out}."] * bool(left_out),
+        *[f"The run would stop in prepare. {figures['refused']}"] * bool(figures["refused"]),
         *[f"It may not fit: a device has {device.gib:.0f} GiB."] * (peak > device.gib),
         *(
             f"{one['change']}. It saves {duration(3600 * one['hours'])}."

@@ -1,99 +1,143 @@
-"""How much text an experiment will have, and how much of it earlier runs can lend."""
+"""How much text an experiment will have, and how much of it earlier runs can lend.
 
-import itertools
-from collections.abc import Iterator
-from dataclasses import replace
-from typing import Any
+A sample of the data goes through prepare, and its conversations are played with made-up replies.
+"""
 
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from dflash.config import DataConfig
 from dflash.corpus.reuse import EarlierText
 from dflash.data.conversations import ConversationParser
 from dflash.data.files import read_examples
-from dflash.data.reader import Tally, read_conversations
+from dflash.data.reader import Tally
+from dflash.errors import Damaged, UserError
 from dflash.planning.cost import Text, mean_reply
 from dflash.planning.experiment import Experiment
 from dflash.planning.origins import reusable_caches
 from dflash.planning.records import GenerateRecord
-from dflash.sources import Source, model_folder
-from dflash.tokens.documents import to_documents
-from dflash.tokens.preparation import Preparation
-from dflash.tokens.shards import SHARD_DOCUMENTS
+from dflash.reporting.data import unread_advice
+from dflash.sources import model_folder
+from dflash.tokens.dialogue import Dialogue
+from dflash.tokens.excerpts import kept_tokens
+from dflash.tokens.preparation import Preparation, check_dropped
+from dflash.tokens.sampling import from_json
+from dflash.tokens.shards import SHARD_DOCUMENTS, Corpus, Document, reply_bounds
+from dflash.tokens.sharing import by_prefix, shared_length
 from dflash.tokens.template import Template
 
-SAMPLED = 200  # examples
+SAMPLED = 1024  # examples
+FRAMING = 30  # tokens of a template around a prompt
 
 
-def guess_text(experiment: Experiment) -> Text:
-    data = experiment.config.data
-    if generated := GenerateRecord.load(experiment.paths.record("generate")):
-        return Text(generated.conversations, generated.tokens, 0)
-    reply, documents, given, replies = mean_reply(data.max_new_tokens), 0.0, 0.0, 0.0
+@dataclass
+class Guess:
+    text: Text
+    tally: Tally = field(default_factory=Tally)
+    left_out: dict[str, int] = field(default_factory=dict)
+    refusal: str = ""  # why prepare would stop
+
+
+def guess_text(experiment: Experiment, context: int) -> Guess:
+    """Guess the corpus, for a target that reads `context` tokens."""
+    config, paths = experiment.config, experiment.paths
+    if generated := GenerateRecord.load(paths.record("generate")):
+        with suppress(Damaged):  # its shards may have been deleted since
+            corpus = Corpus(paths.folder("generate"), generated.shards)
+            step = max(1, generated.conversations // SAMPLED)
+            spread = [corpus[index] for index in range(0, generated.conversations, step)]
+            sized = replace(_size(spread, config.window, 0.0), written=0.0)
+            return Guess(sized.scaled(generated.tokens / sized.tokens))
+
+    settings, data = config.target, config.data_for(context)
+    template = Template.load(
+        model_folder(settings.model, experiment.revision, weights=False), settings
+    )
+    earlier, guess = EarlierText(experiment, data, template), Guess(Text())
     if experiment.sources:
-        template = _template(experiment)
-        for source in experiment.sources:
-            kept, tokens, turns = _sample(experiment, template, source)
-            documents, given, replies = documents + kept, given + tokens, replies + turns
-    share = data.share * (min(1, data.max_rows / documents) if data.max_rows and documents else 1)
-    given, written = share * given, share * replies * reply * (data.replies == "generate")
-    written = min(written, max(0, share * documents * data.max_length - given))
-    own = data.own_prompts * min(0.6 * data.self_prompt_tokens + reply, data.max_length)
-    framing = 30 * data.own_prompts  # a template's tokens around a prompt
+        guess = _of_sources(experiment, data, earlier)
+    guess.text += _of_own_prompts(data, earlier)
+    if not any(any(one.glob("shard-*.arrow")) for one in reusable_caches(experiment, "capture")):
+        guess.text = replace(guess.text, reused_states=0.0)
+    return guess
+
+
+def _of_sources(experiment: Experiment, data: DataConfig, earlier: EarlierText) -> Guess:
+    """Guess the text of data.sources. States are taken to be stored for the replies that are."""
+    names, template = ConversationParser(data.columns, data.roles).columns.names, earlier.template
+    files = (path for source in experiment.sources for path in source.files())
+    examples = sum(1 for path in files for _ in read_examples(path, names))
+    every = max(1, int(min(examples, data.max_rows or examples) * data.share) // SAMPLED)
+    sample = Preparation(experiment.sources, data, template, experiment.config.evaluate.held_out)
+    sample.tally.quiet, sample.every = True, every
+    documents = [document for shard in sample.shards() for document in shard]
+
+    left_out, answered = sample.left_out, 0.0
+    if data.replies == "generate" and documents:
+        answered = float(np.mean([_is_answered(earlier, opening) for opening in documents]))
+        dialogues = [_played(earlier, opening) for opening in documents]
+        documents = [document for dialogue in dialogues for document in dialogue.documents]
+        left_out |= sum((dialogue.left_out for dialogue in dialogues), Counter[str]())
+    text = _size(documents, experiment.config.window, answered).scaled(every)
+    text = text if data.replies == "generate" else replace(text, written=0.0)
+    counts = {reason: every * count for reason, count in left_out.items()}
+    return Guess(text, sample.tally, counts, _refusal(sample))
+
+
+def _refusal(sample: Preparation) -> str:
+    try:
+        check_dropped(sample.tally, sample.data)
+    except UserError as error:
+        return str(error)
+    unread = sample.parser.columns.unread
+    return f"A column was not read: {unread_advice(unread)}" if unread else ""
+
+
+def _is_answered(earlier: EarlierText, opening: Document) -> bool:
+    stated = from_json(opening.sampling)
+    room = earlier.room(opening.tokens, stated)
+    return bool(earlier.reply(opening.tokens, earlier.rules.sampling(stated), room))
+
+
+def _played(earlier: EarlierText, opening: Document) -> Dialogue:
+    """A conversation with made-up replies of the usual length, which end as the target's would."""
+    template, dialogue = earlier.template, Dialogue(earlier.template, opening, earlier.data.longest)
+    closing = template.encode(template.thought.end + " a") if template.thought else []
+    while dialogue.open:
+        room = earlier.room(dialogue.document.tokens, dialogue.stated)
+        length = round(mean_reply(earlier.rules.limit(dialogue.stated)))
+        ending = closing * template.may_think(dialogue.conversation) if dialogue.turns else []
+        words = template.encode(" the")[-1:] * length + ending + template.end_of_reply
+        dialogue.answer(words[-length:][:room])
+    return dialogue
+
+
+def _size(documents: list[Document], window: int, answered: float) -> Text:
+    tokens = [documents[index].tokens for index in by_prefix([one.tokens for one in documents])]
+    replies = [bounds for document in documents for bounds in reply_bounds(document)]
+    written = sum(end - start for start, end in replies)
+    kept = sum(kept_tokens(document, window) for document in documents)
     return Text(
-        share * documents + data.own_prompts, given + written + own + framing, written + own
+        documents=len(documents),
+        tokens=(total := sum(map(len, tokens))),
+        written=written,
+        read=total - sum(map(shared_length, tokens, tokens[1:])),
+        kept=kept,
+        attended=sum(len(own) ** 2 / 2 for own in tokens),
+        decoded=sum((end**2 - start**2) / 2 for start, end in replies),
+        reused_replies=answered * written,
+        reused_states=answered * kept,
     )
 
 
-def _sample(experiment: Experiment, template: Template, source: Source) -> Iterator[float]:
-    """Estimate a source's numbers of conversations, tokens and replies, from its first examples."""
-    data, path, tally = experiment.config.data, next(source.files()), Tally(quiet=True)
-    parser = ConversationParser(data.columns, data.roles, data.replies == "keep")
-
-    def sizes(conversation: Any) -> tuple[int, int, int]:
-        documents = to_documents(template, data, conversation)
-        return 1, sum(len(one.tokens) for one in documents), len(conversation.reply_turns())
-
-    found = list(itertools.islice(read_conversations(path, sizes, tally, parser), SAMPLED))
-    examples = max(tally.read, sum(1 for _ in read_examples(path, parser.columns.names)))
-    scale = len(source.paths) * examples / tally.read
-    return (scale * sum(one[index] for one in found) for index in range(3))
-
-
-def with_reuse(experiment: Experiment, text: Text) -> Text:
-    """The corpus estimate, with the shares of replies and states that other caches hold.
-
-    States are taken to be stored for those replies that are, if any cache holds such states.
-    """
-    data = experiment.config.data
-    if not (text.written and reusable_caches(experiment, "generate")):
-        return text
-    earlier = EarlierText(experiment, _template(experiment))
-    asked = (text.documents - data.own_prompts) * (data.replies == "generate")
-    found = asked * _share_answered(experiment, earlier) if asked else 0.0
-    for shard, first in enumerate(range(0, data.own_prompts, SHARD_DOCUMENTS)):
-        found += earlier.own_documents(shard, min(SHARD_DOCUMENTS, data.own_prompts - first))[1]
-    has_states = any(
-        any(one.glob("shard-*.arrow")) for one in reusable_caches(experiment, "capture")
-    )
-    return replace(
-        text,
-        reused_replies=found / (asked + data.own_prompts),
-        reused_states=has_states * found / text.documents,
-    )
-
-
-def _share_answered(experiment: Experiment, earlier: EarlierText) -> float:
-    """The share of prompts that have a stored reply, in a random sample.
-
-    It is random since new rows may be anywhere, and is part of the sample of data.max_rows.
-    """
-    config, rows = experiment.config, round(SAMPLED / experiment.config.data.share)
-    data = config.changed(data={"max_rows": min(rows, config.data.max_rows or rows)}).data
-    sample = Preparation(experiment.sources, data, earlier.template, config.evaluate.held_out)
-    sample.tally.quiet = True
-    prompts = [document.tokens for shard in sample.shards() for document in shard]
-    found = sum(bool(earlier.reply(prompt)) for prompt in prompts)
-    return found / max(len(prompts), 1)
-
-
-def _template(experiment: Experiment) -> Template:
-    settings = experiment.config.target
-    return Template.load(model_folder(settings.model, experiment.revision, weights=False), settings)
+def _of_own_prompts(data: DataConfig, earlier: EarlierText) -> Text:
+    count, found = data.own_prompts, 0
+    for shard, first in enumerate(range(0, count, SHARD_DOCUMENTS)):
+        found += earlier.own_documents(shard, min(SHARD_DOCUMENTS, count - first))[1]
+    written = min(0.6 * data.self_prompt_tokens + mean_reply(earlier.rules.limit({})), data.longest)
+    length = written + FRAMING
+    each = Text(1, length, written, length, length, length**2 / 2, 0.7 * length * written)
+    return replace(each.scaled(count), reused_replies=found * written, reused_states=found * length)

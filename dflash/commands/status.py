@@ -64,9 +64,8 @@ def _progress(experiment: Experiment) -> Iterator[str]:
             ValidateRecord.read(experiment.paths).target,
             find_device(experiment, None)[1],
         )
-        model = Model(
-            experiment, shape, device, guess_text(experiment), warmup.rates if warmup else None
-        )
+        text = guess_text(experiment, shape.max_positions).text
+        model = Model(experiment, shape, device, text, warmup.rates if warmup else None)
         left = {stage: 3600 * cost.hours for stage, cost in remaining(model).items()}
         yield time_left(progress, left)
     ranks = [rank for path in RANKS.glob("*/*.status") if (rank := Status.read(path))]

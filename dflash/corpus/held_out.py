@@ -31,7 +31,7 @@ def read_held_out(experiment: Experiment, template: Template) -> list[Conversati
         check_version(_path(experiment), stored["version"], VERSION)
         return [Conversation(**one) for one in stored["conversations"]]
     config = experiment.config
-    chosen = Preparation(experiment.sources, config.data, template, config.evaluate.held_out)
+    chosen = Preparation(experiment.sources, experiment.data, template, config.evaluate.held_out)
     check_inputs(experiment, "data")
     return list(chosen.held_out.values())
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
-from dflash.engines.interface import Request, Sampling
+from dflash.engines.interface import Request
 from dflash.engines.remote import ServerPool
 from dflash.errors import UserError
 from dflash.planning.experiment import Experiment
@@ -13,6 +13,7 @@ from dflash.planning.hashes import HashCache, short_hash
 from dflash.planning.paths import HASHES
 from dflash.planning.servers import pin_writer
 from dflash.sources import BUNDLED, model_folder
+from dflash.tokens.sampling import Sampling
 from dflash.tokens.template import Template
 
 PROMPTS, TOKENS = 8, 16  # of each bundled set, and of each answer

@@ -29,12 +29,15 @@ class Journal:
 
     def reply(self, shard: int, complete: Complete, request: Request) -> Reply:
         """The reply that an earlier run was given, or else a new one."""
-        temperature = request.sampling.temperature
-        asked = list(request.prompt), request.max_new_tokens, request.seed, temperature
+        sampling = request.sampling
+        asked = [list(request.prompt), request.max_new_tokens, request.seed, sampling.temperature]
+        asked += [sampling.stated] * bool(sampling.truncates or sampling.schema)
         key = xxhash.xxh3_128_hexdigest(json.dumps(asked).encode())
         if key in self._earlier:
             return Reply(self._earlier[key])
         (reply,) = complete([request])
+        if reply.ignored_schema:  # a line could not say so
+            return reply
         with self._writing, (self._folder / NAME.format(shard)).open("ab") as file:
             file.write(b"\n" + LINE.dump_json((key, reply.tokens)))
         return reply

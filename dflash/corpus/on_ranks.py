@@ -41,12 +41,12 @@ def capture(experiment: Experiment, missing: dict[int, int]) -> Throughput:
 
 
 def agreement(experiment: Experiment) -> float | None:
-    """The share of reply tokens that the target would have chosen, in a sample of the corpus."""
+    """How often a sample of the replies has the target's first choice, against its own text."""
     entry_points = {"target": "dflash.corpus.ranks:agreement"}
     task, bar = ShardTask(shards=[]), ("agreement", None, "token")
     ranks = launch(experiment, _layout(experiment, BUILTIN, 1), entry_points, task, bar)
     result = max((rank.result for rank in ranks), key=lambda result: result.tokens)
-    return result.agreed / result.tokens if result.tokens else None
+    return min(1, result.agreed / result.tokens) if result.tokens else None
 
 
 def _layout(experiment: Experiment, engine: str, shards: int) -> Layout:

@@ -16,6 +16,7 @@ from dflash.engines.lookup import load_engine
 from dflash.planning.records import GenerateRecord
 from dflash.runtime.job import RankResult
 from dflash.runtime.rank import Rank
+from dflash.tokens.sampling import Sampling, from_json
 from dflash.tokens.template import Template
 
 if TYPE_CHECKING:
@@ -33,7 +34,8 @@ def generate(rank: Rank) -> RankResult:
 
 def generate_with(completer: Completer, rank: Rank) -> RankResult:
     experiment = rank.job.experiment
-    writer = Writer(experiment, Template.load(experiment.target_folder, experiment.config.target))
+    template = Template.load(experiment.target_folder, experiment.config.target)
+    writer = Writer(experiment, template, completer.enforces_schemas)
     start = time.perf_counter()
     write_shards(completer, writer, rank.shards, lambda n: rank.report(rank.status.done + n))
     return RankResult(tokens=rank.status.done, seconds=time.perf_counter() - start)
@@ -62,13 +64,19 @@ def agreement(rank: Rank) -> RankResult:
 
     experiment = rank.job.experiment
     corpus, paths = open_corpus(experiment.paths), experiment.paths
-    count = len(corpus.lengths)
-    if not experiment.config.server.url:  # its own prompts, which come last, are in no doubt
-        count -= GenerateRecord.read(paths).own_prompts or 0
+    data, count = experiment.config.data, len(corpus.lengths)
+    given = count - (GenerateRecord.read(paths).own_prompts or 0)  # its own prompts come last
+    if not experiment.config.server.url:  # they are then in no doubt
+        count = given
+    rules = Template.load(experiment.target_folder, experiment.config.target).rules(data)
     target = load_target(experiment, open_device(rank.job.layout.gpus > 0, rank.threads))
-    agreed = tokens = 0
+    agreed, expected = 0, 0.0
     for index in random.Random(0).sample(range(count), min(count, SAMPLED_DOCUMENTS)):
-        same, seen = count_agreement(target, corpus[index])
-        agreed, tokens = agreed + same, tokens + seen
-        rank.report(tokens)
-    return RankResult(tokens=tokens, agreed=agreed)
+        stated = from_json((document := corpus[index]).sampling)
+        if data.replies == "generate" or index >= given:  # see EarlierText.note
+            stated = Sampling(data.fixed_temperature).stated | stated
+        if not (sampling := rules.sampling(stated)).schema:
+            same, likely = count_agreement(target, document, sampling)
+            agreed, expected = agreed + same, expected + likely
+            rank.report(round(expected))
+    return RankResult(tokens=round(expected), agreed=agreed)

@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -11,10 +11,11 @@ import numpy as np
 
 from dflash.corpus.reuse import EarlierText
 from dflash.data.conversations import Conversation
-from dflash.engines.interface import Complete, Request, Sampling
+from dflash.engines.interface import Complete, Reply, Request
 from dflash.planning.experiment import Experiment
 from dflash.planning.records import PrepareRecord
 from dflash.tokens.dialogue import Dialogue
+from dflash.tokens.sampling import Sampling, from_json
 from dflash.tokens.shards import (
     SHARD_DOCUMENTS,
     Document,
@@ -42,10 +43,6 @@ class PendingConversation:
     copy: int = 0  # how many before it have the same first prompt
     is_first_turn: bool = True
 
-    def answer(self, reply: list[int]) -> None:
-        self.dialogue.answer(reply)
-        self.is_first_turn = False
-
 
 class PendingShard(NamedTuple):
     """A shard that is being written."""
@@ -69,14 +66,12 @@ class Writer:
     Shards are numbered with the prepared ones first, then those of the target's own prompts.
     """
 
-    def __init__(self, experiment: Experiment, template: Template) -> None:
-        self.paths, self.data = experiment.paths, experiment.config.data
-        self.template, self.sampling = (
-            template,
-            Sampling.of(template.stop_tokens, self.data.temperature),
-        )
+    def __init__(self, experiment: Experiment, template: Template, schemas: bool = True) -> None:
+        """`schemas` says whether the engine can enforce them."""
+        self.paths, self.data, self.template = experiment.paths, experiment.data, template
+        self.rules, self.schemas = template.rules(self.data), schemas
         self.prepared = PrepareRecord.read(self.paths).shards
-        self.earlier = EarlierText(experiment, template)
+        self.earlier = EarlierText(experiment, self.data, template)
 
     def batches(self, numbers: list[int], size: int) -> Iterator[list[int]]:
         """Groups of shards, each with about `size` shards' worth of replies that are new."""
@@ -111,27 +106,42 @@ class Writer:
         while entries := [entry for entry in entries if self._catch_up(entry)]:
             requests = [self._request(entry) for entry in entries]
             for entry, reply in zip(entries, complete(requests), strict=True):
-                entry.answer(reply.tokens)
+                self._answer(entry, reply)
 
     def store(self, batch: ShardBatch) -> None:
         for number, (reused, entries) in batch.shards.items():
             written = (document for entry in entries for document in entry.dialogue.documents)
-            write_shard(shard_path(self.paths.folder("generate"), number), [*reused, *written])
+            left_out = sum((entry.dialogue.left_out for entry in entries), Counter[str]())
+            path = shard_path(self.paths.folder("generate"), number)
+            write_shard(path, [*reused, *written], left_out=left_out)
 
     def _catch_up(self, entry: PendingConversation) -> bool:
         """Give a conversation its stored replies, and return whether it needs another."""
         while entry.dialogue.open and (reply := self._stored(entry)):
-            entry.answer(reply)
+            self._answer(entry, Reply(reply))
         return entry.dialogue.open
 
+    def _answer(self, entry: PendingConversation, reply: Reply) -> None:
+        sampling = self._sampling(entry)
+        if reply.ignored_schema:
+            sampling = replace(sampling, schema="")
+        entry.dialogue.answer(reply.tokens, self.earlier.note(sampling))
+        entry.is_first_turn = False
+
+    def _sampling(self, entry: PendingConversation) -> Sampling:
+        sampling = self.rules.sampling(entry.dialogue.stated)
+        return sampling if self.schemas else replace(sampling, schema="")
+
     def _stored(self, entry: PendingConversation) -> list[int] | None:
-        prompt = entry.dialogue.document.tokens
-        return self.earlier.reply(prompt, entry.copy * entry.is_first_turn)
+        prompt, copy = entry.dialogue.document.tokens, entry.copy * entry.is_first_turn
+        room = self.earlier.room(prompt, entry.dialogue.stated)
+        return self.earlier.reply(prompt, self._sampling(entry), room, copy)
 
     def _request(self, entry: PendingConversation) -> Request:
         prompt = entry.dialogue.document.tokens
         seed = self.data.seed, REPLY, prompt_hash(prompt), entry.copy
-        return Request(prompt.tolist(), self.earlier.room(prompt), self.sampling, seed)
+        room = self.earlier.room(prompt, entry.dialogue.stated)
+        return Request(prompt.tolist(), room, self._sampling(entry), seed)
 
     def _new_share(self, number: int) -> float:
         if number >= self.prepared:
@@ -144,16 +154,21 @@ class Writer:
 
     def _prepared(self, number: int) -> list[PendingConversation]:
         openings = Shard(shard_path(self.paths.folder("prepare"), number))
-        copies = self._copies[number] if self.data.temperature else [0] * len(openings)
-        return [self._entry(*pair) for pair in zip(openings, copies, strict=True)]
+        return [
+            self._entry(opening, self._copies[number][index] if self._is_sampled(opening) else 0)
+            for index, opening in enumerate(openings)
+        ]
+
+    def _is_sampled(self, opening: Document) -> bool:
+        return self.rules.sampling(from_json(opening.sampling)).temperature > 0
 
     @cached_property
     def _copies(self) -> list[list[int]]:
-        seen, copies = Counter[int](), []
+        seen, copies = Counter[tuple[int, str]](), []
         for number in range(self.prepared):
             copies.append(own := list[int]())
             for opening in Shard(shard_path(self.paths.folder("prepare"), number)):
-                own.append(seen[identity := prompt_hash(opening.tokens)])
+                own.append(seen[identity := (prompt_hash(opening.tokens), opening.sampling)])
                 seen[identity] += 1
         return copies
 
@@ -176,10 +191,10 @@ class Writer:
             text = (opener + template.decode(reply.tokens)).strip()
             asked = Conversation([{"role": "user", "content": text}])
             tokens = np.array(template.prompt(asked), np.int32)
-            if text and len(tokens) + 2 <= data.max_length:
+            if text and len(tokens) + 2 <= data.longest:
                 validation = is_validation(tokens, data.validation_fraction, data.seed)
                 opening = Document(tokens, np.zeros(len(tokens), bool), validation)
-                copy = OWN_COPIES + index if data.temperature else 0
+                copy = OWN_COPIES + index if self._is_sampled(opening) else 0
                 shards[number].entries.append(self._entry(opening, copy))
         return shards
 
@@ -188,4 +203,4 @@ class Writer:
         return range(first, min(first + SHARD_DOCUMENTS, self.data.own_prompts))
 
     def _entry(self, opening: Document, copy: int) -> PendingConversation:
-        return PendingConversation(Dialogue(self.template, opening, self.data.max_length), copy)
+        return PendingConversation(Dialogue(self.template, opening, self.data.longest), copy)

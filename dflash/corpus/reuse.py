@@ -14,10 +14,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dflash.config import DataConfig
+from dflash.data.requests import Stated
 from dflash.errors import Damaged
 from dflash.planning.experiment import Experiment
-from dflash.planning.origins import origin, reusable_caches
+from dflash.planning.origins import earlier_own_identity, origin, reusable_caches
 from dflash.planning.records import GenerateRecord
+from dflash.tokens.sampling import Sampling, from_json, to_json
 from dflash.tokens.shards import (
     SHARD_DOCUMENTS,
     Document,
@@ -40,17 +43,21 @@ class Stored(NamedTuple):
 
 
 class EarlierText:
-    def __init__(self, experiment: Experiment, template: Template) -> None:
-        self.data, self.template = experiment.config.data, template
+    def __init__(self, experiment: Experiment, data: DataConfig, template: Template) -> None:
+        self.data, self.template, self.rules = data, template, template.rules(data)
         self._open = lru_cache(64)(Shard)
-        self._replies: dict[int, list[Stored]] = {}  # by prompt; several if it was sampled often
+        # By prompt and `note`; several if it was sampled often.
+        self._replies: dict[tuple[int, str], list[Stored]] = {}
         self._own: list[tuple[Path, int, int]] = []  # a cache, its first such shard, its prompts
-        own_identity = origin(experiment, "generate").own_identity
+        own_identities = (
+            origin(experiment, "generate").own_identity,
+            earlier_own_identity(experiment),
+        )
         for folder, other in reusable_caches(experiment, "generate").items():
             if other.wrote_replies:
                 self._index(folder)
             record = GenerateRecord.load(folder / "record.json")
-            if record and other.own_identity == own_identity:
+            if record and other.own_identity in own_identities:
                 first = record.shards - math.ceil(other.own_prompts / SHARD_DOCUMENTS)
                 self._own.append((folder, first, other.own_prompts))
 
@@ -58,16 +65,27 @@ class EarlierText:
     def is_empty(self) -> bool:
         return not self._replies
 
-    def room(self, prompt: np.ndarray) -> int:
+    def room(self, prompt: np.ndarray, logged: Stated) -> int:
         """The most tokens that a reply to this prompt may have."""
-        return min(self.data.max_new_tokens, self.data.max_length - len(prompt))
+        return min(self.rules.limit(logged), self.data.longest - len(prompt))
 
-    def reply(self, prompt: np.ndarray, copy: int = 0) -> list[int] | None:
+    def note(self, sampling: Sampling) -> str:
+        """What a written document stores of its sampling: all that the cache's origin does not say.
+
+        The origin says that replies have the config's temperature, or are greedy under `auto`.
+        """
+        usual = Sampling(self.data.fixed_temperature).stated
+        own = {key: value for key, value in sampling.stated.items() if value != usual.get(key)}
+        return to_json(own | {"seed": self.data.seed} if own.get("temperature") else own)
+
+    def reply(
+        self, prompt: np.ndarray, sampling: Sampling, room: int, copy: int = 0
+    ) -> list[int] | None:
         """A stored reply to this prompt, or None if none can be reused.
 
         `copy` counts the earlier uses of this prompt: under sampling, each has its own reply.
         """
-        found, room = self._replies.get(prompt_hash(prompt), []), self.room(prompt)
+        found = self._replies.get((prompt_hash(prompt), self.note(sampling)), [])
         for length, path, index, start in found[copy : copy + 1]:
             with suppress(Damaged):
                 tokens = self._open(path)[index].tokens[start : start + min(length, room)].tolist()
@@ -91,21 +109,31 @@ class EarlierText:
             with suppress(Damaged):
                 documents = list(self._open(shard_path(folder, first + shard)))
                 lines_up = asked <= wanted or len(documents) == asked
-                if lines_up and all(map(self.template.frames, map(_prompt, documents[:1]))):
+                is_framed = all(map(self.template.frames, map(_prompt, documents[:1])))
+                if lines_up and is_framed and all(map(self._is_as_asked, documents)):
                     best = documents[:wanted], min(asked, wanted)
         fraction, seed = self.data.validation_fraction, self.data.seed
         return [
             replace(d, validation=is_validation(_prompt(d), fraction, seed)) for d in best[0]
         ], best[1]
 
+    def _is_as_asked(self, document: Document) -> bool:
+        """Whether the reply to one of the target's own prompts was sampled and cut as it is now."""
+        room, length = self.room(_prompt(document), {}), document.supervised.sum()
+        ended = length < room and document.tokens[-1] in self.template.stop_tokens
+        return (ended or length == room) and document.sampling == self.note(self.rules.sampling({}))
+
     def _index(self, folder: Path) -> None:
         found = defaultdict(list)
         for path in sorted(folder.glob("shard-*.arrow")):
             with suppress(Damaged):
                 for index, document in enumerate(Shard(path)):
-                    for start, end in reply_bounds(document):
+                    last, bounds = document.sampling, reply_bounds(document)
+                    free = to_json({k: v for k, v in from_json(last).items() if k != "schema"})
+                    for start, end in bounds:
+                        note = last if start == bounds[-1][0] else free
                         place = Stored(end - start, path, index, start)
-                        found[prompt_hash(document.tokens[:start])].append(place)
+                        found[prompt_hash(document.tokens[:start]), note].append(place)
         for prompt, own in found.items():
             rival = self._replies.get(prompt, own)
             self._replies[prompt] = max(rival, own, key=lambda one: (len(one), one[0].length))

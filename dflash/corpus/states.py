@@ -1,13 +1,13 @@
-"""The stored hidden states: which shard holds each document's, and which are still to capture.
+"""The stored hidden states: which shard holds each excerpt's, and which are still to capture.
 
-States are found by their document's text. A shard of another cache that holds any is hard-linked
-into this one. So it takes no more disk, and stays when that cache is removed.
+States are found by their document's text and their place in it. A shard of another cache that holds
+any is hard-linked into this one. So it takes no more disk, and stays when that cache is removed.
 """
 
 import itertools
 import logging
 import time
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
@@ -27,6 +27,7 @@ from dflash.planning.records import GenerateRecord
 from dflash.runtime.job import RankResult
 from dflash.runtime.rank import Rank
 from dflash.system.files import read_json, write_text
+from dflash.tokens.excerpts import Excerpt, Span, excerpt_spans
 from dflash.tokens.shards import Document, Shard, shard_path
 
 if TYPE_CHECKING:
@@ -35,33 +36,37 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 SHARD_BYTES = 400 * 2**20
-MOST_DOCUMENTS = 256
-PLAN_VERSION = 2
+MOST_EXCERPTS = 256
+PLACE = np.array([2**32, 1])  # makes one number of a document and a position
+PLAN_VERSION = 3
 
 
 class Plan(BaseModel):
     version: int = PLAN_VERSION
     digest: str  # of the corpus
-    homes: list[tuple[int, int]]  # for each document: its shard, and its index there
+    excerpts: list[tuple[int, int]]  # each one's document and start, in order
+    homes: list[tuple[int, int]]  # for each: its shard, and its index there
 
 
 class States:
-    """The corpus's documents, with their states."""
+    """The corpus's excerpts, with their states."""
 
     def __init__(self, paths: Paths) -> None:
         self.folder, generated = paths.folder("capture"), GenerateRecord.read(paths)
         plan = _read_plan(self.folder, generated.conversations)
         if not plan or plan.digest != generated.digest:
             raise Damaged(self.folder / "plan.json", "it is missing or cut short")
-        self.locations = np.array(plan.homes)
+        self.locations, self._starts = np.array(plan.homes), np.array(plan.excerpts) @ PLACE
         self._open = lru_cache(4096)(Shard)
 
-    def __getitem__(self, document: int) -> Document:
-        shard, index = self.locations[document].tolist()
-        return self._open(shard_path(self.folder, shard))[index]
+    def __getitem__(self, span: Span) -> Document:
+        """A span's text and states, from the stored excerpt that holds them."""
+        holder = self._starts.searchsorted(PLACE @ span[:2], "right") - 1
+        shard, index = self.locations[holder].tolist()
+        return self._open(shard_path(self.folder, shard))[index].part(*span[1:])
 
     def members(self, shard: int) -> list[int]:
-        """The documents of a shard that is still to be captured, in order."""
+        """The excerpts of a shard that is still to be captured, in order."""
         return np.flatnonzero(self.locations[:, 0] == shard).tolist()
 
 
@@ -77,17 +82,22 @@ def plan_states(experiment: Experiment, thorough: bool = False) -> dict[int, int
             return {}
     (folder / "plan.json").unlink(missing_ok=True)  # first: the numbers may change their meaning
 
-    corpus, unassigned = open_corpus(paths, in_order=True), defaultdict[int, deque[int]](deque)
-    for document, text in enumerate(t for path in corpus.paths for t in Shard(path).text_hashes()):
-        unassigned[text].append(document)
+    corpus = open_corpus(paths, in_order=True)
+    spans = list(map(Span._make, excerpt_spans(corpus, experiment.stored_window).tolist()))
+    texts = [text for path in corpus.paths for text, _, _ in Shard(path).places()]
+    unassigned = defaultdict[str, list[int]](list)
+    for number, span in enumerate(spans):
+        unassigned[texts[span.document]].append(number)
     locations: dict[int, tuple[int, int]] = {}
 
     def claim_shard(number: int) -> bool:
-        """Assign a shard's states to the documents that need them, or remove it if none does."""
+        """Assign a shard's states to the excerpts that lie in them, or remove it if none does."""
         path, before = shard_path(folder, number), len(locations)
-        for index, text in enumerate(Shard(path).text_hashes()):
-            if unassigned.get(text):
-                locations[unassigned[text].popleft()] = number, index
+        for index, (text, start, end) in enumerate(Shard(path).places()):
+            wanted = unassigned.pop(text, [])
+            held = {n for n in wanted if start <= spans[n].start and spans[n].end <= end}
+            locations.update(dict.fromkeys(held, (number, index)))
+            unassigned[text] = [n for n in wanted if n not in held]
         if len(locations) == before:
             path.unlink()
         return len(locations) > before
@@ -99,21 +109,24 @@ def plan_states(experiment: Experiment, thorough: bool = False) -> dict[int, int
         p for other in reusable_caches(experiment, "capture") for p in other.glob("shard-*.arrow")
     ):
         with suppress(OSError):  # it is on another disk, or this one has no hard links
-            if len(locations) < len(corpus.lengths) and _damage(path, thorough) is None:
+            if len(locations) < len(spans) and _damage(path, thorough) is None:
                 shard_path(folder, number).hardlink_to(path)
                 number = next(free) if claim_shard(number) else number
     if len(locations) > had:
         log.info(
-            "The states of %d documents were captured before, and are reused.", len(locations) - had
+            "The states of %d documents were captured before, and are reused.",
+            len({spans[index].document for index in [*locations][had:]}),
         )
 
-    left, missing = [index for index in range(len(corpus.lengths)) if index not in locations], {}
-    groups = _divide(left, corpus.lengths * experiment.token_bytes)
+    left, missing = {n: span for n, span in enumerate(spans) if n not in locations}, {}
+    groups = _divide(left, experiment.token_bytes)
     for group, shard in zip(groups, itertools.chain([number], free), strict=False):
-        locations |= {document: (shard, index) for index, document in enumerate(group)}
-        missing[shard] = int(corpus.lengths[group].sum())
+        locations |= {excerpt: (shard, index) for index, excerpt in enumerate(group)}
+        missing[shard] = sum(spans[n].end - spans[n].start for n in group)
     plan = Plan(
-        digest=GenerateRecord.read(paths).digest, homes=[locations[d] for d in sorted(locations)]
+        digest=GenerateRecord.read(paths).digest,
+        excerpts=[span[:2] for span in spans],
+        homes=[locations[n] for n in range(len(spans))],
     )
     write_text(folder / "plan.json", plan.model_dump_json())
     return missing
@@ -121,27 +134,33 @@ def plan_states(experiment: Experiment, thorough: bool = False) -> dict[int, int
 
 def capture_share(rank: Rank, capturer: "Capturing") -> RankResult:
     """Write this rank's share of the shards that the plan lacks."""
-    paths = rank.job.experiment.paths
-    corpus, states = open_corpus(paths, in_order=True), States(paths)
-    shards = (
-        (shard_path(states.folder, number), [corpus[index] for index in states.members(number)])
-        for number in rank.shards
-    )
+    experiment = rank.job.experiment
+    corpus, states = open_corpus(experiment.paths, in_order=True), States(experiment.paths)
+    spans = excerpt_spans(corpus, experiment.stored_window)
+
+    def excerpts(shard: int) -> list[Excerpt]:
+        return [Excerpt.at(corpus, Span(*own)) for own in spans[states.members(shard)].tolist()]
+
+    shards = ((shard_path(states.folder, number), excerpts(number)) for number in rank.shards)
     start, tokens = time.perf_counter(), 0
     for count in capturer.write(shards):
         rank.report(tokens := tokens + count)
     return RankResult(tokens=tokens, seconds=time.perf_counter() - start)
 
 
-def _divide(documents: list[int], sizes: np.ndarray) -> Iterator[list[int]]:
+def _divide(spans: dict[int, Span], token_bytes: int) -> Iterator[list[int]]:
+    """Divide spans among shards. Those of a document stay together, so that it is read once."""
     group: list[int] = []
     size = 0
-    for document in documents:
-        group.append(document)
-        size += int(sizes[document])
-        if size >= SHARD_BYTES or len(group) == MOST_DOCUMENTS or document == documents[-1]:
+    for _, own in itertools.groupby(spans, lambda number: spans[number].document):
+        for number in own:
+            group.append(number)
+            size += (spans[number].end - spans[number].start) * token_bytes
+        if size >= SHARD_BYTES or len(group) >= MOST_EXCERPTS:
             yield group
             group, size = [], 0
+    if group:
+        yield group
 
 
 def _read_plan(folder: Path, documents: int) -> Plan | None:

@@ -2,28 +2,33 @@
 
 On a server, each conversation goes through its turns at its own pace. The next shard is begun as
 soon as the last conversation of one has started, so a long reply holds up only its own shard.
+
+For the server's prefix cache, conversations that begin alike start together, and no more are in
+flight than that cache holds. Otherwise a turn's prefix would be gone before the next turn came.
 """
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from contextlib import closing
 from functools import partial
 
 from dflash.corpus.journal import Journal
-from dflash.corpus.replies import Writer
+from dflash.corpus.replies import PendingConversation, Writer
 from dflash.corpus.store import share_written
 from dflash.engines.interface import Completer, Reply, Request
 from dflash.engines.remote import ServerPool
 from dflash.planning.experiment import Experiment
 from dflash.planning.records import Throughput
+from dflash.system.budget import Budget
 from dflash.system.progress import Bar
 from dflash.tokens.shards import SHARD_DOCUMENTS
+from dflash.tokens.sharing import by_prefix, shared_length
 from dflash.tokens.template import Template
 
 POLL_SECONDS = 0.5
-USUAL_PROMPT = 128  # tokens
+USUAL_PROMPT, USUAL_REPLY = 128, 256  # tokens
 
 
 def on_users_servers(experiment: Experiment, shards: list[int]) -> Throughput:
@@ -47,7 +52,7 @@ def write_shards(
         _write_in_threads(completer, writer, shards)
         return
     # As many shards at a time as fill the engine. An interruption loses one such batch.
-    fit = completer.batch_size(USUAL_PROMPT + writer.data.max_new_tokens, writer.sampling)
+    fit = completer.batch_size(USUAL_PROMPT + writer.rules.limit({}), writer.rules.sampling({}))
     for numbers in writer.batches(shards, max(1, fit // SHARD_DOCUMENTS)):
         writer.write(numbers, completer.complete)
 
@@ -61,14 +66,20 @@ def _write_in_threads(completer: Completer, writer: Writer, shards: list[int]) -
     )
     batches = ThreadPoolExecutor(queued + completer.concurrency)
 
+    cache = Budget(completer.capacity)
+
     def write(numbers: list[int]) -> None:
         ask = partial(journal.reply, numbers[0], completer.complete)
 
         def one_by_one(requests: Sequence[Request]) -> list[Reply]:
             return list(map(ask, requests))
 
+        def converse(entry: PendingConversation, tokens: int) -> None:
+            with cache.holding(tokens):
+                writer.converse([entry], one_by_one)
+
         batch = writer.begin(numbers, lambda requests: list(askers.map(ask, requests)))
-        talks = [askers.submit(writer.converse, [entry], one_by_one) for entry in batch.entries]
+        talks = [askers.submit(converse, *pair) for pair in _in_prefix_order(batch.entries)]
         askers.submit(room.release)  # once all have started: the pool takes its work in order
         for talk in talks:
             talk.result()
@@ -92,3 +103,15 @@ def _write_in_threads(completer: Completer, writer: Writer, shards: list[int]) -
     finally:
         for pool in (batches, askers):
             pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _in_prefix_order(
+    entries: list[PendingConversation],
+) -> Iterator[tuple[PendingConversation, int]]:
+    """The conversations, each with the tokens of KV cache that it adds to the one before it."""
+    prompts = [entry.dialogue.document.tokens for entry in entries]
+    order = by_prefix(prompts)
+    for before, index in zip([None, *order], order, strict=False):
+        shared = 0 if before is None else shared_length(prompts[before], prompts[index])
+        replies = max(1, len(entries[index].dialogue.turns))
+        yield entries[index], len(prompts[index]) - shared + replies * USUAL_REPLY

@@ -8,6 +8,7 @@ from typing import Any
 from dflash.data import logs
 from dflash.data.columns import Cells, Columns
 from dflash.data.messages import Message, MessageParser, are_turns, assistant, says_something
+from dflash.data.requests import Stated, stated_sampling
 from dflash.data.tags import untagged
 from dflash.data.tools import are_calls, is_padded, to_calls, to_tools, with_call_ids
 from dflash.data.transcripts import is_transcript, transcript_turns
@@ -29,6 +30,7 @@ class Conversation:
     tools: list[Any] = field(default_factory=list)
     plain: bool = False  # running text, held as one message of the user's
     variables: dict[str, Any] = field(default_factory=dict)  # its own, for the template
+    sampling: Stated = field(default_factory=Stated)  # of the request for its last reply
 
     def before(self, turn: int) -> "Conversation":
         return replace(self, messages=self.messages[:turn])
@@ -83,7 +85,8 @@ class ConversationParser:
             "response": self.keeps and kind != "text" and messages[-1]["role"] != "assistant",
         }
         columns.note_unread(cells, {kind for kind, lacks in lacking.items() if lacks})
-        return Conversation(messages, tools, kind == "text", variables)
+        sampling = stated_sampling(cells.values, tools)
+        return Conversation(messages, tools, kind == "text", variables, sampling)
 
     def _turns(self, cells: Cells) -> tuple[str, list[Any]]:
         """The kind of column that holds the prompt, and its turns. The user's names come first."""

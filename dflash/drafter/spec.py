@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from dflash.catalog.heads import HEADS, HeadKind
-from dflash.config import DrafterConfig
+from dflash.config import AUTO_WINDOW, DrafterConfig
 from dflash.errors import UserError
 from dflash.target.spec import TargetShape
 
@@ -62,6 +62,17 @@ class DrafterSpec:
         return replace(self, num_target_layers=self.num_target_layers or target.layers)
 
     @property
+    def full_layers(self) -> list[int]:
+        """The layers that are exceptions to the window, if there is one."""
+        others = [layer for layer in range(self.layers) if layer not in self.sliding_layers]
+        return others if self.sliding_layers else []
+
+    @property
+    def reach(self) -> int:
+        """The most positions that any layer attends back."""
+        return max(mask.window or self.max_positions for mask in self.mask_specs)
+
+    @property
     def mask_specs(self) -> list[MaskSpec]:
         full = MaskSpec(None, bool(self.is_causal))
         sliding = MaskSpec(self.sliding_window, self.is_causal is not False)
@@ -108,7 +119,8 @@ def design_drafter(
 ) -> DrafterSpec:
     """The spec of a new drafter, from the config and the target's shape.
 
-    `spare_token` is one that the data never uses, if there is one.
+    `spare_token` is one that the data never uses, if there is one. An `auto` window is its longest:
+    train shortens it to what the corpus fills.
     """
     mask = spare_token if config.mask_token_id == "auto" else config.mask_token_id
     if mask is None or mask >= target.vocab_size:
@@ -116,7 +128,7 @@ def design_drafter(
             f"Set drafter.mask_token_id to a token that your data does not need, below the "
             f"target's vocabulary size of {target.vocab_size}."
         )
-    sliding = set(range(config.layers)) - set(config.full_layers)
+    sliding, window = set(range(config.layers)) - set(config.full_layers), config.sliding_window
     kind = HEADS[config.architecture]
     divisors = {name: math.gcd(kind.sizes[name], target.hidden_size) for name in kind.divisors}
     return DrafterSpec(
@@ -129,8 +141,8 @@ def design_drafter(
         hidden_size=target.hidden_size,
         **_sizes(config, target),
         max_positions=target.max_positions,
-        sliding_layers=sorted(sliding) if config.sliding_window else [],
-        sliding_window=config.sliding_window or None,
+        sliding_layers=sorted(sliding) if window else [],
+        sliding_window=(AUTO_WINDOW if window == "auto" else window) or None,
         is_causal=config.causal,
         architecture=config.architecture,
         head={**kind.sizes, **divisors},
@@ -169,6 +181,24 @@ def mismatches(spec: DrafterSpec, target: TargetShape) -> list[str]:
         for name, (ours, theirs) in sizes.items()
         if ours != theirs
     ]
+
+
+def beyond_its_training(spec: DrafterSpec, trained: int | None) -> str:
+    """Advice for a drafter that attends further back than it was `trained` to. Otherwise empty.
+
+    Where that is not known, a window is taken to have been trained.
+    """
+    if spec.reach <= (trained or spec.max_positions - 1):
+        return ""
+    if not trained:
+        return (
+            "It has a layer without a window, and how far it was trained is not known: beyond that "
+            "it may collapse. Evaluate it on your longest prompts, or set drafter.sliding_window."
+        )
+    return (
+        f"It attends further than it was trained to, and may collapse beyond {trained:,} tokens. "
+        f"Train it with a drafter.sliding_window of at most {trained:,}, for every layer."
+    )
 
 
 def state_bytes(taps: int, hidden_size: int, itemsize: int, fp8: bool) -> int:

@@ -9,12 +9,13 @@ import torch
 from dflash.drafter.spec import choose_taps
 from dflash.engines.decoder import SpeculativeDecoder
 from dflash.engines.engine import Engine, Placement
-from dflash.engines.interface import Completer, Reply, Request, Sampling
+from dflash.engines.interface import Completer, Reply, Request
 from dflash.planning.experiment import Experiment
 from dflash.system.device import open_device, use_compile_cache_copy
 from dflash.target.capture import Capturer
 from dflash.target.model import Target, load_model
 from dflash.target.reference import PROMPTS, checked_target
+from dflash.tokens.sampling import Sampling
 from dflash.tokens.template import Template
 
 
@@ -31,6 +32,8 @@ class Builtin(Engine):
 
 class Batches(Completer):
     """A completer that decodes without a drafter, in batches that fill the device."""
+
+    enforces_schemas = False
 
     def __init__(self, target: Target) -> None:
         self.decoder = SpeculativeDecoder(target, on_step=lambda count: self.on_tokens(count))
@@ -66,4 +69,4 @@ def load_plain_model(experiment: Experiment, device: torch.device) -> Any:
 
 def trial_prompts(experiment: Experiment) -> list[list[int]]:
     encode = Template.load(experiment.target_folder, experiment.config.target).encode
-    return [encode(prompt)[: experiment.config.data.max_length] for prompt in PROMPTS]
+    return [encode(prompt)[: experiment.data.longest] for prompt in PROMPTS]

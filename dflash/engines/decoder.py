@@ -17,14 +17,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dflash.drafter.model import Drafter
-from dflash.engines.interface import Reply, Request, Sampling
+from dflash.engines.interface import Reply, Request
 from dflash.system.device import can_capture_cuda_graph, capture_cuda_graph, free_bytes, synchronize
 from dflash.target.kv_cache import AttentionOptions, GroupedDecodeStep, KVCache, Prefill
 from dflash.target.model import Target
+from dflash.target.sampling import sampling_mass, sampling_settings
 from dflash.tokens.packing import pad, token_budget
+from dflash.tokens.sampling import Sampling
 
 MAX_BATCH = {"cpu": 256, "cuda": 4096}  # larger batches are no faster
 GROUP_SIZE = 32  # on a CPU, so many sequences share a KV cache that is only as long as they need
+PADDED_UP_TO = 1024  # tokens; a longer request shares a batch only with those of half its length
 LEAST_PREFIX = 4  # tokens; a shorter one is not worth a pass of its own
 # Finished sequences leave the batch when only this share is still going: a new CUDA graph is dear.
 SHRINK_AT = {"cpu": 0.96, "cuda": 0.8}
@@ -41,6 +44,7 @@ class Sequences:
     limit: Tensor  # [batch] last position that may be written
     tokens: Tensor  # [batch, length]
     draws: Tensor  # [batch, length] the uniform number that samples the token after a position
+    settings: Tensor  # [batch, 3] of sampling
     commits: (
         Tensor  # [batch, length] tokens committed by the verify step that started at a position
     )
@@ -103,19 +107,25 @@ class SpeculativeDecoder:
         self.block = self.proposer.block_size if self.proposer else 1
         vocabulary = len(self.target.shared.head)
         self.is_stop = torch.zeros(vocabulary, dtype=torch.bool, device=self.device)
-        self.temperature = 0.0  # these two are those of the batch that is being decoded
+        self.sampling = Sampling()  # these two are of the kind that the batch being decoded has
         if self.uses_cuda_graphs is None:
             self.uses_cuda_graphs = self.device.type == "cuda" and self._can_capture()
 
     def decode(self, requests: Sequence[Request]) -> list[Reply]:
-        """Answer the requests, in batches of one sampling and similar length that fit."""
+        """Answer the requests, in batches of like sampling and similar length that fit."""
+        lengths = [len(request.prompt) + request.max_new_tokens for request in requests]
         order = sorted(range(len(requests)), key=lambda i: -len(requests[i].prompt))
-        new_tokens = max((request.max_new_tokens for request in requests), default=0)
         replies: dict[int, Reply] = {}
         while order := [index for index in order if index not in replies]:
-            longest = requests[order[0]]
-            alike = [index for index in order if requests[index].sampling == longest.sampling]
-            fit = self.max_batch_size(len(longest.prompt) + new_tokens, longest.sampling)
+            longest = max(order, key=lengths.__getitem__)
+            sampling, length = requests[longest].sampling, lengths[longest]
+            least = length // 2 if length > PADDED_UP_TO else 0
+            alike = [
+                index
+                for index in order
+                if lengths[index] > least and _kind(requests[index].sampling) == _kind(sampling)
+            ]
+            fit = self.max_batch_size(length, sampling)
             batch = alike[: -(-len(alike) // -(-len(alike) // fit))]  # equal batches
             for index, reply in self._decode_batch([requests[i] for i in batch]):
                 replies[batch[index]] = reply
@@ -123,8 +133,9 @@ class SpeculativeDecoder:
 
     def max_batch_size(self, length: int, sampling: Sampling) -> int:
         cache = self.target.cache_bytes(length + self.block)
-        logits = self.block * len(self.is_stop) * (12 if sampling.temperature else 4)
+        each = 48 if sampling.truncates else 12 if sampling.temperature else 4  # bytes
         most = MAX_BATCH[self.device.type] // max(1, self.block // 4)
+        logits = self.block * len(self.is_stop) * each
         return max(1, min(most, free_bytes(self.device) // 2 // (cache + logits)))
 
     @torch.inference_mode()
@@ -174,7 +185,7 @@ class SpeculativeDecoder:
         hidden, tapped = self.target.forward(block, positions, target_cache)
         if self.proposer:
             self.proposer.cache_context(tapped, positions, drafter_cache)
-        chosen = self._sample(hidden, batch.draws.gather(1, positions))
+        chosen = self._sample(hidden, batch, positions)
 
         # Accept drafts up to the first mismatch or stop token, and add the bonus token.
         matches = (block[:, 1:] == chosen[:, :-1]) & ~self.is_stop[chosen[:, :-1]]
@@ -197,7 +208,7 @@ class SpeculativeDecoder:
         return step
 
     def _prefilled(self, requests: list[Request]) -> tuple[Sequences, list[Caches]]:
-        self.temperature = requests[0].sampling.temperature
+        self.sampling = requests[0].sampling
         self.is_stop.zero_()[list(requests[0].sampling.stop_tokens)] = True
         batch = self._new_sequences(requests)
         groups = self._new_groups(batch)
@@ -233,7 +244,7 @@ class SpeculativeDecoder:
             hidden = self._forward(part.tokens[:, start : start + width], start, *backends)
             anchor = part.anchor[:, None]
             last = hidden.take_along_dim(anchor[:, :, None] - start, 1)
-            part.tokens.scatter_(1, anchor + 1, self._sample(last, part.draws.gather(1, anchor)))
+            part.tokens.scatter_(1, anchor + 1, self._sample(last, part, anchor))
             part.anchor += 1
             first += len(anchor)
             self.on_step(len(anchor))
@@ -245,14 +256,14 @@ class SpeculativeDecoder:
             self.proposer.cache_context(tapped, positions, drafter)
         return hidden
 
-    def _sample(self, hidden: Tensor, draws: Tensor) -> Tensor:
-        """The target's own tokens: greedy, or by inverse CDF from the uniform `draws`."""
+    def _sample(self, hidden: Tensor, batch: Sequences, positions: Tensor) -> Tensor:
+        """The target's own tokens after `positions`: greedy, or by inverse CDF from the draws."""
         logits = self.target.logits(hidden)
-        if not self.temperature:
+        if not self.sampling.temperature:
             return logits.max(-1).indices  # on a CPU, three times as fast as argmax
-        mass = logits.float().div_(self.temperature).softmax(-1).cumsum_(-1)
-        chosen = torch.searchsorted(mass, draws[..., None] * mass[..., -1:], right=True)
-        return chosen[..., 0].clamp_(max=mass.shape[-1] - 1)
+        mass = sampling_mass(logits, batch.settings, self.sampling.truncates).cumsum_(-1)
+        drawn = batch.draws.gather(1, positions)[..., None] * mass[..., -1:]
+        return torch.searchsorted(mass, drawn, right=True)[..., 0].clamp_(max=mass.shape[-1] - 1)
 
     def _finished(self, batch: Sequences) -> Tensor:
         last = batch.tokens.gather(1, batch.anchor[:, None])[:, 0]
@@ -267,10 +278,11 @@ class SpeculativeDecoder:
         length = -(-(int(limits.max()) + self.block + 1) // 16) * 16  # kernels like multiples of 16
         tokens = pad([request.prompt for request in requests], length)
         draws = np.zeros(tokens.shape, np.float32)
-        if self.temperature:
+        if self.sampling.temperature:
             for own, end, request in zip(draws, ends, requests, strict=True):
                 own[end:] = np.random.default_rng(request.seed).random(length - end, np.float32)
-        arrays = np.arange(len(requests)), ends, limits, tokens, draws, np.zeros_like(tokens)
+        settings = sampling_settings([request.sampling for request in requests]).numpy()
+        arrays = np.arange(len(requests)), ends, limits, tokens, draws, settings, 0 * tokens
         return Sequences(*(torch.from_numpy(array).to(self.device) for array in arrays))
 
     def _new_groups(self, batch: Sequences) -> list[Caches]:
@@ -293,6 +305,11 @@ class SpeculativeDecoder:
         return can_capture_cuda_graph(
             partial(self.draft_and_verify, batch, self._new_groups(batch))
         )
+
+
+def _kind(sampling: Sampling) -> tuple[bool, bool, frozenset[int]]:
+    """What the requests of a batch must have in common."""
+    return sampling.temperature > 0, sampling.truncates, sampling.stop_tokens
 
 
 def _shrink(

@@ -91,7 +91,17 @@ class Server(Connection, Completer):
     def version(self) -> str: ...
 
     def complete(self, requests: Sequence[Request]) -> list[Reply]:
-        return [Reply(self.tokens(request)) for request in requests]
+        return list(map(self._reply, requests))
+
+    def _reply(self, request: Request) -> Reply:
+        """The reply. A schema that the server refuses costs only that schema."""
+        try:
+            return Reply(self.tokens(request))
+        except RequestFailure as failure:
+            is_refused = failure.response is not None and failure.response.status_code == 400
+            if not (is_refused and request.sampling.schema):
+                raise
+        return Reply(self.tokens(request.without_schema()), ignored_schema=True)
 
     def counters(self) -> Counters:
         """The speculative-decoding counts since the server started, summed over its engines."""

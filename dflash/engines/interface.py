@@ -1,21 +1,15 @@
 """The requests to the target and its replies, as they are on any engine."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-
-@dataclass(frozen=True)
-class Sampling:
-    temperature: float = 0.0  # 0 is greedy
-    stop_tokens: frozenset[int] = frozenset()
-
-    @classmethod
-    def of(cls, stop_tokens: Iterable[int], temperature: float = 0.0) -> "Sampling":
-        return cls(temperature, frozenset(stop_tokens))
+from dflash.tokens.prompts import Prompt
+from dflash.tokens.sampling import Sampling
 
 
 @dataclass(frozen=True)
@@ -25,9 +19,43 @@ class Request:
     sampling: Sampling
     seed: tuple[int, ...] = (0,)  # a sampled reply follows from this, whatever its batch
 
+    @classmethod
+    def of(cls, prompt: Prompt, seed: int = 0) -> "Request":
+        return cls(prompt.tokens, prompt.max_new_tokens, prompt.sampling, (seed,))
+
     @property
     def server_seed(self) -> int:
         return int(np.random.default_rng(self.seed).integers(2**31))
+
+    @property
+    def openai_fields(self) -> dict[str, Any]:
+        """The request's limit and sampling, with nothing left to a server's defaults."""
+        sampling = self.sampling
+        fields = {
+            "max_tokens": self.max_new_tokens,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "presence_penalty": 0.0,
+            "frequency_penalty": 0.0,
+        }
+        schema = {"name": "reply", "schema": json.loads(sampling.schema or "{}")}
+        held = {"response_format": {"type": "json_schema", "json_schema": schema}}
+        return fields | (held if sampling.schema else {})
+
+    @property
+    def vllm_fields(self) -> dict[str, Any]:
+        """The fields that vLLM and SGLang add: token ids, and the rest of the sampling."""
+        return {
+            "prompt": list(self.prompt),
+            "return_token_ids": True,
+            "stop_token_ids": sorted(self.sampling.stop_tokens),
+            "top_k": self.sampling.top_k or -1,
+            "min_p": 0.0,  # or vLLM would take these from the model's generation config
+            "repetition_penalty": 1.0,
+        }
+
+    def without_schema(self) -> "Request":
+        return replace(self, sampling=replace(self.sampling, schema=""))
 
 
 @dataclass(frozen=True)
@@ -35,6 +63,7 @@ class Reply:
     tokens: list[int]  # with the stop token, if one came
     # The tokens that each verify step committed, after the prefill's one. Only our engine tells.
     commits: list[int] = field(default_factory=list)
+    ignored_schema: bool = False  # a server refused the request's, and answered without it
 
 
 Complete = Callable[[Sequence[Request]], list[Reply]]
@@ -64,6 +93,8 @@ class Completer(ABC):
 
     # A server wants so many threads to call `complete`, a request each. 0 wants batches.
     concurrency = 0
+    capacity = 0  # the tokens that its requests should hold at one time, if there is a limit
+    enforces_schemas = True
 
     @abstractmethod
     def complete(self, requests: Sequence[Request]) -> list[Reply]: ...

@@ -3,6 +3,7 @@
 No packaged build has DFlash yet, so the source is taken from the llama-cpp-python package.
 """
 
+import json
 import logging
 import os
 import re
@@ -69,10 +70,14 @@ class LlamaCppServer(Server):
             "return_tokens": True,
             "cache_prompt": False,
             "temperature": sampling.temperature,
-            # With no other sampler, greedy decoding would still take a softmax over all tokens.
-            "samplers": ["temperature"] if sampling.temperature else ["top_k", "temperature"],
-            "top_k": 0 if sampling.temperature else 1,
+            "samplers": ["temperature", "top_k", "top_p"],  # in vLLM's order
+            "top_k": sampling.top_k,
+            "top_p": sampling.top_p,
         }
+        if not sampling.temperature:  # or it would still take a softmax over all tokens
+            body |= {"samplers": ["top_k", "temperature"], "top_k": 1}
+        if sampling.schema:
+            body["json_schema"] = json.loads(sampling.schema)
         return self.ask("/completion", lambda r: list(r.json()["tokens"]), body)
 
     def version(self) -> str:

@@ -7,6 +7,7 @@ and SGLang take and return token ids. Any other server gets text, and its text i
 import itertools
 import logging
 import math
+import re
 import resource
 import threading
 import time
@@ -20,8 +21,10 @@ from urllib3.exceptions import InvalidHeader
 
 from dflash.config import ServerConfig
 from dflash.engines.http import Connection, RequestFailure, api_key
-from dflash.engines.interface import Completer, Reply, Request, Sampling
+from dflash.engines.interface import Completer, Reply, Request
 from dflash.errors import STOPPED, UserError
+from dflash.tokens.dialogue import visible_answer
+from dflash.tokens.sampling import Sampling
 from dflash.tokens.template import Template
 
 log = logging.getLogger(__name__)
@@ -29,6 +32,7 @@ log = logging.getLogger(__name__)
 PATH = "/v1/completions"
 FIRST_WAIT, LONGEST_WAIT = 0.5, 60.0  # seconds
 REST = 10.0  # seconds for which a server that did not answer is passed over
+JSON_START = re.compile(r"""[-\d"[{]|true|false|null""")
 RETRYABLE = (408, 409, 425, 429)  # and every status from 500
 
 
@@ -67,7 +71,7 @@ class ServerPool(Completer):
         if not hasattr(self._thread, "own"):
             self._thread.own = next(self._numbers) % len(self.servers)
         servers = self.servers[self._thread.own :] + self.servers[: self._thread.own]
-        return [Reply(self._ask(servers, request)[0]) for request in requests]
+        return [self._reply(servers, request) for request in requests]
 
     def probe(self) -> None:
         """Find out if each server takes token ids, and check that it tokenizes as the target."""
@@ -95,6 +99,18 @@ class ServerPool(Completer):
 
     def close(self) -> None:
         self._closed.set()
+
+    def _reply(self, servers: list["Completions"], request: Request) -> Reply:
+        """The reply. A schema that the server refuses, or passes over, costs only that schema."""
+        if not request.sampling.schema:
+            return Reply(self._ask(servers, request)[0])
+        try:
+            tokens = self._ask(servers, request)[0]
+        except BadRequest:
+            return Reply(self._ask(servers, request.without_schema())[0], ignored_schema=True)
+        prompt = self.template.decode_raw(list(request.prompt[-64:]))
+        answer = (visible_answer(self.template, prompt, tokens) or "").lstrip()
+        return Reply(tokens, ignored_schema=bool(answer) and not JSON_START.match(answer))
 
     def _ask(self, servers: list["Completions"], request: Request) -> tuple[list[int], Any]:
         """The reply's tokens and the whole answer, after as many tries as the settings allow."""
@@ -161,27 +177,12 @@ class Completions(Connection):
         return self._reply(answer, request), answer
 
     def _body(self, request: Request) -> dict[str, Any]:
-        body = {
-            "model": self.model,
-            "max_tokens": request.max_new_tokens,
-            "temperature": request.sampling.temperature,
-            "top_p": 1.0,
-            "presence_penalty": 0.0,
-            "frequency_penalty": 0.0,
-            "seed": request.server_seed,
-        }
-        if not self.takes_ids:  # the server adds the start token itself
-            text = self.template.decode_raw(list(request.prompt))
-            return body | {"prompt": text.removeprefix(self.template.start)}
-        return body | {
-            "prompt": list(request.prompt),
-            "return_token_ids": True,
-            "stop_token_ids": sorted(request.sampling.stop_tokens),
-            "skip_special_tokens": False,
-            "top_k": -1,  # or vLLM would take these from the model's generation config
-            "min_p": 0.0,
-            "repetition_penalty": 1.0,
-        }
+        body = request.openai_fields | {"model": self.model, "seed": request.server_seed}
+        if self.takes_ids:
+            return body | request.vllm_fields | {"skip_special_tokens": False}
+        text = self.template.decode_raw(list(request.prompt))  # it adds the start token itself
+        body |= {"top_k": request.sampling.top_k} if request.sampling.top_k else {}
+        return body | {"prompt": text.removeprefix(self.template.start)}
 
     def _classified(self, failure: RequestFailure) -> Exception:
         """Turn a failed request into a retryable error, or into one for the user to mend."""
@@ -197,7 +198,7 @@ class Completions(Connection):
             return failure
         return (BadRequest if response.status_code in (400, 422) else UserError)(
             f"A server refused a request for {self.model}: {failure}. Check server.url and "
-            "server.model, and that the server has room for data.max_length tokens."
+            "server.model. If the request is too long for it, set data.max_length to its context."
         )
 
     def _reply(self, answer: Any, request: Request) -> list[int]:

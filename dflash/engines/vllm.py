@@ -22,7 +22,7 @@ from dflash.engines.deployment import NGRAM, Deployment
 from dflash.engines.engine import Engine, Placement, Program
 from dflash.engines.http import Server
 from dflash.engines.interface import Completer, Request
-from dflash.engines.vllm_launch import Launch
+from dflash.engines.vllm_launch import Launch, release
 from dflash.engines.vllm_replica import Replica, ReplicaPool
 from dflash.errors import UserError
 from dflash.planning.hashes import short_hash
@@ -67,20 +67,8 @@ def arguments(deployment: Deployment) -> list[str]:
 
 class VllmServer(Server):
     def tokens(self, request: Request) -> list[int]:
-        body = {
-            "prompt": list(request.prompt),
-            "max_tokens": request.max_new_tokens,
-            "return_token_ids": True,
-            "stop_token_ids": sorted(request.sampling.stop_tokens),
-            "cache_salt": uuid.uuid4().hex,  # prompts repeat here, as real ones would not
-            "temperature": request.sampling.temperature,
-            "top_k": -1,
-            "top_p": 1.0,
-            "min_p": 0.0,
-            "repetition_penalty": 1.0,
-            "presence_penalty": 0.0,
-            "frequency_penalty": 0.0,
-        }
+        salt = {"cache_salt": uuid.uuid4().hex}  # prompts repeat here, as real ones would not
+        body = request.openai_fields | request.vllm_fields | salt
         return self.ask(
             "/v1/completions", lambda r: list(r.json()["choices"][0]["token_ids"]), body
         )
@@ -145,11 +133,9 @@ class Vllm(Engine):
             venv = self._install()
             command, env = [str(venv / "bin/vllm")], install.isolated(venv)
         env.pop("VLLM_API_KEY", None)
-        if _release(version) >= Version(
-            "0.36"
-        ):  # it has one runner, and stops if asked for another
+        if release(version) >= Version("0.36"):  # it has one runner, and refuses another
             env.pop("VLLM_USE_V2_MODEL_RUNNER", None)
-        # That sampler is compiled with nvcc at the start, and serves only top-k and top-p.
+        # That sampler is compiled with nvcc at the start. vLLM has another.
         env.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")
         # Or each command line would tune a hybrid target's kernels anew, for over a minute.
         env.setdefault("TRITON_CACHE_DIR", str(install.home("vllm-compiled") / "triton"))
@@ -203,14 +189,10 @@ def install_pinned() -> Path:
     return install.once(install.home(name), fill) / "venv"
 
 
-def _release(version: str) -> Version:
-    return Version(".".join(re.findall(r"\d+", version)[:2]) or "0")
-
-
 def _check_version(version: str, kind: str, least: str | None) -> None:
     if least is None:
         raise UserError(f"vLLM cannot serve {kind}. Set another drafter.architecture.")
-    if _release(version) < Version(least):
+    if release(version) < Version(least):
         raise UserError(
             f"vLLM {version} cannot serve {kind}, which needs {least} or later. Install one "
             "in an environment of its own, and name it in engines.vllm.command."

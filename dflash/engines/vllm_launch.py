@@ -1,14 +1,19 @@
 """The command line and the environment of one vLLM replica."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+from packaging.version import Version
 
 from dflash.drafter.spec import choose_taps
 from dflash.engines import install
 from dflash.engines.engine import Placement, Program
 from dflash.engines.http import Server
 from dflash.planning.engines import (
+    CACHE_IN_FLIGHT,
     FEWEST_SEQUENCES,
     GIB,
     VLLM_USABLE,
@@ -16,6 +21,7 @@ from dflash.planning.engines import (
     vllm_sequences,
 )
 from dflash.planning.experiment import Experiment
+from dflash.planning.records import GenerateRecord, PrepareRecord
 from dflash.target.spec import read_config
 
 MODEL = "target"  # its name on a replica
@@ -24,6 +30,11 @@ BATCH_TOKENS = 16384
 OPENER_TOKENS = 1024  # room for what comes before a prompt that the target writes
 # With torchrun's variables, vLLM would look for that job's store.
 OF_TORCHRUN = ("TORCHELASTIC_", "MASTER_", "LOCAL_", "GROUP_", "ROLE_", "RANK", "WORLD_SIZE")
+
+
+def release(version: str) -> Version:
+    """The first two numbers of a vLLM's version."""
+    return Version(".".join(re.findall(r"\d+", version)[:2]) or "0")
 
 
 @dataclass(frozen=True)
@@ -60,10 +71,31 @@ class Launch:
             self.experiment.target_shape, self._cache_bytes * len(self.place.gpus)
         )
 
+    @property
+    def capacity(self) -> int:
+        """The tokens that requests in flight should hold, so that their prefixes stay cached."""
+        if not self.place.gpus:
+            return 0
+        token_bytes = 2 * self.experiment.target_shape.cache_values
+        return int(CACHE_IN_FLIGHT * self._cache_bytes * len(self.place.gpus) / token_bytes)
+
+    @property
+    def caches_states(self) -> bool:
+        """Whether extraction gives the right states for a prompt that hits the prefix cache.
+
+        Warmup checks that it does. Sliding and recurrent layers cache only a prefix's end.
+        """
+        is_full = self.experiment.target_shape.is_all_full_attention
+        return is_full and release(self.program.version) >= Version("0.36")
+
     def for_text(self) -> list[str]:
-        data, most = self.experiment.config.data, self.experiment.target_shape.max_positions
-        context = max(data.max_length, min(most, OPENER_TOKENS + data.self_prompt_tokens))
-        return self._command(context, [], [])
+        experiment, most = self.experiment, self.experiment.target_shape.max_positions
+        data, model = experiment.data, self._model.get_text_config()
+        context = max(data.longest, min(most, OPENER_TOKENS + data.self_prompt_tokens))
+        # All of the target's context may not fit the KV cache, and vLLM can find how much does.
+        fitted = ["--max-model-len", "auto"] * (context == model.max_position_embeddings)
+        needs_tokenizer = PrepareRecord.read(experiment.paths).schemas > 0
+        return self._command(context, ["--skip-tokenizer-init"] * (not needs_tokenizer), fitted)
 
     def for_states(self, folder: Path) -> list[str]:
         """The command of a replica that writes each request's hidden states to `folder`."""
@@ -80,13 +112,16 @@ class Launch:
             "kv_role": "kv_producer",
             "kv_connector_extra_config": {"shared_storage_path": str(folder.resolve())},
         }
+        generated = GenerateRecord.load(self.experiment.paths.record("generate"))
+        longest = generated.lengths.max if generated and generated.lengths else 0
+        never_decodes = ["--compilation-config", json.dumps({"cudagraph_mode": "NONE"})]
         return self._command(
-            config.data.max_length + 2,
-            ["--compilation-config", json.dumps({"cudagraph_mode": "NONE"})],  # it never decodes
+            max(longest, self.experiment.row_document) + 2,
+            ["--skip-tokenizer-init", *never_decodes],
             [
                 *["--speculative-config", json.dumps(extraction)],
                 *["--kv-transfer-config", json.dumps(connector)],
-                "--no-enable-prefix-caching",  # a hit would leave out its tokens' states
+                "--enable-prefix-caching" if self.caches_states else "--no-enable-prefix-caching",
             ],
         )
 
@@ -97,7 +132,7 @@ class Launch:
         """
         experiment, config = self.experiment, self.experiment.config
         folder, trusted = experiment.target_folder, config.target.trust_remote_code
-        model, batch = read_config(folder, trusted), min(BATCH_TOKENS, self.sequences * context)
+        model, batch = self._model, min(BATCH_TOKENS, self.sequences * context)
         is_hybrid = experiment.target_shape.recurrent_layers > 0
         return [
             *self.program.command,
@@ -106,7 +141,7 @@ class Launch:
             *["--trust-remote-code"] * trusted,
             *["--language-model-only"] * (model.get_text_config() is not model),
             *["--gdn-prefill-backend", "triton"] * is_hybrid,  # the other needs nvcc
-            *["--skip-tokenizer-init", "--disable-uvicorn-access-log"],
+            "--disable-uvicorn-access-log",
             *self._memory_flags,
             *advised,
             *self.own_arguments,
@@ -115,6 +150,11 @@ class Launch:
             *["--tensor-parallel-size", str(experiment.engines.tensor_parallel)],
             *required,
         ]
+
+    @property
+    def _model(self) -> Any:
+        trusted = self.experiment.config.target.trust_remote_code
+        return read_config(self.experiment.target_folder, trusted)
 
     @property
     def _memory_flags(self) -> list[str]:

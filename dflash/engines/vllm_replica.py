@@ -112,6 +112,7 @@ class ReplicaPool(ServerPool):
         settings.url = replica.url  # a socket, which a config could not name
         template = Template.load(experiment.target_folder, experiment.config.target)
         super().__init__(settings, MODEL, template, experiment.target_shape.vocab_size)
+        self.capacity = replica.launch.capacity
 
     def revive(self) -> None:
         self.replica.revive()

@@ -1,13 +1,13 @@
 """Capture through vLLM's hidden-state extraction.
 
-A document is one request, and its states come back in a file. Engines have given wrong states
-without a word, so each document's are checked before they are stored.
+A document is one request, and all its states come back in a file, of which the excerpts' are kept.
+Engines have given wrong states without a word, so they are checked before they are stored.
 """
 
 import fcntl
 import tempfile
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -22,9 +22,12 @@ from dflash.drafter.spec import choose_taps
 from dflash.engines.http import RequestFailure
 from dflash.engines.vllm_launch import MODEL, Launch
 from dflash.engines.vllm_replica import Replica
+from dflash.planning.engines import EXTRACTED_TOKENS
 from dflash.runtime.job import spool_prefix
+from dflash.system.budget import Budget
 from dflash.target.storing import Capturing, PendingStates, are_sound, wrong_states
-from dflash.tokens.shards import Document
+from dflash.tokens.excerpts import Excerpt
+from dflash.tokens.sharing import readings
 from dflash.tokens.states import encode_states
 
 REQUESTS = 128  # in flight, so that the engine's next batch is always waiting
@@ -41,20 +44,23 @@ class Extractor(Capturing):
         self.replica, self.token_bytes = replica, experiment.token_bytes
         self.taps = choose_taps(experiment.config.drafter, shape.layers)
         self.hidden_size, self.pool = shape.hidden_size, ThreadPoolExecutor(REQUESTS)
+        self.in_flight = Budget(EXTRACTED_TOKENS)
 
-    def states(self, documents: Sequence[Document]) -> Tensor:
-        return torch.cat(list(self.pool.map(self._checked, documents)))
+    def states(self, excerpts: Sequence[Excerpt]) -> Tensor:
+        found: dict[int, Tensor] = {}
+        for one in self._submit(excerpts, lambda index, own: found.update({index: own.clone()})):
+            one.result()
+        return torch.cat([found[index] for index in range(len(excerpts))])
 
-    def begin(self, documents: Sequence[Document]) -> PendingStates:
-        ends = np.cumsum([len(document.tokens) for document in documents])
+    def begin(self, excerpts: Sequence[Excerpt]) -> PendingStates:
+        ends = np.cumsum(list(map(len, excerpts)))
         stored = np.empty((ends[-1], self.token_bytes), np.uint8)
+        places = np.split(stored, ends[:-1])
 
-        def fill(document: Document, place: np.ndarray) -> None:
-            place[:] = encode_states(self._checked(document), len(self.taps), self.fp8).numpy()
-            self.on_batch()
+        def fill(index: int, states: Tensor) -> None:
+            places[index][:] = encode_states(states, len(self.taps), self.fp8).numpy()
 
-        places = zip(documents, np.split(stored, ends[:-1]), strict=True)
-        asked = [self.pool.submit(fill, *pair) for pair in places]
+        asked = self._submit(excerpts, fill)
 
         def fetch() -> np.ndarray:
             for one in asked:
@@ -66,9 +72,26 @@ class Extractor(Capturing):
     def close(self) -> None:
         self.pool.shutdown(wait=False, cancel_futures=True)
 
-    def _checked(self, document: Document) -> Tensor:
-        """Fetch and check a document's hidden states, as [tokens, taps * hidden]."""
-        tokens = document.tokens.tolist()
+    def _submit(
+        self, excerpts: Sequence[Excerpt], take: Callable[[int, Tensor], None]
+    ) -> list[Future[None]]:
+        """Ask for the excerpts' states, in the order that suits the prefix cache.
+
+        `take` is given each one's index and its states, as [tokens, taps * hidden].
+        """
+
+        def read(group: list[int]) -> None:
+            tokens = excerpts[group[-1]].tokens
+            with self.in_flight.holding(len(tokens)):
+                states = self._fetched(tokens.tolist())
+                for index in group:
+                    take(index, self._checked(states[excerpts[index].start : excerpts[index].end]))
+            self.on_batch()
+
+        return [self.pool.submit(read, group) for group in readings([e.tokens for e in excerpts])]
+
+    def _fetched(self, tokens: list[int]) -> Tensor:
+        """The states of all these tokens, as [tokens, taps, hidden]."""
         found = self._ask_until_answered(tokens)
         states, shape = found["hidden_states"], (len(tokens), len(self.taps), self.hidden_size)
         if (states.shape, states.dtype) != (shape, self.dtype):
@@ -77,6 +100,9 @@ class Extractor(Capturing):
             )
         if found["token_ids"].tolist() != tokens:
             raise wrong_states("vLLM", "those of other tokens than were sent")
+        return states
+
+    def _checked(self, states: Tensor) -> Tensor:
         sound = are_sound(torch.maximum(states.amax(2), -states.amin(2))).tolist()
         if not all(sound):
             raise wrong_states(

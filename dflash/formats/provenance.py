@@ -20,6 +20,7 @@ SAMPLED_VALUES = 256  # of each tensor
 class Provenance(BaseModel):
     version: int = VERSION
     target_fingerprint: str | None = None
+    trained_context: int | None = None  # tokens: how far back training had it attend
     acceptance_length: float | None = None
     prompts_digest: str | None = None  # of the evaluation that gave that
 
@@ -37,6 +38,21 @@ class Provenance(BaseModel):
 
     def write(self, folder: Path) -> None:
         write_text(folder / NAME, self.model_dump_json(indent=2) + "\n")
+
+
+def trained_context(folder: Path) -> int | None:
+    """How far back an export was trained to attend, if that is known.
+
+    Where its provenance does not say, the figures of the run that it lies in may.
+    """
+    if stated := Provenance.read(folder).trained_context:
+        return stated
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        config = read_json(folder.parent / "summary.json")["config"]
+        if folder.name == "drafter" and config["train"]["steps"] and not config["drafter"]["init"]:
+            lengths = read_json(folder.parent / "data.json").get("lengths")
+            return int(lengths["p95"] if lengths else config["data"]["max_length"])
+    return None
 
 
 def clearly_better(own: Provenance, folders: list[Path]) -> tuple[Path, float] | None:

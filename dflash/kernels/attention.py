@@ -249,6 +249,7 @@ def key_spans(kv_ranges: Tensor, tiling: Tiling) -> Tensor:
     highs = torch.stack([end, start, own_end]).amax(2)
     first, after, own = lows // tiling.keys
     last, whole, own_last = (highs + tiling.keys - 1) // tiling.keys
+    own, own_last = own.maximum(last), own_last.maximum(last)  # no tile is read twice
     return _span(first.minimum(last), whole, after, last, own, own_last)
 
 

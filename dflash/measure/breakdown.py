@@ -1,12 +1,12 @@
-"""Acceptance length by the length of the context, and by the part of the reply."""
+"""Acceptance length by the length of the context, by temperature, and by the part of the reply."""
 
 import bisect
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable
 from itertools import accumulate
-from statistics import fmean
+from typing import Any, NamedTuple
 
-from dflash.engines.interface import Reply
+from dflash.engines.interface import Reply, Request
 from dflash.planning.records import Breakdown, Share
 from dflash.tokens.template import Template
 
@@ -14,25 +14,52 @@ CONTEXTS = [256, 1024, 4096, 16384, 65536]  # tokens, below which a verify step 
 PARTS = ["reasoning", "tool call", "answer"]
 
 
-def break_down(template: Template, decoded: Iterable[tuple[Sequence[int], Reply]]) -> Breakdown:
-    """Break acceptance length down by context length and by part of the reply.
+class Slice(NamedTuple):
+    """A range of context lengths, as an index into CONTEXTS, and a rounded temperature."""
 
-    `decoded` holds prompts and their replies. A verify step counts where it starts.
+    context: int
+    temperature: float
+
+    @classmethod
+    def of(cls, request: Request, written: int = 0) -> "Slice":
+        context = bisect.bisect_right(CONTEXTS, len(request.prompt) + written)
+        return cls(context, round(request.sampling.temperature, 1))
+
+
+def break_down(template: Template, decoded: Iterable[tuple[Request, Reply]]) -> Breakdown:
+    """Break acceptance length down by context length, by temperature and by part of the reply.
+
+    A verify step counts where it starts.
     """
-    contexts, parts = defaultdict(list), defaultdict(list)
-    for prompt, reply in decoded:
-        answer, call = _bounds(template, list(prompt), reply.tokens)
+    steps = []
+    for request, reply in decoded:
+        answer, call = _bounds(template, list(request.prompt), reply.tokens)
         for written, count in zip(accumulate([1, *reply.commits]), reply.commits, strict=False):
-            contexts[bisect.bisect_right(CONTEXTS, len(prompt) + written)].append(count)
-            parts[0 if written < answer else 1 if written >= call else 2].append(count)
+            part = 0 if written < answer else 1 if written >= call else 2
+            steps.append((Slice.of(request, written), part, count, 1))
+    breakdown = by_slice((place, count, 1) for place, _, count, _ in steps)
+    breakdown.part = _shares(PARTS.__getitem__, (step[1:] for step in steps))
+    return breakdown
+
+
+def by_slice(counted: Iterable[tuple[Slice, float, float]]) -> Breakdown:
+    """Acceptance by context length and by temperature, from slices' tokens and verify steps."""
+    counted = list(counted)
     names = [*(f"under {limit:,}" for limit in CONTEXTS), f"from {CONTEXTS[-1]:,}"]
-    return Breakdown(context=_shares(names, contexts), part=_shares(PARTS, parts))
+    return Breakdown(
+        context=_shares(names.__getitem__, ((one.context, *own) for one, *own in counted)),
+        temperature=_shares("{:g}".format, ((one.temperature, *own) for one, *own in counted)),
+    )
 
 
-def _shares(names: list[str], commits: dict[int, list[int]]) -> dict[str, Share]:
+def _shares(name: Callable[[Any], str], counted: Iterable[tuple[Any, ...]]) -> dict[str, Share]:
+    tokens, steps = Counter[Any](), Counter[Any]()
+    for group, committed, checks in counted:
+        tokens[group] += committed
+        steps[group] += checks
     return {
-        names[group]: Share(acceptance_length=fmean(own), checks=len(own))
-        for group, own in sorted(commits.items())
+        name(group): Share(acceptance_length=tokens[group] / steps[group], checks=steps[group])
+        for group in sorted(+steps)
     }
 
 

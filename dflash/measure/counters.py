@@ -1,26 +1,27 @@
 """Evaluation by vLLM's own counters, for a target that our engine cannot hold."""
 
+from collections.abc import Iterable, Sequence
+
 import numpy as np
 
 from dflash.catalog.engines import VLLM
 from dflash.engines.deployment import Deployment
-from dflash.engines.interface import Counters
+from dflash.engines.interface import Counters, Request
 from dflash.engines.vllm import Vllm
 from dflash.formats.config import read_spec
-from dflash.measure.load import Answered, Workload, measure_server
+from dflash.measure.load import Answered, Workload, measure_server, to_decoded
 from dflash.measure.scoring import is_looping
 from dflash.measure.timing import speed
 from dflash.planning.experiment import Experiment
-from dflash.planning.records import Decoded, Replies, Scores
+from dflash.planning.records import Replies, Scores
 
 
-def score_on_vllm(
-    experiment: Experiment, asked: Replies
-) -> tuple[Scores, dict[str, Scores], Replies]:
-    """Score the drafter on vLLM, over all prompts and for each data set.
-
-    Also returns `asked` with the server's replies.
-    """
+def answer_on_vllm(
+    experiment: Experiment, stop_tokens: Iterable[int], groups: Sequence[Sequence[Request]]
+) -> list[Answered]:
+    """Serve the drafter on vLLM, and give its replies and its counters for each group."""
+    decoded = {str(n): [to_decoded(one, []) for one in own] for n, own in enumerate(groups)}
+    asked = Replies(stop_tokens=sorted(stop_tokens), datasets=decoded)
     config, paths, engines = experiment.config, experiment.paths, experiment.engines
     spec, _ = read_spec(paths.drafter)
     engine = Vllm(VLLM, config.engines.named(VLLM), experiment.gpus, paths.home / "logs")
@@ -38,15 +39,7 @@ def score_on_vllm(
         timed=False,
         scored=True,
     ).datasets
-    decoded = {
-        name: [
-            Decoded(one.prompt, reply)
-            for one, reply in zip(own, answered[name].replies, strict=True)
-        ]
-        for name, own in asked.datasets.items()
-    }
-    each = {name: scores_of([one]) for name, one in answered.items()}
-    return scores_of([*answered.values()]), each, asked.model_copy(update={"datasets": decoded})
+    return list(answered.values())
 
 
 def scores_of(answered: list[Answered]) -> Scores:

@@ -23,10 +23,11 @@ from dflash.drafter.spec import DrafterSpec
 from dflash.engines.deployment import Deployment
 from dflash.engines.engine import Engine, Program
 from dflash.engines.http import Server
-from dflash.engines.interface import Counters, Request, Sampling
+from dflash.engines.interface import Counters, Request
 from dflash.planning.records import Decoded, Replies
 from dflash.system.progress import Bar
 from dflash.system.secrets import shell_line
+from dflash.tokens.sampling import Sampling
 
 T = TypeVar("T")
 
@@ -39,8 +40,7 @@ WAVES = 3  # each client sends at least about this many timed requests
 @dataclass(frozen=True)
 class Workload:
     datasets: dict[str, list[Decoded]]  # evaluate's prompts, with our own engine's replies
-    max_new_tokens: int
-    sampling: Sampling
+    stop_tokens: frozenset[int]
     concurrency: list[int]
     least_prompts: int  # to time, of each data set
 
@@ -49,20 +49,21 @@ class Workload:
         settings, device = config.bench, "gpu" if gpus else "cpu"
         return cls(
             replies.datasets,
-            config.evaluate.max_new_tokens,
-            Sampling.of(replies.stop_tokens, config.evaluate.temperature),
+            frozenset(replies.stop_tokens),
             CONCURRENCY[device] if settings.concurrency == "auto" else settings.concurrency,
             PROMPTS[device] if settings.prompts == "auto" else settings.prompts,
         )
 
     def fit(self, deployment: Deployment, spec: DrafterSpec, engine: Engine) -> Deployment:
         """The deployment, with the context length and the concurrency that this load needs."""
-        longest = max(len(one.prompt) for own in self.datasets.values() for one in own)
-        needed = min(spec.max_positions, longest + self.max_new_tokens + spec.block_size)
+        asked = (one for own in self.datasets.values() for one in own)
+        longest = max(len(one.prompt) + one.max_new_tokens for one in asked)
+        needed = min(spec.max_positions, longest + spec.block_size)
         return replace(deployment, context=engine.context(needed), concurrency=self.concurrency[-1])
 
     def request(self, decoded: Decoded) -> Request:
-        return Request(decoded.prompt, self.max_new_tokens, self.sampling)
+        sampling = Sampling(stop_tokens=self.stop_tokens, **decoded.sampling or {})
+        return Request(decoded.prompt, decoded.max_new_tokens, sampling)
 
     def timed(self, concurrency: int) -> list[tuple[str, Request]]:
         """The requests to time at this concurrency, each with its data set's name.
@@ -80,6 +81,12 @@ class Workload:
             for index in range(count)
             for name, own in self.datasets.items()
         ]
+
+
+def to_decoded(request: Request, reply: list[int]) -> Decoded:
+    """A request and its reply, as `Workload` takes them."""
+    stated = dict(request.sampling.stated)
+    return Decoded(list(request.prompt), reply, request.max_new_tokens, stated)
 
 
 class Timed(NamedTuple):
@@ -147,17 +154,18 @@ def measure(server: Server, workload: Workload, timed: bool, scored: bool) -> Me
 
         def send(request: Request) -> tuple[list[int], float]:
             start = time.perf_counter()
-            tokens = server.tokens(request)
+            (reply,) = server.complete([request])
+            tokens = reply.tokens
             seconds = time.perf_counter() - start
             bar.advance(len(tokens))
             return tokens, seconds
 
         for concurrency in workload.concurrency if timed else []:
             names, asked = zip(*workload.timed(concurrency), strict=True)
-            short = min(WARM_UP_TOKENS, workload.max_new_tokens)
-            _send_all(
-                send, [replace(r, max_new_tokens=short) for r in asked[:concurrency]], concurrency
+            short = (
+                replace(r, max_new_tokens=min(WARM_UP_TOKENS, r.max_new_tokens)) for r in asked
             )
+            _send_all(send, itertools.islice(short, concurrency), concurrency)
             before, answers = server.counters(), steady_load(send, asked, concurrency)
             pairs = zip(names, answers, strict=True)
             requests = [Timed(name, len(tokens), seconds) for name, (tokens, seconds) in pairs]
@@ -180,7 +188,7 @@ def probe_draft_length(server: Server, workload: Workload) -> int:
     """How many tokens a server drafts at a time, by its counters. 0 if it drafts none."""
     before = server.counters()
     for _, request in workload.timed(1)[:4]:
-        server.tokens(request)
+        server.complete([request])
     counted = server.counters().since(before)
     # llama.cpp drafts fewer near a request's limit.
     return math.ceil(counted.drafted / counted.verify_steps) if counted.verify_steps else 0

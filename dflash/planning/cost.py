@@ -1,7 +1,8 @@
 """The cost model: a run's time, disk and memory, by stage. docs/performance.md gives its basis."""
 
 import math
-from dataclasses import dataclass, replace
+import operator
+from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from statistics import NormalDist, fmean
 
@@ -11,6 +12,7 @@ from dflash.config import Config
 from dflash.drafter.recipe import SHORTLIST_SHARE, choose_schedule
 from dflash.drafter.spec import DrafterSpec, row_flops
 from dflash.planning.engines import (
+    CACHE_IN_FLIGHT,
     GIB,
     VLLM_USABLE,
     Engines,
@@ -36,6 +38,7 @@ TRACE_SECONDS = 6.0  # in which a drafter loads its compiled graphs
 VLLM_START_SECONDS, VLLM_WARM_START_SECONDS = 74.0, 29.0  # the second with its compile cache
 HYBRID_TUNING_SECONDS = 100.0  # of its recurrent kernels, at vLLM's first start
 LOAD_RATE, DISK_RATE = 5e9, 1e9  # bytes a second: weights from the page cache, and checkpoints
+TOKENIZED = 5e5  # tokens a second, in prepare
 ROW_FILL = 0.97
 REPLY_TOKENS = NormalDist(math.log(450), 0.8)  # their logarithm, before they are cut off
 EVALUATION_PROMPTS = 60
@@ -69,11 +72,21 @@ def processor(cores: int, dtype: str, gib: float) -> Device:
 class Text:
     """The size of the corpus, as far as it is known or guessed."""
 
-    documents: float
-    tokens: float
-    written: float  # by the target
-    reused_replies: float = 0.0  # shares that other caches hold
-    reused_states: float = 0.0
+    documents: float = 0.0
+    tokens: float = 0.0
+    written: float = 0.0  # by the target
+    read: float = 0.0  # by it, if each shared prefix is read once
+    kept: float = 0.0  # in excerpts, which are stored and trained on
+    attended: float = 0.0  # the sum of all tokens' contexts
+    decoded: float = 0.0  # the same of those written
+    reused_replies: float = 0.0  # of the tokens written, those that other caches hold
+    reused_states: float = 0.0  # the same of those kept
+
+    def __add__(self, other: "Text") -> "Text":
+        return Text(*map(operator.add, astuple(self), astuple(other)))
+
+    def scaled(self, factor: float) -> "Text":
+        return Text(*(factor * figure for figure in astuple(self)))
 
 
 @dataclass(frozen=True)
@@ -91,7 +104,7 @@ def flops_by_step(config: Config, spec: DrafterSpec, length: float) -> list[floa
     listed = min(spec.vocab_size, max(train.row_tokens, int(spec.vocab_size * SHORTLIST_SHARE)))
 
     def flops(size: int, shortlist: bool) -> float:
-        contexts = [int(length / 2)] * (train.row_slots // size)
+        contexts = [min(int(length / 2), spec.reach)] * (train.row_slots // size)
         vocabulary = listed if shortlist else spec.vocab_size
         return row_flops(spec, train.row_tokens, contexts, size, vocabulary)
 
@@ -111,7 +124,7 @@ def _start(engine: str, after_warmup: bool = False) -> float:
 def count_steps(config: Config, text: Text) -> int:
     train = config.train
     step_tokens = ROW_FILL * train.rows_per_step * train.row_tokens
-    return math.ceil(train.epochs * text.tokens / step_tokens) if train.epochs else train.steps
+    return math.ceil(train.epochs * text.kept / step_tokens) if train.epochs else train.steps
 
 
 @dataclass(frozen=True)
@@ -134,7 +147,8 @@ class Model:
             "validate": replace(self._cost(self.device.start_seconds), disk_gib=weights),
             "warmup": self._cost(loading + warming, peak=self._train_gib),
             "prepare": Cost(
-                text.documents * 6e-4 / 3600, disk_gib=5 * (text.tokens - text.written) / GIB
+                (text.documents * 6e-4 + (text.tokens - text.written) / TOKENIZED) / 3600,
+                disk_gib=5 * (text.tokens - text.written) / GIB,
             ),
             "generate": self._generate(loading),
             "capture": self._capture(loading),
@@ -154,18 +168,20 @@ class Model:
         engine = self._engines.generate
         on_server = self.device.is_gpu and (config.server.url or engine == VLLM)
         reading, peak = self._decoding_on_vllm() if on_server else self._decoding_in_ours()
-        computing = 2 * self.target.active_parameters / self._target_flops
-        seconds = self.text.written * reading + self.text.tokens * computing
+        computing = self._token_flops(self.target.active_parameters) / self._target_flops
+        read = self.text.read if on_server else self.text.tokens  # its prefix cache has the rest
+        seconds = self.text.written * reading + read * computing
         if on_server:
             each = self._engines.tensor_parallel
             seconds = max(seconds, each * self.text.written / VLLM_MOST_TOKENS)
-        seconds *= 1 - self.text.reused_replies
+        seconds *= 1 - self.text.reused_replies / self.text.written
         seconds = loading + _start(engine) + seconds / self._devices
         return self._cost(seconds, disk, peak / GIB, shared=True)
 
     def _decoding_in_ours(self) -> tuple[float, float]:
         """The built-in engine's seconds of reading memory per token, and its bytes per device."""
-        length = 128 + self.experiment.config.data.max_new_tokens
+        text, data = self.text, self.experiment.config.data
+        length = max(128, (text.tokens - text.written) / text.documents) + data.usual_new_tokens
         cache = self.target.cache_values * self._itemsize * length
         free = max(self.device.gib * GIB - self._weight_bytes, 0)
         batch = max(1, min(free / 2 / cache, self.text.documents / self._devices, 4096))
@@ -178,8 +194,10 @@ class Model:
         It reads only the tokens that are there, and rewrites recurrent states.
         """
         target, each, memory = self.target, self._engines.tensor_parallel, self.device.gib * GIB
-        batch = vllm_sequences(target, each * vllm_cache_bytes(memory, self._weight_bytes / each))
-        context = 0.7 * self.text.tokens / self.text.documents
+        cache = each * vllm_cache_bytes(memory, self._weight_bytes / each)
+        context = self.text.decoded / self.text.written
+        held = 2 * target.cache_values * context * self.text.read / self.text.tokens
+        batch = max(1, min(vllm_sequences(target, cache), CACHE_IN_FLIGHT * cache / held))
         read = self._weight_bytes / batch + target.cache_values * self._itemsize * context
         read += 2 * target.recurrent_bytes
         return read / self.device.bandwidth / VLLM_DECODE_SHARE, VLLM_USABLE * memory
@@ -188,7 +206,7 @@ class Model:
         experiment = self.experiment
         if experiment.streams:
             return Cost()
-        tokens = self.text.tokens * (1 - self.text.reused_states)
+        tokens = self.text.kept - self.text.reused_states
         rows = tokens / experiment.config.train.row_tokens
         disk = tokens * bytes_per_token(experiment.config, experiment.dtype, self.target)
         engine = self._engines.capture
@@ -225,7 +243,7 @@ class Model:
         alone = 9 * settings.timed_prompts * step
         if self.device.is_gpu and not self.target.experts:
             alone = min(alone, step)
-        seconds = mean_reply(settings.max_new_tokens) * (alone + 2 * step + 6 * batched)
+        seconds = mean_reply(settings.usual_new_tokens) * (alone + 2 * step + 6 * batched)
         engine = self._engines.evaluate
         return self._cost(loading + _start(engine) + seconds, peak=self._target_gib(engine))
 
@@ -236,7 +254,7 @@ class Model:
         mean over the recipe's phases.
         """
         train, target, spec = self.experiment.config.train, self.target, self._spec
-        length = self.text.tokens / max(self.text.documents, 1)
+        length = self.text.kept / max(self.text.documents, 1)
         flops = flops_by_step(self.experiment.config, spec, length)
         recipe = choose_schedule(self.experiment.config).recipe
         body = target.active_parameters - target.vocab_size * target.hidden_size
@@ -253,7 +271,17 @@ class Model:
             update=STEP_SECONDS + self._spec.parameters * (40 / self.device.bandwidth + muon),
         )
         share = 1 if whole_blocks else fmean(flops) / flops[-1]
-        return replace(rates, train_row=rates.train_row * share)
+        # A row of excerpts costs the reading of their documents, whose attention is dearer too.
+        shares = target.packs if self._engines.capture != VLLM else target.is_all_full_attention
+        read = self.text.read if shares and self.device.is_gpu else self.text.tokens
+        longer = read / max(self.text.kept, 1) * self._token_flops(body) / (2 * body)
+        return Rates(rates.capture_row * longer, rates.train_row * share, rates.update)
+
+    def _token_flops(self, parameters: int) -> float:
+        """The target's FLOPs for a token: these weights, and attention at the mean context."""
+        target, context = self.target, self.text.attended / max(self.text.tokens, 1)
+        width = target.heads * target.head_dim * (target.layers - target.recurrent_layers)
+        return 2 * parameters + 4 * width * context
 
     def _flops(self, share: float) -> float:
         if not self.device.is_gpu:

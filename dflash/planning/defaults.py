@@ -1,5 +1,6 @@
 """Keeping the defaults under which an experiment's work was done, when a release changes them."""
 
+import json
 import sys
 from contextlib import suppress
 from operator import attrgetter
@@ -29,17 +30,20 @@ def kept_defaults(name: str) -> dict[str, Any]:
 
 def with_defaults(config: Config, defaults: dict[str, Any]) -> Config:
     """The config with these values for the settings that it leaves unset."""
+    kept = []
     for key, value in defaults.items():
         section, _, name = key.rpartition(".")
         settings = attrgetter(section)(config) if section else config
         if name not in settings.model_fields_set and (todays := getattr(settings, name)) != value:
-            print(
-                f"{key} stays {value!r}, the default under which {config.name} was begun. To take "
-                f"today's, set it to {todays!r}.",
-                file=sys.stderr,
-            )
+            kept.append(f"{key} stays {json.dumps(value)} (today {json.dumps(todays)})")
             own = {name: value}
             config = config.changed(**{section: own}) if section else config.model_copy(update=own)
+    if kept:
+        print(
+            f"{config.name} keeps the defaults under which it was begun: {', '.join(kept)}. To "
+            "take today's, set them, or use another name.",
+            file=sys.stderr,
+        )
     return config
 
 

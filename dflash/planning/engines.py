@@ -13,6 +13,8 @@ BUILTIN_SHARE = 0.9  # of a device, that the weights may take
 LEAST_CACHE, AMPLE_CACHE = 4096, 32768  # tokens of vLLM's KV cache: to start at all, and for a load
 VLLM_USABLE, VLLM_WORKSPACE = 0.92, 4 * GIB  # of a GPU: all that it takes, and its activations
 USUAL_TOKENS = 512  # that a sequence holds in the cache, over its life
+EXTRACTED_TOKENS = 98304  # whose states vLLM may hand over at one time; a longer document is alone
+CACHE_IN_FLIGHT = 0.85  # of the KV cache; the rest keeps a conversation between its turns
 FEWEST_SEQUENCES, MOST_SEQUENCES = 16, 512
 
 

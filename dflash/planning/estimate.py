@@ -56,7 +56,8 @@ def foreseen_lack_of_space(
         return None
     tokens, replies = 0, data.own_prompts
     if prepared:
-        tokens = prepared.tokens
+        # Of a long prompt, only a window is stored.
+        tokens = min(prepared.tokens, prepared.documents * config.window or prepared.tokens)
         replies += prepared.documents if data.replies == "generate" else 0
-    tokens += replies * min(data.max_new_tokens, data.max_length) // 4
+    tokens += replies * min(data.usual_new_tokens, data.longest) // 4
     return lack_of_space(tokens * token_bytes, reserved)

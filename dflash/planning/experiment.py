@@ -9,7 +9,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, JsonValue
 
 from dflash.catalog.stages import STAGES
-from dflash.config import Config
+from dflash.config import Config, DataConfig
 from dflash.drafter.spec import DrafterSpec, design_drafter
 from dflash.planning.engines import Engines
 from dflash.planning.estimate import bytes_per_token, checkpoint_bytes
@@ -29,6 +29,7 @@ class InitDrafter(BaseModel):
     model: str
     revision: str
     spec: DrafterSpec
+    is_given_a_window: bool = False  # by the config: `spec` then has it, and its files do not
     overrides: list[str] = []  # where its shape replaces another in the config
 
 
@@ -51,6 +52,7 @@ class Experiment(BaseModel):
     quantization: str = ""  # a hash of the target's hf_quant_config.json, if that alone names it
     writer: str = ""  # which model server.url runs: see servers.py
     retokenized: bool = False  # whether the keys name TOKENIZATION_VERSION
+    whole_states: bool = False  # whether those of whole documents are stored, and will serve
     defaults: dict[str, JsonValue] = {}  # that its name keeps, by dotted key: see defaults.py
     start: InitDrafter | None = None
     sources: list[Source] = []
@@ -76,6 +78,21 @@ class Experiment(BaseModel):
         """
         mode, many = self.config.topology.mode, self.gpus >= STREAMING_GPUS and not self.point
         return mode == "streaming" or (mode == "auto" and many)  # a sweep shares one capture
+
+    @property
+    def stored_window(self) -> int:
+        """The window for which capture stores states, or 0 for whole documents."""
+        return 0 if self.whole_states else self.config.window
+
+    @property
+    def data(self) -> DataConfig:
+        """The data settings, with a number for data.max_length."""
+        return self.config.data_for(self.target_shape.max_positions)
+
+    @property
+    def row_document(self) -> int:
+        """The length of the longest document that fits in a row."""
+        return min(self.data.longest, self.config.train.row_tokens)
 
     @property
     def compiles(self) -> bool:

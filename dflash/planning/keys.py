@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dflash.catalog.engines import VLLM
+from dflash.config import MOST_TOKENS
 from dflash.drafter.recipe import choose_schedule
 from dflash.planning.experiment import Experiment
 from dflash.planning.hashes import short_hash
@@ -36,6 +37,10 @@ GENERATE = PREPARE | {
     "self_prompt_tokens": 64,
     "max_new_tokens": 256,
     "temperature": 0.0,
+    "top_p": 1.0,
+    "top_k": 0,
+    "schemas": False,
+    "default_new_tokens": 256,
 }
 CAPTURE = {"fp8": False}
 # Of `drafter`: those that drafter.init's own shape fills in, and the rest.
@@ -152,34 +157,45 @@ def cache_keys(experiment: Experiment, inputs: InputHashes, tools: Tools) -> dic
 
 def costly_keys(experiment: Experiment, inputs: InputHashes) -> dict[str, str]:
     """The keys of prepare, generate, capture and train."""
-    config, data = experiment.config, experiment.config.data
+    config, data = experiment.config, experiment.config.data_for(MOST_TOKENS)
     template = inputs.template, config.target.template_variables
     settings = _held(data, PREPARE) | ({"template": template} if any(template) else {})
+    if data.follows_requests:
+        settings["requests"] = True
     if config.evaluate.held_out:
         settings["held_out"] = config.evaluate.held_out
     sources = _unresolved(experiment, "data") or inputs.sources
     tokenized = [TOKENIZATION_VERSION, inputs.named_templates] * experiment.retokenized
     prepare = short_hash(_target(experiment), config.target.thinking, sources, settings, *tokenized)
-    generate = short_hash(prepare, experiment.text_writer, _held(data, GENERATE))
-    storing = _held(config.capture, CAPTURE)
-    storing |= {"dtype": experiment.dtype} if config.server.url else {}
-    capture = short_hash(generate, config.drafter.target_layers, storing, SHARD_FORMAT)
+    writing = _held(data, GENERATE)
+    if data.max_new_tokens != "auto":
+        writing.pop("default_new_tokens", None)
+    generate = short_hash(prepare, experiment.text_writer, writing)
+    states, window = _states(experiment, generate), experiment.stored_window
     length = "epochs" if config.train.epochs else "steps"
     steps = _held(config.train, STEP | {length: LENGTH[length]})
     schedule = steps, choose_schedule(config).recipe.lr
     return {
         "prepare": short_hash(prepare, data.max_dropped_fraction),  # it can only stop a run
         "generate": generate,
-        "capture": capture,
-        "train": short_hash(capture, config.seed, _drafter(experiment), schedule),
+        "capture": short_hash(states, window) if window else states,
+        "train": short_hash(states, config.seed, _drafter(experiment), schedule),
     }
 
 
 def run_of_any_length(experiment: Experiment) -> str:
     """Train's key, without the number of steps."""
-    config, capture = experiment.config, experiment.keys["capture"]
+    config, states = experiment.config, _states(experiment, experiment.keys["generate"])
     step, lr = _held(config.train, STEP), choose_schedule(config).recipe.lr
-    return short_hash(capture, config.seed, _drafter(experiment), step, lr)
+    return short_hash(states, config.seed, _drafter(experiment), step, lr)
+
+
+def _states(experiment: Experiment, generate: str) -> str:
+    """The identity of the hidden states, whichever of them are stored."""
+    config = experiment.config
+    storing = _held(config.capture, CAPTURE)
+    storing |= {"dtype": experiment.dtype} if config.server.url else {}
+    return short_hash(generate, config.drafter.target_layers, storing, SHARD_FORMAT)
 
 
 def _target(experiment: Experiment) -> tuple[str, Any]:
@@ -187,8 +203,9 @@ def _target(experiment: Experiment) -> tuple[str, Any]:
 
 
 def _drafter(experiment: Experiment) -> dict[str, Any]:
-    if experiment.start:
-        return _held(experiment.config.drafter, SHAPE) | {"init": experiment.start.revision}
+    if start := experiment.start:
+        own = DRAFTER if start.is_given_a_window else SHAPE
+        return _held(experiment.config.drafter, own) | {"init": start.revision}
     return _held(experiment.config.drafter, DRAFTER)
 
 

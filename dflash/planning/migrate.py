@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from dflash.catalog.heads import HEADS
-from dflash.config import Config, HubData
+from dflash.config import MOST_TOKENS, Config, HubData
 from dflash.data.hub import list_split
 from dflash.drafter.recipe import RECIPES, choose_schedule
 from dflash.errors import Damaged, HubFailure, UserError
@@ -47,8 +47,14 @@ OVERLAYS_HELD_OUT, OVERLAYS_RATE = 256, 1e-3
 
 
 def defaults(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """A saved experiment's defaults. Any that it does not record is the value that keys omit."""
-    recorded = saved.get("defaults", {})
+    """A saved experiment's defaults. Any that it does not record is the value that keys omit.
+
+    The releases that recorded none set two lengths in their shipped configs, which now leave them
+    out. So those stay as they were.
+    """
+    data = saved["config"]["data"]
+    shipped = {f"data.{key}": data[key] for key in ("max_length", "max_new_tokens")}
+    recorded = saved.get("defaults") or shipped
     return {key: recorded.get(key, value) for key, value in KEYED.items()}
 
 
@@ -76,14 +82,15 @@ def weights(stored: Mapping[str, Any], new: Mapping[str, Any], folder: Path) -> 
 
 
 def capture_plan(stored: Mapping[str, Any], documents: int) -> dict[str, Any]:
-    """A capture plan. Version 1 had the corpus in order, and named each shard's first document."""
-    if "starts" not in stored:
-        return dict(stored)
-    sizes = np.diff([*stored["starts"], documents]).tolist()
-    return {
-        **stored,
-        "homes": [(n, index) for n, size in enumerate(sizes) for index in range(size)],
-    }
+    """A capture plan. Up to version 2 it held whole documents.
+
+    Version 1 had the corpus in order, and named each shard's first document.
+    """
+    plan = {"excerpts": [(document, 0) for document in range(documents)], **stored}
+    if "starts" in stored:
+        sizes = np.diff([*stored["starts"], documents]).tolist()
+        plan["homes"] = [(n, index) for n, size in enumerate(sizes) for index in range(size)]
+    return plan
 
 
 def summary(stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -239,7 +246,7 @@ def _was_tokenized_rightly(experiment: Experiment, paths: Paths) -> bool:
 
 
 def _is_the_same(experiment: Experiment, paths: Paths) -> bool:
-    settings, data = experiment.config.target, experiment.config.data
+    settings, data = experiment.config.target, experiment.config.data_for(MOST_TOKENS)
     template = Template.load(
         model_folder(settings.model, experiment.revision, weights=False), settings
     )
@@ -251,7 +258,7 @@ def _is_the_same(experiment: Experiment, paths: Paths) -> bool:
             if data.replies == "keep":
                 if [d.checksum() for d in stored] != [d.checksum() for d in prepared]:
                     return False
-            elif not _replays(template, prepared, stored, data.max_length):
+            elif not _replays(template, prepared, stored, data.longest):
                 return False
         shards += 1
     for document in _written(paths, shards)[:1] if data.self_prompts else []:

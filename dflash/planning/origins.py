@@ -43,17 +43,28 @@ def origin(experiment: Experiment, stage: str) -> Origin:
     if stage == "capture":
         stored = experiment.dtype, config.drafter.target_layers, config.capture.fp8
         return Origin(identity=short_hash(experiment.weights, stored))
-    # A file stands for its content when the run was planned, since it may have been edited since.
-    named = config.target.chat_template
-    template = experiment.inputs.get("target", {}).get(str(user_path(named)), named)
-    sampling = data.temperature, data.seed if data.temperature else None
-    own = data.openers, data.self_prompt_tokens, data.seed, data.max_new_tokens, data.max_length
+    sampling = data.fixed_temperature, data.seed if data.fixed_temperature else None
     return Origin(
         identity=short_hash(experiment.weights, experiment.text_writer, sampling),
         wrote_replies=data.replies == "generate",
-        own_identity=short_hash(own, config.target.variables, template),
+        own_identity=_own_identity(experiment),
         own_prompts=data.own_prompts,
     )
+
+
+def earlier_own_identity(experiment: Experiment) -> str:
+    """`own_identity` as 2a50516 stored it, with the limits that are now checked in each reply."""
+    data = experiment.config.data
+    return _own_identity(experiment, data.max_new_tokens, data.max_length)
+
+
+def _own_identity(experiment: Experiment, *limits: int | str) -> str:
+    target, data = experiment.config.target, experiment.config.data
+    # A file stands for its content when the run was planned, since it may have been edited since.
+    named = target.chat_template
+    template = experiment.inputs.get("target", {}).get(str(user_path(named)), named)
+    own = data.openers, data.self_prompt_tokens, data.seed, *limits
+    return short_hash(own, target.variables, template)
 
 
 def remember_origins(*experiments: Experiment) -> None:

@@ -113,6 +113,7 @@ class PrepareRecord(Record):
     duplicates: int | None = None  # conversations that repeat an earlier one
     left_out: dict[str, int] = {}  # of conversations that were kept, by reason
     held_out: int = 0  # conversations, for evaluate
+    schemas: int = 0  # replies to be written under one
     unread_columns: dict[str, str] = {}  # and the kind of column that each seems to be
 
 
@@ -128,6 +129,8 @@ class GenerateRecord(Record, Throughput):
     prompts: int | None = None  # hashes in prompts.u64
     lengths: Lengths | None = None
     cut_off_fraction: float | None = None
+    left_out: dict[str, int] = {}  # of the conversations, by reason
+    unenforced_schemas: int = 0  # replies that were written without theirs
 
 
 class CaptureRecord(Record, Throughput):
@@ -185,6 +188,16 @@ class TrainRecord(Record, Throughput):
     sides: dict[str, RankTimes] = {}
     code: str | None = None  # a hash of the code that trained
     start: Start | None = None
+
+    def trained_context(self, reach: int, max_length: int) -> int | None:
+        """How far back a drafter of this reach was trained to attend, here or before.
+
+        That is the length of all but a twentieth of the documents.
+        """
+        generated = self.upstream.generate
+        here = (generated.lengths.p95 if generated.lengths else max_length) if generated else 0
+        before = self.start.provenance.trained_context if self.start else 0
+        return None if before is None and here < reach else min(reach, max(here, before or 0))
 
     def trained_for(self, target: str) -> str | None:
         """The fingerprint of the target that the drafter was trained for.
@@ -269,7 +282,17 @@ class Share(BaseModel):
 
 class Breakdown(BaseModel):
     context: dict[str, Share] = {}  # by its length in tokens
+    temperature: dict[str, Share] = {}
     part: dict[str, Share] = {}  # of the reply: reasoning, tool call or answer
+
+
+class Probe(BaseModel):
+    """A few prompts asked again under a condition that none of the others covers."""
+
+    setting: float  # the tokens put before each, or the temperature
+    prompts: int
+    acceptance_length: float | None
+    without: float | None  # that of the same prompts as they were
 
 
 class Difference(BaseModel):
@@ -288,6 +311,9 @@ class EvaluateRecord(Record, Scores):
     stage = "evaluate"
     prompts_digest: str = ""  # of all that was asked: scores compare only where it is the same
     breakdown: Breakdown = Breakdown()  # of the held-out conversations, if there are any
+    probes: dict[str, Probe] = {}  # of `context` and of `temperature`
+    sampled: int = 0  # prompts whose replies were
+    unenforced_schemas: int = 0  # prompts that were answered without theirs
     gain: Difference | None = None  # over the drafter that training started from
     datasets: dict[str, DatasetScores]
     draft_lengths: list[DraftLength] = []  # estimates
@@ -302,6 +328,8 @@ class EvaluateRecord(Record, Scores):
 class Decoded(NamedTuple):
     prompt: list[int]
     reply: list[int]
+    max_new_tokens: int = 128
+    sampling: dict[str, Any] | None = None  # as a request states it
 
 
 class Replies(BaseModel):

@@ -4,6 +4,7 @@ import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from importlib import metadata
 from pathlib import Path
@@ -18,8 +19,8 @@ from dflash.planning import migrate, servers
 from dflash.planning.defaults import kept_defaults, with_defaults
 from dflash.planning.experiment import Experiment, InitDrafter, Point
 from dflash.planning.hashes import HashCache, code_hash
-from dflash.planning.keys import InputHashes, Tools, cache_keys
-from dflash.planning.paths import HASHES, RESULTS
+from dflash.planning.keys import InputHashes, Tools, cache_keys, costly_keys
+from dflash.planning.paths import HASHES, RESULTS, Paths
 from dflash.sources import (
     NAMED_TEMPLATES,
     Source,
@@ -64,10 +65,15 @@ def plan_experiment(config: Config, point: Point | None = None) -> Experiment:
     with on_the_hub("drafter"):
         if config.drafter.init:
             start = _find_init(config.drafter.init, RESULTS / config.name / "drafter", hashes)
+            start = _with_window(start, config.drafter)
             start.overrides = list(_overrides(config.drafter, start.spec))
             config = config.model_copy(
                 update={"drafter": _as_settings(config.drafter.init, start.spec)}
             )
+    if (
+        problem := config.length_problem
+    ):  # the window may not be the one that the config was read with
+        raise UserError(f"The config is not valid: {problem}.")
     with on_the_hub("data"):
         sources = find_sources("data.sources", config.data.sources, listing)
     with on_the_hub("evaluate"):
@@ -101,6 +107,10 @@ def plan_experiment(config: Config, point: Point | None = None) -> Experiment:
     }
     experiment = experiment.model_copy(update=resolved)
     experiment = migrate.with_stored_work(experiment, config, named, hashes)
+    whole = experiment.model_copy(update={"whole_states": True})
+    stored = Paths(config.name, costly_keys(whole, named), whole.streams)
+    if stored.marker("capture").exists() or (stored.folder("capture") / "plan.json").exists():
+        experiment = whole
     hashes.save()
     return experiment.model_copy(update={"keys": cache_keys(experiment, named, _tools(gpus))})
 
@@ -187,17 +197,27 @@ def _find_init(init: str, own_drafter: Path, hashes: HashCache) -> InitDrafter:
     return InitDrafter(model=model, revision=revision, spec=spec)
 
 
+def _with_window(start: InitDrafter, settings: DrafterConfig) -> InitDrafter:
+    """The drafter of drafter.init, with the window that the config names if it has none."""
+    window, spec = settings.sliding_window, start.spec
+    if spec.sliding_window or window == "auto" or not window:
+        return start
+    sliding = [layer for layer in range(spec.layers) if layer not in settings.full_layers]
+    spec = replace(spec, sliding_window=window, sliding_layers=sliding)
+    return start.model_copy(update={"spec": spec, "is_given_a_window": True})
+
+
 def _as_settings(init: str, spec: DrafterSpec) -> DrafterConfig:
     """The drafter settings with the shape of drafter.init, which replace the config's."""
-    usual = spec.target_layer_ids == default_taps(
-        spec.num_target_layers
-    )  # so that shards are shared
+    usual = spec.target_layer_ids == default_taps(spec.num_target_layers)  # to share shards
     return DrafterConfig.model_construct(
         init=init,
         architecture=spec.architecture,
         layers=spec.layers,
         block_size=spec.block_size,
         target_layers="auto" if usual else spec.target_layer_ids,
+        sliding_window=spec.sliding_window or 0,
+        full_layers=spec.full_layers,
     )
 
 
@@ -206,11 +226,10 @@ def _overrides(settings: DrafterConfig, spec: DrafterSpec) -> Iterator[str]:
 
     That is no error: config.yaml sets a shape, and lies under every overlay.
     """
-    full = [layer for layer in range(spec.layers) if layer not in spec.sliding_layers]
     own = {
         "target_layers": spec.target_layer_ids,
         "sliding_window": spec.sliding_window or 0,
-        "full_layers": full if spec.sliding_layers else [],
+        "full_layers": spec.full_layers,
         "causal": spec.is_causal,
     }
     for key in sorted(settings.model_fields_set - {"init"}):

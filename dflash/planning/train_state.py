@@ -1,15 +1,18 @@
 """How far training has come, as its checkpoints' headers tell without torch."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from dflash.config import AUTO_WINDOW
 from dflash.drafter.spec import DrafterSpec
 from dflash.planning import migrate
 from dflash.planning.experiment import Experiment
 from dflash.planning.paths import Paths
 from dflash.planning.records import stored_progress
+from dflash.tokens.excerpts import trained_window
+from dflash.tokens.shards import Corpus
 
 
 @dataclass
@@ -42,8 +45,14 @@ def newest_state(paths: Paths) -> TrainState | None:
     return next(filter(None, map(read_state, newest_first)), None)
 
 
-def spec_to_train(experiment: Experiment, spare_token: int | None = 0) -> DrafterSpec:
+def spec_to_train(
+    experiment: Experiment, spare_token: int | None = 0, corpus: Corpus | None = None
+) -> DrafterSpec:
     """The drafter's shape. A run that has begun keeps its own, whatever `auto` now means."""
     if begun := newest_state(experiment.paths):
         return DrafterSpec(**begun.spec)
-    return experiment.drafter_spec(experiment.target_shape, spare_token)
+    config, spec = experiment.config, experiment.drafter_spec(experiment.target_shape, spare_token)
+    if corpus is None or config.drafter.sliding_window != "auto":
+        return spec
+    most = min(AUTO_WINDOW, config.train.row_tokens // 2)
+    return replace(spec, sliding_window=trained_window(corpus, most))

@@ -6,8 +6,8 @@ from typing import Any
 
 from dflash.catalog.engines import BUILTIN
 from dflash.planning.records import BenchRecord, EvaluateRecord, Records, TrainRecord
-from dflash.reporting.data import agreement_warnings, prepare_warnings
-from dflash.reporting.decision import disagreement
+from dflash.reporting.data import agreement_warnings, generate_warnings, prepare_warnings
+from dflash.reporting.decision import disagreement, has_collapsed, probed
 from dflash.training.lineage import FALL
 
 RISE = 1.02  # of the validation acceptance length; less is noise
@@ -29,6 +29,7 @@ def warnings(
         *_of_bench(records.bench, records.evaluate),
         *agreement_warnings(records.capture.agreement if records.capture else None),
         *prepare_warnings(records.prepare),
+        *generate_warnings(records.generate),
         *_of_evaluation(records.evaluate),
         *_of_curve(metrics, records.export.step),
     ]
@@ -90,14 +91,23 @@ def _of_evaluation(scores: EvaluateRecord) -> Iterator[tuple[str, str]]:
         yield (
             "Measured by vLLM alone",
             "The built-in engine cannot hold this target, so the acceptance is by vLLM's counters. "
-            "The report therefore lacks its intervals and breakdown, the check of losslessness, "
-            "samples, a warm start's gain, and the target's agreement with text that it did not "
-            "write. Speed comes from bench alone.",
+            "The report therefore lacks its intervals, a reply's parts, the check of "
+            "losslessness, samples, a warm start's gain, and the target's agreement with text that "
+            "it did not write. Speed comes from bench alone.",
         )
     elif not scores.lossless:
         yield (
             "Not lossless",
             "Some replies diverge from plain decoding by more than rounding explains.",
+        )
+    for kind, probe in scores.probes.items():
+        if has_collapsed(probe):
+            yield f"Collapses with {kind}", f"{probed(kind, probe)} Train on such requests."
+    if scores.unenforced_schemas:
+        yield (
+            "Evaluated without schemas",
+            f"{scores.unenforced_schemas:,} prompts have a schema or a forced tool, which the "
+            "built-in engine does not enforce. Bench does, so its acceptance is the one to go by.",
         )
     if (scores.best_speedup or 1) < 1:
         yield (

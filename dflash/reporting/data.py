@@ -1,6 +1,6 @@
 """data.json, and the warnings about the data. Both come before training is paid for."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -35,16 +35,22 @@ def data_figures(
     if generated:
         own_prompts = data.own_prompts if generated.own_prompts is None else generated.own_prompts
         figures |= generated.model_dump(include={"tokens", "lengths", "cut_off_fraction"})
+        figures |= {"unenforced_schemas": generated.unenforced_schemas}
         figures |= {
+            "left_out": prepared.left_out | generated.left_out,  # which counts those again
             "documents": generated.conversations,
             "conversations": prepared.rows_kept + own_prompts,
         }
     tokens = figures["tokens"]
     if not generated:  # as if every reply to be written took all its room
         replies = data.own_prompts + prepared.documents * (data.replies == "generate")
-        tokens += replies * min(data.max_new_tokens, data.max_length)
+        tokens += replies * min(data.usual_new_tokens, data.longest)
     seen = train.steps * train.rows_per_step * train.row_tokens
     return figures | {"passes": train.epochs or (seen / tokens if tokens else None)}
+
+
+def counted(counts: Mapping[str, int]) -> str:
+    return "; ".join(f"{count:,} {reason}" for reason, count in counts.items())
 
 
 def unread_advice(unread: dict[str, str]) -> str:
@@ -74,14 +80,22 @@ def prepare_warnings(prepared: PrepareRecord) -> Iterator[tuple[str, str]]:
         )
 
 
+def generate_warnings(generated: GenerateRecord | None) -> Iterator[tuple[str, str]]:
+    if generated and generated.unenforced_schemas:
+        yield (
+            "Schemas were not enforced",
+            f"{generated.unenforced_schemas:,} requests have a schema or a forced tool, and were "
+            "not answered under it. The built-in engine enforces none, and a server may refuse "
+            "some. Set `target: {engine: vllm}` or server.url, and add `-R generate`.",
+        )
+
+
 def check_agreement(agreement: float, config: Config) -> None:
-    """Refuse a server whose greedy replies are too seldom the target's own first choices.
+    """Refuse a server whose replies are too seldom the target's own first choices.
 
     Such a server runs another model.
     """
-    data = config.data
-    is_greedy = config.server.url and data.replies == "generate" and not data.temperature
-    if is_greedy and agreement < LEAST_AGREEMENT:
+    if config.server.url and config.data.replies == "generate" and agreement < LEAST_AGREEMENT:
         raise UserError(
             f"The target would have chosen only {agreement:.0%} of the tokens that the server "
             "wrote, so that runs another model. Correct server.url or server.model, or serve the "
@@ -94,10 +108,10 @@ def agreement_warnings(agreement: float | None) -> Iterator[tuple[str, str]]:
         return
     if agreement < LEAST_AGREEMENT:
         heading = "Not the target's text"
-        cause = "Another model wrote them, or this one under another template or a high temperature"
+        cause = "Another model wrote them, or this one under another template or other sampling"
     else:
         heading = "Perhaps not the target's text"
-        cause = "That is usual for its own sampled replies. Greedy ones came from another model"
+        cause = "That is usual if the data hides how they were sampled. If not, another wrote them"
     yield (
         heading,
         f"The target would have chosen only {agreement:.0%} of the replies' tokens. {cause}. "

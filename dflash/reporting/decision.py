@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from dflash.catalog.engines import BUILTIN
-from dflash.drafter.spec import DrafterSpec
-from dflash.planning.records import EvaluateRecord, Records, Served, ServedRun
+from dflash.drafter.spec import DrafterSpec, beyond_its_training
+from dflash.planning.records import EvaluateRecord, Probe, Served, ServedRun
 from dflash.reporting.refresh import Refresh
 from dflash.sources import HELD_OUT
 from dflash.system.files import size_text
 
 WORTHWHILE = 1.05  # a smaller speed-up does not repay a second model
+COLLAPSE = 0.5  # of a prompt's accepted drafts
 AGREEMENT = 0.03  # between a server's acceptance length and our own engine's
 
 
@@ -52,25 +53,33 @@ def decide(
 
 
 def within_its_training(
-    decision: Decision, spec: DrafterSpec, records: Records, max_length: int
+    decision: Decision, spec: DrafterSpec, trained: int | None, scores: EvaluateRecord
 ) -> Decision:
-    """Limit the verdict on a drafter that attends further than its documents reached."""
-    lengths = records.generate.lengths if records.generate else None
-    trained = lengths.p95 if lengths else max_length
-    reach = max(mask.window or spec.max_positions for mask in spec.mask_specs)
-    if reach <= trained or (records.train.start and reach < spec.max_positions):
-        return decision
-    if records.train.start:  # how far that one was trained is not known
-        limit = "the length that it was first trained on"
-        remedy = "Evaluate it on your longest prompts"
+    """Limit the verdict on a drafter that attends further than it was `trained`, or collapsed."""
+    if advice := beyond_its_training(spec, trained):
+        within = f"{trained:,} tokens" if trained else "the length that it was first trained on"
+        limit = f"within {within}"
+    elif (probe := scores.probes.get("context")) and has_collapsed(probe):
+        limit = "like those that it was measured on"
+        advice = f"{probed('context', probe)} Add long prompts to data.sources."
     else:
-        limit = f"{trained:,} tokens"
-        remedy = f"Train it with a drafter.sliding_window of at most {trained:,}, for every layer"
-    reason = (
-        f"It attends further than it was trained to, and may collapse beyond {limit}. {remedy}."
+        return decision
+    headline = decision.headline + f", only for contexts {limit}" * bool(decision.deploy)
+    return replace(decision, headline=headline, reasons=[*decision.reasons, advice])
+
+
+def has_collapsed(probe: Probe) -> bool:
+    """Whether a probe lost most of the accepted drafts that its prompts had."""
+    now, then = ((length or 1) - 1 for length in (probe.acceptance_length, probe.without))
+    return then > WORTHWHILE - 1 and now < COLLAPSE * then
+
+
+def probed(kind: str, probe: Probe) -> str:
+    how = {"context": "After {:,.0f} tokens of other text", "temperature": "At temperature {:g}"}
+    return (
+        f"{how[kind].format(probe.setting)}, the acceptance length of {probe.prompts} of the "
+        f"prompts goes from {probe.without or 1:.2f} to {probe.acceptance_length or 1:.2f}."
     )
-    headline = decision.headline + f", only for contexts within {limit}" * bool(decision.deploy)
-    return replace(decision, headline=headline, reasons=[*decision.reasons, reason])
 
 
 def _on_own_traffic(scores: EvaluateRecord, served: Served | None) -> Iterator[str]:
@@ -128,11 +137,14 @@ def _by_speed(
 def disagreement(scores: EvaluateRecord, served: Served) -> float | None:
     """The server's acceptance length over ours, less 1, if that is too far from 0."""
     comparable = served.draft_length == len(scores.slot_acceptance) and scores.engine == BUILTIN
-    if not (comparable and scores.acceptance_length):
+    if not (comparable and scores.acceptance_length) or scores.unenforced_schemas:
         return None
     theirs = served.delivered_length or served.acceptance_length or 1.0
     gap = theirs / scores.acceptance_length - 1
-    return gap if abs(gap) > AGREEMENT else None
+    # Sampled replies are other replies, so the two figures are independent estimates.
+    low, high = scores.acceptance_interval or (0, math.inf)
+    chance = math.sqrt(2) * (high - low) / 2 / scores.acceptance_length if scores.sampled else 0
+    return gap if abs(gap) > max(AGREEMENT, chance) else None
 
 
 def gains(run: ServedRun) -> bool:
@@ -187,7 +199,7 @@ def _memory(spec: DrafterSpec, weight_bytes: int, served: Served | None) -> str:
     token_bytes = spec.layers * 2 * spec.kv_heads * spec.head_dim * 2  # keys and values, in 16 bits
     text = (
         f"It adds {size_text(weight_bytes)} of weights, and {size_text(token_bytes)} of KV cache "
-        "for each token."
+        f"for each token{f' of its window of {spec.reach:,}' * (spec.reach < spec.max_positions)}."
     )
     if served and served.kv_cache_tokens and served.plain_kv_cache_tokens:
         text += (

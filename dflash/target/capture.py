@@ -1,8 +1,9 @@
-"""Capture in our own engine: the target's tapped hidden states for whole documents.
+"""Capture in our own engine: the target's tapped hidden states for excerpts of documents.
 
 Where our attention kernel suits the target, documents are packed end to end and its layers are
 compiled. Only the number of tokens then varies, so one graph with that one dynamic size serves
-every layer and call. Any other target gets padded batches.
+every layer and call. A prefix that documents share is packed once. Any other target gets padded
+batches.
 """
 
 import math
@@ -25,9 +26,12 @@ from dflash.target.kv_cache import AttentionOptions, Prefill
 from dflash.target.linear_attention import is_recurrent
 from dflash.target.model import Target, unsupported
 from dflash.target.storing import Capturing, PendingStates, are_sound
-from dflash.tokens.packing import TILE, PackedRow, pad, token_budget
-from dflash.tokens.shards import Document
+from dflash.tokens.excerpts import Excerpt
+from dflash.tokens.packing import TILE, pad, token_budget
+from dflash.tokens.sharing import Branch, branches, readings
 from dflash.tokens.states import encode_states
+
+Read = tuple[Tensor, Tensor]  # a sequence's states: of the prefix that it shares, and of the rest
 
 
 class Capturer(Capturing):
@@ -38,14 +42,21 @@ class Capturer(Capturing):
             compile_layers(target)
 
     @torch.no_grad()
-    def states(self, documents: Sequence[Document]) -> Tensor:
-        return torch.cat(list(self._packed(documents) if self.packs else self._padded(documents)))
+    def states(self, excerpts: Sequence[Excerpt]) -> Tensor:
+        groups, found = readings([excerpt.tokens for excerpt in excerpts]), {}
+        read = self._packed if self.packs else self._padded
+        for number, (shared, own) in read([excerpts[group[-1]].tokens for group in groups]):
+            for index in groups[number]:
+                start, end = excerpts[index].start, excerpts[index].end
+                rest = slice(*(max(0, place - len(shared)) for place in (start, end)))
+                found[index] = torch.cat([shared[start:end], own[rest]])  # a copy frees the batch
+        return torch.cat([found[index] for index in range(len(excerpts))])
 
     def compile_counts(self) -> dict[str, int]:
         return compile_counts()
 
-    def begin(self, documents: Sequence[Document]) -> PendingStates:
-        states, taps = self.states(documents), self.target.taps
+    def begin(self, excerpts: Sequence[Excerpt]) -> PendingStates:
+        states, taps = self.states(excerpts), self.target.taps
         sound = are_sound(states.unflatten(1, (len(taps), -1)).norm(torch.inf, 2))
         copy = _fetch_later(sound, encode_states(states, len(taps), self.fp8))
 
@@ -61,35 +72,27 @@ class Capturer(Capturing):
 
         return PendingStates(lambda: synchronize(self.target.device), fetch)
 
-    def _packed(self, documents: Sequence[Document]) -> Iterator[Tensor]:
-        batch: list[Document] = []
-        tokens = 0
-        for count, document in enumerate(documents, 1):
-            batch.append(document)
-            tokens += len(document.tokens)
-            if tokens >= token_budget(self.target.device) or count == len(documents):
-                yield packed_states(self.target, batch)
-                self.on_batch()
-                batch, tokens = [], 0
+    def _packed(self, sequences: list[np.ndarray]) -> Iterator[tuple[int, Read]]:
+        """Each sequence's number and states. The sequences come in the order of their prefixes."""
+        done = 0
+        for batch in branches(sequences, token_budget(self.target.device)):
+            yield from enumerate(packed_states(self.target, batch), done)
+            done += len(batch)
+            self.on_batch()
 
-    def _padded(self, documents: Sequence[Document]) -> Iterator[Tensor]:
-        """Each document's hidden states, batched by similar length so that little is padding."""
-        lengths, device = [len(document.tokens) for document in documents], self.target.device
-        order = sorted(range(len(documents)), key=lambda index: -lengths[index])
-        found: dict[int, Tensor] = {}
+    def _padded(self, sequences: list[np.ndarray]) -> Iterator[tuple[int, Read]]:
+        """Each sequence's number and states, batched by length so that little is padding."""
+        lengths, device = list(map(len, sequences)), self.target.device
+        order = sorted(range(len(sequences)), key=lambda index: -lengths[index])
         while order:
             width = lengths[order[0]]
             size = max(1, token_budget(device) // width)
             batch, order = order[:size], order[size:]
-            tokens = torch.from_numpy(pad([documents[index].tokens for index in batch], width))
+            tokens = torch.from_numpy(pad([sequences[index] for index in batch], width))
             positions = torch.arange(width, device=device)[None]
-            batch_states = self.target.states(tokens.to(device), positions, Prefill())
-            found |= {
-                index: states[: lengths[index]]
-                for index, states in zip(batch, batch_states, strict=True)
-            }
+            states = self.target.states(tokens.to(device), positions, Prefill())
+            yield from ((index, (own[:0], own)) for index, own in zip(batch, states, strict=True))
             self.on_batch()
-        return (found[index] for index in range(len(documents)))
 
 
 def _fetch_later(*tensors: Tensor) -> Callable[[], Sequence[Tensor]]:
@@ -128,18 +131,25 @@ def _head_dims(target: Target) -> set[int]:
 
 
 class PackedAttention:
-    """Causal attention within each document, for each window that the target's layers have."""
+    """Causal attention within each document, for each window that the target's layers have.
 
-    def __init__(self, positions: np.ndarray, target: Target) -> None:
+    A token at `positions` attends to its `shared` prefix, which is packed from `trunks` on, and to
+    its document's own tokens. Each array is [tokens].
+    """
+
+    def __init__(
+        self, positions: np.ndarray, trunks: np.ndarray, shared: np.ndarray, target: Target
+    ) -> None:
         from dflash.kernels.attention import RangeAttention
 
         self.by_window = {}
         end = np.arange(len(positions)) + 1
         for window in {None, getattr(target.config, "sliding_window", None)}:
-            start = end - np.minimum(positions + 1, window or len(positions))
-            kv_ranges = to_device(
-                np.stack([start, end, 0 * end, 0 * end]).astype(np.int32), target.device
-            )
+            first = (positions + 1 - (window or len(positions))).clip(0)  # the position seen
+            own = np.stack([end - (positions + 1 - first.clip(shared)), end])
+            prefix, nothing = np.stack([trunks + first, trunks + shared]), np.stack([end, end])
+            ranges = np.where(first < shared, np.vstack([prefix, own]), np.vstack([own, nothing]))
+            kv_ranges = to_device(ranges.astype(np.int32), target.device)
             attention = self.by_window[window] = RangeAttention(
                 kv_ranges, len(positions), backward=False
             )
@@ -155,16 +165,22 @@ class PackedAttention:
         raise unsupported()  # can_pack keeps such targets away
 
 
-def packed_states(target: Target, documents: Sequence[Document]) -> Tensor:
-    """The documents' hidden states [tokens, taps * hidden], from one packed forward pass.
+def packed_states(target: Target, batch: Sequence[Branch]) -> list[Read]:
+    """The states of a batch's sequences, from one packed forward pass.
 
     Each padding token is a document of its own.
     """
-    length = sum(len(document.tokens) for document in documents)
+    length = sum(len(branch.tokens) for branch in batch)
     tiles = max(2, math.ceil(length / TILE))  # a size of 1 would be a new graph
-    row = PackedRow.of(documents, tiles * TILE)
-    tokens, positions = (to_device(x, target.device)[None] for x in (row.tokens, row.positions))
-    return target.states(tokens, positions, PackedAttention(row.positions, target))[0, :length]
+    row, spans, end = np.zeros((4, tiles * TILE), np.int64), [], 0
+    for tokens, trunk, shared in batch:
+        own = slice(end, end := end + len(tokens))
+        row[:2, own] = tokens, shared + np.arange(len(tokens))
+        row[2:, own] = [trunk], [shared]
+        spans.append((slice(trunk, trunk + shared), own))
+    ids, positions = (to_device(array, target.device)[None] for array in row[:2])
+    states = target.states(ids, positions, PackedAttention(row[1], row[2], row[3], target))[0]
+    return [(states[prefix], states[own]) for prefix, own in spans]
 
 
 def compile_layers(target: Target) -> None:

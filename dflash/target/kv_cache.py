@@ -17,6 +17,7 @@ from torch import Tensor
 from dflash.target import linear_attention
 
 GROWTH = 16  # tokens
+WHOLE_MASK = 4096  # up to this many tokens, a sliding layer's mask is made at once
 SHORT = 512  # up to this many tokens, plain matmuls beat the fused kernel on a CPU
 
 
@@ -105,7 +106,8 @@ class Prefill:
     ) -> Tensor:
         k, v = self.store(layer, k, v)
         mask, count, length = None, q.shape[2], k.shape[2]
-        if options.sinks is not None or (q.is_cpu and length <= SHORT):
+        is_long = options.window and length > max(options.window, WHOLE_MASK)
+        if options.sinks is not None or is_long or (q.is_cpu and length <= SHORT):
             return _joined(
                 [self._piece(q, k, v, options, first) for first in range(0, count, SHORT)], 2
             )
@@ -130,9 +132,11 @@ class Prefill:
         """
         start = k.shape[2] - q.shape[2] + first
         end = min(start + SHORT, k.shape[2])
-        q, k, v = q[:, :, first : first + SHORT], k[:, :, :end], v[:, :, :end]
-        positions = torch.arange(start, end, device=q.device)[None]
-        return _plain_attention(q, k, v, self._masks.get(q, k, positions, options), options)
+        seen = slice(max(0, start - (options.window or start)), end)
+        q, k, v = q[:, :, first : first + SHORT], k[:, :, seen], v[:, :, seen]
+        positions = torch.arange(start, end, device=q.device)[None] - seen.start
+        masks = self._masks if end <= SHORT else _Masks()  # all chunks' would be the square
+        return _plain_attention(q, k, v, masks.get(q, k, positions, options), options)
 
     def recur(self, layer: int, module: Any, x: Tensor) -> Tensor:
         if self.prefix:

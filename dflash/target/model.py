@@ -23,7 +23,7 @@ from dflash.target.head import EmbeddingAndHead, soft_cap
 from dflash.target.kv_cache import AttentionOptions, KVCache, Prefill
 from dflash.target.linear_attention import State, is_recurrent
 from dflash.target.quantization import check_not_quantized, quantization
-from dflash.target.spec import model_class, read_config
+from dflash.target.spec import context_length, model_class, read_config
 
 NAME = "preallocated"  # transformers takes any name with "flash" in it for FlashAttention
 BUFFER = re.compile(r"(inv_freq|_cached|attn\.(masked_)?bias)$")  # constants in older checkpoints
@@ -60,7 +60,7 @@ class Target:
             getattr(self.config, k, None) or 1 for k in ("logit_scale", "logits_scaling")
         )
         self.logit_scale = factor / divisor
-        self.taps = list(taps)
+        self.taps, self.context = list(taps), context_length(self.config)
         # Some kinds of RoPE, such as Phi-3's, turn a token by the length of all that is read.
         ropes = str(getattr(self.config, "rope_parameters", None))
         self.rope_varies = "longrope" in ropes or "dynamic" in ropes
@@ -137,7 +137,7 @@ class Target:
         hooks = [self.layers[layer].register_forward_hook(tap) for layer in self.taps]
         try:
             # Finished sequences may run past a learned table of positions. Their output is unused.
-            positions = positions.clamp(max=self.config.max_position_embeddings - 1)
+            positions = positions.clamp(max=self.context - 1)
             output = self.decoder(tokens, position_ids=positions, use_cache=False, dflash=backend)
         finally:
             for hook in hooks:

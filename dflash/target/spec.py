@@ -63,6 +63,10 @@ class TargetShape:
         return 5 * self.recurrent_layers * self.hidden_size * 128 * 4 // 4
 
     @property
+    def is_all_full_attention(self) -> bool:
+        return self.layer_types == ["full_attention"]
+
+    @property
     def packs(self) -> bool:
         return not (self.experts or self.recurrent_layers) and self.head_dim in (64, 128)
 
@@ -101,20 +105,22 @@ def shape_of(config: Any) -> TargetShape:
         first = layer_config(text, 0)
         heads = first.num_attention_heads
 
+        usual = "sliding_attention" if getattr(text, "sliding_window", None) else "full_attention"
+
         def any_of(*names: str) -> int:
             return next((size for name in names if (size := getattr(first, name, None))), 0)
 
         return TargetShape(
             model_type=text.model_type,
             layers=text.num_hidden_layers,
-            layer_types=sorted(set(getattr(text, "layer_types", None) or ["full_attention"])),
+            layer_types=sorted(set(getattr(text, "layer_types", None) or [usual])),
             hidden_size=text.hidden_size,
             intermediate_size=getattr(first, "intermediate_size", None) or 3 * text.hidden_size,
             heads=heads,
             kv_heads=getattr(first, "num_key_value_heads", None) or heads,
             head_dim=getattr(first, "head_dim", None) or text.hidden_size // heads,
             vocab_size=text.vocab_size,
-            max_positions=text.max_position_embeddings,
+            max_positions=context_length(text),
             tied_head=any(getattr(c, "tie_word_embeddings", False) for c in (config, text)),
             experts=any_of("num_experts", "num_local_experts", "n_routed_experts"),
             active_experts=any_of("num_experts_per_tok", "top_k_experts"),
@@ -130,6 +136,18 @@ def shape_of(config: Any) -> TargetShape:
             f"The target is not a language model with attention ({error}). Set target.model to a "
             "decoder-only one."
         ) from None
+
+
+def context_length(text: Any) -> int:
+    """The most tokens that the target reads. YaRN is often added without raising the stated one."""
+    rope = getattr(text, "rope_parameters", None) or {}
+    kinds = [rope, *(own for own in rope.values() if isinstance(own, dict))]  # by layer type
+    scaled = (
+        int(own["original_max_position_embeddings"] * (own.get("factor") or 1))
+        for own in kinds
+        if own.get("rope_type") == "yarn" and own.get("original_max_position_embeddings")
+    )
+    return max(text.max_position_embeddings, min(scaled, default=0))
 
 
 def layer_config(text: Any, layer: int) -> Any:

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from dflash.errors import UserError
-from dflash.tokens.shards import Document, write_shard
+from dflash.tokens.excerpts import Excerpt
+from dflash.tokens.shards import write_shard
 
 Destination = Path | Callable[[], Path]  # where a shard goes, or a function that waits for room
 
@@ -35,26 +36,26 @@ class Capturing(ABC):
         self.waiting: Callable[[], AbstractContextManager] = nullcontext
 
     @abstractmethod
-    def states(self, documents: Sequence[Document]) -> Tensor:
-        """The documents' states end to end: [tokens, taps * hidden]."""
+    def states(self, excerpts: Sequence[Excerpt]) -> Tensor:
+        """The excerpts' states end to end: [tokens, taps * hidden]."""
 
     @abstractmethod
-    def begin(self, documents: Sequence[Document]) -> PendingStates: ...
+    def begin(self, excerpts: Sequence[Excerpt]) -> PendingStates: ...
 
     def compile_counts(self) -> dict[str, int]:
         """What this process has compiled for capture: see system/device.py."""
         return {}
 
-    def write(self, shards: Iterable[tuple[Destination, Sequence[Document]]]) -> Iterator[int]:
+    def write(self, shards: Iterable[tuple[Destination, Sequence[Excerpt]]]) -> Iterator[int]:
         """Capture each shard's states while earlier ones are written.
 
         Yields each one's token count.
         """
         writing: deque[tuple[PendingStates, Future[int]]] = deque()
         writers = ThreadPoolExecutor(self.writers)  # not joined on an error: some may wait for ever
-        for destination, documents in shards:
-            pending = self.begin(documents)
-            writing.append((pending, writers.submit(self._store, pending, destination, documents)))
+        for destination, excerpts in shards:
+            pending = self.begin(excerpts)
+            writing.append((pending, writers.submit(self._store, pending, destination, excerpts)))
             while writing and (len(writing) > self.writers or writing[0][1].done()):
                 yield self._finished(*writing.popleft())
         yield from (self._finished(*pair) for pair in writing)
@@ -66,11 +67,11 @@ class Capturing(ABC):
             return stored.result()
 
     def _store(
-        self, pending: PendingStates, destination: Destination, documents: Sequence[Document]
+        self, pending: PendingStates, destination: Destination, excerpts: Sequence[Excerpt]
     ) -> int:
         states = pending.fetch()
         path = destination if isinstance(destination, Path) else destination()
-        write_shard(path, documents, states, self.stored_as)
+        write_shard(path, [excerpt.text() for excerpt in excerpts], states, self.stored_as)
         return len(states)
 
 

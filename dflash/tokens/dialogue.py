@@ -1,16 +1,21 @@
 """A conversation that the target rewrites turn by turn, following its own earlier replies."""
 
 import json
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
 
 from dflash.data.conversations import Conversation
+from dflash.data.requests import Stated
 from dflash.data.values import Unusable
+from dflash.tokens.documents import CUT_REPLIES, LATE_TURNS
+from dflash.tokens.sampling import from_json
 from dflash.tokens.shards import Document
 from dflash.tokens.template import Template
 from dflash.tokens.thoughts import USUAL, Thought
 
+UNANSWERED = "later turns, after a reply without an answer"
 ANY_THOUGHT = Thought(USUAL[0], USUAL[1], USUAL[1])  # for a template that knows of none
 
 
@@ -20,7 +25,8 @@ class Dialogue:
     def __init__(self, template: Template, opening: Document, max_length: int) -> None:
         self.template, self.max_length = template, max_length
         self.finished: list[Document] = []
-        self.document = replace(opening, conversation="")
+        self.document = replace(opening, conversation="", sampling="")
+        self.logged, self.left_out = from_json(opening.sampling), Counter[str]()
         self.open = True  # whether `document` ends with a prompt
         self.turns: list[int] = []
         if opening.conversation:
@@ -32,28 +38,42 @@ class Dialogue:
     def documents(self) -> list[Document]:
         return [*self.finished, self.document]
 
-    def answer(self, reply: list[int]) -> None:
-        self.document, self.open = _extended(self.document, reply, True), False
-        if len(self.turns) < 2:
-            return
+    @property
+    def stated(self) -> Stated:
+        """The sampling of the logged request. Its schema was for the last reply alone."""
+        return self.logged if len(self.turns) < 2 else self.logged | Stated(schema="")
+
+    def answer(self, reply: list[int], sampling: str = "") -> None:
+        """Add a reply, which was sampled so, and open the next turn if there is one."""
+        self.document = replace(_extended(self.document, reply, True), sampling=sampling)
+        self.open = False
+        if len(self.document.tokens) >= self.max_length and not _stops(self.template, reply):
+            self.left_out[CUT_REPLIES] += 1
+        if len(self.turns) > 1 and (reason := self._go_on(reply)):
+            self.left_out[reason] += len(self.turns)
+
+    def _go_on(self, reply: list[int]) -> str:
+        """Open the next turn, or return why there can be none."""
         messages, turn = self.conversation.messages, self.turns.pop(0)
         if "tool_calls" not in messages[turn]:  # recorded results belong to the recorded call
             if (answer := visible_answer(self.template, self.text, reply)) is None:
-                return
+                return UNANSWERED
             messages[turn] = {"role": "assistant", "content": answer}
         elif _ends_in_thought(self.template, self.text, reply):
-            return
+            return UNANSWERED
         try:
             text = self.template.render(self.conversation.before(self.turns[0]))
-        except Unusable:
-            return
+        except Unusable as problem:
+            return f"later turns, {problem.reason}"
         so_far, self.text = self.text + self.template.decode_raw(reply), text
         joins = text.startswith(so_far)
         start = self.document if joins else _extended(self.document, [], False, keep=0)
         following = _extended(start, self.template.encode(text[len(so_far) * joins :]), False)
-        if len(following.tokens) + 2 <= self.max_length:
-            self.finished += [] if joins else [self.document]
-            self.document, self.open = following, True
+        if len(following.tokens) + 2 > self.max_length:
+            return LATE_TURNS
+        self.finished += [] if joins else [self.document]
+        self.document, self.open = following, True
+        return ""
 
 
 def _extended(

@@ -4,6 +4,7 @@ Many templates show a turn differently once another follows it, as when they dro
 So a turn joins the document before it only if that is still the start of its prompt.
 """
 
+import bisect
 import json
 from collections import Counter
 from dataclasses import replace
@@ -15,9 +16,15 @@ from dflash.data.conversations import Conversation
 from dflash.data.messages import says_something
 from dflash.data.values import Unusable
 from dflash.tokens.prefixes import Encoder, Prompts
+from dflash.tokens.sampling import to_json
 from dflash.tokens.shards import Document, is_validation
 from dflash.tokens.spans import reply_span
 from dflash.tokens.template import Template
+
+# What data.max_length leaves out of the conversations that are kept.
+LATE_TURNS = "later turns, past data.max_length"
+CUT_REPLIES = "ends of replies, past data.max_length"
+CUT_TEXTS = "ends of texts, past half of data.max_length"
 
 
 def to_documents(
@@ -30,9 +37,9 @@ def to_documents(
 
     `left_out` counts what the documents lack of it, by reason.
     """
-    conversation = template.fitted(conversation)
+    conversation, lacking = template.fitted(conversation), Counter[str]()
     if data.replies == "generate":
-        documents = [_opening(template, data, conversation)]
+        documents = [_opening(template, data, conversation, lacking)]
     elif conversation.plain:
         documents = _running_text(template, data, conversation)
     else:
@@ -41,27 +48,47 @@ def to_documents(
             documents = _transcripts(template, data, prompts, lacking)
             if prompts.is_exact():
                 break
-        if left_out is not None:
-            left_out.update(lacking)
+    if left_out is not None:
+        left_out.update(+lacking)
     first = documents[0]
     prompt = first.tokens[: first.supervised.argmax() or None]
     identity = first.tokens if conversation.plain else prompt
     validation = is_validation(identity, data.validation_fraction, data.seed)
-    return [replace(document, validation=validation) for document in documents]
+    sampling = to_json(conversation.sampling) if data.follows_requests else ""
+    return [replace(document, validation=validation, sampling=sampling) for document in documents]
 
 
-def _opening(template: Template, data: DataConfig, conversation: Conversation) -> Document:
+def _opening(
+    template: Template, data: DataConfig, conversation: Conversation, left_out: Counter[str]
+) -> Document:
     turns = conversation.reply_turns()
-    tokens = template.prompt(conversation.before(turns[0]), data.max_length)
+    tokens = template.prompt(conversation.before(turns[0]), data.longest)
     if conversation.plain:  # any start of it will do
-        tokens = tokens[: data.max_length // 2]
+        left_out[CUT_TEXTS] += len(tokens) > data.longest // 2
+        tokens = tokens[: data.longest // 2]
     _check_room(len(tokens), data)
     rest = ""
     if len(turns) > 1:
         template.render(conversation.before(turns[-1]))  # what it refuses is counted now
+        left_out[LATE_TURNS] += _turns_past(template, conversation, data.longest)
         own = {"variables": conversation.variables} if conversation.variables else {}
         rest = json.dumps({"messages": asked_of(conversation), "tools": conversation.tools} | own)
     return Document(np.array(tokens, np.int32), np.zeros(len(tokens), bool), conversation=rest)
+
+
+def _turns_past(template: Template, conversation: Conversation, most: int) -> int:
+    """The number of turns whose prompts are too long, however short the replies before them."""
+    asked, turns = (
+        replace(conversation, messages=asked_of(conversation)),
+        conversation.reply_turns(),
+    )
+
+    def is_past(turn: int) -> bool:
+        text = template.render(asked.before(turn))
+        may_be = len(text.encode(errors="replace")) + 2 > most  # a token has at least a byte
+        return may_be and len(template.encode(template.prefix(text, most))) + 2 > most
+
+    return len(turns) - bisect.bisect(turns, False, key=is_past) if is_past(turns[-1]) else 0
 
 
 def asked_of(conversation: Conversation) -> list[dict]:
@@ -75,7 +102,7 @@ def asked_of(conversation: Conversation) -> list[dict]:
 
 def _running_text(template: Template, data: DataConfig, text: Conversation) -> list[Document]:
     tokens, start = template.prompt(text), template.encode(template.start)
-    size = data.max_length - len(start)
+    size = data.longest - len(start)
     pieces = [start + tokens[i : i + size] for i in range(len(start), len(tokens), size)]
     if len(tokens) < 3:
         raise Unusable("too short")
@@ -85,17 +112,20 @@ def _running_text(template: Template, data: DataConfig, text: Conversation) -> l
 def _transcripts(
     template: Template, data: DataConfig, prompts: Prompts, left_out: Counter[str]
 ) -> list[Document]:
-    conversation, encode, most = prompts.conversation, Encoder(template), data.max_length
+    conversation, encode, most = prompts.conversation, Encoder(template), data.longest
     documents: list[Document] = []
-    for turn, message in enumerate(conversation.messages):
-        if message["role"] != "assistant" or "weight" in message or not says_something(message):
-            continue
+    replies = [
+        (turn, message)
+        for turn, message in enumerate(conversation.messages)
+        if message["role"] == "assistant" and "weight" not in message and says_something(message)
+    ]
+    for done, (turn, message) in enumerate(replies):
         window, window_prompt = prompts.advance(turn)
         prompt = encode(template.prefix(prompts.text, most))
         if not documents:
             _check_room(len(prompt), data)
-        elif len(prompts.text) > most and len(prompt) > most:
-            left_out["later turns, past data.max_length"] += 1
+        elif len(prompt) > most:
+            left_out[LATE_TURNS] += len(replies) - done
             break
         span = reply_span(template, window, window_prompt, message, left_out)
         tokens = encode(template.prefix(prompts.text + span, most))
@@ -104,6 +134,7 @@ def _transcripts(
                 [prompt, np.array(template.encode_onward(template.prefix(span, most)), np.int32)]
             )
         supervised = np.arange(len(tokens)) >= len(prompt)
+        left_out[CUT_REPLIES] += len(tokens) > most
         if documents and _starts(prompt, documents[-1].tokens):
             earlier = documents.pop().supervised
             supervised[: len(earlier)] = earlier
@@ -120,7 +151,10 @@ def _starts(tokens: np.ndarray, prefix: np.ndarray) -> bool:
 
 
 def _check_room(prompt_length: int, data: DataConfig) -> None:
-    if prompt_length + 2 > data.max_length:  # a block needs an anchor and a label
+    if prompt_length + 2 > data.longest:  # a block needs an anchor and a label
         raise Unusable(
-            "too long", f"its prompt has {prompt_length} tokens or more; raise data.max_length"
+            "too long",
+            f"its prompt has {prompt_length} tokens or more, and data.max_length allows "
+            f"{data.longest}; `auto` is the target's context or, if a layer of the drafter has no "
+            "window, train.row_tokens",
         )

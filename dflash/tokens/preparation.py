@@ -13,6 +13,7 @@ from dflash.config import DataConfig
 from dflash.data.conversations import Conversation, ConversationParser
 from dflash.data.reader import Tally, read_conversations
 from dflash.data.values import Unusable
+from dflash.errors import UserError
 from dflash.sources import Source
 from dflash.tokens.documents import asked_of, to_documents
 from dflash.tokens.shards import SHARD_DOCUMENTS, Document
@@ -27,6 +28,7 @@ COPY, UNSAMPLED, HELD_OUT_ROW = (
 )
 UNSHARED = "outside data.share"
 CHOSEN = COPY, UNSAMPLED, HELD_OUT_ROW, UNSHARED  # reasons that are no faults
+EXAMPLES_TO_JUDGE = 100  # in fewer, a large share of dropped examples may be chance
 
 
 class Preparation:
@@ -36,6 +38,7 @@ class Preparation:
         self.sources, self.data, self.template = sources, data, template
         self.parser = ConversationParser(data.columns, data.roles, data.replies == "keep")
         self.tally, self.left_out, self.duplicates = Tally(unlogged=CHOSEN), Counter[str](), 0
+        self.every = 1  # for an estimate: only one in so many is tokenized, and stands for them
         self.held_out: dict[int, Conversation] = {}  # by the hash of its first prompt
         if held_out:
             self.held_out = self._hold_out(held_out)
@@ -43,12 +46,20 @@ class Preparation:
     def shards(self) -> Iterator[list[Document]]:
         sample = self._sample(self.data.max_rows) if self.data.max_rows else None
 
+        draws = random.Random(0)
+
         def convert(number: int, conversation: Conversation, repeated: bool) -> list[Document]:
             if sample is not None and number not in sample:
                 raise Unusable(UNSAMPLED)
             if self.data.share < 1 and self._draw(conversation) >= self.data.share:
                 raise Unusable(UNSHARED)
-            documents = to_documents(self.template, self.data, conversation, self.left_out)
+            if self.every > 1 and draws.random() * self.every >= 1:
+                return []
+            try:
+                documents = to_documents(self.template, self.data, conversation, self.left_out)
+            except Unusable as problem:
+                self.tally.dropped[problem.reason] += self.every - 1
+                raise
             self.duplicates += repeated
             return documents
 
@@ -133,3 +144,14 @@ class Preparation:
         messages = conversation.messages if keeps else asked_of(conversation)
         text = ascii([messages, conversation.tools, conversation.variables])
         return xxhash.xxh3_64_intdigest(text.encode())
+
+
+def check_dropped(tally: Tally, data: DataConfig) -> None:
+    if tally.read and tally.kept <= 0:
+        raise UserError(f"Every example of data.sources was dropped:{tally.explain()}")
+    faulty = tally.dropped.total() - sum(tally.dropped[reason] for reason in CHOSEN)
+    if tally.read >= EXAMPLES_TO_JUDGE and faulty > data.max_dropped_fraction * tally.read:
+        raise UserError(
+            f"{faulty} of {tally.read} examples were dropped:{tally.explain()}\n"
+            "Mend the data, or raise data.max_dropped_fraction to go on without them."
+        )

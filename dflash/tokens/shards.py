@@ -5,12 +5,15 @@ own bytes. docs/formats.md gives the layout.
 """
 
 import bisect
-from collections.abc import Iterator, Sequence
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from errno import ENOENT
 from functools import cached_property, lru_cache
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -19,7 +22,7 @@ import xxhash
 from dflash.errors import Damaged, check_version
 from dflash.system.files import atomic
 
-VERSION = 1
+VERSION = 2
 SHARD_DOCUMENTS = 256
 
 SCHEMA = pa.schema(
@@ -30,8 +33,14 @@ SCHEMA = pa.schema(
         ("states", pa.large_binary()),
         ("checksum", pa.uint64()),
         ("conversation", pa.large_string()),
+        ("sampling", pa.large_string()),
+        ("source", pa.large_string()),
+        ("start", pa.int64()),
     ]
 )
+
+
+NOTES = "conversation", "sampling", "source", "start"  # the columns that a shard may lack
 
 
 @dataclass(frozen=True)
@@ -43,18 +52,38 @@ class Document:
     validation: bool = False
     states: np.ndarray | None = None  # uint8 [length, bytes of a token's tapped states]
     conversation: str = ""  # as JSON, if this is its first prompt and more turns are to follow
+    sampling: str = ""  # as JSON: what its request stated or, once it is written, what was used
+    source: str = ""  # if this is an excerpt, the `text_hash` of the whole document
+    start: int = 0  # its position there
+
+    def text_hash(self) -> str:
+        """A hash of the whole document's tokens and mask, by which its states are found."""
+        return self.source or _text_hash(self.tokens, self.supervised)
+
+    def part(self, start: int, first: int, end: int) -> "Document":
+        """The excerpt between two positions of the whole document, supervised from `first` on."""
+        span = slice(start - self.start, end - self.start)
+        supervised = self.supervised[span] & (np.arange(start, end) >= first)
+        states = None if self.states is None else self.states[span]
+        return Document(
+            self.tokens[span], supervised, self.validation, states, "", "", self.text_hash(), start
+        )
 
     def checksum(self) -> int:
         digest = xxhash.xxh3_64(bytes([self.validation]))
         for array in (self.tokens, self.supervised, self.states):
             if array is not None:
                 digest.update(np.ascontiguousarray(array).data)
-        digest.update(self.conversation.encode())
+        digest.update(f"{self.conversation}{self.sampling}{self.source}{self.start or ''}".encode())
         return digest.intdigest()
 
 
 def write_shard(
-    path: Path, documents: Sequence[Document], states: np.ndarray | None = None, dtype: str = ""
+    path: Path,
+    documents: Sequence[Document],
+    states: np.ndarray | None = None,
+    dtype: str = "",
+    left_out: Mapping[str, int] | None = None,  # what its conversations lack, by reason
 ) -> None:
     """Write documents to a shard file, with their hidden states if those are given.
 
@@ -73,9 +102,10 @@ def write_shard(
         [document.validation for document in documents],
         pa.Array.from_buffers(pa.large_binary(), len(documents), buffers),
         checksums,
-        [document.conversation for document in documents],
+        *([getattr(document, name) for document in documents] for name in NOTES),
     ]
-    schema = SCHEMA.with_metadata({"version": str(VERSION), "dtype": dtype})
+    about = {"version": str(VERSION), "dtype": dtype, "left_out": json.dumps(left_out or {})}
+    schema = SCHEMA.with_metadata(about)
     # States can be captured again, so after a power cut the checksums are enough.
     with atomic(path, durable=states is None) as partial, pa.ipc.new_file(partial, schema) as file:
         # No more open than its folder, from which a hard link may take it.
@@ -101,7 +131,8 @@ class Shard:
             self._state_offsets = np.frombuffer(ends, np.int64)
             self._states = np.frombuffer(states or b"", np.uint8)
             self.validation = np.array(batch["validation"].to_pylist(), bool)
-            self._conversations = batch["conversation"] if batch.num_columns > 5 else None
+            self._notes = {name: batch[name] for name in NOTES if name in batch.schema.names}
+            self.left_out = Counter(json.loads(batch.schema.metadata.get(b"left_out", "{}")))
         except (pa.ArrowException, OSError, ValueError, LookupError, TypeError) as error:
             # Arrow's complaints of the content have no errno. The system's, such as a lack of
             # memory or of permission, are no reason to replace the file.
@@ -114,11 +145,20 @@ class Shard:
     def __len__(self) -> int:
         return len(self.lengths)
 
-    def text_hashes(self) -> list[int]:
-        """A hash of each document's tokens and mask, computed without reading its states."""
-        spans = (slice(*pair) for pair in pairwise(self._offsets))
-        texts = (self._tokens[span].tobytes() + self._supervised[span].tobytes() for span in spans)
-        return list(map(xxhash.xxh3_128_intdigest, texts))
+    def places(self) -> Iterator[tuple[str, int, int]]:
+        """Each document's `text_hash`, start and end, found without reading its states."""
+        for index, (begin, end) in enumerate(pairwise(self._offsets.tolist())):
+            notes, text = self._notes_of(index), (self._tokens, self._supervised)
+            source = notes.get("source") or _text_hash(*(column[begin:end] for column in text))
+            yield source, notes.get("start", 0), notes.get("start", 0) + end - begin
+
+    def replies(self) -> np.ndarray:
+        """Every reply's document, start and end, as [replies, 3]."""
+        parted = np.insert(self._supervised, self._offsets[:-1], False)  # before each document
+        edges = np.flatnonzero(np.diff(parted, append=False)).reshape(-1, 2)
+        firsts = self._offsets[:-1] + np.arange(len(self))
+        document = firsts.searchsorted(edges[:, 0], "right") - 1
+        return np.column_stack([document, edges - firsts[document, None]])
 
     def __iter__(self) -> Iterator[Document]:
         return (self[index] for index in range(len(self)))
@@ -131,13 +171,18 @@ class Shard:
         except ValueError as error:
             raise Damaged(self.path, str(error)) from None
         validation = bool(self.validation[index])
-        rest = self._conversations[index].as_py() if self._conversations else ""
-        document = Document(
-            self._tokens[span], self._supervised[span], validation, states, rest or ""
-        )
+        text = self._tokens[span], self._supervised[span]
+        document = Document(*text, validation, states, **self._notes_of(index))
         if document.checksum() != self._checksums[index]:
             raise Damaged(self.path, f"document {index} does not match its checksum")
         return document
+
+    def _notes_of(self, index: int) -> dict[str, Any]:
+        return {name: own for name, column in self._notes.items() if (own := column[index].as_py())}
+
+
+def _text_hash(tokens: np.ndarray, supervised: np.ndarray) -> str:
+    return xxhash.xxh3_128_hexdigest(tokens.tobytes() + supervised.tobytes())
 
 
 def shard_path(folder: Path, number: int) -> Path:
@@ -160,6 +205,14 @@ class Corpus:
         self.starts = np.cumsum([0, *map(len, lengths[:-1])]).tolist()  # each shard's first
         self.lengths, self._drawn = np.concatenate(lengths), np.concatenate(validation)
         self._open = lru_cache(kept_open)(Shard)
+
+    @cached_property
+    def replies(self) -> np.ndarray:
+        """Every reply's document, start and end, as [replies, 3]."""
+        found = zip(self.starts, self.paths, strict=True)
+        return np.concatenate(
+            [np.add(Shard(path).replies(), [first, 0, 0]) for first, path in found]
+        )
 
     @cached_property
     def validation(self) -> np.ndarray:

@@ -12,14 +12,16 @@ from typing import Any
 
 import numpy as np
 
-from dflash.config import RESERVED_VARIABLES, TargetConfig
+from dflash.config import RESERVED_VARIABLES, SamplingConfig, TargetConfig
 from dflash.data.conversations import Conversation
 from dflash.data.messages import Message, assistant
+from dflash.data.requests import stated_sampling
 from dflash.data.transcripts import is_transcript
 from dflash.data.values import Unusable
 from dflash.errors import UserError
 from dflash.sources import template_text
 from dflash.system.files import read_json
+from dflash.tokens.sampling import SamplingRules
 from dflash.tokens.thoughts import (
     ANSWER,
     CALL,
@@ -84,6 +86,8 @@ class Template:
             config = read_json(path) if path.exists() else {}
             listed = (config | (config.get("text_config") or {})).get("eos_token_id")
             self.stop_tokens |= set(listed if isinstance(listed, list) else [listed]) - {None}
+        is_stated = {"temperature": 1.0} if config.get("do_sample") else {}
+        self.sampling = stated_sampling(is_stated | config, [])  # of the generation config
         self.stop_texts = {self.decode_raw([token]) for token in self.stop_tokens} - {""}
         stops = sorted(map(re.escape, self.stop_texts), reverse=True)
         self.stop_pattern = re.compile("|".join(stops) or "(?!)")
@@ -103,6 +107,10 @@ class Template:
         return cls(
             folder, settings.thinking, settings.trust_remote_code, settings.template_variables, own
         )
+
+    def rules(self, settings: SamplingConfig) -> SamplingRules:
+        """The rules by which replies are sampled, under these settings and for this target."""
+        return SamplingRules(settings, self.sampling, frozenset(self.stop_tokens))
 
     def fitted(self, conversation: Conversation) -> Conversation:
         """Adapt a conversation to this template.

@@ -123,10 +123,10 @@ class Loader:
 
     def _load(self, number: int, row: RowPlan) -> Batch:
         if isinstance(self.source, States):
-            return self._collate([self.source[index] for index in row.documents], row)
+            return self._collate([self.source[span] for span in row.excerpts], row)
         with self.source.take(number) as path:
             documents = list(Shard(path))
-            if len(documents) != len(row.documents):
+            if len(documents) != len(row.excerpts):
                 raise Damaged(path, "it is not the planned row")
             return self._collate(documents, row)
 

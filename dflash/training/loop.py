@@ -78,8 +78,7 @@ class Loop:
         self.progress.corpus, done = task.corpus, self.progress.step
         self.best = best_score(self.folder, task.corpus)
 
-        corpus = open_corpus(paths)
-        self.sampler = RowSampler(config, corpus.lengths, corpus.validation)
+        self.sampler = RowSampler.of(config, task.spec, open_corpus(paths))
         source = Spool(rank.spool, task.spool_capacity) if task.spool_capacity else States(paths)
         if isinstance(source, Spool) and rank.role_index == 0:
             source.start(done)

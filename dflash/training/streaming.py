@@ -12,7 +12,7 @@ from dflash.runtime.job import RankResult, TrainTask
 from dflash.runtime.rank import Rank
 from dflash.runtime.spool import Spool
 from dflash.target.storing import Destination
-from dflash.tokens.shards import Document
+from dflash.tokens.excerpts import Excerpt
 from dflash.training.sampler import RowSampler, node_rows
 
 
@@ -24,13 +24,16 @@ def capture(rank: Rank) -> RankResult:
     return rank.status.result
 
 
-def _rows(rank: Rank) -> Iterator[tuple[Destination, list[Document]]]:
+def _rows(rank: Rank) -> Iterator[tuple[Destination, list[Excerpt]]]:
     experiment, task, layout = rank.job.experiment, rank.job.task, rank.job.layout
     assert isinstance(task, TrainTask) and task.spool_capacity
     corpus, spool = open_corpus(experiment.paths), Spool(rank.spool, task.spool_capacity)
-    sampler = RowSampler(experiment.config, corpus.lengths, corpus.validation)
+    sampler = RowSampler.of(experiment.config, task.spec, corpus)
     with rank.with_peers():
         done = spool.wait_for_start()
     for number, _, row in node_rows(sampler.groups(done), rank.node, layout):
         if number % layout.targets == rank.role_index:
-            yield partial(spool.reserve, number), [corpus[index] for index in row.documents]
+            yield (
+                partial(spool.reserve, number),
+                [Excerpt.at(corpus, span) for span in row.excerpts],
+            )

@@ -92,6 +92,9 @@ def set_up(options: argparse.Namespace, folder: Path) -> list[str]:
         "evaluate": {"held_out": 0},
         "bench": {"engine": "none"},
     }
+    if options.log:  # as a user would run it, for one pass
+        little["data"] = {"sources": [str(options.log.resolve())], "self_prompts": 0}
+        little["train"] = {"epochs": 1, "rows_per_step": 4, "log_every": 1}
     write_json(folder / "little.json", little)
     own = [str(path.resolve()) for path in options.overlays]
     return [f"config/{OVERLAYS[options.shape]}.yaml", "little.json", *own]
@@ -129,6 +132,7 @@ def main() -> None:
     parser.add_argument(
         "--reply", type=int, default=256, help="tokens that the target adds to each"
     )
+    parser.add_argument("--log", type=Path, help="such as traffic.py writes, in place of those")
     parser.add_argument("--dry-run", action="store_true", help="stop after the estimate")
     options = parser.parse_args()
     overlays = set_up(options, folder := options.folder)

@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from email.utils import formatdate
 from pathlib import Path
 
@@ -24,6 +25,7 @@ from dflash.engines.http import KEY_VARIABLE
 from dflash.engines.interface import Reply, Request
 from dflash.errors import UserError
 from dflash.prepare import prepare
+from dflash.target.spec import read_config, shape_of
 from dflash.tokens import preparation
 from dflash.tokens.sampling import Sampling
 from dflash.tokens.shards import Corpus, Shard, shard_path
@@ -199,7 +201,8 @@ def writer(target_folder, tmp_path, monkeypatch):
     Path("chats.jsonl").write_text("\n".join(rows))
     data = {"sources": ["chats.jsonl"], "self_prompts": 0, "max_new_tokens": 6, "max_length": 128}
     experiment = plans.experiment(target={"model": str(target_folder)}, data=data)
-    vars(experiment)["target_folder"] = target_folder
+    shape = shape_of(read_config(target_folder))
+    vars(experiment).update(target_folder=target_folder, target_shape=shape)
     experiment.paths.folder("generate").mkdir(parents=True)
     prepare(experiment).write(experiment.paths.record("prepare"))
     return Writer(experiment, Template(target_folder, False))
@@ -248,6 +251,44 @@ def test_no_reply_is_asked_for_again_after_a_stop_but_one_cut_short(connect, wri
         assert len(write(server, writer)) == 20
     assert len(answered) == 2 * 20 + 1
     assert {path.suffix for path in folder.iterdir()} == {".arrow"}
+
+
+def test_a_schema_that_is_refused_or_passed_over_costs_only_that_schema(connect):
+    def answer(path, headers, body):
+        schema = body.get("response_format", {}).get("json_schema", {}).get("schema")
+        if schema == {"type": "odd"}:
+            return 400, b"unsupported", {}
+        text = "{}" if schema == {"type": "object"} else "Sure."
+        return completion(body, token_ids=[*server.template.encode(text), tiny.STOP])
+
+    schemas = '{"type": "object"}', '{"type": "odd"}', '{"type": "array"}', ""
+    with connect(answer) as server:
+        replies = server.complete([Request([1], 9, replace(GREEDY, schema=s)) for s in schemas])
+    assert [reply.ignored_schema for reply in replies] == [False, True, True, False]
+
+
+@pytest.mark.full
+def test_replies_are_reused_only_for_the_same_sampling_and_schemas_are_counted(finished):
+    def generate(*settings):
+        rows = [{"prompt": f"Count to {n}.", **own} for n, own in enumerate(settings)]
+        (finished.path / "train.jsonl").write_text("".join(json.dumps(r) + "\n" for r in rows))
+        bodies.clear()
+        return finished.run("generate"), [one for one in bodies if one["max_tokens"] == 32]
+
+    bodies, held = [], {"response_format": {"type": "json_object"}}
+    finished.configure(data={"self_prompts": 0})
+    assert "1 requests have a schema" in generate(held, {})[0]
+    with serving(repeating(90, bodies)) as url:  # it writes braces
+        finished.configure(server={"url": url})
+        said, asked = generate(held, {}, {"temperature": 0.5, "top_k": 4})
+        assert "have a schema" not in said
+        assert {("response_format" in one, one["top_k"]) for one in asked} == {
+            (True, -1),
+            (False, -1),
+            (False, 4),
+        }
+        asked = generate(held, {"temperature": 1}, {"temperature": 0.5, "top_k": 4})[1]
+        assert [one["temperature"] for one in asked] == [1]
 
 
 def test_generation_by_a_server_resumes_and_stores_no_key(finished):

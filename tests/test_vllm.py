@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
+from chats import jsonl
 from folders import Folder, wait_until
 from transformers import AutoModelForCausalLM
 
@@ -86,6 +87,22 @@ def test_its_stored_states_are_ours(family, tmp_path):
     print(family, "mean cosine of each tap:", cosines.tolist())
     assert cosines.min() > 0.999 and folder.record("capture")["engine"] == "vllm"
     folder.assert_tidy()
+
+
+def test_it_enforces_schemas_and_counts_one_that_it_refuses(tmp_path):
+    folder = on_vllm(tmp_path, data={"self_prompts": 0, "max_new_tokens": 64})
+    schema = {"type": "object", "properties": {"n": {"enum": [1, 2]}}, "required": ["n"]}
+    held = {"type": "json_schema", "json_schema": {"schema": schema}}
+    rows = [{"prompt": f"Q{n}", "response_format": held, "temperature": 1} for n in range(8)]
+    odd = {"type": "json_schema", "json_schema": {"schema": {"type": "odd"}}}
+    (folder.path / "train.jsonl").write_text(
+        jsonl([*rows, {"prompt": "Q", "response_format": odd}])
+    )
+    folder.run("generate", seconds=1800)
+    decode = tiny.tokenizer().decode
+    replies = [decode(one.tokens[one.supervised]) for one in documents(folder, "generate")]
+    assert all(reply.lstrip().startswith("{") for reply in replies[:8])
+    assert folder.record("generate")["unenforced_schemas"] == 1
 
 
 def kill_the_engine(folder, run, when):

@@ -13,7 +13,6 @@ from dflash.engines import install
 from dflash.engines.engine import Placement, Program
 from dflash.engines.http import Server
 from dflash.planning.engines import (
-    CACHE_IN_FLIGHT,
     FEWEST_SEQUENCES,
     GIB,
     VLLM_USABLE,
@@ -70,14 +69,6 @@ class Launch:
         return vllm_sequences(
             self.experiment.target_shape, self._cache_bytes * len(self.place.gpus)
         )
-
-    @property
-    def capacity(self) -> int:
-        """The tokens that requests in flight should hold, so that their prefixes stay cached."""
-        if not self.place.gpus:
-            return 0
-        token_bytes = 2 * self.experiment.target_shape.cache_values
-        return int(CACHE_IN_FLIGHT * self._cache_bytes * len(self.place.gpus) / token_bytes)
 
     @property
     def caches_states(self) -> bool:

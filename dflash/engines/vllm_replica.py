@@ -13,6 +13,7 @@ from dflash.engines.process import Process, start_server
 from dflash.engines.remote import ServerPool
 from dflash.engines.vllm_launch import MODEL, Launch
 from dflash.errors import STOPPED, UserError
+from dflash.planning.engines import CACHE_IN_FLIGHT
 from dflash.tokens.template import Template
 
 log = logging.getLogger(__name__)
@@ -112,7 +113,7 @@ class ReplicaPool(ServerPool):
         settings.url = replica.url  # a socket, which a config could not name
         template = Template.load(experiment.target_folder, experiment.config.target)
         super().__init__(settings, MODEL, template, experiment.target_shape.vocab_size)
-        self.capacity = replica.launch.capacity
+        self.capacity = int(CACHE_IN_FLIGHT * (replica.server.kv_cache_tokens() or 0))
 
     def revive(self) -> None:
         self.replica.revive()

@@ -51,7 +51,9 @@ def arrow(path: Path) -> None:
 
 
 def as_data(path: Path, template: Template) -> None:
-    preparation = Preparation([Source(name="", paths=[str(path)])], DataConfig(), template)
+    preparation = Preparation(
+        [Source(name="", paths=[str(path)])], DataConfig(max_length=32768), template
+    )
     list(preparation.shards())
     check_dropped(preparation.tally, preparation.data)
 

@@ -2,6 +2,14 @@
 
 from dflash.planning.overlays import parse_config
 from dflash.planning.resolve import plan_experiment
+from dflash.target.spec import read_config, shape_of
+
+# The defaults of 2a50516, which a name that it began keeps.
+RELEASED = {
+    "data": {"max_length": 3072, "max_new_tokens": 256, "schemas": False}
+    | {"temperature": 0, "top_p": 1, "top_k": 0},
+    "drafter": {"sliding_window": 0},
+}
 
 
 def config(**changes):
@@ -14,3 +22,9 @@ def config(**changes):
 
 def experiment(**changes):
     return plan_experiment(config(**changes))
+
+
+def as_if_validated(experiment, target_folder):
+    shape = shape_of(read_config(target_folder))
+    vars(experiment).update(target_folder=target_folder, target_shape=shape)
+    return experiment

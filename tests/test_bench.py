@@ -30,10 +30,10 @@ from dflash.errors import UserError
 from dflash.measure.figures import summarise
 from dflash.measure.load import Answered, Measurement, Timed, Timing, Workload, measure, steady_load
 from dflash.planning.paths import Paths
-from dflash.planning.records import Decoded, EvaluateRecord, ExportRecord, Served, ServedRun
+from dflash.planning.records import Decoded, EvaluateRecord, ExportRecord, Probe, Served, ServedRun
 from dflash.reporting.advice import ALARM
 from dflash.reporting.card import serve_commands, write_card
-from dflash.reporting.decision import decide, disagreement
+from dflash.reporting.decision import decide, disagreement, within_its_training
 from dflash.tokens.sampling import Sampling
 
 FAKE = [sys.executable, str(ROOT / "tests/fake_vllm.py")]
@@ -105,6 +105,10 @@ def test_drafts_accepted_past_a_replys_end_are_left_out_of_the_comparison():
     assert (served.acceptance_length, served.delivered_length) == (3.0, 2.8)
     ours = EvaluateRecord.model_construct(acceptance_length=2.8, slot_acceptance=[0.0] * 7)
     assert disagreement(ours, served) is None
+    ours.acceptance_length, ours.acceptance_interval = 3.0, [2.8, 3.2]
+    assert disagreement(ours, served) == pytest.approx(2.8 / 3 - 1)
+    ours.sampled = 1  # then so much is chance
+    assert disagreement(ours, served) is None
 
 
 def verdict(speedups, acceptance=3.0):
@@ -129,6 +133,8 @@ def verdict(speedups, acceptance=3.0):
         lossless=True,
         acceptance_length=3.0,
         slot_acceptance=[0.3] * 7,
+        sampled=0,
+        unenforced_schemas=0,
         datasets={},
     )
     return decide(scores, served, tiny.spec(), 2**20)
@@ -384,9 +390,12 @@ def test_a_server_that_fails_costs_no_report_and_is_tried_again(finished):
     ],
 )
 def test_a_drafter_that_attends_further_than_it_was_trained_gets_a_limit(shape, limited):
-    from dflash.reporting.decision import within_its_training
+    def headline(after):
+        probe = Probe(setting=2048, prompts=9, acceptance_length=after, without=3)
+        scores = SimpleNamespace(probes={"context": probe})
+        return within_its_training(
+            verdict({7: [2, 2, 2]}), tiny.spec(**shape), 200, scores
+        ).headline
 
-    corpus = SimpleNamespace(lengths=SimpleNamespace(p95=200))
-    records = SimpleNamespace(generate=corpus, train=SimpleNamespace(start=None))
-    decision = within_its_training(verdict({7: [2, 2, 2]}), tiny.spec(**shape), records, 512)
-    assert decision.headline.endswith("only for contexts within 200 tokens") == limited
+    assert headline(2.7).endswith("only for contexts within 200 tokens") == limited
+    assert "only for contexts" in headline(1.5)

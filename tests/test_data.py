@@ -56,7 +56,7 @@ def test_states_are_read_in_place(tmp_path):
 
 def test_a_shard_from_a_later_release_is_refused(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(shards, "VERSION", 2)
+        patch.setattr(shards, "VERSION", shards.VERSION + 1)
         write_shard(tmp_path / "shard.arrow", tiny.documents([3]))
     with pytest.raises(UserError, match="Upgrade"):
         Shard(tmp_path / "shard.arrow")

@@ -5,6 +5,7 @@ import re
 import shutil
 from pathlib import Path
 
+import plans
 import pytest
 from folders import ROOT
 from plans import config, experiment
@@ -40,11 +41,11 @@ def peak_lr(config):
         ({"topology": {"gpus": True}}, "topology.gpus: should not be true or false"),
         ({"topology": {"node_command": "ssh 'a"}}, "topology.node_command: No closing quotation"),
         ({"train": {"row_slots": 100}}, "multiple of 128"),
-        ({"train": {"row_tokens": 128}}, "must fit in a row"),
+        ({"train": {"row_tokens": 128}, **plans.RELEASED}, "must fit in a row"),
         ({"data": {"sources": []}}, "there is no data"),
         ({"train": {"steps": 0}}, "set drafter.init"),
         ({"Train ": {}}, "the nearest known one is train"),
-        ({"drafter": {"full_layers": [0]}}, "exceptions to sliding_window"),
+        ({"drafter": {"full_layers": [0], "sliding_window": 0}}, "exceptions to sliding_window"),
         ({"data": {"sources": [{"repo": "a/b"}]}}, "a data set has the keys hub"),
         ({"data": {"columns": {"ask": "q"}}}, "data.columns: should be 'messages', 'prompt'"),
         ({"server": {"url": "http://me:secret@localhost"}}, "DFLASH_API_KEY"),
@@ -233,7 +234,7 @@ def test_a_module_that_has_moved_cannot_drop_out_of_a_hash(source):
 
 def test_released_keys_never_change():
     """If they did, users' finished work would no longer be found."""
-    assert [experiment(train={"lr": 5e-3}).keys[stage] for stage in WORK[:4]] == [
+    assert [experiment(train={"lr": 5e-3}, **plans.RELEASED).keys[stage] for stage in WORK[:4]] == [
         "fb2f6d78fd3a",
         "16a15055a0f6",
         "ba8e4963ee2d",
@@ -350,8 +351,6 @@ def test_an_adapter_is_refused_alone_and_beside_its_base():
 
 
 @pytest.mark.parametrize("overlay", sorted(ROOT.glob("config/*.yaml")), ids=lambda path: path.stem)
-def test_every_shipped_config_has_a_window_that_its_documents_cover(overlay):
+def test_every_shipped_config_leaves_the_window_and_the_sampling_automatic(overlay):
     config = read_config([ROOT / "config/config.yaml", overlay])
-    data, drafter = config.data, config.drafter
-    assert 0 < drafter.sliding_window <= data.self_prompt_tokens + data.max_new_tokens
-    assert not drafter.full_layers
+    assert config.drafter.sliding_window == config.data.temperature == "auto" and config.window

@@ -34,6 +34,7 @@ from dflash.system import machine
 from dflash.target.head import load_embedding_and_head
 from dflash.target.reference import check_states
 from dflash.target.spec import read_config, shape_of
+from dflash.tokens.excerpts import Excerpt
 from dflash.tokens.shards import Shard
 
 pytestmark = pytest.mark.usefixtures("in_a_folder")
@@ -239,7 +240,9 @@ def test_wrong_states_are_never_stored(target_folder, monkeypatch):
 
         def write(fault):
             Path("fault").write_text(fault)
-            return list(extractor.write([(Path(f"{fault}.arrow"), documents)]))
+            return list(
+                extractor.write([(Path(f"{fault}.arrow"), [*map(Excerpt.whole, documents)])])
+            )
 
         def check(fault):
             Path("fault").write_text(fault)

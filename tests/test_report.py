@@ -67,7 +67,8 @@ def test_a_warning_shows_only_where_it_applies(stage, changes, curve, heading):
     metrics = [{"step": step, "val_acceptance_length": score} for step, score in enumerate(curve)]
     fields = SOUND | {stage: SOUND[stage] | changes}
     records = SimpleNamespace(**{name: SimpleNamespace(**own) for name, own in fields.items()})
-    records.bench = records.capture = None
+    records.bench = records.capture = records.generate = None
+    records.evaluate.probes, records.evaluate.unenforced_schemas = {}, 0
     records.prepare = SimpleNamespace(
         unread_columns={}, left_out={}, duplicates=0, dropped={}, rows_kept=9
     )

@@ -25,7 +25,6 @@ from dflash.engines.http import KEY_VARIABLE
 from dflash.engines.interface import Reply, Request
 from dflash.errors import UserError
 from dflash.prepare import prepare
-from dflash.target.spec import read_config, shape_of
 from dflash.tokens import preparation
 from dflash.tokens.sampling import Sampling
 from dflash.tokens.shards import Corpus, Shard, shard_path
@@ -201,8 +200,7 @@ def writer(target_folder, tmp_path, monkeypatch):
     Path("chats.jsonl").write_text("\n".join(rows))
     data = {"sources": ["chats.jsonl"], "self_prompts": 0, "max_new_tokens": 6, "max_length": 128}
     experiment = plans.experiment(target={"model": str(target_folder)}, data=data)
-    shape = shape_of(read_config(target_folder))
-    vars(experiment).update(target_folder=target_folder, target_shape=shape)
+    plans.as_if_validated(experiment, target_folder)
     experiment.paths.folder("generate").mkdir(parents=True)
     prepare(experiment).write(experiment.paths.record("prepare"))
     return Writer(experiment, Template(target_folder, False))

@@ -30,8 +30,9 @@ def test_captured_states_equal_a_hook_on_the_tapped_layer():
 def test_zero_or_non_finite_states_are_refused(value, tmp_path):
     model = tiny.language_model()
     model.model.layers[3].register_forward_hook(lambda _, __, out: torch.full_like(out, value))
+    shard = tmp_path / "shard", [Excerpt.whole(*tiny.documents([9]))]
     with pytest.raises(UserError, match="layer 3 is zero or not finite"):
-        list(Capturer(Target(model, [1, 3])).write([(tmp_path / "shard", tiny.documents([9]))]))
+        list(Capturer(Target(model, [1, 3])).write([shard]))
     assert not list(tmp_path.iterdir())
 
 

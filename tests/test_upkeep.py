@@ -62,7 +62,7 @@ def write(in_a_folder, target_folder):
         experiment = plans.experiment(
             target={"model": str(target_folder), "chat_template": template}, data=data
         )
-        vars(experiment)["target_folder"], asked, paths = target_folder, [], experiment.paths
+        asked, paths = [], plans.as_if_validated(experiment, target_folder).paths
         remember_origins(experiment)
         experiment.save()
         prepared = prepare(experiment)

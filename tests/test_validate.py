@@ -330,8 +330,7 @@ def test_a_column_that_seems_to_matter_stops_prepare_until_it_is_named(target_fo
         experiment = plans.experiment(
             target={"model": str(target_folder)}, data={"columns": columns}
         )
-        vars(experiment)["target_folder"] = target_folder
-        return prepare(experiment)
+        return prepare(plans.as_if_validated(experiment, target_folder))
 
     Path("a.jsonl").write_text('{"prompt": "Hi", "sys_prompt": "Be brief."}')
     with pytest.raises(UserError, match=r"columns: \{system: sys_prompt\}"):

@@ -85,7 +85,8 @@ class Launch:
         context = max(data.longest, min(most, OPENER_TOKENS + data.self_prompt_tokens))
         # All of the target's context may not fit the KV cache, and vLLM can find how much does.
         fitted = ["--max-model-len", "auto"] * (context == model.max_position_embeddings)
-        needs_tokenizer = PrepareRecord.read(experiment.paths).schemas > 0
+        prepared = PrepareRecord.load(experiment.paths.record("prepare"))
+        needs_tokenizer = prepared and prepared.schemas
         return self._command(context, ["--skip-tokenizer-init"] * (not needs_tokenizer), fitted)
 
     def for_states(self, folder: Path) -> list[str]:

@@ -142,8 +142,8 @@ def disagreement(scores: EvaluateRecord, served: Served) -> float | None:
     theirs = served.delivered_length or served.acceptance_length or 1.0
     gap = theirs / scores.acceptance_length - 1
     # Sampled replies are other replies, so the two figures are independent estimates.
-    low, high = scores.acceptance_interval or (0, math.inf)
-    chance = math.sqrt(2) * (high - low) / 2 / scores.acceptance_length if scores.sampled else 0
+    low, high = (scores.acceptance_interval or (0, math.inf)) if scores.sampled else (0, 0)
+    chance = math.sqrt(2) * (high - low) / 2 / scores.acceptance_length
     return gap if abs(gap) > max(AGREEMENT, chance) else None
 
 

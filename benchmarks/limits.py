@@ -22,7 +22,7 @@ from tabulate import tabulate
 from dflash.config import DataConfig
 from dflash.errors import UserError
 from dflash.planning.overlays import read_config
-from dflash.sources import Source, model_folder
+from dflash.sources import model_folder
 from dflash.tokens.preparation import Preparation, check_dropped
 from dflash.tokens.template import Template
 
@@ -51,9 +51,7 @@ def arrow(path: Path) -> None:
 
 
 def as_data(path: Path, template: Template) -> None:
-    preparation = Preparation(
-        [Source(name="", paths=[str(path)])], DataConfig(max_length=32768), template
-    )
+    preparation = Preparation([(path, None)], DataConfig(max_length=32768), template)
     list(preparation.shards())
     check_dropped(preparation.tally, preparation.data)
 

@@ -1,12 +1,15 @@
 """Time the prepare stage and take its peak memory, at a number of rows and at ten times as many.
 
-Each row is a made-up conversation of two exchanges. Run it from the project's folder. Prints one
-line of JSON for each size.
+Each row is a made-up conversation of two exchanges or, with --log, a line of that file, such as
+traffic.py writes. Then 1% more are appended. Run it from the project's folder. Prints one line of
+JSON for each size.
 
     python benchmarks/prepare.py SCRATCH_FOLDER [--rows 100000] [--form jsonl|json|parquet]
+    python benchmarks/prepare.py SCRATCH_FOLDER --rows 10000 --log rag.jsonl [--held-out 256]
 """
 
 import argparse
+import itertools
 import json
 import os
 import shutil
@@ -61,15 +64,30 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=100_000)
     parser.add_argument("--form", choices=["jsonl", "json", "parquet"], default="jsonl")
     parser.add_argument("--replies", choices=["keep", "generate"], default="keep")
+    parser.add_argument("--log", type=Path, help="with 10.1 times as many lines as --rows")
+    parser.add_argument("--held-out", type=int, default=0)
+    parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     options = parser.parse_args()
     shutil.copytree("config", options.folder / "config")
-    for count in (options.rows, 10 * options.rows):
-        name = f"data-{count}.{options.form}"
-        write(options.folder / name, count)
-        settings = {"data": {"sources": [name], "replies": options.replies}}
+    counts = options.rows, 10 * options.rows, options.rows * 101 // 10
+    for count, fresh in zip(counts, (True, True, False), strict=True):
+        if fresh:
+            shutil.rmtree(options.folder / "results", ignore_errors=True)
+        path = options.folder / f"data.{options.form}"
+        if options.log:
+            with options.log.open("rb") as lines, path.open("wb") as file:
+                file.writelines(itertools.islice(lines, count))
+        else:
+            write(path, count)
+        settings = {
+            "target": {"model": options.target},
+            "data": {"sources": [path.name], "replies": options.replies},
+            "evaluate": {"held_out": options.held_out},
+        }
         (options.folder / "rows.json").write_text(json.dumps(settings))
         stage("validate", options.folder)
-        print(json.dumps({"rows": count} | stage("prepare", options.folder)), flush=True)
+        figures = {"rows": count, "appended": not fresh} | stage("prepare", options.folder)
+        print(json.dumps(figures), flush=True)
 
 
 if __name__ == "__main__":

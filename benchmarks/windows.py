@@ -23,7 +23,6 @@ from dflash.formats.weights import load_drafter
 from dflash.measure.counters import answer_on_vllm
 from dflash.measure.scoring import acceptance
 from dflash.planning.experiment import Experiment
-from dflash.sources import Source
 from dflash.system import machine
 from dflash.system.device import open_device
 from dflash.tokens.prompts import PromptReader
@@ -50,7 +49,7 @@ def in_our_engine(experiment: Experiment, groups: list[list[Request]]) -> list[f
 def score(experiment: Experiment, files: list[Path], on_vllm: bool) -> dict[str, float]:
     template = Template.load(experiment.target_folder, experiment.config.target)
     reader = PromptReader(experiment.config, template, experiment.target_shape.max_positions)
-    prompts = (reader.of_source(Source(name="", paths=[str(path)]), Tally()) for path in files)
+    prompts = (reader.of_files([(path, None)], Tally()) for path in files)
     groups = [[Request.of(one, index) for index, one in enumerate(own)] for own in prompts]
     if on_vllm:
         answered = answer_on_vllm(experiment, template.stop_tokens, groups)

@@ -5,6 +5,7 @@ A default may change: an experiment with stored work keeps its own (see planning
 
 import re
 import shlex
+from datetime import datetime
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
@@ -48,6 +49,8 @@ Several = Annotated[int, Field(gt=0, le=256)]
 Seed = Annotated[int, Field(ge=0, lt=2**64)]
 Seconds = Annotated[float, Field(gt=0, le=10**7)]
 Tiled = Annotated[Tokens, Field(multiple_of=128)]  # flex attention works in tiles of 128
+AGE = re.compile(r"(\d{1,5}) ?([hdw])")
+
 # transformers takes these for itself, so they can be no template variables.
 RESERVED_VARIABLES = frozenset(
     {"self", "conversation", "conversations", "messages", "tools", "chat_template", "tokenize"}
@@ -68,6 +71,15 @@ def _plain_url(url: str) -> str:
             "a key goes in the environment, as DFLASH_API_KEY"
         )
     return url
+
+
+def _age_or_date(value: Any) -> str:
+    if (text := str(value or "").strip()) and not AGE.fullmatch(text):
+        try:
+            datetime.fromisoformat(text)
+        except ValueError:
+            raise ValueError("should be a date, as 2026-03-01, or an age, as 14d or 12h") from None
+    return text
 
 
 def _ascending(numbers: list[int]) -> list[int]:
@@ -154,6 +166,8 @@ Column = Literal[
     "history",
     "variables",
     "media",
+    "session",
+    "time",
     "role",
     "content",
 ]
@@ -201,6 +215,8 @@ class DataConfig(SamplingConfig):
     max_length: Auto | Annotated[int, Field(ge=8, le=MOST_TOKENS)] = "auto"
     validation_fraction: float = Field(default=0.02, gt=0, lt=1)
     max_dropped_fraction: float = Field(default=0.5, ge=0, le=1)
+    since: Annotated[str, BeforeValidator(_age_or_date)] = ""
+    join_calls: bool = True
     max_copies: Count | None = None
     max_rows: Count | None = None
     share: float = Field(default=1.0, gt=0, le=1)

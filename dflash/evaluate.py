@@ -12,11 +12,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 
-import numpy as np
 import torch
 
 from dflash.catalog.engines import BUILTIN
 from dflash.corpus.held_out import read_held_out
+from dflash.corpus.ledger import trained_in
 from dflash.data.hub import list_split
 from dflash.data.reader import Tally
 from dflash.engines.builtin import load_target
@@ -46,6 +46,7 @@ from dflash.planning.records import (
     Scores,
     Speed,
 )
+from dflash.planning.seals import as_they_are, sealed_files
 from dflash.sources import HELD_OUT, find_sources
 from dflash.stage import run_stage
 from dflash.system import machine
@@ -82,19 +83,23 @@ def evaluate(experiment: Experiment) -> EvaluateRecord:
     config, paths, settings = experiment.config, experiment.paths, experiment.config.evaluate
     _check_export(paths)
     template = Template.load(experiment.target_folder, config.target)
-    trained = set(np.fromfile(paths.folder("train") / "prompts.u64", "<u8").tolist())
-    if config.train.steps and not trained:
+    trained = trained_in(experiment)
+    if config.train.steps and not (paths.folder("train") / "prompts.u64").stat().st_size:
         raise UserError(
             "The list of trained prompts is lost, so they could not be left out. Run `snakemake "
             "generate` with the same config, and then this command again."
         )
-    reader = PromptReader(config, template, experiment.target_shape.max_positions, trained)
-    prompts, tallies = {}, defaultdict[str, Tally](Tally)
+    known = trained.exchanges, trained.prompts, trained.openings
+    reader = PromptReader(config, template, experiment.target_shape.max_positions, *known)
+    prompts, tallies, sessions = {}, defaultdict[str, Tally](Tally), []
     if settings.held_out:
         held_out = read_held_out(experiment, template)
-        prompts[HELD_OUT] = reader.of_conversations(held_out, tallies[HELD_OUT])
-    for source in experiment.evaluation_sources:
-        prompts[source.name] = reader.of_source(source, tallies[source.name])
+        sessions = [reader.of_session(session, tallies[HELD_OUT]) for session in held_out]
+        prompts[HELD_OUT] = [prompt for own in sessions for prompt in own]
+    with sealed_files(experiment.evaluation_sources, paths.folder("evaluate")) as found:
+        for source, files in zip(experiment.evaluation_sources, found, strict=True):
+            prompts[source.name] = reader.of_files(files, tallies[source.name])
+
     groups = {
         name: [PromptResult(name, one, Request.of(one, index)) for index, one in enumerate(own)]
         for name, own in prompts.items()
@@ -107,6 +112,8 @@ def evaluate(experiment: Experiment) -> EvaluateRecord:
     decode = _in_our_engine if experiment.engines.evaluate == BUILTIN else _on_vllm
     record = decode(experiment, template, groups, probes)
     record.prompts_digest = _digest([result.request for result in results])
+    record.held_out_sessions = sum(map(bool, sessions))
+    record.unknown_training = not trained.is_whole
     record.sampled = sum(result.request.sampling.temperature > 0 for result in results)
     for name, scores in record.datasets.items():
         scores.dropped = dict(tallies[name].dropped)
@@ -343,10 +350,10 @@ def _to_show(
     reader, shown = PromptReader(config, template, experiment.target_shape.max_positions), []
     reader = replace(reader, config=config.changed(data={"columns": {}, "roles": {}}))
     for source in find_sources("evaluate.sources", ["bundled"], list_split):
-        if source in experiment.evaluation_sources:
+        if source.paths in (one.paths for one in experiment.evaluation_sources):
             shown += groups[source.name][:SAMPLES]
             continue
-        for prompt in reader.of_source(source, Tally(quiet=True))[:1]:
+        for prompt in reader.of_files(as_they_are([source]), Tally(quiet=True))[:1]:
             shown.append(PromptResult(source.name, prompt, Request.of(prompt)))
     undecoded = [result for result in shown if not result.reply.tokens]
     for result, reply in zip(

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
+from dflash.corpus.ledger import note_export
 from dflash.drafter.spec import DrafterSpec
 from dflash.engines.deployment import Deployment
 from dflash.errors import Damaged, UserError
@@ -77,6 +78,7 @@ def export(experiment: Experiment) -> ExportRecord:
     if deployment.has_template:
         write_text(staged / TEMPLATE_FILE, Template.load(target_folder, config.target).chosen)
     write_card(staged, config, deployment, record, trained.start)
+    note_export(experiment, staged)
     if moved := _put_in_place(staged, experiment):
         record.moved_to = moved.name
     paths.link_metrics()

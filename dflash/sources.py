@@ -187,6 +187,14 @@ def plain_file_name(path: Path) -> str:
     return re.sub(r"\.(gz|zstd?)$", "", path.name)
 
 
+class Seal(BaseModel):
+    """The part of a local file that a run reads: see planning/seals.py."""
+
+    size: int  # bytes, from its start
+    digest: str
+    lines: list[str]  # hashes of its first and its last line
+
+
 class Source(BaseModel):
     """A data source: one file, or one split of a data set on the hub."""
 
@@ -194,6 +202,7 @@ class Source(BaseModel):
     paths: list[str]
     hub: str = ""
     commit: str = ""
+    seal: Seal | None = None
 
     def files(self) -> Iterator[Path]:
         """The source's files, as local paths. Each is downloaded only when its turn comes."""

@@ -22,6 +22,7 @@ from dflash.planning.paths import LANE, PROGRESS, STAGE_LOCK
 from dflash.planning.privacy import protect_earlier_work, protect_stage
 from dflash.planning.records import Record
 from dflash.planning.resolve import check_inputs, plan_experiment
+from dflash.planning.resume import plan_run
 from dflash.runtime.slurm import TimeLimit
 from dflash.system.files import remove_partials, try_lock
 from dflash.system.progress import Bar, start_log
@@ -51,9 +52,9 @@ def run_stage(
             experiment = Experiment.model_validate_json(arguments.experiment.read_bytes())
         else:
             config = read_config([Path("config/config.yaml"), *arguments.overlays])
-            experiment = plan_experiment(config)
+            experiment = plan_run(config, kind.stage, alone=True)
             if kind.stage == "generate" and identify_servers([experiment]):
-                experiment = plan_experiment(config)
+                experiment = plan_experiment(config, like=experiment)
         stage, paths = kind.stage, experiment.paths
         with nullcontext() if LANE else lock_folder():
             protect_stage(experiment, stage)

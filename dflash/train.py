@@ -10,6 +10,7 @@ import shutil
 from dataclasses import asdict, replace
 
 from dflash.corpus import on_ranks
+from dflash.corpus.ledger import note_training
 from dflash.corpus.states import plan_states
 from dflash.corpus.store import open_corpus
 from dflash.errors import STOPPED, Damaged, UserError
@@ -56,11 +57,13 @@ def train(experiment: Experiment) -> TrainRecord:
     upstream = Upstream(validate=ValidateRecord.read(paths), prepare=PrepareRecord.read(paths))
     if not config.train.steps:
         _save_init_as_checkpoint(experiment)
+        note_training(experiment)
         return TrainRecord(steps=0, start=_start(experiment), upstream=upstream)
     upstream.warmup = warmup = WarmupRecord.read(paths)
     upstream.generate, upstream.capture = GenerateRecord.read(paths), CaptureRecord.read(paths)
     _check_corpus(experiment, upstream.generate.digest)
     shutil.copy(paths.folder("generate") / "prompts.u64", paths.folder("train"))
+    note_training(experiment)
     corpus = open_corpus(paths)
     spec = spec_to_train(experiment, upstream.generate.spare_token, corpus)
     sampler = RowSampler.of(config, spec, corpus)

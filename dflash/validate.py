@@ -29,6 +29,7 @@ from dflash.formats.provenance import trained_context
 from dflash.planning.engines import MemoryFit, choose_engines
 from dflash.planning.experiment import Experiment
 from dflash.planning.records import ValidateRecord
+from dflash.planning.seals import as_they_are
 from dflash.sources import Source, adapter_files, config_file, model_folder, split_revision
 from dflash.stage import run_stage
 from dflash.system import machine
@@ -160,12 +161,13 @@ def _file_problems(sources: list[Source], data: DataConfig, keeps: bool) -> list
     """Read each source's first example, so that a bad file does not show only after training."""
     problems: list[str] = []
     read = partial(read_conversations, parser=ConversationParser(data.columns, data.roles, keeps))
-    for source in sources:
-        with (
-            _noting(problems),
-            closing(read(next(source.files()), id, Tally(quiet=True))) as examples,
-        ):
-            next(examples)
+    for path, _ in as_they_are(
+        [one.model_copy(update={"paths": one.paths[:1]}) for one in sources]
+    ):
+        with _noting(problems), closing(read(path, id, Tally(quiet=True))) as examples:
+            next(examples, None)
+    if sources and all(one.seal and not one.seal.size for one in sources):
+        problems.append(f"{sources[0].paths[0]} holds no conversation: it is empty.")
     return problems
 
 
@@ -188,7 +190,7 @@ def _check_prompts(experiment: Experiment, template: Template, shape: TargetShap
         Tally(quiet=True),
         PromptReader(experiment.config, template, shape.max_positions),
     )
-    found = [reader.of_source(source, tally) for source in firsts]
+    found = [reader.of_files(as_they_are([source]), tally) for source in firsts]
     if not any(found):
         raise UserError(
             f"No prompt is left to evaluate:{tally.explain()}\nSet other evaluate.sources."

@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from dflash.catalog.stages import stages_with
+from dflash.catalog.stages import STAGES, stages_with
 from dflash.checks.space import space_problems
 from dflash.config import Config
 from dflash.corpus.identity import identify_servers
@@ -24,7 +24,7 @@ from dflash.planning.overlays import parse_config, read_overlay
 from dflash.planning.paths import PROGRESS, RESULTS, RUN_LOCK, SAVED, STAGE_LOCK
 from dflash.planning.privacy import protect_earlier_work
 from dflash.planning.records import BenchRecord, TrainRecord, ValidateRecord
-from dflash.planning.resolve import plan_experiment
+from dflash.planning.resume import plan_run
 from dflash.planning.sweep import plan_sweep
 from dflash.repair import repair
 from dflash.runtime import slurm
@@ -152,8 +152,8 @@ class Stages:
             print("\n[{}] {}\n".format(*error), file=sys.stderr)
 
     def _plan(self, config: Config) -> None:
-        self.experiment = _rechecked(plan_experiment(config))
-        self.points = [_rechecked(point) for point in plan_sweep(config)]
+        self.experiment = _rechecked(plan_run(config, _goal(sys.argv[1:])))
+        self.points = [_rechecked(point) for point in plan_sweep(config, self.experiment)]
         if self.points:
             names = [point.config.name for point in self.points]
             key = short_hash(names, [point.keys["report"] for point in self.points])
@@ -216,6 +216,15 @@ def _forced_rules(words: list[str]) -> set[str]:
     parser.add_argument("--force", "-f", action="store_true")
     options, targets = parser.parse_known_args(words)
     return {*options.forcerun, *targets * options.force, *["all"] * options.forceall}
+
+
+def _goal(words: list[str]) -> str:
+    """The last stage that the command line asks for. The checks alone stand for a whole run."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--forcerun", "-R", nargs="*")
+    rest = parser.parse_known_args(words)[1]
+    named = [stage for stage in STAGES if stage in rest and stage not in ("validate", "warmup")]
+    return named[-1] if named and "all" not in rest[:1] else "report"
 
 
 def check_configfiles(words: list[str]) -> None:

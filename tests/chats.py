@@ -8,7 +8,6 @@ import tiny
 
 from dflash.commands.documents import marked
 from dflash.config import DataConfig
-from dflash.sources import Source
 from dflash.tokens.dialogue import Dialogue
 from dflash.tokens.documents import to_documents
 from dflash.tokens.preparation import Preparation
@@ -65,7 +64,7 @@ def chat(*texts):
 
 def preparation(template, path, **settings):
     data = DataConfig(**{"replies": "keep"} | settings)
-    return Preparation([Source(name="", paths=[str(path)])], data, template)
+    return Preparation([(Path(path), None)], data, template)
 
 
 def prepared(template, path, **settings):

@@ -6,7 +6,7 @@ from dflash.target.spec import read_config, shape_of
 
 # The defaults of 2a50516, which a name that it began keeps.
 RELEASED = {
-    "data": {"max_length": 3072, "max_new_tokens": 256, "schemas": False}
+    "data": {"max_length": 3072, "max_new_tokens": 256, "schemas": False, "join_calls": False}
     | {"temperature": 0, "top_p": 1, "top_k": 0},
     "drafter": {"sliding_window": 0},
 }

@@ -178,12 +178,12 @@ def test_a_logs_faults(template, file):
     )
     tally, documents = prepared(template, path)
     assert [text[text.index("«") :] for text in shown(template, documents)] == ["«Half a sen»"]
-    assert list(tally.dropped) == [
+    assert tally.dropped.keys() == {
         "cut off in a thought or a call",
         "no reply",
         "earlier turns are missing",
         "a batch's output has no prompts",
-    ]
+    }
     assert prepared(template, path, replies="generate")[0].kept == 3
 
 

@@ -202,8 +202,6 @@ def test_one_column_keeps_its_commas_and_text_its_lines(read):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("", "it is empty"),
-        ("prompt,response\n", "it is empty"),
         ("prompt\nÉcris\n".encode("cp1252"), "data:2: not UTF-8: save the file as UTF-8"),
         ('prompt,response\na,b\n"c,d\ne,f\n', "line 3: a quote is out of place"),
         ("prompt,Prompt\na,b\n", "two columns are named prompt"),

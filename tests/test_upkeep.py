@@ -16,7 +16,6 @@ import torch
 from chats import INPUTS, chat, jsonl
 
 from dflash import sweep
-from dflash.config import DataConfig
 from dflash.corpus.replies import Writer
 from dflash.corpus.states import States
 from dflash.engines.interface import Reply, Request
@@ -30,10 +29,8 @@ from dflash.planning.records import GenerateRecord
 from dflash.planning.sweep import plan_sweep
 from dflash.prepare import prepare
 from dflash.reporting.sweeps import _rank
-from dflash.sources import Source
 from dflash.stage import lock_folder
 from dflash.tokens.excerpts import Span
-from dflash.tokens.preparation import Preparation
 from dflash.tokens.sampling import Sampling
 from dflash.tokens.shards import Corpus, Shard
 from dflash.tokens.template import Template
@@ -237,27 +234,6 @@ def test_a_refresh_says_what_changed_and_whether_training_helped(
     summary = finished.read("../again/summary.json")
     assert summary["refresh"]["began_at"] == pytest.approx(own)
     assert summary["decision"]["headline"].startswith("Training made it worse")
-
-
-def test_held_out_conversations_stay_out_as_the_data_grows(target_folder, tmp_path):
-    def split(count, size):
-        (tmp_path / "a.jsonl").write_text(
-            jsonl({"prompt": f"Q{n % count}"} for n in range(2 * count))
-        )
-        source, template = (
-            Source(name="", paths=[str(tmp_path / "a.jsonl")]),
-            Template(target_folder, False),
-        )
-        preparation = Preparation([source], DataConfig(), template, size)
-        trained = {
-            template.decode(d.tokens.tolist()).split()[1] for s in preparation.shards() for d in s
-        }
-        return {one.messages[0]["content"] for one in preparation.held_out.values()}, trained
-
-    (aside, trained), (later, _) = split(50, 10), split(100, 10)
-    assert (len(aside), len(trained), len(later)) == (10, 40, 10)
-    assert not trained & (aside | later)
-    assert len(split(9, 256)[0]) == 4
 
 
 @pytest.mark.full

@@ -26,7 +26,7 @@ BOTH = ("target", "drafter")
 STAGES = {
     "validate": Stage(reads=("adapter",)),
     "warmup": Stage(("validate",), loads=BOTH),
-    "prepare": Stage(("validate",), costly=True, passes_on=True, holds_text=True, reads=("data",)),
+    "prepare": Stage(("validate",), costly=True, passes_on=True, holds_text=True),
     "generate": Stage(
         ("validate", "warmup", "prepare"), costly=True, lends=True, passes_on=True, holds_text=True
     ),
@@ -48,7 +48,6 @@ STAGES = {
         holds_text=True,
         in_sweep="lane",
         loads=BOTH,
-        reads=("evaluate",),
     ),
     "bench": Stage(("validate",), passes_on=True, holds_text=True, in_sweep="alone"),
     "report": Stage(cached=False, in_sweep="alone", loads=()),

@@ -14,6 +14,7 @@ from huggingface_hub.utils import disable_progress_bars
 from dflash.checks import target as checks
 from dflash.commands.ranking import Candidate, lines, rank
 from dflash.config import Config
+from dflash.corpus.ledger import Trained, trained_by
 from dflash.data.hub import list_split
 from dflash.data.reader import Tally
 from dflash.drafter.spec import DrafterSpec, mismatches
@@ -31,6 +32,7 @@ from dflash.measure.load import Workload, lengths_to_time, measure_server, to_de
 from dflash.planning.overlays import parse_config
 from dflash.planning.paths import Paths
 from dflash.planning.records import Replies, Served
+from dflash.planning.seals import as_they_are
 from dflash.sources import find_sources, model_folder, split_revision
 from dflash.system import machine
 from dflash.system.device import open_device
@@ -51,7 +53,7 @@ def compare(drafters: list[str], as_json: bool, **options: Any) -> None:
     _refuse(*checks.family_problems(settings, model_config, shape), *checks.weight_problems(folder))
     candidates = [_find(name, config, folder, shape) for name in drafters]
     template = Template.load(folder, settings)
-    requests = _requests(config, template, shape)
+    requests = _requests(config, template, shape, _trained(candidates))
     _name_those_of_other_weights(candidates, folder)
 
     gpus = machine.count_gpus()
@@ -120,13 +122,26 @@ def _refuse(*problems: str) -> None:
         raise UserError("\n".join(problems))
 
 
-def _requests(config: Config, template: Template, shape: TargetShape) -> list[Request]:
+def _trained(candidates: list[Candidate]) -> Trained:
+    """What any of the drafters was trained on, as far as that is known."""
+    trained = Trained()
+    for candidate in candidates:
+        if not (own := trained_by(candidate.folder)).is_whole:
+            print(f"{candidate.name} may have been trained on these prompts.", file=sys.stderr)
+        trained |= own
+    return trained
+
+
+def _requests(
+    config: Config, template: Template, shape: TargetShape, trained: Trained
+) -> list[Request]:
     """The requests for the evaluation prompts, built as evaluate builds them."""
-    reader, tally = PromptReader(config, template, shape.max_positions), Tally(quiet=True)
+    known = trained.exchanges, trained.prompts, trained.openings
+    reader, tally = PromptReader(config, template, shape.max_positions, *known), Tally(quiet=True)
     requests = [
         Request.of(prompt, index)
         for source in find_sources("evaluate.sources", config.evaluate.sources, list_split)
-        for index, prompt in enumerate(reader.of_source(source, tally))
+        for index, prompt in enumerate(reader.of_files(as_they_are([source]), tally))
     ]
     if not requests:
         raise UserError(f"No prompt is left:{tally.explain()}\nGive other --prompts.")

@@ -14,11 +14,13 @@ from dflash.planning.experiment import Experiment
 from dflash.planning.overlays import read_config
 from dflash.planning.paths import SAVED
 from dflash.planning.resolve import plan_experiment
+from dflash.planning.seals import as_they_are
 from dflash.sources import model_folder
 from dflash.tokens.preparation import Preparation
 from dflash.tokens.shards import Document, Shard, reply_bounds
 from dflash.tokens.template import Template
 
+LOOKED_AT = 2000  # examples, among which calls are joined
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # data must not command the terminal
 
 
@@ -75,8 +77,8 @@ def _documents(experiment: Experiment, template: Template) -> Iterator[Document]
     for stage in ("generate", "prepare"):
         if shards := sorted(experiment.paths.folder(stage).glob("shard-*.arrow")):
             return itertools.chain.from_iterable(map(Shard, shards))
-    data, held_out = experiment.config.data, experiment.config.evaluate.held_out
-    return _from_files(Preparation(experiment.sources, data, template, held_out))
+    files, data = as_they_are(experiment.sources), experiment.config.data
+    return _from_files(Preparation(files, data, template, since=experiment.since, most=LOOKED_AT))
 
 
 def _from_files(preparation: Preparation) -> Iterator[Document]:

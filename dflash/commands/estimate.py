@@ -21,7 +21,7 @@ from dflash.planning.cost import Cost, Device, Model, card, count_steps, process
 from dflash.planning.experiment import Experiment
 from dflash.planning.overlays import read_config
 from dflash.planning.records import WarmupRecord
-from dflash.planning.resolve import plan_experiment
+from dflash.planning.resume import plan_run
 from dflash.reporting.data import counted
 from dflash.sources import config_file
 from dflash.system import machine
@@ -38,7 +38,7 @@ def estimate(overlays: list[Path], gpu: str | None, as_json: bool) -> None:
     config = read_config([Path("config/config.yaml"), *overlays])
     if gpu and config.topology.gpus in ("auto", 0):
         config = config.changed(topology={"gpus": max(1, len(machine.visible_gpus()))})
-    experiment = plan_experiment(config)
+    experiment = plan_run(config)
     if problem := experiment.unresolved.get("target"):
         raise UserError(f"{problem} To be priced, a folder needs no weights: only the small files.")
     if problem := experiment.unresolved.get("data"):

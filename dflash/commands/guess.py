@@ -10,15 +10,15 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from dflash.config import DataConfig
+from dflash.corpus.held_out import history_of
 from dflash.corpus.reuse import EarlierText
-from dflash.data.conversations import ConversationParser
-from dflash.data.files import read_examples
 from dflash.data.reader import Tally
 from dflash.errors import Damaged, UserError
 from dflash.planning.cost import Text, mean_reply
 from dflash.planning.experiment import Experiment
 from dflash.planning.origins import reusable_caches
 from dflash.planning.records import GenerateRecord
+from dflash.planning.seals import as_they_are
 from dflash.reporting.data import unread_advice
 from dflash.sources import model_folder
 from dflash.tokens.dialogue import Dialogue
@@ -67,13 +67,13 @@ def guess_text(experiment: Experiment, context: int) -> Guess:
 
 def _of_sources(experiment: Experiment, data: DataConfig, earlier: EarlierText) -> Guess:
     """Guess the text of data.sources. States are taken to be stored for the replies that are."""
-    names, template = ConversationParser(data.columns, data.roles).columns.names, earlier.template
-    files = (path for source in experiment.sources for path in source.files())
-    examples = sum(1 for path in files for _ in read_examples(path, names))
-    every = max(1, int(min(examples, data.max_rows or examples) * data.share) // SAMPLED)
-    sample = Preparation(experiment.sources, data, template, experiment.config.evaluate.held_out)
-    sample.tally.quiet, sample.every = True, every
-    documents = [document for shard in sample.shards() for document in shard]
+    files, history = as_they_are(experiment.sources), history_of(experiment)
+    sample = Preparation(files, data, earlier.template, history, experiment.since, quiet=True)
+    if size := experiment.config.evaluate.held_out:
+        sample.hold_out(size)
+    count = min(len(sample.chosen), data.max_rows or len(sample.chosen))
+    every = max(1, int(count * data.share) // SAMPLED)
+    documents = [document for shard in sample.shards(every) for document in shard]
 
     left_out, answered = sample.left_out, 0.0
     if data.replies == "generate" and documents:

@@ -1,39 +1,46 @@
-"""The conversations that prepare holds out of data.sources, for evaluate and bench."""
+"""The sessions that prepare holds out of data.sources, for evaluate and bench."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
+from dflash.corpus.ledger import read_ledger, trained_before, unnoted_openings
 from dflash.data.conversations import Conversation
 from dflash.errors import check_version
+from dflash.planning import migrate
 from dflash.planning.experiment import Experiment
-from dflash.planning.resolve import check_inputs
+from dflash.planning.seals import sealed_files
 from dflash.system.files import read_json, write_text
-from dflash.tokens.preparation import Preparation
+from dflash.tokens.preparation import History, Preparation
 from dflash.tokens.template import Template
 
-VERSION = 1
+VERSION = 2
 
 
-def write_held_out(experiment: Experiment, conversations: Iterable[Conversation]) -> None:
-    stored = {"version": VERSION, "conversations": list(map(vars, conversations))}
+def history_of(experiment: Experiment) -> History:
+    """What earlier runs say about which sessions may be held out."""
+    if not experiment.config.evaluate.held_out:
+        return History()
+    before = trained_before(experiment)
+    return History(read_ledger(), before.exchanges, unnoted_openings(), before.openings)
+
+
+def write_held_out(experiment: Experiment, sessions: Collection[list[Conversation]]) -> None:
+    stored = {"version": VERSION, "sessions": [list(map(vars, own)) for own in sessions]}
     write_text(_path(experiment), json.dumps(stored))
 
 
-def read_held_out(experiment: Experiment, template: Template) -> list[Conversation]:
-    """Read the held-out conversations.
-
-    If they are not stored, the same hash chooses them from the sources again.
-    """
+def read_held_out(experiment: Experiment, template: Template) -> Collection[list[Conversation]]:
+    """Read the sessions to judge. If they are not stored, the ledger gives them again."""
     with suppress(FileNotFoundError, ValueError, LookupError, TypeError):
         stored = read_json(_path(experiment))
         check_version(_path(experiment), stored["version"], VERSION)
-        return [Conversation(**one) for one in stored["conversations"]]
-    config = experiment.config
-    chosen = Preparation(experiment.sources, experiment.data, template, config.evaluate.held_out)
-    check_inputs(experiment, "data")
-    return list(chosen.held_out.values())
+        return [[Conversation(**one) for one in own] for own in migrate.held_out(stored)]
+    with sealed_files(experiment.sources, experiment.paths.folder("evaluate")) as found:
+        files, history = [file for own in found for file in own], history_of(experiment)
+        again = Preparation(files, experiment.data, template, history, experiment.since, quiet=True)
+        return again.hold_out(experiment.config.evaluate.held_out).judged
 
 
 def _path(experiment: Experiment) -> Path:

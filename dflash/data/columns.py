@@ -24,6 +24,10 @@ COLUMNS = {  # what a column holds, and the names that it goes by
     "media": ("image", "images", "video", "videos", "audio", "audios"),
 }
 TURN_KEYS = {"role": ("role", "from"), "content": ("content", "value", "text")}
+OF_A_CALL = {  # these say nothing of an example's layout
+    "session": ("session_id", "sessionid", "session", "conversation_id", "thread_id", "chat_id"),
+    "time": ("timestamp", "time", "ts", "start_time", "starttime", "created_at", "created"),
+}
 IGNORED = "none"
 # In a column named `reasoning` or `thinking`, these are a setting and no thought.
 FLAG = re.compile(
@@ -51,6 +55,7 @@ class Cells:
     values: dict[str, Any]
     read: set[str] = field(default_factory=set)
     logged: bool = False  # it is a request, with its response
+    is_body: bool = False  # that is the body of an HTTP response, and so never bare text
 
     @classmethod
     def of(cls, example: Mapping[Any, Any]) -> "Cells":
@@ -99,7 +104,9 @@ class Columns:
         self.names |= {name for path in self.own.values() for name in (path, *_steps(path)[:1])}
         taken = {name for kind, name in self.own.items() if kind in COLUMNS}
         free = {kind: [name for name in COLUMNS[kind] if name not in taken] for kind in COLUMNS}
-        self.usual = free | {kind: list(names) for kind, names in TURN_KEYS.items()}
+        within = {step for path in self.own.values() for step in _steps(path)[:1]}
+        free["input"] = [name for name in free["input"] if name not in within]
+        self.usual = free | {kind: list(names) for kind, names in (TURN_KEYS | OF_A_CALL).items()}
         self.usual |= {kind: [] for kind in self.ignored}
 
     def has_own(self, cells: Cells, kind: str) -> bool:
@@ -120,6 +127,12 @@ class Columns:
             choice = f"choose one with `columns: {{{kind}: {names[0]}}}` under data"
             raise Unusable("ambiguous columns", f"{' and '.join(names)} differ; {choice}")
         return cells.values[names[0]] if names else None
+
+    def first(self, cells: Cells, kind: str) -> Any:
+        """The cell of the user's name for a kind, or else the first filled one of a usual name."""
+        if self.has_own(cells, kind):
+            return cells.follow(self.own[kind])
+        return next(filter(is_filled, map(cells.values.get, self.usual[kind])), None)
 
     def note_unread(self, cells: Cells, lacking: set[str]) -> None:
         """Record unread columns that seem to be of a kind that the conversation is `lacking`."""

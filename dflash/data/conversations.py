@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dflash.data import logs
-from dflash.data.columns import Cells, Columns
+from dflash.data.columns import TURN_KEYS, Cells, Columns
 from dflash.data.messages import Message, MessageParser, are_turns, assistant, says_something
 from dflash.data.requests import Stated, stated_sampling
 from dflash.data.tags import untagged
@@ -15,13 +15,18 @@ from dflash.data.transcripts import is_transcript, transcript_turns
 from dflash.data.values import (
     MAX_TURNS,
     Unusable,
+    check_limits,
     is_filled,
     maybe_unpacked,
+    plain_name,
     to_text,
     unpacked,
     with_numbers,
     without_nulls,
 )
+from dflash.data.wrappers import as_object
+
+PROMPT_KINDS = "messages", "prompt", "text"
 
 
 @dataclass(frozen=True)
@@ -31,9 +36,21 @@ class Conversation:
     plain: bool = False  # running text, held as one message of the user's
     variables: dict[str, Any] = field(default_factory=dict)  # its own, for the template
     sampling: Stated = field(default_factory=Stated)  # of the request for its last reply
+    is_call: bool = False  # one request to a server, whose earlier replies are other calls'
+    session: str = ""  # as a column names it
+    time: float | None = None  # in seconds since 1970
+    templated: bool = False  # its one prompt has been through the target's template
 
     def before(self, turn: int) -> "Conversation":
         return replace(self, messages=self.messages[:turn])
+
+    def without_replies(self) -> list[Message]:
+        """The messages, without the replies that the target would write anew."""
+        turns = set(self.reply_turns())
+        return [
+            {"role": "assistant", "content": ""} if i in turns and "tool_calls" not in m else m
+            for i, m in enumerate(self.messages[: max(turns)])
+        ]
 
     def reply_turns(self) -> list[int]:
         """The indices of the messages where the assistant speaks, or is about to."""
@@ -57,8 +74,24 @@ class ConversationParser:
         self.columns, self.keeps = Columns(columns), keeps
         self.turns = MessageParser(self.columns, roles)
 
+    def checked(self, example: Any) -> Conversation:
+        """The conversation of an example that may be too large or too deep."""
+        check_limits(example)
+        return self.conversation(example)
+
+    def is_turn(self, example: Any) -> bool:
+        """Whether an example is one turn of a conversation, and not a whole one."""
+        if not isinstance(example, dict) or self.columns.own.keys() & {*PROMPT_KINDS}:
+            return False
+        fields, own = Cells.of(example).values, self.columns.own
+        role, *_ = (*filter(None, map(fields.get, (own.get("role", ""), *TURN_KEYS["role"]))), "")
+        has_text = fields.keys() & {own.get("content"), *TURN_KEYS["content"]}
+        is_whole = fields.keys() & {*logs.PROMPTS, "input"}
+        return bool(has_text and not is_whole) and plain_name(role) in self.turns.roles
+
     def conversation(self, example: Any) -> Conversation:
-        cells, columns = _cells(example), self.columns
+        columns = self.columns
+        cells = _cells(example, search=columns.own.keys().isdisjoint(PROMPT_KINDS))
         for kind in list(columns.unmatched):
             columns.has_own(cells, kind)
         media = (cells.get(name) for name in columns.usual["media"])
@@ -74,8 +107,11 @@ class ConversationParser:
         if tools and (is_padded(tools) or _are_padded(turns)):
             tools, turns = without_nulls(tools), without_nulls(turns)
         messages = self.turns.messages(turns)
+        if any(logs.is_redacted(message) for message in messages if message["role"] != "tool"):
+            raise Unusable(logs.HIDDEN, "the log has a marker in the place of its text")
+        is_open = bool(messages) and messages[-1]["role"] != "assistant"
         if kind != "text":
-            messages += self._reply(cells, kind, messages, tools)
+            messages = self._with_reply(cells, kind, messages, tools)
         variables = self._variables(cells, messages)
         messages, tools = untagged([m for m in messages if m["role"] != "effort"], tools)
         messages = with_call_ids(self._from_first_prompt(cells, kind, messages))
@@ -86,12 +122,20 @@ class ConversationParser:
         }
         columns.note_unread(cells, {kind for kind, lacks in lacking.items() if lacks})
         sampling = stated_sampling(cells.values, tools)
-        return Conversation(messages, tools, kind == "text", variables, sampling)
+        session, time = (columns.first(cells, kind) for kind in ("session", "time"))
+        answered = is_open and messages[-1]["role"] == "assistant"
+        response = as_object(cells.values.get("response"))
+        return Conversation(
+            *(messages, tools, kind == "text", variables, sampling),
+            is_call=cells.logged or (answered and kind in ("messages", "input") and len(turns) > 1),
+            session=str(session) if is_filled(session) else "",
+            time=logs.time_of(time or response.get("created") or response.get("created_at")),
+        )
 
     def _turns(self, cells: Cells) -> tuple[str, list[Any]]:
         """The kind of column that holds the prompt, and its turns. The user's names come first."""
         columns = self.columns
-        chosen = [kind for kind in ("messages", "prompt", "text") if columns.has_own(cells, kind)]
+        chosen = [kind for kind in PROMPT_KINDS if columns.has_own(cells, kind)]
         for kind in chosen or ("messages", "turns", "prompt", "input", "text"):
             if not is_filled(
                 cell := self._input(cells) if kind == "input" else columns.cell(cells, kind)
@@ -123,29 +167,46 @@ class ConversationParser:
                 return question if passage == question else f"{to_text(passage)}\n\n{question}"
         return self.columns.cell(cells, "input")
 
-    def _reply(
+    def _with_reply(
         self, cells: Cells, kind: str, asked: list[Message], tools: list[Any]
     ) -> list[Message]:
+        """The messages with their last reply, which may go on from a start that was given."""
+        if not (asked and asked[-1]["role"] == "assistant") or kind not in ("messages", "turns"):
+            return asked + self._reply(cells, tools)
+        start = asked[-1]
+        if says_something(start) and not cells.logged:
+            return asked
+        first, *rest = self._reply(cells, tools) or [assistant("")]
+        if not says_something(first) or first["content"] == start["content"]:
+            is_prefill = cells.values.get("continue_final_message") in (True, "True", "true")
+            return [*asked[:-1], start | {"cut_off": True}] if is_prefill else asked
+        whole = first["content"].startswith(start["content"])  # some servers repeat the start
+        content = first["content"] if whole else start["content"] + first["content"]
+        return [*asked[:-1], start | first | {"content": content}, *rest]
+
+    def _reply(self, cells: Cells, tools: list[Any]) -> list[Message]:
         """The last reply, from a column of its own."""
-        if kind in ("messages", "turns") and asked and asked[-1]["role"] == "assistant":
-            return []
         try:
             cell = self.columns.cell(cells, "response")
             if not is_filled(cell) and "response" not in self.columns.ignored:
                 cell = (
                     cells.values if logs.response_turns({"choices": cells.get("choices")}) else None
                 )
+            logs.check_succeeded(cells, cell)
             if not is_filled(cell):
                 return []
             if are_calls(cell, tools):
                 return [assistant("", None, to_calls(cell))]
             turns, cut_off = logs.response_turns(cell) or (None, logs.was_cut_off(cells.values))
-            if turns is None and cells.logged and isinstance(maybe_unpacked(cell), dict):
-                raise Unusable("no reply", "its response is an error, or of no known API")
+            is_object = cells.logged and isinstance(maybe_unpacked(cell), dict)
+            if turns is None and (is_object or cells.is_body):
+                raise Unusable(logs.NO_REPLY, "its response is an error, or of no known API")
             reasoning = self.columns.cell(cells, "reasoning") if turns is None else None
             advice = "name the reply's text with `columns: {response: PATH}`, as in answers.0"
             said = turns or [assistant(to_text(cell, advice), to_text(reasoning))]
             messages = self.turns.messages(said)
+            if any(map(logs.is_redacted, messages)):
+                raise Unusable(logs.HIDDEN, "the log has a marker in the place of its reply")
         except Unusable:
             if self.keeps:
                 raise
@@ -188,13 +249,13 @@ class ConversationParser:
         return opening + messages[first:]
 
 
-def _cells(example: Any) -> Cells:
+def _cells(example: Any, search: bool) -> Cells:
     if isinstance(example, str):  # a prompt alone, or an example that was encoded twice
         example = unpacked(example) if example.lstrip().startswith('{"') else {"prompt": example}
     example = {"messages": example} if isinstance(example, list) else example
     if not isinstance(example, dict):
         raise Unusable("not a JSON object")
-    return logs.with_request(Cells.of(example))
+    return logs.with_request(Cells.of(example), search)
 
 
 def _listed(cell: Any, questions: bool) -> list[Any]:

@@ -11,7 +11,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -52,13 +52,15 @@ OPENING = re.compile(r"""\s*(\{\s*["'}]|\[\s*[\[\]{"])""")
 BETWEEN = re.compile(r"[\s,`]*")
 
 
-def read_examples(path: Path, columns: Collection[str]) -> Iterator[tuple[str, Any]]:
+def read_examples(
+    path: Path, columns: Collection[str], copy: Path | None = None
+) -> Iterator[tuple[str, Any]]:
     """Each example with its location in the file, or an `Unusable` in its stead.
 
-    `columns` are the names by which a table's header is known.
+    `columns` are the names by which a table's header is known. A `copy` is read in its place.
     """
     try:
-        yield from _examples(path, columns)
+        yield from _examples(copy or path, columns, plain_file_name(path).lower())
     except (pa.ArrowException, OSError) as error:
         if getattr(error, "errno", None):
             raise
@@ -69,7 +71,7 @@ def read_examples(path: Path, columns: Collection[str]) -> Iterator[tuple[str, A
         raise UserError(f"Cannot read {path}: {problem}.") from None
 
 
-def _open(path: Path) -> IO[bytes]:
+def open_unpacked(path: Path) -> IO[bytes]:
     with path.open("rb") as file:
         start = file.read(4)
     codec = next((name for magic, name in COMPRESSED.items() if start.startswith(magic)), None)
@@ -81,14 +83,14 @@ def _open_text(path: Path, head: bytes) -> IO[str]:
 
     So a byte that is not UTF-8 costs only its own example: see values.to_text.
     """
-    return io.TextIOWrapper(_open(path), json.detect_encoding(head), "surrogateescape")
+    return io.TextIOWrapper(open_unpacked(path), json.detect_encoding(head), "surrogateescape")
 
 
-def _examples(path: Path, columns: Collection[str]) -> Iterator[tuple[str, Any]]:
-    with _open(path) as file:
+def _examples(path: Path, columns: Collection[str], name: str) -> Iterator[tuple[str, Any]]:
+    with open_unpacked(path) as file:
         head = file.read(MAGIC_BYTES)
     if head.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
-        with _open(path) as file:
+        with open_unpacked(path) as file:
             yield from _columnar(file, head)
         return
     for magic, advice in FOREIGN.items():
@@ -98,10 +100,10 @@ def _examples(path: Path, columns: Collection[str]) -> Iterator[tuple[str, Any]]
         sample = text.read(SAMPLE_CHARACTERS)
     if sample[:1000].count("\0") > 9:
         raise Unusable(f"it is not {FORMS}")
-    lines, name = sample.split("\n"), plain_file_name(path).lower()
+    lines = sample.split("\n")
     start = _json_start(lines)
     with _open_text(path, head) as text:
-        if _is_jsonl(lines):
+        if _is_jsonl(lines) or _opens_with_a_long_line(sample):
             yield from _read_jsonl(text)
         elif (header := find_header(lines, start, columns, name)) and (
             header.wanted or start is None
@@ -187,6 +189,13 @@ def _is_jsonl(first_lines: list[str]) -> bool:
         return len(sample) > 1 and isinstance(_parsed(sample[0]), list)
     examples = sum(isinstance(_parsed(line), dict) for line in sample)
     return examples > 0 and {"[", "{"}.isdisjoint(sample[:2]) and 2 * examples >= len(sample)
+
+
+def _opens_with_a_long_line(sample: str) -> bool:
+    """Whether all of a sample is the start of one object. Too large, it costs only its own line."""
+    with suppress(ValueError, RecursionError):
+        return not DECODER.raw_decode(sample)
+    return len(sample) == SAMPLE_CHARACTERS and sample.startswith("{") and "\n" not in sample
 
 
 def _numbered_lines(text: IO[str]) -> Iterator[tuple[int, str | Unusable]]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from dflash.data.columns import COLUMNS, TURN_KEYS, Cells, Columns
 from dflash.data.tools import to_calls
-from dflash.data.values import MAX_TURNS, Unusable, plain_name, to_text, with_numbers
+from dflash.data.values import MAX_TURNS, Unusable, is_filled, plain_name, to_text, with_numbers
 
 Message = dict[str, Any]
 
@@ -18,7 +18,7 @@ ROLES = {
     **dict.fromkeys(["system", "developer"], "system"),
     **dict.fromkeys(["user", "human"], "user"),
     **dict.fromkeys(
-        ["assistant", "assistant_final", "gpt", "chatgpt", "model", "bot"], "assistant"
+        ["assistant", "assistant_final", "gpt", "chatgpt", "model", "bot", "ai"], "assistant"
     ),
     **dict.fromkeys(["tool", "function", "observation", "ipython", "environment"], "tool"),
     **dict.fromkeys(["tool_response", "tool_result", "function_response"], "tool"),
@@ -29,6 +29,7 @@ ROLES = {
 }
 ITEMS = ("reasoning", "function_call", "function_call_output")  # of the Responses API, with no role
 THOUGHT_PARTS = ("thinking", "reasoning", "redacted_thinking")
+NESTED = ("data", "kwargs", "additional_kwargs", "author")  # in the order in which they nest
 PART = "part"  # marks a message that is to be joined with its neighbours of the same role
 
 
@@ -53,10 +54,14 @@ class MessageParser:
     def _turn(self, raw: Any) -> list[Message]:
         if not isinstance(raw, dict):
             raise Unusable("a turn is not a JSON object")
-        turn = Cells.of(raw)
+        turn = _flattened(raw)
         name, content = self.columns.cell(turn, "role"), self.columns.cell(turn, "content")
         if name is None and turn.get("type") in ITEMS:
             return [_item(turn)]
+        if name is None and plain_name(turn.get("type")) in self.roles:
+            name = turn.get("type")
+        if isinstance(content, dict) and isinstance(parts := content.get("parts"), list):
+            content = [{"text": part} if isinstance(part, str) else part for part in parts]
         match role := self.roles.get(plain_name(name)):
             case None:
                 advice = (
@@ -120,6 +125,19 @@ def are_turns(cell: Any) -> bool:
         isinstance(turn, dict) and ("role" in map(plain_name, turn) or turn.get("type") in ITEMS)
         for turn in cell
     )
+
+
+def _flattened(raw: dict[Any, Any]) -> Cells:
+    """A turn's fields, with those that frameworks nest in it. Its own win, if they are filled."""
+    turn = Cells.of(raw)
+    for name in NESTED:
+        if isinstance(inner := turn.values.get(name), dict):
+            del turn.values[name]
+            for key, value in Cells.of(inner).values.items():
+                is_generic = key == "type" and turn.values.get(key) == "constructor"
+                if is_generic or not is_filled(turn.values.get(key)):
+                    turn.values[key] = value
+    return turn
 
 
 def _item(item: Cells) -> Message:

@@ -9,9 +9,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
+from dflash.data.columns import Cells
 from dflash.data.conversations import Conversation, ConversationParser
 from dflash.data.files import read_examples
-from dflash.data.values import Unusable, check_limits, plain_name
+from dflash.data.logs import LOG_FAULTS
+from dflash.data.values import MAX_TURNS, Unusable, plain_name
 from dflash.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -34,8 +36,8 @@ class Tally:
     def kept(self) -> int:
         return self.read - self.dropped.total()
 
-    def drop(self, location: str, problem: Unusable) -> None:
-        self.dropped[problem.reason] += 1
+    def drop(self, location: str, problem: Unusable, count: int = 1) -> None:
+        self.dropped[problem.reason] += count
         self.examples.setdefault(problem.reason, f"{location}: {problem}")
         is_logged = not self.quiet and problem.reason not in self.unlogged
         if is_logged and self.dropped[problem.reason] <= LOGGED_PER_REASON:
@@ -43,7 +45,7 @@ class Tally:
 
     def explain(self) -> str:
         return "".join(
-            f"\n  {count} like {self.examples[reason]}"
+            f"\n  {count} like {self.examples.get(reason, reason)}"
             for reason, count in self.dropped.most_common()
         )
 
@@ -53,32 +55,83 @@ def read_conversations(
     convert: Callable[[Conversation], T],
     tally: Tally,
     parser: ConversationParser | None = None,
+    copy: Path | None = None,
 ) -> Generator[T, None, None]:
     """Convert each example of a file. Those found `Unusable`, here or in `convert`, are counted."""
-    parser, understood, own = parser or ConversationParser({}, {}), False, Tally(quiet=True)
-    names = parser.columns.names
-    for location, example in _unwrapped(read_examples(path, names), names):
+    parser = parser or ConversationParser({}, {})
+    for _, location, conversation in parse_examples(path, parser.checked, tally, parser, copy):
+        try:
+            yield convert(conversation)
+        except Unusable as problem:
+            tally.drop(location, problem)
+
+
+def parse_examples(
+    path: Path,
+    parse: Callable[[Any], T],
+    tally: Tally,
+    parser: ConversationParser,
+    copy: Path | None = None,
+) -> Iterator[tuple[int, str, T]]:
+    """Each example's number in its file, its location, and what `parse` makes of it.
+
+    Those found `Unusable` are counted. A file with examples of which none is a call or a
+    conversation is refused, but an empty one is not: a log may just have been rotated.
+    """
+    understood, own = False, Tally(quiet=True)
+    for number, (location, example) in enumerate(examples_of(path, parser, copy)):
         tally.read += 1
         try:
             if isinstance(example, Unusable):
                 raise example
-            check_limits(example)
-            conversation, understood = parser.conversation(example), True
-            yield convert(conversation)
+            parsed, understood = parse(example), True
         except Unusable as problem:
+            understood |= problem.reason in LOG_FAULTS
             for counter in (tally, own):
-                counter.drop(f"{path}:{location}", problem)
+                counter.drop(location, problem)
             hopeless = (
                 own.dropped.total() >= GIVE_UP_AFTER or own.dropped["too large"] >= MOST_LARGE
             )
             if hopeless and not understood:
                 break
-    if not understood:
-        raise UserError(f"{path} holds no conversation:{own.explain() or ' it is empty.'}")
+        else:
+            yield number, location, parsed
+    if own.dropped and not understood:
+        raise UserError(f"{path} holds no conversation:{own.explain()}")
+
+
+def examples_of(
+    path: Path, parser: ConversationParser, copy: Path | None = None
+) -> Iterator[tuple[str, Any]]:
+    """A file's examples, each with its location.
+
+    A wrapper such as {"data": [...]} gives those inside it, and turns give their conversations.
+    """
+    names = parser.columns.names
+    examples = _unwrapped(read_examples(path, names, copy), names)
+    first = list(itertools.islice(examples, 1))
+    examples = itertools.chain(first, examples)
+    if first and parser.is_turn(first[0][1]):
+        examples = _gathered(examples, parser)
+    return ((f"{path}:{location}", example) for location, example in examples)
+
+
+def _gathered(
+    turns: Iterator[tuple[str, Any]], parser: ConversationParser
+) -> Iterator[tuple[str, Any]]:
+    """The conversations of a file with a turn in each example: one, or one for each session."""
+    sessions: dict[str, tuple[str, list[Any]]] = {}
+    for location, turn in turns:
+        if not isinstance(turn, dict):
+            yield location, turn
+            continue
+        session = str(parser.columns.first(Cells.of(turn), "session") or "")
+        if len(own := sessions.setdefault(session, (location, []))[1]) <= MAX_TURNS:
+            own.append(turn)
+    yield from ((location, {"messages": own}) for location, own in sessions.values())
 
 
 def _unwrapped(examples: Iterator[tuple[str, Any]], names: set[str]) -> Iterator[tuple[str, Any]]:
-    """The examples, with each wrapper such as {"data": [...]} replaced by those inside it."""
     first = list(itertools.islice(examples, 2))
     for location, example in itertools.chain(first, examples):
         if isinstance(example, dict) and (inner := _enclosed(example, names, len(first) == 1)):
@@ -100,6 +153,11 @@ def _enclosed(outer: dict[str, Any], names: set[str], alone: bool) -> list[Any]:
         return table
     if is_example(outer) and not alone:
         return []
+    if alone and not is_example(outer):
+        # Calls and exports have no known names of their own, so any list of objects will do.
+        inner = [value for value in outer.values() if isinstance(value, list | dict) and value]
+        if len(inner) == 1 and isinstance(inner[0], list) and isinstance(inner[0][0], dict):
+            return inner[0]
     lists = [
         value
         for key, value in outer.items()

@@ -5,8 +5,8 @@ import math
 from contextlib import suppress
 from typing import Any, TypedDict
 
-from dflash.data.columns import Cells
-from dflash.data.values import Unusable, is_filled, maybe_unpacked, with_numbers
+from dflash.data.values import is_filled, maybe_unpacked, with_numbers
+from dflash.data.wrappers import as_object
 
 
 class Stated(TypedDict, total=False):
@@ -41,7 +41,7 @@ def stated_sampling(example: dict[str, Any], tools: list[Any]) -> Stated:
     """
     fields: dict[str, Any] = {}
     for holder in (*map(example.get, HOLDERS), example):
-        fields |= {k: v for k, v in Cells.of(_object(holder)).values.items() if is_filled(v)}
+        fields |= {k: v for k, v in as_object(holder).items() if is_filled(v)}
 
     found = {
         key: next(value for value in values if value is not None)
@@ -106,7 +106,5 @@ def _number(cell: Any) -> float | None:
 
 
 def _object(cell: Any) -> dict[str, Any]:
-    with suppress(Unusable):
-        if isinstance(value := maybe_unpacked(cell), dict):
-            return value
-    return {}
+    """The object in a cell. Unlike a request's, a schema's keys stay as they are."""
+    return value if isinstance(value := maybe_unpacked(cell), dict) else {}

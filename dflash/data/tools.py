@@ -7,6 +7,7 @@ from typing import Any
 
 from dflash.data.values import Unusable, literal, maybe_unpacked, to_text, unpacked, with_numbers
 
+ARGUMENTS = ("arguments", "args", "input", "parameters", "kwargs")  # of a call
 PYTHON_CALL = re.compile(r"\s*\[?[\w.]+\(")
 
 
@@ -68,7 +69,9 @@ def is_padded(schema: Any) -> bool:
 
 def _call(call: dict[str, Any]) -> dict[str, Any]:
     function = _function(call)
-    given = next((function[k] for k in ("arguments", "input", "parameters") if k in function), None)
+    given = next((function[key] for key in ARGUMENTS if key in function), None)
+    if given is None and (others := [k for k, one in function.items() if isinstance(one, dict)]):
+        raise Unusable("a call's arguments cannot be found", f"rename {others[0]} to `arguments`")
     named = {"name": function["name"], "arguments": with_numbers(unpacked(given)) or {}}
     return {"id": call.get("call_id") or call.get("id"), "type": "function", "function": named}
 

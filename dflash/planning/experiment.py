@@ -51,15 +51,17 @@ class Experiment(BaseModel):
     adapter_revision: str = ""  # the same of target.adapter
     quantization: str = ""  # a hash of the target's hf_quant_config.json, if that alone names it
     writer: str = ""  # which model server.url runs: see servers.py
-    retokenized: bool = False  # whether the keys name TOKENIZATION_VERSION
+    reading: int = 0  # the TOKENIZATION_VERSION that the keys name, if they name one
     whole_states: bool = False  # whether those of whole documents are stored, and will serve
     defaults: dict[str, JsonValue] = {}  # that its name keeps, by dotted key: see defaults.py
     start: InitDrafter | None = None
     sources: list[Source] = []
+    since: float | None = None  # data.since, in seconds since 1970
+    goal: str = "report"  # the last stage that the command asked for
     evaluation_sources: list[Source] = []
     unresolved: dict[str, str] = {}  # by section, what the hub did not give: validate's to report
     keys: dict[str, str] = {}  # each stage's cache key
-    # The hash of each local file when the keys were made, under data, evaluate, target or drafter.
+    # The hash of each local file when the keys were made, under target, adapter or drafter.
     inputs: dict[str, dict[str, str]] = {}
     # Stages that Snakemake was told to run again: afresh, if they had finished.
     forced: list[str] = []

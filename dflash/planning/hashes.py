@@ -2,12 +2,13 @@
 
 import hashlib
 import json
+import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import xxhash
 
@@ -21,7 +22,6 @@ from dflash.sources import (
     ADAPTER_CONFIG,
     NAMED_TEMPLATES,
     QUANTIZATION_FILE,
-    Source,
     adapter_file,
     adapter_files,
     config_file,
@@ -30,6 +30,7 @@ from dflash.sources import (
 )
 from dflash.system.files import read_json, user_path, write_json
 
+CHUNK = 2**20  # bytes
 PACKAGE = Path(__file__).parent.parent
 # An import of ours, or the entry point of a rank: module:function, in quotes.
 REFERENCE = re.compile(r'from (dflash[\w.]*) import (\([^)]*|.*)|"(dflash[\w.]*):\w+"')
@@ -39,6 +40,17 @@ TABLES: dict[str, Any] = {"drafter": HEADS.values(), "engines": ENGINES.values()
 
 def short_hash(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def digest_of(file: IO[bytes], size: int, read: bytes = b"", copy: IO[bytes] | None = None) -> str:
+    """The hash of a file's first `size` bytes, of which some may have been `read`."""
+    digest, chunk = xxhash.xxh3_128(), read or file.read(min(size, CHUNK))
+    while chunk:
+        digest.update(chunk)
+        if copy:
+            copy.write(chunk)
+        chunk = file.read(min(size := size - len(chunk), CHUNK))
+    return digest.hexdigest()
 
 
 class HashCache:
@@ -58,18 +70,17 @@ class HashCache:
         self.loaded = remembered, dict(self.pins)
 
     def content(self, path: Path) -> str:
-        name, status = str(path.resolve()), path.stat()
-        stamp = [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-        if self.known.get(name, [None])[:-1] != stamp:
-            with path.open("rb") as file:
-                digest = hashlib.file_digest(file, xxhash.xxh3_128)
-            self.known[name] = [*stamp, digest.hexdigest()]
-        return self.known[name][-1]
+        with path.open("rb") as file:
+            return self.of_start(path, file, os.fstat(file.fileno()).st_size)
 
-    def identity(self, source: Source) -> str:
-        return (
-            short_hash(source.commit, source.paths) if source.hub else self.content(*source.files())
-        )
+    def of_start(self, path: Path, file: IO[bytes], size: int) -> str:
+        """The hash of the first `size` bytes of a file that is open."""
+        name, status = str(path.resolve()), os.fstat(file.fileno())
+        stamp = [size, status.st_mtime_ns, status.st_ctime_ns]
+        if self.known.get(name, [None])[:-1] != stamp:
+            file.seek(0)
+            self.known[name] = [*stamp, digest_of(file, size)]
+        return self.known[name][-1]
 
     def listing(self, wanted: HubData) -> dict[str, Any]:
         """A split's files, at the commit that its branch had when first seen."""

@@ -30,6 +30,7 @@ PREPARE: dict[str, Any] = {
     "max_copies": None,
     "max_rows": None,
     "share": 1.0,
+    "join_calls": False,
 }
 GENERATE = PREPARE | {
     "self_prompts": 0,
@@ -160,12 +161,14 @@ def costly_keys(experiment: Experiment, inputs: InputHashes) -> dict[str, str]:
     config, data = experiment.config, experiment.config.data_for(MOST_TOKENS)
     template = inputs.template, config.target.template_variables
     settings = _held(data, PREPARE) | ({"template": template} if any(template) else {})
+    if experiment.since is not None:
+        settings["since"] = experiment.since
     if data.follows_requests:
         settings["requests"] = True
     if config.evaluate.held_out:
         settings["held_out"] = config.evaluate.held_out
     sources = _unresolved(experiment, "data") or inputs.sources
-    tokenized = [TOKENIZATION_VERSION, inputs.named_templates] * experiment.retokenized
+    tokenized = [experiment.reading, inputs.named_templates] * bool(experiment.reading)
     prepare = short_hash(_target(experiment), config.target.thinking, sources, settings, *tokenized)
     writing = _held(data, GENERATE)
     if data.max_new_tokens != "auto":
@@ -181,6 +184,14 @@ def costly_keys(experiment: Experiment, inputs: InputHashes) -> dict[str, str]:
         "capture": short_hash(states, window) if window else states,
         "train": short_hash(states, config.seed, _drafter(experiment), schedule),
     }
+
+
+def reading_of(experiment: Experiment, template: str) -> str:
+    """A hash of all that decides what prepare makes of one example. `template` is its text."""
+    data, target = experiment.data, experiment.config.target
+    settings = data.model_dump(include={*PREPARE} - {"max_copies", "max_rows", "share"})
+    rendering = experiment.weights, template, target.variables
+    return short_hash(TOKENIZATION_VERSION, rendering, settings, data.follows_requests)
 
 
 def run_of_any_length(experiment: Experiment) -> str:

@@ -3,6 +3,7 @@
 "The first release" is commit 12a62e6, and "the second" is 2a50516. CHANGELOG.md tells users.
 """
 
+import heapq
 import logging
 import sys
 from collections import deque
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from dflash.catalog.heads import HEADS
 from dflash.config import MOST_TOKENS, Config, HubData
@@ -30,10 +32,11 @@ from dflash.planning.records import (
     TrainRecord,
     stored_progress,
 )
+from dflash.planning.seals import as_they_are
 from dflash.sources import MODEL_FILES, is_local, loaded_files, model_folder
 from dflash.system.files import read_json, user_path
 from dflash.tokens.dialogue import Dialogue
-from dflash.tokens.preparation import Preparation
+from dflash.tokens.preparation import HELD_OUT_ROW, Preparation
 from dflash.tokens.shards import Digest, Document, Shard, reply_bounds, shard_path
 from dflash.tokens.template import Template
 
@@ -91,6 +94,13 @@ def capture_plan(stored: Mapping[str, Any], documents: int) -> dict[str, Any]:
         sizes = np.diff([*stored["starts"], documents]).tolist()
         plan["homes"] = [(n, index) for n, size in enumerate(sizes) for index in range(size)]
     return plan
+
+
+def held_out(stored: Mapping[str, Any]) -> list[list[dict[str, Any]]]:
+    """The held-out sessions. Version 1 had single conversations."""
+    return (
+        stored["sessions"] if "sessions" in stored else [[one] for one in stored["conversations"]]
+    )
 
 
 def summary(stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -182,7 +192,7 @@ class _Finder:
         """Hold nothing out of a production overlay's data, if that was all trained on."""
         whole = experiment.changed(evaluate={"held_out": 0})
         is_overlay = experiment.config.evaluate.held_out == OVERLAYS_HELD_OUT
-        if not (is_overlay and _is_tokenized_then(self._paths(self.tokenized(whole)))):
+        if not (is_overlay and _is_tokenized_before(self._paths(self.tokenized(whole)), 2)):
             return experiment
         _say(
             "Nothing is held out, since an earlier release began on all of this data. To hold some "
@@ -191,16 +201,25 @@ class _Finder:
         return whole
 
     def tokenized(self, experiment: Experiment) -> Experiment:
-        """Take the first release's keys, unless what it stored under them was tokenized wrongly."""
-        first, later = (experiment.model_copy(update={"retokenized": new}) for new in (False, True))
-        old, new = self._paths(first), self._paths(later)
-        if any(new.folder(stage).exists() for stage in ("generate", "capture", "train")):
-            return later
-        verdict = f"reading {new.keys['generate']}"
-        if verdict not in self.pins and _is_tokenized_then(old):
-            self.pins[verdict] = _was_tokenized_rightly(experiment, old)
-        usual = not (experiment.retokenized or new.folder("prepare").exists())
-        return first if self.pins.get(verdict, usual) else later
+        """Take an earlier release's keys, unless what it stored under them was read wrongly.
+
+        Keys name a reading only once an earlier one has failed this test, or for named templates.
+        """
+        readings = [experiment.model_copy(update={"reading": n}) for n in (0, 2, 3)]
+        paths = list(map(self._paths, readings))
+        has_work = [
+            any(one.folder(s).exists() for s in ("generate", "capture", "train")) for one in paths
+        ]
+        for index, (own, old) in enumerate(zip(readings[:-1], paths, strict=False)):
+            if any(has_work[index + 1 :]):
+                continue
+            verdict = f"reading {TOKENIZATION_VERSION} of {old.keys['generate']}"
+            if verdict not in self.pins and _is_tokenized_before(old, TOKENIZATION_VERSION):
+                self.pins[verdict] = _was_tokenized_rightly(experiment, old)
+            is_begun = any(later.folder("prepare").exists() for later in paths[index + 1 :])
+            if self.pins.get(verdict, own.reading >= experiment.reading and not is_begun):
+                return own
+        return readings[-1]
 
     def _began_then(self, paths: Paths) -> bool:
         """Whether the first release began this training. Today's checkpoints would not show it."""
@@ -221,11 +240,11 @@ def _say(message: str) -> None:
     print(message, file=sys.stderr)
 
 
-def _is_tokenized_then(paths: Paths) -> bool:
+def _is_tokenized_before(paths: Paths, reading: int) -> bool:
     with suppress(UserError):
-        if GenerateRecord.read(paths).reading < TOKENIZATION_VERSION:
+        if GenerateRecord.read(paths).reading < reading:
             return True
-    return _earlier_digest(paths) is not None
+    return _earlier_digest(paths, reading) is not None
 
 
 def _was_tokenized_rightly(experiment: Experiment, paths: Paths) -> bool:
@@ -251,7 +270,10 @@ def _is_the_same(experiment: Experiment, paths: Paths) -> bool:
         model_folder(settings.model, experiment.revision, weights=False), settings
     )
     digest, shards = Digest(), 0
-    for prepared in Preparation(experiment.sources, data, template).shards():
+    preparation = Preparation(as_they_are(experiment.sources), data, template, quiet=True)
+    if size := experiment.config.evaluate.held_out:
+        _hold_out_by_opening(preparation, size)
+    for prepared in preparation.shards():
         for document in prepared:
             digest.add(document)
         if stored := _written(paths, shards):
@@ -265,6 +287,22 @@ def _is_the_same(experiment: Experiment, paths: Paths) -> bool:
         if not template.frames(document.tokens[~document.supervised]):
             return False
     return _earlier_digest(paths) in (None, str(digest))
+
+
+def _hold_out_by_opening(preparation: Preparation, size: int) -> None:
+    """Hold out as the second release did: the usable conversations whose openings hash highest."""
+    openings, seen, best = dict[int, int](), set[int](), list[int]()
+    for index, _, example in preparation.index.examples(range(len(preparation.index.calls))):
+        one = preparation.parser.conversation(example)
+        text = ascii([one.messages[: one.reply_turns()[0]], one.tools, one.variables])
+        draw = openings[index] = xxhash.xxh3_64_intdigest(text.encode(), preparation.data.seed)
+        if draw not in seen and (len(best) < size or draw > best[0]):
+            if not preparation.fits(one):
+                continue
+            (heapq.heappush if len(best) < size else heapq.heapreplace)(best, draw)
+        seen.add(draw)
+    held = set(heapq.nlargest((len(seen) if len(best) == size else len(best)) // 2, best))
+    preparation.leave_out(lambda index: openings[index] in held, HELD_OUT_ROW)
 
 
 def _replays(
@@ -290,12 +328,12 @@ def _written(paths: Paths, number: int) -> list[Document]:
         return []
 
 
-def _earlier_digest(paths: Paths) -> str | None:
+def _earlier_digest(paths: Paths, reading: int = TOKENIZATION_VERSION) -> str | None:
     for read in (
         lambda: TrainRecord.read(paths).upstream.prepare,
         lambda: PrepareRecord.read(paths),
     ):
         with suppress(UserError):
-            if (record := read()).reading < TOKENIZATION_VERSION:
+            if (record := read()).reading < reading:
                 return record.digest
     return None

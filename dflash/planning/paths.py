@@ -16,7 +16,7 @@ RESULTS = Path("results")
 SAVED = "stages/experiment.json"  # under results/<name>/
 RUN_LOCK, STAGE_LOCK = RESULTS / "cache/run.lock", RESULTS / "cache/stage.lock"
 HASHES, PINS = RESULTS / "cache/memory.json", RESULTS / "cache/pins.json"
-ORIGINS = RESULTS / "cache/origins.json"
+ORIGINS, LEDGER = RESULTS / "cache/origins.json", RESULTS / "cache/ledger"
 # A sweep runs stages side by side, each in a lane with its own GPUs. Otherwise there is none.
 LANE_VARIABLE = "DFLASH_LANE"
 LANE = os.environ.get(LANE_VARIABLE, "")

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from dflash.catalog.stages import stages_with
 from dflash.planning.experiment import Experiment
-from dflash.planning.paths import RESULTS
+from dflash.planning.paths import LEDGER, RESULTS
 from dflash.sources import BUNDLED
 
 TEXT_STAGES = stages_with("holds_text")
@@ -33,7 +33,11 @@ def protect_stage(experiment: Experiment, stage: str) -> None:
     """
     if is_private(experiment):
         paths = experiment.paths
-        for folder in [paths.log(stage).parent, *[paths.folder(stage)] * (stage in TEXT_STAGES)]:
+        for folder in [
+            paths.log(stage).parent,
+            LEDGER,
+            *[paths.folder(stage)] * (stage in TEXT_STAGES),
+        ]:
             folder.mkdir(parents=True, exist_ok=True)
             _close(folder)
 
@@ -47,7 +51,12 @@ def protect_earlier_work(experiment: Experiment) -> None:
         caches = (path for stage in TEXT_STAGES for path in RESULTS.glob(f"cache/{stage}-*"))
         Path(".snakemake/slurm_logs").mkdir(parents=True, exist_ok=True)  # they copy our logs
         logs = *RESULTS.glob("*/logs"), Path(".snakemake/slurm_logs")
-        for path in [*caches, *logs, *RESULTS.glob("cache/train-*/prompts.u64")]:
+        hashes = (
+            p
+            for name in ("prompts.u64", "trained.*")
+            for p in RESULTS.glob(f"cache/train-*/{name}")
+        )
+        for path in [*caches, *logs, *hashes]:
             if path.stat().st_mode & OTHERS:
                 _close(path)
 

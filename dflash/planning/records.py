@@ -26,9 +26,8 @@ from dflash.tokens.survey import Lengths
 
 VERSION = 1
 SUMMARY_VERSION = 1
-TOKENIZATION_VERSION = (
-    2  # of data into documents. It is raised when some data gives other tokens than before.
-)
+# Of data into documents. It is raised when some data gives other tokens than before.
+TOKENIZATION_VERSION = 3
 
 
 class Record(BaseModel):
@@ -112,7 +111,9 @@ class PrepareRecord(Record):
     cut_off_fraction: float | None = None  # of kept replies
     duplicates: int | None = None  # conversations that repeat an earlier one
     left_out: dict[str, int] = {}  # of conversations that were kept, by reason
-    held_out: int = 0  # conversations, for evaluate
+    joined: int = 0  # calls that were kept as a part of another's conversation
+    tokenized: int | None = None  # conversations that no earlier prepare had
+    held_out: int = 0  # sessions
     schemas: int = 0  # replies to be written under one
     unread_columns: dict[str, str] = {}  # and the kind of column that each seems to be
 
@@ -312,6 +313,8 @@ class EvaluateRecord(Record, Scores):
     prompts_digest: str = ""  # of all that was asked: scores compare only where it is the same
     breakdown: Breakdown = Breakdown()  # of the held-out conversations, if there are any
     probes: dict[str, Probe] = {}  # of `context` and of `temperature`
+    unknown_training: bool = False  # of a drafter that this one started from
+    held_out_sessions: int = 0  # that were judged
     sampled: int = 0  # prompts whose replies were
     unenforced_schemas: int = 0  # prompts that were answered without theirs
     gain: Difference | None = None  # over the drafter that training started from

@@ -18,9 +18,10 @@ from dflash.formats.config import read_spec
 from dflash.planning import migrate, servers
 from dflash.planning.defaults import kept_defaults, with_defaults
 from dflash.planning.experiment import Experiment, InitDrafter, Point
-from dflash.planning.hashes import HashCache, code_hash
+from dflash.planning.hashes import HashCache, code_hash, short_hash
 from dflash.planning.keys import InputHashes, Tools, cache_keys, costly_keys
 from dflash.planning.paths import HASHES, RESULTS, Paths
+from dflash.planning.seals import cutoff, sealed
 from dflash.sources import (
     NAMED_TEMPLATES,
     Source,
@@ -39,7 +40,10 @@ from dflash.system.files import user_path
 from dflash.system.secrets import redact
 
 
-def plan_experiment(config: Config, point: Point | None = None) -> Experiment:
+def plan_experiment(
+    config: Config, point: Point | None = None, like: Experiment | None = None
+) -> Experiment:
+    """Plan an experiment, on the sealed data of one `like` it if they name the same."""
     defaults = kept_defaults(point.sweep if point else config.name)
     config = with_defaults(config, defaults)
     gpus = machine.count_gpus() if config.topology.gpus == "auto" else config.topology.gpus
@@ -75,10 +79,15 @@ def plan_experiment(config: Config, point: Point | None = None) -> Experiment:
     ):  # the window may not be the one that the config was read with
         raise UserError(f"The config is not valid: {problem}.")
     with on_the_hub("data"):
-        sources = find_sources("data.sources", config.data.sources, listing)
+        if like and like.sources and like.config.data.sources == config.data.sources:
+            sources = like.sources
+        else:
+            sources = sealed(find_sources("data.sources", config.data.sources, listing), hashes)
+    is_alike = like and like.config.data.since == config.data.since
     with on_the_hub("evaluate"):
         evaluation_sources = find_sources("evaluate.sources", config.evaluate.sources, listing)
         check_names(evaluation_sources, config.evaluate.held_out > 0)
+        evaluation_sources = sealed(evaluation_sources, hashes)
 
     experiment = Experiment(
         config=config,
@@ -89,6 +98,7 @@ def plan_experiment(config: Config, point: Point | None = None) -> Experiment:
         quantization=quantization,
         start=start,
         sources=sources,
+        since=like.since if like and is_alike else cutoff(config.data.since),
         evaluation_sources=evaluation_sources,
         unresolved=unresolved,
         point=point,
@@ -99,7 +109,7 @@ def plan_experiment(config: Config, point: Point | None = None) -> Experiment:
     named = _input_hashes(experiment, hashes)
     resolved = {
         "writer": servers.writer(experiment, hashes.pins),
-        "retokenized": bool(named.named_templates),  # the shorter keys have no place for those
+        "reading": 2 * bool(named.named_templates),  # the shorter keys have no place for those
         "inputs": {
             section: {str(path): hashes.content(path) for path in paths}
             for section, paths in _local_inputs(experiment).items()
@@ -126,12 +136,13 @@ def _input_hashes(experiment: Experiment, hashes: HashCache) -> InputHashes:
         ]
         return [hashes.content(path) for path in map(user_path, names) if path.is_file()]
 
+    def identity(source: Source) -> str:
+        return source.seal.digest if source.seal else short_hash(source.commit, source.paths)
+
     used = {VLLM, config.bench.launcher}
     return InputHashes(
-        sources=[hashes.identity(one) for one in experiment.sources],
-        evaluation_sources={
-            one.name: hashes.identity(one) for one in experiment.evaluation_sources
-        },
+        sources=list(map(identity, experiment.sources)),
+        evaluation_sources={one.name: identity(one) for one in experiment.evaluation_sources},
         template=template_text(config.target.chat_template),
         named_templates=hashes.named_templates(model),
         programs={name: program(config.engines.named(name)) for name in used},
@@ -173,16 +184,11 @@ def _local_inputs(experiment: Experiment) -> dict[str, list[Path]]:
         folder = user_path(model)
         return [*loaded_files(folder), *folder.glob(NAMED_TEMPLATES)] if is_local(model) else []
 
-    def of_sources(sources: list[Source]) -> list[Path]:
-        return [path for source in sources if not source.hub for path in source.files()]
-
     target = experiment.config.target
     is_file = template_text(target.chat_template) != target.chat_template
     has_local_adapter = target.adapter and is_local(target.adapter)
     return {
         "adapter": adapter_files(target.adapter, "") if has_local_adapter else [],
-        "data": of_sources(experiment.sources),
-        "evaluate": of_sources(experiment.evaluation_sources),
         "target": of_model(target.model) + [user_path(target.chat_template)] * is_file,
         "drafter": of_model(experiment.start.model) if experiment.start else [],
     }

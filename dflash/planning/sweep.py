@@ -17,7 +17,8 @@ from dflash.planning.resolve import plan_experiment
 MOST_POINTS = 256
 
 
-def plan_sweep(config: Config) -> list[Experiment]:
+def plan_sweep(config: Config, like: Experiment | None = None) -> list[Experiment]:
+    """The experiments of a config's sweep, all on the sealed data of the one `like` them."""
     if not (axes := dict(_axes(config.sweep))):
         return []
     if (count := math.prod(map(len, axes.values()))) > MOST_POINTS:
@@ -28,7 +29,7 @@ def plan_sweep(config: Config) -> list[Experiment]:
     for chosen in itertools.product(*axes.values()):
         point = Point(sweep=config.name, values=dict(zip(axes, chosen, strict=True)))
         changes = [*map(_nested, point.values.items()), {"name": (name := _name(point))}]
-        points[name] = plan_experiment(parse_config(reduce(overlaid, changes, base)), point)
+        points[name] = plan_experiment(parse_config(reduce(overlaid, changes, base)), point, like)
     return list(points.values())
 
 

@@ -103,6 +103,12 @@ def _of_evaluation(scores: EvaluateRecord) -> Iterator[tuple[str, str]]:
     for kind, probe in scores.probes.items():
         if has_collapsed(probe):
             yield f"Collapses with {kind}", f"{probed(kind, probe)} Train on such requests."
+    if scores.unknown_training:
+        yield (
+            "May have been trained on",
+            "There is no record of what the drafter of drafter.init was trained on, so these "
+            "prompts may be among it, and the scores too high. Judge on calls that are newer.",
+        )
     if scores.unenforced_schemas:
         yield (
             "Evaluated without schemas",

@@ -30,8 +30,8 @@ def data_figures(
     config: Config, prepared: PrepareRecord, generated: GenerateRecord | None
 ) -> dict[str, Any]:
     """The figures of the text that is trained on, as far as they are known."""
-    data, train = config.data, config.train
-    figures = prepared.model_dump(exclude={"reading"}) | {"conversations": prepared.rows_kept}
+    data, train, given = config.data, config.train, prepared.rows_kept - prepared.joined
+    figures = prepared.model_dump(exclude={"reading"}) | {"conversations": given}
     if generated:
         own_prompts = data.own_prompts if generated.own_prompts is None else generated.own_prompts
         figures |= generated.model_dump(include={"tokens", "lengths", "cut_off_fraction"})
@@ -39,7 +39,7 @@ def data_figures(
         figures |= {
             "left_out": prepared.left_out | generated.left_out,  # which counts those again
             "documents": generated.conversations,
-            "conversations": prepared.rows_kept + own_prompts,
+            "conversations": given + own_prompts,
         }
     tokens = figures["tokens"]
     if not generated:  # as if every reply to be written took all its room

@@ -88,7 +88,8 @@ def _on_own_traffic(scores: EvaluateRecord, served: Served | None) -> Iterator[s
         loads = ", ".join(f"{r.dataset_speedups[HELD_OUT]:.2f} at {r.concurrency}" for r in runs)
         speed = f". The server's speed-up on them, by requests in flight: {loads}" if loads else ""
         yield (
-            f"On {own.prompts:,} held-out conversations of the data, the acceptance length is "
+            f"On {scores.held_out_sessions or own.prompts:,} held-out conversations of the data, "
+            f"with {own.prompts:,} calls, the acceptance length is "
             f"{own.acceptance_length:.2f}{speed}."
         )
 

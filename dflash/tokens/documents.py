@@ -40,6 +40,8 @@ def to_documents(
     conversation, lacking = template.fitted(conversation), Counter[str]()
     if data.replies == "generate":
         documents = [_opening(template, data, conversation, lacking)]
+    elif conversation.templated:
+        documents = [_completed(template, data, conversation, lacking)]
     elif conversation.plain:
         documents = _running_text(template, data, conversation)
     else:
@@ -72,14 +74,16 @@ def _opening(
         template.render(conversation.before(turns[-1]))  # what it refuses is counted now
         left_out[LATE_TURNS] += _turns_past(template, conversation, data.longest)
         own = {"variables": conversation.variables} if conversation.variables else {}
-        rest = json.dumps({"messages": asked_of(conversation), "tools": conversation.tools} | own)
+        rest = json.dumps(
+            {"messages": conversation.without_replies(), "tools": conversation.tools} | own
+        )
     return Document(np.array(tokens, np.int32), np.zeros(len(tokens), bool), conversation=rest)
 
 
 def _turns_past(template: Template, conversation: Conversation, most: int) -> int:
     """The number of turns whose prompts are too long, however short the replies before them."""
     asked, turns = (
-        replace(conversation, messages=asked_of(conversation)),
+        replace(conversation, messages=conversation.without_replies()),
         conversation.reply_turns(),
     )
 
@@ -91,13 +95,20 @@ def _turns_past(template: Template, conversation: Conversation, most: int) -> in
     return len(turns) - bisect.bisect(turns, False, key=is_past) if is_past(turns[-1]) else 0
 
 
-def asked_of(conversation: Conversation) -> list[dict]:
-    """The messages, without the replies that will be written anew."""
-    turns = set(conversation.reply_turns())
-    return [
-        {"role": "assistant", "content": ""} if i in turns and "tool_calls" not in m else m
-        for i, m in enumerate(conversation.messages[: max(turns)])
-    ]
+def _completed(
+    template: Template, data: DataConfig, call: Conversation, left_out: Counter[str]
+) -> Document:
+    """The document of a prompt that has been through the template: its reply is the raw text."""
+    prompt, reply = template.prompt(call, data.longest), call.messages[-1]
+    _check_room(len(prompt), data)
+    if reply["role"] != "assistant" or not reply["content"].strip():
+        raise Unusable("no reply", "to have the target write one, set data.replies to generate")
+    written = template.encode_onward(template.prefix(reply["content"], data.longest))
+    if not (reply.get("cut_off") or written[-1] in template.stop_tokens):
+        written += template.end_of_reply
+    left_out[CUT_REPLIES] += len(prompt) + len(written) > data.longest
+    tokens = np.array(prompt + written, np.int32)[: data.longest]
+    return Document(tokens, np.arange(len(tokens)) >= len(prompt))
 
 
 def _running_text(template: Template, data: DataConfig, text: Conversation) -> list[Document]:

@@ -1,149 +1,246 @@
-"""Selecting conversations from data.sources and tokenizing them, with a count of those left out."""
+"""Turning the examples of data.sources into documents, with a count of those left out."""
 
 import heapq
 import itertools
 import random
-from collections import Counter
-from collections.abc import Callable, Iterator
-from typing import TypeVar
-
-import xxhash
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from dflash.config import DataConfig
+from dflash.data.calls import exchanges
 from dflash.data.conversations import Conversation, ConversationParser
-from dflash.data.reader import Tally, read_conversations
+from dflash.data.holding import Ledger, choose_held_out, distinctive_keys
+from dflash.data.index import Files, Index
+from dflash.data.reader import Tally
+from dflash.data.sessions import Joined, group_sessions, join_calls
 from dflash.data.values import Unusable
 from dflash.errors import UserError
-from dflash.sources import Source
-from dflash.tokens.documents import asked_of, to_documents
-from dflash.tokens.shards import SHARD_DOCUMENTS, Document
+from dflash.tokens.documents import to_documents
+from dflash.tokens.earlier import EarlierCalls, Tokenized, tokenized
+from dflash.tokens.shards import SHARD_DOCUMENTS, Document, prompt_hash
 from dflash.tokens.template import Template
 
-T = TypeVar("T")
-
-COPY, UNSAMPLED, HELD_OUT_ROW = (
-    "over data.max_copies",
-    "outside data.max_rows",
-    "in evaluate.held_out",
-)
-UNSHARED = "outside data.share"
-CHOSEN = COPY, UNSAMPLED, HELD_OUT_ROW, UNSHARED  # reasons that are no faults
+COPY, UNSAMPLED, UNSHARED = "over data.max_copies", "outside data.max_rows", "outside data.share"
+HELD_OUT_ROW, EXPIRED = "in evaluate.held_out", "before data.since"
+CHOSEN = COPY, UNSAMPLED, HELD_OUT_ROW, UNSHARED, EXPIRED  # reasons that are no faults
 EXAMPLES_TO_JUDGE = 100  # in fewer, a large share of dropped examples may be chance
+SPARE = 16  # sessions that are fetched beyond twice those wanted, in case some cannot be used
+
+
+@dataclass
+class History:
+    """What earlier runs leave to a preparation."""
+
+    ledger: Ledger = field(default_factory=Ledger)
+    barred: set[int] = field(default_factory=set)  # what drafter.init was trained on
+    # The trained prompts of runs that noted no exchanges: of any here, and of drafter.init's.
+    openings: set[int] = field(default_factory=set)
+    barred_openings: set[int] = field(default_factory=set)
+    earlier: EarlierCalls = field(default_factory=EarlierCalls)
 
 
 class Preparation:
+    """The conversations of some files: joined from their calls, selected, and tokenized."""
+
     def __init__(
-        self, sources: list[Source], data: DataConfig, template: Template, held_out: int = 0
+        self,
+        files: Files,
+        data: DataConfig,
+        template: Template,
+        history: History | None = None,
+        since: float | None = None,
+        most: int | None = None,
+        quiet: bool = False,
     ) -> None:
-        self.sources, self.data, self.template = sources, data, template
+        """Index the first `most` examples, and leave out those from before the time `since`."""
+        self.data, self.template, self.history = data, template, history or History()
         self.parser = ConversationParser(data.columns, data.roles, data.replies == "keep")
-        self.tally, self.left_out, self.duplicates = Tally(unlogged=CHOSEN), Counter[str](), 0
-        self.every = 1  # for an estimate: only one in so many is tokenized, and stands for them
-        self.held_out: dict[int, Conversation] = {}  # by the hash of its first prompt
-        if held_out:
-            self.held_out = self._hold_out(held_out)
+        self.tally, self.left_out = Tally(quiet, CHOSEN), Counter[str]()
+        self.index = Index(files, self.parser, self.tally, self.history.earlier.calls, most)
+        self.made: dict[int, Tokenized] = {}  # by the hash of an example
+        self.trained: set[int] = set()  # the hashes of the exchanges in the documents
+        self.conversations = self.duplicates = self.tokenized = 0
 
-    def shards(self) -> Iterator[list[Document]]:
-        sample = self._sample(self.data.max_rows) if self.data.max_rows else None
+        calls, expired = self.index.calls, self._expired(since)
+        self.joined = join_calls(calls, expired, self.parser.keeps) if data.join_calls else Joined()
+        self.rows = Counter(self.joined.into.values())  # the other calls that each one holds
+        self.chosen = [i for i in range(len(calls)) if i not in self.joined.into]
+        self.leave_out(expired.__contains__, EXPIRED)
 
+    def leave_out(self, is_unwanted: Callable[[int], bool], reason: str) -> None:
+        unwanted = set(filter(is_unwanted, self.chosen))
+        self.chosen = [index for index in self.chosen if index not in unwanted]
+        if unwanted:
+            self.tally.dropped[reason] += sum(1 + self.rows[index] for index in unwanted)
+
+    def hold_out(self, size: int) -> "HeldOut":
+        """Set sessions aside, note them in the ledger, and give the latest `size` of them."""
+        calls, ledger = self.index.calls, self.history.ledger
+        sessions = group_sessions(calls, "session" in self.parser.columns.own)
+        keys = distinctive_keys({index: calls[index] for index in self.chosen}, sessions)
+        self._recall_openings(keys, sessions)
+        choice = choose_held_out(keys, ledger, self.history.barred, size)
+        near = {*choice.candidates[: 2 * min(size, choice.wanted) + SPARE], *choice.kept[:size]}
+        fetched = defaultdict[int, list[Conversation]](list)
+        for index, _, example in self.index.examples(
+            {i for i in self.chosen if sessions[i] in near}
+        ):
+            fetched[sessions[index]].append(self._conversation(index, example))
+
+        usable = (one for one in choice.candidates if all(map(self.fits, fetched.get(one, [])[:1])))
+        new = list(itertools.islice(usable, choice.wanted))
+        ledger.hold_out([key for session in [*new, *choice.kept][::-1] for key in keys[session]])
+        ledger.seen.update(key for own in keys.values() for key in own)
+        aside = {*new, *choice.kept}
+        self.leave_out(lambda index: sessions[index] in aside, HELD_OUT_ROW)
+        judged = [fetched[session] for session in [*new, *choice.kept] if session in fetched]
+        return HeldOut(judged[:size], len(aside), bool(new) and choice.were_trained_on)
+
+    def shards(self, every: int = 1) -> Iterator[list[Document]]:
+        """Select among the conversations, and tokenize them.
+
+        For an estimate, only one in `every` is tokenized, and its faults count so many times.
+        """
+        repeated = self._select()
         draws = random.Random(0)
-
-        def convert(number: int, conversation: Conversation, repeated: bool) -> list[Document]:
-            if sample is not None and number not in sample:
-                raise Unusable(UNSAMPLED)
-            if self.data.share < 1 and self._draw(conversation) >= self.data.share:
-                raise Unusable(UNSHARED)
-            if self.every > 1 and draws.random() * self.every >= 1:
-                return []
-            try:
-                documents = to_documents(self.template, self.data, conversation, self.left_out)
-            except Unusable as problem:
-                self.tally.dropped[problem.reason] += self.every - 1
-                raise
-            self.duplicates += repeated
-            return documents
-
-        documents = itertools.chain.from_iterable(self._read(convert, self.tally))
+        wanted = {index for index in self.chosen if draws.random() * every < 1}
+        documents = self._documents(wanted, repeated, every)
         while shard := list(itertools.islice(documents, SHARD_DOCUMENTS)):
             yield shard
 
-    def _hold_out(self, size: int) -> dict[int, Conversation]:
-        """Choose held-out conversations: the usable ones whose first prompts hash highest.
+    def _recall_openings(self, keys: dict[int, list[int]], sessions: list[int]) -> None:
+        """Note the sessions that were trained on by runs that kept only their prompts' hashes."""
+        history, ledger = self.history, self.history.ledger
+        unseen = {
+            one for one, own in keys.items() if history.openings and ledger.seen.isdisjoint(own)
+        }
+        asked = set(keys) if history.barred_openings else unseen
+        for index, _, example in self.index.examples(
+            {i for i, s in enumerate(sessions) if s in asked}
+        ):
+            conversation = self.template.fitted(self.parser.conversation(example))
+            with suppress(Unusable):
+                first = conversation.before(conversation.reply_turns()[0])
+                opening = prompt_hash(self.template.prompt(first, self.data.longest))
+                if opening in history.openings and sessions[index] in unseen:
+                    ledger.trained.update(keys[sessions[index]])
+                if opening in history.barred_openings:
+                    history.barred.update(keys[sessions[index]])
 
-        So as the data grows, one that was trained on is never set aside later. At most half of all
-        are chosen.
+    def _expired(self, since: float | None) -> set[int]:
+        times = [call.time for call in self.index.calls]
+        if since is not None and times and times.count(None) == len(times):
+            raise UserError(
+                "data.since is set, and no example has a time. Name its column under data, as in "
+                "`columns: {time: logged_at}`. It may hold ISO 8601, or seconds since 1970."
+            )
+        return {i for i, time in enumerate(times) if since and time is not None and time < since}
+
+    def _select(self) -> set[int]:
+        """Apply data.max_copies, max_rows and share. Gives those that repeat an earlier one.
+
+        A share is drawn by content, so a larger one, or more data, keeps all that was taken.
         """
-        seen, best = set[int](), list[tuple[int, Conversation]]()
-
-        def consider(number: int, conversation: Conversation, repeated: bool) -> None:
-            draw = self._opening(conversation)
-            if draw not in seen and (len(best) < size or draw > best[0][0]):
-                to_documents(self.template, self.data, conversation)
-                push = heapq.heappush if len(best) < size else heapq.heapreplace
-                push(best, (draw, conversation))
-            seen.add(draw)
-
-        for _ in self._read(consider, Tally(quiet=True)):
-            pass
-        usable = len(seen) if len(best) == size else len(best)
-        return dict(heapq.nlargest(usable // 2, best))
-
-    def _opening(self, conversation: Conversation) -> int:
-        asked = conversation.messages[: conversation.reply_turns()[0]]
-        text = ascii([asked, conversation.tools, conversation.variables])
-        return xxhash.xxh3_64_intdigest(text.encode(), self.data.seed)
-
-    def _draw(self, conversation: Conversation) -> float:
-        """A pseudo-random number from 0 to 1, from the conversation's content and the seed.
-
-        So a larger data.share, or more data, keeps all that was taken.
-        """
-        return random.Random(self._identity(conversation) ^ self.data.seed).random()
+        data, calls, seen, ranks = self.data, self.index.calls, Counter[int](), {}
+        for index in self.chosen:
+            seen[calls[index].identity] += 1
+            ranks[index] = seen[calls[index].identity]
+        self.leave_out(lambda index: ranks[index] > (data.max_copies or ranks[index]), COPY)
+        if data.max_rows:
+            sample = self._sample(data.max_rows)
+            self.leave_out(lambda index: index not in sample, UNSAMPLED)
+        if data.share < 1:
+            draws = {i: random.Random(calls[i].identity ^ data.seed).random() for i in self.chosen}
+            self.leave_out(lambda index: draws[index] >= data.share, UNSHARED)
+        return {index for index, rank in ranks.items() if rank > 1}
 
     def _sample(self, size: int) -> set[int]:
-        """The numbers of `size` usable conversations, sampled at random.
-
-        They are those with the highest random draws, so few others need tokenizing.
-        """
+        """`size` usable conversations, at random: those with the highest draws."""
         draws, best = random.Random(self.data.seed), list[tuple[float, int]]()
-
-        def consider(number: int, conversation: Conversation, repeated: bool) -> None:
-            entry = draws.random(), number
-            if len(best) < size or entry > best[0]:
-                to_documents(self.template, self.data, conversation)
+        for index, _, example in self.index.examples(set(self.chosen)):
+            entry = draws.random(), index
+            is_wanted = len(best) < size or entry > best[0]
+            if is_wanted and self.fits(self._conversation(index, example)):
                 (heapq.heappush if len(best) < size else heapq.heapreplace)(best, entry)
+        return {index for _, index in best}
 
-        for _ in self._read(consider, Tally(quiet=True)):
-            pass
-        return {number for _, number in best}
+    def _documents(self, wanted: set[int], repeated: set[int], every: int) -> Iterator[Document]:
+        count = 0
+        for index, location, example in self.index.examples(wanted):
+            key, context = self.index.hashes[index], self.joined.context.get(index, ())
+            found = self.history.earlier.documents(key, context)
+            documents, lacking, lost = (
+                (*found, 0) if found else self._tokenize(index, location, example, every)
+            )
+            if documents:
+                own = self.index.calls[index].exchanges
+                kept = (one for at, one in enumerate(own[: len(own) - lost]) if at not in context)
+                self.trained.update(
+                    filter(None, (h for one in kept for h in (one.asked, one.said)))
+                )
+                self.conversations += 1
+                self.duplicates += index in repeated
+                self.left_out += lacking
+                if not lost:
+                    self.made[key] = tokenized(count, len(documents), context, lacking)
+            count += len(documents)
+            yield from documents
 
-    def _read(self, convert: Callable[[int, Conversation, bool], T], tally: Tally) -> Iterator[T]:
-        """Yield `convert` of each conversation that is neither held out nor over data.max_copies.
+    def _tokenize(
+        self, index: int, location: str, example: Any, every: int
+    ) -> tuple[list[Document], Counter[str], int]:
+        """A conversation's documents, what they lack, and how many of its last calls are lost.
 
-        `convert` is also given the conversation's number, and whether one like it came before.
+        A fault in the last call does not cost the earlier calls that it holds.
         """
-        numbers, copies = itertools.count(), Counter[int]()
+        conversation, call = self._conversation(index, example), self.index.calls[index]
+        self.tokenized += 1
+        for lost in range(2 if self.rows[index] and len(call.exchanges) > 1 else 1):
+            if lost:
+                conversation = conversation.before([*exchanges(conversation)][-2][0].stop)
+            try:
+                documents = to_documents(
+                    self.template, self.data, conversation, lacking := Counter[str]()
+                )
+            except Unusable as error:
+                problem = error
+                continue
+            if lost:
+                self.tally.drop(location, problem, every)
+            if (
+                call.is_call and self.data.join_calls
+            ):  # chats that open alike are not all on one side
+                drawn = random.Random(call.identity + self.data.seed).random()
+                validation = drawn < self.data.validation_fraction
+                documents = [replace(one, validation=validation) for one in documents]
+            return documents, lacking, lost
+        self.tally.drop(location, problem, every * (1 + self.rows[index]))
+        return [], Counter(), 0
 
-        def counted(conversation: Conversation) -> T:
-            if self.held_out and self._opening(conversation) in self.held_out:
-                raise Unusable(HELD_OUT_ROW)
-            copies[identity := self._identity(conversation)] += 1
-            if self.data.max_copies and copies[identity] > self.data.max_copies:
-                raise Unusable(COPY)
-            return convert(next(numbers), conversation, copies[identity] > 1)
+    def _conversation(self, index: int, example: Any) -> Conversation:
+        """An example's conversation, in which the replies that other calls own are context."""
+        conversation = self.parser.conversation(example)
+        if context := self.joined.context.get(index):
+            replies = [turns for turns, _ in exchanges(conversation)]
+            for turn in (turn for at in context for turn in replies[at]):
+                conversation.messages[turn] = conversation.messages[turn] | {"weight": 0}
+        return conversation
 
-        for path in (path for source in self.sources for path in source.files()):
-            yield from read_conversations(path, counted, tally, self.parser)
+    def fits(self, conversation: Conversation) -> bool:
+        try:
+            return bool(to_documents(self.template, self.data, conversation))
+        except Unusable:
+            return False
 
-    def _identity(self, conversation: Conversation) -> int:
-        """A hash of a conversation for finding duplicates.
 
-        It ignores replies to be written anew.
-        """
-        keeps = self.data.replies == "keep"
-        messages = conversation.messages if keeps else asked_of(conversation)
-        text = ascii([messages, conversation.tools, conversation.variables])
-        return xxhash.xxh3_64_intdigest(text.encode())
+@dataclass(frozen=True)
+class HeldOut:
+    judged: Collection[list[Conversation]] = ()  # by session
+    sessions: int = 0  # that are set aside, judged or not
+    were_trained_on: bool = False  # by an earlier drafter, which this one does not start from
 
 
 def check_dropped(tally: Tally, data: DataConfig) -> None:

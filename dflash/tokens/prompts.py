@@ -5,15 +5,18 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from dflash.config import Config
+from dflash.data.calls import exchanges
 from dflash.data.conversations import Conversation, ConversationParser
+from dflash.data.index import Files
 from dflash.data.messages import says_something
 from dflash.data.reader import Tally, read_conversations
 from dflash.data.requests import Stated
 from dflash.data.values import Unusable
-from dflash.sources import Source
 from dflash.tokens.sampling import Sampling
 from dflash.tokens.shards import prompt_hash
 from dflash.tokens.template import Template
+
+TRAINED = "in the training data"
 
 
 @dataclass(frozen=True)
@@ -30,24 +33,28 @@ class PromptReader:
     config: Config
     template: Template
     max_positions: int
-    trained: Collection[int] = ()  # the `prompt_hash` of every prompt in the training data
+    # The hashes of what was trained on: see corpus/ledger.py.
+    exchanges: Collection[int] = ()
+    prompts: Collection[int] = ()
+    openings: Collection[int] = ()
 
-    def of_source(self, source: Source, tally: Tally) -> list[Prompt]:
+    def of_files(self, files: Files, tally: Tally) -> list[Prompt]:
         """A source's prompts, or an even spread of them if they exceed evaluate.max_prompts."""
         parser = ConversationParser(self.config.data.columns, self.config.data.roles, keeps=False)
-        read = partial(read_conversations, convert=self._convert, tally=tally, parser=parser)
-        found = [prompt for path in source.files() for prompt in read(path)]
+        read = partial(read_conversations, convert=self._last, tally=tally, parser=parser)
+        found = [prompt for path, copy in files for prompt in read(path, copy=copy)]
         count = min(len(found), self.config.evaluate.max_prompts)
         return [found[index * len(found) // count] for index in range(count)]
 
-    def of_conversations(self, conversations: list[Conversation], tally: Tally) -> list[Prompt]:
+    def of_session(self, conversations: list[Conversation], tally: Tally) -> list[Prompt]:
+        """The prompt of every call in a session, each after its logged history."""
         found = []
-        for one in conversations:
+        for conversation, turn in ((one, turn) for one in conversations for turn in _calls(one)):
             try:
-                found.append(self._convert(one))
+                found.append(self._convert(conversation, turn))
             except Unusable as problem:
-                tally.drop("a held-out conversation", problem)
-        return found
+                tally.drop("a held-out session", problem)
+        return list({prompt_hash(prompt.tokens): prompt for prompt in found}.values())
 
     def preceded(self, prompt: Prompt, text: str) -> Prompt:
         """The prompt, with a text before the user's first words."""
@@ -59,20 +66,32 @@ class PromptReader:
         tokens = self.template.prompt(replace(prompt.asked, messages=messages))
         return self._within_context(prompt, tokens)
 
-    def _convert(self, conversation: Conversation) -> Prompt:
+    def _last(self, conversation: Conversation) -> Prompt:
+        return self._convert(conversation, _calls(conversation)[-1])
+
+    def _convert(self, conversation: Conversation, turn: int) -> Prompt:
         template, most = self.template, self.max_positions
-        opening, asked = _questions(conversation := template.fitted(conversation))
+        own = (
+            h
+            for turns, one in exchanges(conversation)
+            if turns.start == turn
+            for h in (one.asked, one.said)
+        )
+        if any(key in self.exchanges for key in own):
+            raise Unusable(TRAINED)
+        turns = conversation.reply_turns()
+        opening, asked = (template.fitted(conversation.before(at)) for at in (turns[0], turn))
         first, tokens = (template.prompt(one, 2 * most) for one in (opening, asked))
         rules, text = template.rules(self.config.evaluate), asked.messages[-1]["content"]
-        is_last = len(asked.messages) == conversation.reply_turns()[-1]
-        stated = conversation.sampling | (Stated() if is_last else Stated(schema=""))
+        stated = conversation.sampling | (Stated() if turn == turns[-1] else Stated(schema=""))
         if conversation.plain:  # its first half is the prompt
             first = first[: self.config.data_for(most).longest // 2]
             tokens = tokens[: min(max(most - rules.limit(stated), most // 2), -(-len(tokens) // 2))]
             text = template.decode(tokens)
-        # Training may have rewritten all that follows the first prompt.
-        if prompt_hash(first) in self.trained or prompt_hash(tokens) in self.trained:
-            raise Unusable("in the training data")
+        # Without its exchanges, a run may have trained on all that follows the first prompt.
+        earlier = self.prompts if turn == turns[0] else self.openings
+        if prompt_hash(tokens) in self.prompts or prompt_hash(first) in earlier:
+            raise Unusable(TRAINED)
         prompt = Prompt(tokens, text, rules.sampling(stated), rules.limit(stated), asked)
         return self._within_context(prompt, tokens)
 
@@ -83,8 +102,8 @@ class PromptReader:
         return replace(prompt, tokens=tokens, max_new_tokens=min(prompt.max_new_tokens, room))
 
 
-def _questions(conversation: Conversation) -> tuple[Conversation, Conversation]:
-    """The conversation up to its first reply, and up to the last one whose history is given."""
+def _calls(conversation: Conversation) -> list[int]:
+    """The turns of a conversation's replies, up to the last one whose history is given."""
     messages, turns = conversation.messages, conversation.reply_turns()
-    last = next((turn for turn in turns[:-1] if not says_something(messages[turn])), turns[-1])
-    return conversation.before(turns[0]), conversation.before(last)
+    silent = (n for n, turn in enumerate(turns[:-1]) if not says_something(messages[turn]))
+    return turns[: next(silent, len(turns)) + 1]

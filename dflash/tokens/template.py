@@ -118,6 +118,8 @@ class Template:
         It keeps only the variables that the template reads, and has each reply's reasoning where
         the template looks for it.
         """
+        if self._is_templated(conversation):
+            return replace(conversation, templated=True, variables={})
         given = conversation.variables
         read = {k: v for k, v in given.items() if k in self._words and k not in RESERVED_VARIABLES}
         messages = [self._thought_apart(message) for message in conversation.messages]
@@ -129,6 +131,8 @@ class Template:
 
     def render(self, conversation: Conversation, open_reply: bool = True) -> str:
         messages = conversation.messages
+        if conversation.templated:
+            return self.start + messages[0]["content"].removeprefix(self.start)
         if conversation.plain and self.chats:
             raise Unusable("plain text", self._plain_text_advice(messages[-1]["content"]))
         calls = [
@@ -310,6 +314,22 @@ class Template:
                 f"The target's chat template cannot show a user's message ({faults[0]}). Check "
                 "target.template_variables, or name your server's template in target.chat_template."
             )
+
+    def _is_templated(self, conversation: Conversation) -> bool:
+        """Whether a conversation's one prompt is already this template's text."""
+        first, *rest = conversation.messages
+        is_one_prompt = not conversation.plain and all(m["role"] == "assistant" for m in rest)
+        return is_one_prompt and bool(self._frame.match(first["content"]))
+
+    @cached_property
+    def _frame(self) -> re.Pattern[str]:
+        """The markers with which a rendered prompt begins, and those after its user's words."""
+        before, after = map(MARKER.findall, self.around("user"))
+        thinking = (self.thought.start, self.thought.end) if self.thought else ()
+        opening = "|".join(map(re.escape, filter(None, [*before, self.tokenizer.bos_token])))
+        closing = "".join(f"(?>.*?{re.escape(one)})" for one in after if one not in thinking)
+        is_known = self.chats and opening and closing
+        return re.compile(rf"(?s)\s*({opening}){closing}" if is_known else "(?!)")
 
     def _thought_apart(self, message: Message) -> Message:
         """Move a message's inline reasoning to its field, unless the template takes it inline."""

@@ -10,23 +10,19 @@ import argparse
 import json
 import shlex
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import pandas as pd
-import runs
 import shapes
 from recipes import ARMS
+from synthetic import SyntheticVllm, deployed
 
 from dflash.config import DrafterConfig, EngineConfig
-from dflash.engines.deployment import Deployment
-from dflash.engines.engine import Program
-from dflash.engines.vllm import Vllm
-from dflash.formats.config import serving_config
-from dflash.measure.figures import summarise
-from dflash.measure.load import Measurement, Workload, measure_server
+from dflash.measure.load import Measurement, measure_server
+from dflash.measure.workload import CONFIRMING, Workload
 from dflash.planning.records import Decoded
-from dflash.system.files import write_json
 
 COMPARED = {  # arms, and their draft lengths
     "faster": [15, 7],
@@ -35,10 +31,10 @@ COMPARED = {  # arms, and their draft lengths
 }
 CONTEXT = 2048
 WORKLOAD = Workload(
-    {"random": [Decoded(prompt, [], 192) for prompt, _ in shapes.requests(96)]},
+    {"random": [Decoded(prompt, [], 192) for prompt, _ in shapes.requests(192)]},
     stop_tokens=frozenset(),
     concurrency=[1, 32],
-    least_prompts=4,
+    least_sessions=4,
 )
 
 
@@ -64,44 +60,29 @@ def designs(table: Path) -> dict[Design, Rates]:
     return found
 
 
-def serve(
-    engine: EngineConfig, program: Program, folder: Path, design: Design | None, rates: list[float]
-) -> Measurement:
-    """With no `design`, the target alone."""
-    home, more = folder / "-".join(map(str, design or ["plain"])), ["--load-format", "dummy"]
-    shapes.write("8b", home / "target")
-    if design:
-        drafter = DrafterConfig(
-            architecture=design.architecture, layers=design.layers, sliding_window=0
-        )
-        (home / "drafter").mkdir(exist_ok=True)
-        write_json(home / "drafter/config.json", serving_config(runs.spec_at_8b(drafter)))
-        drafting = {
-            "method": design.architecture,
-            "model": str(home / "drafter"),
-            "num_speculative_tokens": design.drafts,
-            "rejection_sample_method": "synthetic",
-            "synthetic_acceptance_rates": rates,
-        }
-        more += ["--speculative-config", json.dumps(drafting)]
-    launcher = Vllm("vllm", engine.model_copy(update={"args": [*more, *engine.args]}), 1, home)
-    load = WORKLOAD.concurrency[-1]
-    alone = Deployment(str(home / "target"), None, False, home, home, 0, CONTEXT, load)
-    return measure_server(launcher, program, alone, WORKLOAD, home / "vllm.log")
+def serve(settings: EngineConfig, folder: Path, design: Design, rates: list[float]) -> Measurement:
+    home = folder / "-".join(map(str, design))
+    drafter = DrafterConfig(
+        architecture=design.architecture, layers=design.layers, sliding_window=0
+    )
+    own = deployed(drafter, home, CONTEXT, WORKLOAD.concurrency[-1])
+    own, engine = replace(own, draft_length=design.drafts), SyntheticVllm(settings, home, rates)
+    return measure_server(engine, engine.find(None), own, WORKLOAD, home / "vllm.log", [CONFIRMING])
 
 
 def show(design: Design, arms: Rates, plain: Measurement, drafted: Measurement) -> None:
     """Few requests draw another acceptance than was asked for, so the speed-up is scaled to it."""
-    for run in summarise("vllm", "", "", WORKLOAD, plain, {design.drafts: drafted}).runs:
-        step = run.acceptance_length / run.speedup  # in plain steps
+    for load, timing in drafted.timings[CONFIRMING].items():
+        alone = plain.timings[CONFIRMING][load].seconds_per_token
+        step = timing.counters.acceptance_length * timing.seconds_per_token / alone  # plain steps
         for arm, rates in arms.items():
             figures = {
-                "plain_tokens_per_s": run.plain_tokens_per_s,
+                "plain_tokens_per_s": load / alone,
                 "step": step,
                 "acceptance_length": 1 + sum(rates),
                 "speedup": (1 + sum(rates)) / step,
             }
-            line = {"arm": arm, "drafts": design.drafts, "concurrency": run.concurrency}
+            line = {"arm": arm, "drafts": design.drafts, "concurrency": load}
             print(json.dumps(line | {k: round(v, 3) for k, v in figures.items()}), flush=True)
 
 
@@ -113,11 +94,9 @@ def main() -> None:
     parser.add_argument("--args", type=shlex.split, default=[], help="more for `vllm serve`")
     options = parser.parse_args()
     engine = EngineConfig(command=[options.vllm], args=options.args)
-    compared, program = designs(options.table), Vllm("vllm", engine, 1, options.folder).find(None)
-    plain = serve(engine, program, options.folder, None, [])
-    for design, arms in compared.items():
-        rates = next(iter(arms.values()))
-        show(design, arms, plain, serve(engine, program, options.folder, design, rates))
+    plain = serve(engine, options.folder, Design("dflash", 1, 0), [])
+    for design, arms in designs(options.table).items():
+        show(design, arms, plain, serve(engine, options.folder, design, next(iter(arms.values()))))
 
 
 if __name__ == "__main__":

@@ -77,6 +77,7 @@ def _compare_options(compare: argparse.ArgumentParser) -> None:
         add(flag, type=int, nargs="+", metavar="N")
     for flag in ("--thinking", "--trust-remote-code"):
         add(flag, action="store_true")
+    add("--baselines", nargs="+", metavar="NAME")
     add("--temperature", type=float, metavar="T")
     add("--chat-template", metavar="FILE")
     add("--dtype", choices=["bfloat16", "float32"])

@@ -1,39 +1,34 @@
 """Stage bench: serve the target with and without the drafter in a real server, and measure both.
 
-Servers run one after another, each with the devices to itself: the target alone, and then one for
-each draft length.
+Servers run one after another, each with the devices to itself: the drafter under several settings,
+and the baselines that it is to beat.
 """
 
 import logging
-from dataclasses import replace
 from pathlib import Path
-
-from pydantic import ValidationError
 
 from dflash.config import BenchConfig, TargetConfig
 from dflash.drafter.spec import DrafterSpec
 from dflash.engines.deployment import Deployment
 from dflash.engines.engine import Engine, Program
-from dflash.engines.http import RequestFailure
+from dflash.engines.http import RequestFailure, Server
 from dflash.engines.lookup import connect, find_bench_engine
 from dflash.errors import UserError
 from dflash.formats.config import read_spec
+from dflash.measure.baselines import choose_baselines
+from dflash.measure.contest import contest
 from dflash.measure.figures import summarise
-from dflash.measure.load import (
-    Measurement,
-    Workload,
-    lengths_to_time,
-    measure,
-    measure_server,
-    probe_draft_length,
-)
+from dflash.measure.load import measure, probe_draft_length
+from dflash.measure.servers import Servers, Tried
+from dflash.measure.tuning import Search
+from dflash.measure.workload import CONFIRMING, Workload
 from dflash.planning.experiment import Experiment
 from dflash.planning.hashes import HashCache, short_hash
 from dflash.planning.paths import HASHES, Paths
-from dflash.planning.records import BenchRecord, EvaluateRecord, Replies, Served
+from dflash.planning.records import BenchRecord, EvaluateRecord, Replies
+from dflash.planning.served import PLAIN, Served
 from dflash.stage import run_stage
 from dflash.system import machine
-from dflash.system.files import write_text
 
 log = logging.getLogger("dflash")
 
@@ -52,9 +47,7 @@ def bench(experiment: Experiment) -> BenchRecord:
         return _find_and_measure(experiment, workload)
     except UserError as error:  # the drafter and its scores are still to be reported
         log.error("Error: %s", error)
-        # The message may quote a server, and that a prompt. So the report has only this.
-        advice = f"A server failed, as {paths.log('bench')} says. Mend that, and run again."
-        return BenchRecord(skipped=advice, failed=True)
+        return BenchRecord(skipped=BenchRecord.advice(paths), failed=True)
 
 
 def _find_and_measure(experiment: Experiment, workload: Workload) -> BenchRecord:
@@ -78,8 +71,7 @@ def _own_servers(
     program: Program,
     workload: Workload,
 ) -> BenchRecord:
-    config, paths, whole = experiment.config, experiment.paths, spec.block_size - 1
-    lengths = lengths_to_time(config.bench, spec)
+    config, paths = experiment.config, experiment.paths
     files = [paths.drafter / "config.json", paths.drafter / "model.safetensors"]
     if config.bench.reads_gguf:
         _refresh_gguf(paths, files, experiment.target_folder, config.target)
@@ -92,28 +84,25 @@ def _own_servers(
     deployment = Deployment.of(config, experiment.revision, spec, paths, shape, size)
     deployment = workload.fit(deployment, spec, engine)
 
-    measured, reused_seconds = {}, 0.0
-    for length in sorted({0, *lengths, whole}, key=lambda length: (length != whole, length)):
-        name = f"drafts-{length}" if length else "plain"
-        stored = paths.folder("bench") / f"{name}-{export if length else 'target'}.json"
-        if "bench" not in experiment.forced and (earlier := _stored(stored)):
-            measured[length], reused_seconds = earlier, reused_seconds + earlier.seconds
-            continue
-        log.info("Serving with %s drafts, in %s %s.", length or "no", engine.name, program.version)
-        own, log_file = (
-            replace(deployment, draft_length=length),
-            paths.log(f"{engine.name}-{name}"),
-        )
-        timed, scored = length in (0, *lengths), length == whole
-        measured[length] = measure_server(engine, program, own, workload, log_file, timed, scored)
-        write_text(stored, measured[length].model_dump_json())
-
-    plain, device = measured.pop(0), machine.device_name(experiment.gpus)
-    served = summarise(engine.name, program.version, device, workload, plain, measured)
-    return BenchRecord(served=served, seconds=reused_seconds)
+    reuses = "bench" not in experiment.forced
+    servers = Servers(engine, program, workload, paths.folder("bench"), export, reuses)
+    baselines = choose_baselines(
+        config.bench, deployment, servers.abilities, experiment.target_folder
+    )
+    device = machine.device_name(experiment.gpus)
+    served = contest(Search(servers, spec, shape, config.bench), deployment, baselines, device)
+    # A setting or a baseline that we chose may be one that this server cannot have.
+    asked = config.bench.model_copy(update={"baselines": config.bench.named_baselines})
+    needed = choose_baselines(asked, deployment, servers.abilities, experiment.target_folder)
+    failed = any(one.name in servers.failures for one in needed)
+    return BenchRecord(served=served, seconds=servers.reused_seconds, failed=failed)
 
 
 def _users_servers(settings: BenchConfig, workload: Workload) -> Served:
+    def tried(server: Server, length: int) -> Tried:
+        own = Deployment("", None, False, Path(), Path(), length, method="own" if length else PLAIN)
+        return Tried(own, measure(server, workload, [CONFIRMING], scored=bool(length)))
+
     try:
         name, server = connect(settings.url, settings.engine)
         baseline = connect(settings.plain_url, settings.engine)[1] if settings.plain_url else None
@@ -124,9 +113,9 @@ def _users_servers(settings: BenchConfig, workload: Workload) -> Served:
             )
         if baseline and probe_draft_length(baseline, workload):
             raise UserError(f"{settings.plain_url} drafts too. Start it without a drafter.")
-        drafted = measure(server, workload, timed=True, scored=True)
-        plain = measure(baseline, workload, timed=True, scored=False) if baseline else None
-        return summarise(name, server.version(), server.url, workload, plain, {length: drafted})
+        drafted, plain = tried(server, length), [tried(baseline, 0)] if baseline else []
+        about = {"engine": name, "version": server.version(), "device": server.url}
+        return summarise(about, workload, [drafted], drafted, plain)
     except RequestFailure as error:
         raise UserError(
             f"{error} Check that the servers of bench.url and bench.plain_url are up, and that "
@@ -142,13 +131,6 @@ def _refresh_gguf(paths: Paths, sources: list[Path], target: Path, settings: Tar
 
         if note := save_gguf(gguf, paths.drafter, target, settings):
             raise UserError(f"{note} Set another bench.engine.")
-
-
-def _stored(path: Path) -> Measurement | None:
-    try:
-        return Measurement.model_validate_json(path.read_bytes())
-    except (OSError, ValidationError):
-        return None
 
 
 if __name__ == "__main__":

@@ -364,11 +364,39 @@ if not TYPE_CHECKING:
     )
 
 
+class BaselineConfig(Section):
+    """A way to draft that ours is to beat. Other keys go into vLLM's --speculative-config."""
+
+    model_config = ConfigDict(extra="allow")
+    method: str = ""
+    model: str = ""
+    num_speculative_tokens: Few | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _by_name(cls, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        return {"method" if value in ("plain", "ngram", "suffix", "mtp") else "model": value}
+
+    @model_validator(mode="after")
+    def _is_named(self) -> Self:
+        if not (self.method or self.model):
+            raise ValueError("should have a method or a model")
+        return self
+
+
 class BenchConfig(Section):
     engine: Annotated[str, _one_of("none", "auto", *engines_with("serves"))] = "none"
     concurrency: Auto | Counts = "auto"
     draft_lengths: Auto | Counts = "auto"
     prompts: Auto | Annotated[int, Field(gt=0, le=65536)] = "auto"
+    baselines: Annotated[
+        list[Annotated[Auto | BaselineConfig, Field(union_mode="left_to_right")]],
+        BeforeValidator(lambda one: one if isinstance(one, list) else [one]),
+        Field(max_length=32),
+    ] = ["auto"]
+    max_servers: Several = 8
     url: Url = ""
     plain_url: Url = ""
 
@@ -382,6 +410,10 @@ class BenchConfig(Section):
         if self.url or self.engine == "none":
             return ""
         return VLLM if self.engine == "auto" else self.engine
+
+    @property
+    def named_baselines(self) -> list[BaselineConfig]:
+        return [one for one in self.baselines if one != "auto"]
 
     @property
     def reads_gguf(self) -> bool:

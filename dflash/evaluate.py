@@ -29,8 +29,10 @@ from dflash.formats.weights import load_drafter
 from dflash.measure import scoring, timing
 from dflash.measure.breakdown import Slice, break_down, by_slice
 from dflash.measure.counters import answer_on_vllm, scores_of
-from dflash.measure.load import Answered, to_decoded
+from dflash.measure.load import Answered
+from dflash.measure.ngram import ngram_acceptance
 from dflash.measure.probes import LONG, ProbeSet, choose_probes
+from dflash.measure.workload import to_decoded
 from dflash.planning.experiment import Experiment
 from dflash.planning.hashes import short_hash
 from dflash.planning.paths import Paths
@@ -115,10 +117,17 @@ def evaluate(experiment: Experiment) -> EvaluateRecord:
     record.held_out_sessions = sum(map(bool, sessions))
     record.unknown_training = not trained.is_whole
     record.sampled = sum(result.request.sampling.temperature > 0 for result in results)
+    drafts = read_spec(paths.drafter)[0].block_size - 1
+    record.ngram_acceptance_length = _by_ngrams(results, drafts)
     for name, scores in record.datasets.items():
         scores.dropped = dict(tallies[name].dropped)
+        scores.ngram_acceptance_length = _by_ngrams(groups[name], drafts)
     write_text(paths.replies, _replies(template, groups).model_dump_json())
     return record
+
+
+def _by_ngrams(results: list[PromptResult], drafts: int) -> float | None:
+    return ngram_acceptance(((one.request.prompt, one.reply.tokens) for one in results), drafts)
 
 
 def _long_context(paths: Paths) -> int:
@@ -233,7 +242,7 @@ def _probe(probe: ProbeSet, groups: Groups, decoder: SpeculativeDecoder) -> Prob
 
 def _replies(template: Template, groups: Groups) -> Replies:
     decoded = {
-        name: [to_decoded(result.request, result.reply.tokens) for result in group]
+        name: [to_decoded(one.request, one.reply.tokens, one.prompt.follows) for one in group]
         for name, group in groups.items()
         if group
     }

@@ -25,13 +25,15 @@ from dflash.planning.records import (
     TrainRecord,
 )
 from dflash.reporting import advice
-from dflash.reporting.card import write_card
+from dflash.reporting.card import public_names, write_card
 from dflash.reporting.data import write_data
 from dflash.reporting.decision import decide, edits, within_its_training
 from dflash.reporting.pages import flat, render_page, write_index
 from dflash.reporting.refresh import refresh_of
+from dflash.reporting.serve_file import write_serve_file
 from dflash.reporting.tables import build_samples, build_tables, stage_figures, write_tables
 from dflash.reporting.templates import number
+from dflash.reporting.verdict import Cost, Decision
 from dflash.stage import run_stage
 from dflash.system.files import write_json, write_text
 from dflash.training import tensorboard
@@ -42,6 +44,7 @@ log = logging.getLogger("dflash")
 FIGURES = {
     "acceptance_length",
     "acceptance_interval",
+    "ngram_acceptance_length",
     "speedup",
     "speedup_interval",
     "best_speedup",
@@ -82,15 +85,30 @@ def report(experiment: Experiment) -> ReportRecord:
     )
     refresh, better = refresh_of(records), clearly_better(provenance, paths.earlier_drafters)
     warnings = dict(advice.of_earlier_export(better, scores)) | warnings
-    decision = decide(scores, records.served, spec, 2 * export.parameters, not edited, refresh)
-    decision = within_its_training(decision, spec, provenance.trained_context, scores)
-    checked = records.validate
-    deployment = Deployment.of(
-        config, experiment.revision, spec, paths, checked.target, checked.engines.tensor_parallel
-    )
+    checked, corpus = records.validate, records.generate
+    seconds = sum(record.seconds for record in records.by_stage().values())
+    gpus, each = experiment.gpus * config.topology.nodes, checked.engines.tensor_parallel
+    cost = Cost(gpus * seconds / 3600, each) if gpus else None
+
+    def decided(files: dict[str, str]) -> Decision:
+        given = (
+            scores,
+            records.served,
+            spec,
+            2 * export.parameters,
+            not edited,
+            refresh,
+            cost,
+            files,
+        )
+        return within_its_training(decide(*given), spec, provenance.trained_context, scores)
+
+    decision, public = decided({}), decided(public_names(scores.datasets, config))
+    deployment = Deployment.of(config, experiment.revision, spec, paths, checked.target, each)
     deployment = replace(deployment, draft_length=decision.draft_length)
-    corpus = records.generate
-    write_card(paths.drafter, config, deployment, export, train.start, scores, decision, corpus)
+    command = write_serve_file(experiment, deployment, records.served)
+    decision = replace(decision, command=command or decision.command)
+    write_card(paths.drafter, config, deployment, export, train.start, scores, public, corpus)
     provenance.write(paths.drafter)
 
     write_data(config, paths, records.prepare, records.generate)
@@ -130,6 +148,7 @@ def report(experiment: Experiment) -> ReportRecord:
         "report.html",
         "summary.json",
         "data.json",
+        "serve.yaml",
         "drafter/README.md",
         "drafter/provenance.json",
         "tables/*",

@@ -23,9 +23,11 @@ from dflash.config import DataConfig
 from dflash.data.conversations import ConversationParser
 from dflash.data.reader import Tally, read_conversations
 from dflash.drafter.spec import DrafterSpec, beyond_its_training
+from dflash.engines.deployment import Deployment
 from dflash.engines.lookup import find_bench_engine
 from dflash.errors import UserError
 from dflash.formats.provenance import trained_context
+from dflash.measure.baselines import choose_baselines
 from dflash.planning.engines import MemoryFit, choose_engines
 from dflash.planning.experiment import Experiment
 from dflash.planning.records import ValidateRecord
@@ -150,6 +152,8 @@ def _check_bench(
     with _noting(problems):
         engine, program = find_bench_engine(config, experiment.gpus, shape, spec, logs)
         engine.prepare_target(folder, experiment.dtype, None)
+        deployment = Deployment.of(config, experiment.revision, spec, experiment.paths)
+        choose_baselines(config.bench, deployment, engine.abilities(program), folder)
         log.info("bench will use %s %s.", engine.name, program.version)
     if config.bench.engine != "auto":
         _refuse(problems)

@@ -144,7 +144,8 @@ class Stages:
         for experiment in self.points or [self.experiment]:
             record = BenchRecord.load(experiment.paths.marker("bench"))
             if record and record.failed:
-                sys.exit(f"Error: {experiment.config.name} has its report, but: {record.skipped}")
+                advice = record.advice(experiment.paths)
+                sys.exit(f"Error: {experiment.config.name} has its report, but: {advice}")
 
     def recall_error(self) -> None:
         """Print the failed stage's error again, under Snakemake's own account of the failure."""

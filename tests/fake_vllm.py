@@ -1,6 +1,7 @@
 """Stands in for the program `vllm`, to fail as a server does. `--fault` says how.
 
 With a drafter it accepts one draft in each verify step, and answers in half the time.
+Without a model to draft, it is as slow as with no drafts.
 """
 
 import argparse
@@ -41,6 +42,13 @@ class FakeVllm:
         time.sleep(999 if self.fault == "hang" else 0.02 if self.drafts else 0.04)
         with self.lock:
             self.steps += bool(self.drafts)
+        if body.get("stream"):
+            events = (
+                {"choices": [{"text": "a"}]},
+                {"usage": {"completion_tokens": body["max_tokens"]}},
+            )
+            lines = [*map(json.dumps, events), "[DONE]"]
+            return 200, "".join(f"data: {line}\n\n" for line in lines).encode(), {}
         return 200, {"choices": [{"token_ids": [7] * body["max_tokens"]}]}, {}
 
 
@@ -54,8 +62,9 @@ if __name__ == "__main__":
     print("Arguments:", sys.argv[1:], os.getenv("HF_TOKEN"), flush=True)  # vLLM logs its own
     print("Private:", not Path(options.uds).parent.stat().st_mode & 0o077, flush=True)
     subprocess.Popen(["sleep", "999"])  # as vLLM's engine core is a child
-    if options.fault == "start":
+    if options.fault in ("start", options.speculative_config.get("method")):
         sys.exit("ValueError: No available memory for the cache blocks.")
-    drafts = options.speculative_config.get("num_speculative_tokens", 0)
+    drafting = options.speculative_config
+    drafts = drafting["num_speculative_tokens"] if "model" in drafting else 0
     with serving(FakeVllm(drafts, options.fault), options.uds):
         time.sleep(999)

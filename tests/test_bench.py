@@ -1,19 +1,21 @@
-"""The rule bench: its load, its figures, its verdict, and servers that fail."""
+"""The rule bench: its load, its commands, and servers that fail."""
 
 import json
+import random
 import shlex
 import signal
 import sys
 import threading
 import time
 from dataclasses import replace
-from itertools import pairwise
+from itertools import cycle, pairwise
 from pathlib import Path
 from types import SimpleNamespace
 
 import plans
 import pytest
 import tiny
+import yaml
 from fake_vllm import FakeVllm
 from folders import ROOT, wait_until
 from mocks import serving
@@ -23,17 +25,17 @@ from dflash.config import BenchConfig
 from dflash.engines import install, process
 from dflash.engines.address import private_socket
 from dflash.engines.deployment import Deployment
-from dflash.engines.interface import Counters, Request
+from dflash.engines.interface import Request
 from dflash.engines.lookup import find_bench_engine
 from dflash.engines.vllm import VllmServer
 from dflash.errors import UserError
-from dflash.measure.figures import summarise
-from dflash.measure.load import Answered, Measurement, Timed, Timing, Workload, measure, steady_load
+from dflash.measure.load import measure, steady_load
+from dflash.measure.ngram import ngram_acceptance
+from dflash.measure.workload import CHOOSING, CONFIRMING, Session, Workload
 from dflash.planning.paths import Paths
-from dflash.planning.records import Decoded, EvaluateRecord, ExportRecord, Probe, Served, ServedRun
+from dflash.planning.records import Decoded, ExportRecord
 from dflash.reporting.advice import ALARM
 from dflash.reporting.card import serve_commands, write_card
-from dflash.reporting.decision import decide, disagreement, within_its_training
 from dflash.tokens.sampling import Sampling
 
 FAKE = [sys.executable, str(ROOT / "tests/fake_vllm.py")]
@@ -58,8 +60,9 @@ def fakes(folder):
 
 
 @pytest.mark.parametrize("concurrency", [1, 5])
-def test_the_concurrency_is_full_whenever_a_timed_request_runs(concurrency):
-    asked = [Request([n], 4 + n % 5, Sampling()) for n in range(20)]
+def test_the_concurrency_is_full_whenever_a_timed_call_runs(concurrency):
+    calls = [Request([n], 4 + n % 5, Sampling()) for n in range(20)]
+    timed = [Session("a", calls[n : n + 2]) for n in range(0, 20, 2)]
     spans, lock = [], threading.Lock()
 
     def send(request):
@@ -69,129 +72,111 @@ def test_the_concurrency_is_full_whenever_a_timed_request_runs(concurrency):
             spans.append(span := (start, time.perf_counter()))
         return request, span
 
-    answers = steady_load(send, asked, concurrency)
-    assert [request for request, _ in answers] == asked
+    sessions = steady_load(send, timed, cycle(timed), concurrency)
+    assert all(first[1][1] <= second[1][0] for first, second in sessions)
+    answers = [answer for session in sessions for answer in session]
+    assert [request for request, _ in answers] == calls
     for _, (start, end) in answers:
         busy = sum(max(0, min(end, b) - max(start, a)) for a, b in spans)
         assert 0.8 * concurrency < busy / (end - start) <= concurrency + 1e-9
 
 
-def measurement(seconds, counters=(10, 30, 15)):
-    requests = [Timed(name, 100, own) for name, own in zip("abab", seconds, strict=True)]
-    timing, counters = Timing(requests=requests, counters=counters), Counters(*counters)
-    answered = {"a": [[7] * 8] * 8 + [[6]], "b": [[5]]}
-    return Measurement(
-        timings={1: timing, 4: timing},
-        datasets={name: Answered(replies=own, counters=counters) for name, own in answered.items()},
-        kv_cache_tokens=None,
-    )
-
-
-def test_the_figures_of_known_timings():
-    drafted = {3: measurement([1, 1, 1, 1]), 7: measurement([1, 3, 1, 3], (10, 70, 20))}
-    served = summarise("e", "1", "d", WORKLOAD, measurement([2, 4, 2, 4]), drafted)
-    assert (served.acceptance_length, served.prompts, served.identical) == (3.0, 10, 9)
-    assert [(run.concurrency, run.draft_length) for run in served.best] == [(1, 3), (4, 3)]
-    run = served.best[1]
-    assert (run.tokens_per_s, run.ms_per_token, run.acceptance_length) == (400, 10, 2.5)
-    assert (run.plain_tokens_per_s, run.speedup) == pytest.approx((400 / 3, 3))
-    assert run.dataset_speedups == {"a": 2, "b": 4}
-    assert run.speedup_interval[0] < 3 < run.speedup_interval[1]
-
-
-def test_drafts_accepted_past_a_replys_end_are_left_out_of_the_comparison():
-    drafted = {7: measurement([1, 1, 1, 1], (10, 70, 20))}  # 56 tokens came of its 20 steps
-    served = summarise("e", "1", "d", WORKLOAD, None, drafted)
-    assert (served.acceptance_length, served.delivered_length) == (3.0, 2.8)
-    ours = EvaluateRecord.model_construct(acceptance_length=2.8, slot_acceptance=[0.0] * 7)
-    assert disagreement(ours, served) is None
-    ours.acceptance_length, ours.acceptance_interval = 3.0, [2.8, 3.2]
-    assert disagreement(ours, served) == pytest.approx(2.8 / 3 - 1)
-    ours.sampled = 1  # then so much is chance
-    assert disagreement(ours, served) is None
-
-
-def verdict(speedups, acceptance=3.0):
-    runs = [
-        ServedRun.model_construct(
-            concurrency=load,
-            draft_length=length,
-            speedup=speedup,
-            tokens_per_s=load * speedup,
-            speedup_interval=[speedup - 0.1, speedup + 0.1],
-        )
-        for length, own in speedups.items()
-        for load, speedup in zip((1, 8, 32), own, strict=True)
+@pytest.mark.parametrize("sessions", [3, 300])
+def test_sessions_are_replayed_with_a_cache_that_never_holds_the_same_prompt(sessions):
+    asked = {"temperature": 0.7, "top_p": 0.9, "top_k": 0, "schema": '{"type": "object"}'}
+    calls = [
+        Decoded([9, n, *range(turn)], [], 40, asked if turn else None, follows=bool(turn))
+        for n in range(sessions)
+        for turn in range(2)
     ]
-    best = [max(runs[load::3], key=lambda run: run.speedup) for load in range(3)]
-    served = Served.model_construct(
-        engine="e", version="1", device="d", draft_length=7, acceptance_length=acceptance,
-        runs=runs, best=best, commands={3: "three", 7: "seven"}, kv_cache_tokens=None,
-    )  # fmt: skip
-    scores = SimpleNamespace(
-        engine="builtin",
-        lossless=True,
-        acceptance_length=3.0,
-        slot_acceptance=[0.3] * 7,
-        sampled=0,
-        unenforced_schemas=0,
-        datasets={},
+    workload, bodies, fake = Workload({"a": calls}, frozenset(), [1, 2], 2), [], FakeVllm(3)
+
+    def noting(path, headers, body):
+        bodies.extend([body] if body else [])
+        return fake(path, headers, body)
+
+    with serving(noting) as url:
+        measured = measure(VllmServer(url), workload, [CHOOSING, CONFIRMING])
+    seen = [(tuple(body["prompt"]), body["cache_salt"]) for body in bodies]
+    assert len(set(seen)) == len(seen)
+    assert (len({salt for _, salt in seen}) == 1) == (sessions == 300)
+    for at, (body, (prompt, salt)) in enumerate(zip(bodies, seen, strict=True)):
+        is_later = len(prompt) == 3
+        assert (body["temperature"], "response_format" in body) == (0.7 * is_later, is_later)
+        assert not is_later or (prompt[:2], salt) in seen[:at]
+    choosing, confirming = (
+        {one.calls[0].prompt[1] for own in workload.timed(half).values() for one in own}
+        for half in (CHOOSING, CONFIRMING)
     )
-    return decide(scores, served, tiny.spec(), 2**20)
+    assert choosing and confirming and choosing.isdisjoint(confirming)
+    assert all(0 < one.first_seconds <= one.seconds for one in measured.timings[1][2].calls)
 
 
-@pytest.mark.parametrize(
-    ("interval", "verb"), [([1.1, 1.5], "gains"), ([0.9, 1.8], "seems"), (None, "seems")]
-)
-def test_without_a_server_a_gain_is_stated_only_if_it_is_clear(interval, verb):
-    scores = SimpleNamespace(
-        best_speedup=1.3,
-        best_speedup_interval=interval,
-        best_draft_length=2,
-        device="d",
-        lossless=True,
-        datasets={},
-    )
-    decision = decide(scores, None, tiny.spec(), 2**20)
-    assert decision.headline.split()[1] == verb
-    assert ("evaluate.timed_prompts" in decision.reasons[0]) == (verb == "seems")
+def test_a_stream_that_breaks_off_is_a_failure():
+    events = b'data: {"choices": [{"text": "a"}]}\n\ndata: {"error": "oh"}\n\ndata: [DONE]\n\n'
+    with serving(lambda *_: (200, events, {})) as url, pytest.raises(UserError, match="no usable"):
+        VllmServer(url).time(Request([1], 4, Sampling()))
 
 
-def test_the_verdict_names_the_drafts_the_load_and_the_memory():
-    decision = verdict({3: [1.9, 1.8, 1.0], 7: [2.0, 1.2, 0.6]})
-    assert decision.deploy and decision.command == "three"
-    assert decision.headline == "Deploy it with 3 drafts, up to a concurrency of 8"
-    assert "2.00 times at 1, with 7 drafts" in decision.reasons[0]
-    assert "ends between 8 and 32" in decision.reasons[1]
-    assert "1.0 MiB of weights, and 0.2 KiB of KV cache" in decision.reasons[2]
-    assert verdict({7: [2.0, 1.8, 1.5]}).headline == "Deploy it with 7 drafts"
-    assert verdict({7: [1.08, 0.9, 0.5]}).deploy is False  # within its interval of 1
-    assert verdict({7: [2.0, 1.8, 1.5]}, acceptance=2.92).deploy
-    assert "accepts less" in verdict({7: [2.0, 1.8, 1.5]}, acceptance=2.9).headline
+@pytest.mark.parametrize("seed", range(5))
+def test_ngram_acceptance_is_that_of_a_search_token_by_token(seed):
+    draws = random.Random(seed)
+    tokens = [draws.choice([0, 1, 55_296, 200_000]) for _ in range(200)]
+    end, steps = 41, 0
+    while end < len(tokens):
+        matches = [
+            (length, at)
+            for length in range(2, 9)
+            for at in range(length, end)
+            if tokens[at - length : at] == tokens[end - length : end]
+        ]
+        drafts = tokens[max(matches)[1] : end][:3] if matches else []
+        while drafts and tokens[end : end + 1] == drafts[:1]:
+            end, drafts = end + 1, drafts[1:]
+        end, steps = end + 1, steps + 1
+    assert ngram_acceptance([(tokens[:40], tokens[40:])], 3) == 159 / steps
 
 
 def test_a_run_with_a_server_reports_it_and_measures_only_what_changed(finished):
-    on_fake_vllm(finished, "--own-flag")
+    on_fake_vllm(finished, "--own-flag", "--fault", "mtp", "--x-secret", "hunter22")
     assert finished.rules() == {"validate", "bench", "report"}
     summary = finished.read("summary.json")
     served, page = summary["served"], (finished.home / "report.html").read_text()
-    assert (served["engine"], served["version"], served["acceptance_length"]) == (
-        "vllm",
-        "0.26.0",
-        2,
-    )
+    assert (served["engine"], served["version"]) == ("vllm", "0.26.0")
+    assert served["acceptance_length"] == 2 and summary["ngram_acceptance_length"] >= 1
     assert [(run["concurrency"], run["draft_length"]) for run in served["runs"]] == [(1, 2), (3, 2)]
     assert all(run["speedup"] > 1 for run in served["best"])
-    assert summary["decision"]["command"].endswith("--own-flag")
+    assert {one["method"]: len(one["runs"]) for one in served["baselines"]} == {
+        "plain": 2,
+        "ngram": 2,
+    }
     assert '"num_speculative_tokens": 2' in (finished.home / "drafter/README.md").read_text()
     assert ALARM in summary["warnings"] and page.index("warning alarm") < page.index("<h2>")
+
+    text = (finished.home / "serve.yaml").read_text()
+    options = yaml.safe_load(text)
+    assert options["own-flag"] is True and options["max-num-seqs"] == 3 and "hunter22" not in text
+    assert options["speculative-config"]["model"] == str(finished.home / "drafter")
+    assert summary["decision"]["command"].startswith(
+        "vllm serve --config results/tiny/serve.yaml --x-secret "
+    )
     finished.assert_tidy()
 
     assert "Nothing to be done" in finished.run()
     config = finished.home / "drafter/config.json"
     config.write_text(config.read_text() + "\n")
     screen = finished.run()
-    assert "Serving with 2 drafts" in screen and "Serving with no drafts" not in screen
+    assert ": 2 drafts." in screen and ": plain." not in screen and ": ngram." not in screen
+
+
+def test_a_baseline_that_fails_costs_only_its_own_figures(finished):
+    named = {"method": "eagle3", "model": str(finished.path), "num_speculative_tokens": 2}
+    on_fake_vllm(finished, "--fault", "eagle3", baselines=[named, "ngram"], concurrency=[1])
+    assert "has its report" in finished.run(fails=True)
+    summary = finished.read("summary.json")
+    assert {one["method"] for one in summary["served"]["baselines"]} == {"plain", "ngram"}
+    assert "eagle3" in summary["warnings"]["Some servers failed"]
+    assert str(finished.path) not in (finished.home / "drafter/README.md").read_text()
 
 
 @pytest.mark.parametrize(
@@ -210,7 +195,7 @@ def test_a_server_that_dies_is_explained_and_leaves_no_child(fault, said, fresh,
             "vllm", [*FAKE, "--fault", fault], address, Path("log"), "REMEDY", fresh.env
         ),
     ):
-        measure(VllmServer(address.url), WORKLOAD, timed=True, scored=True)
+        measure(VllmServer(address.url), WORKLOAD, [CONFIRMING], scored=True)
     wait_until(lambda: not fresh.processes(), 5)
 
 
@@ -377,25 +362,4 @@ def test_a_server_that_fails_costs_no_report_and_is_tried_again(finished):
     assert (
         "A server failed" in finished.read("summary.json")["warnings"]["Not measured on a server"]
     )
-    assert "Serving with 7 drafts" in finished.run(fails=True)
-
-
-@pytest.mark.parametrize(
-    ("shape", "limited"),
-    [
-        ({}, True),
-        ({"sliding_layers": [0], "sliding_window": 64}, True),
-        ({"sliding_layers": [0, 1], "sliding_window": 256}, True),
-        ({"sliding_layers": [0, 1], "sliding_window": 64}, False),
-    ],
-)
-def test_a_drafter_that_attends_further_than_it_was_trained_gets_a_limit(shape, limited):
-    def headline(after):
-        probe = Probe(setting=2048, prompts=9, acceptance_length=after, without=3)
-        scores = SimpleNamespace(probes={"context": probe})
-        return within_its_training(
-            verdict({7: [2, 2, 2]}), tiny.spec(**shape), 200, scores
-        ).headline
-
-    assert headline(2.7).endswith("only for contexts within 200 tokens") == limited
-    assert "only for contexts" in headline(1.5)
+    assert ": 7 drafts." in finished.run(fails=True)

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-HOPPER, BLACKWELL = (9, 0), (10, 0)
+FP8_FROM, HOPPER, BLACKWELL = (8, 9), (9, 0), (10, 0)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import logging
 import sys
 import tempfile
 from dataclasses import replace
@@ -19,7 +20,7 @@ from dflash.data.hub import list_split
 from dflash.data.reader import Tally
 from dflash.drafter.spec import DrafterSpec, mismatches
 from dflash.engines.decoder import Proposer, SpeculativeDecoder
-from dflash.engines.deployment import NGRAM, Deployment
+from dflash.engines.deployment import Deployment
 from dflash.engines.interface import Request
 from dflash.engines.lookup import find_bench_engine
 from dflash.errors import UserError
@@ -27,11 +28,14 @@ from dflash.formats.config import read_spec
 from dflash.formats.gguf import save_gguf
 from dflash.formats.provenance import Provenance, fingerprint
 from dflash.formats.weights import load_drafter, save_drafter
-from dflash.measure.figures import summarise
-from dflash.measure.load import Workload, lengths_to_time, measure_server, to_decoded
+from dflash.measure.baselines import choose_baselines
+from dflash.measure.contest import contest
+from dflash.measure.servers import Servers
+from dflash.measure.tuning import Search
+from dflash.measure.workload import Workload, to_decoded
 from dflash.planning.overlays import parse_config
 from dflash.planning.paths import Paths
-from dflash.planning.records import Replies, Served
+from dflash.planning.records import Replies
 from dflash.planning.seals import as_they_are
 from dflash.sources import find_sources, model_folder, split_revision
 from dflash.system import machine
@@ -58,17 +62,14 @@ def compare(drafters: list[str], as_json: bool, **options: Any) -> None:
 
     gpus = machine.count_gpus()
     _decode(candidates, requests, config, folder, gpus)
-    ngram = None
     if config.bench.wanted:
         decoded = [to_decoded(request, []) for request in requests]
         replies = Replies(stop_tokens=sorted(template.stop_tokens), datasets={"all": decoded})
         with tempfile.TemporaryDirectory() as scratch:
             workload = Workload.of(config, replies, gpus)
-            ngram = _serve(candidates, workload, config, folder, shape, Path(scratch))
-    figures = rank(candidates, ngram)
-    print(
-        json.dumps(figures, indent=2) if as_json else "\n".join(lines(figures, candidates, ngram))
-    )
+            _serve(candidates, workload, config, folder, shape, Path(scratch))
+    figures = rank(candidates)
+    print(json.dumps(figures, indent=2) if as_json else "\n".join(lines(figures, candidates)))
 
 
 def _as_config(target: str, prompts: list[str], engine: str | None, **options: Any) -> Config:
@@ -88,7 +89,8 @@ def _as_config(target: str, prompts: list[str], engine: str | None, **options: A
             | section("thinking", "chat_template", "trust_remote_code"),
             "evaluate": {"sources": prompts}
             | section("max_prompts", "max_new_tokens", "temperature"),
-            "bench": {"engine": engine or "none"} | section("concurrency", "draft_lengths"),
+            "bench": {"engine": engine or "none"}
+            | section("concurrency", "draft_lengths", "baselines"),
             "engines": {engine: serving} if engine else {},
         }
         | section("dtype")
@@ -178,14 +180,14 @@ def _serve(
     target: Path,
     shape: TargetShape,
     scratch: Path,
-) -> Served:
-    """Measure each drafter on a server, as the workflow would export it.
-
-    Returns the figures of n-gram drafting.
-    """
+) -> None:
+    """Measure each drafter on a server, as the workflow would export it and bench it."""
+    logging.getLogger("dflash").addHandler(logging.StreamHandler())
+    logging.getLogger("dflash").setLevel(logging.INFO)
     gc.collect()  # the server needs the memory that our own target had
     torch.cuda.empty_cache()
-    gpus, first = len(machine.visible_gpus()), candidates[0].spec
+    gpus = len(machine.visible_gpus())
+    longest = max((one.spec for one in candidates), key=lambda spec: spec.block_size)
     for candidate in candidates:  # so that none is refused after others have been measured
         engine, program = find_bench_engine(config, gpus, shape, candidate.spec, scratch)
     engine.prepare_target(target, _dtype(config, gpus), scratch / "target.gguf")
@@ -195,17 +197,6 @@ def _serve(
         own = replace(own, home=scratch, target_gguf=scratch / "target.gguf", has_template=False)
         return workload.fit(own, spec, engine)
 
-    def measure(deployed: Deployment, length: int) -> Any:
-        print(f"Serving with {length or 'no'} drafts, by {deployed.method}.", file=sys.stderr)
-        own = replace(deployed, draft_length=length)
-        return measure_server(engine, program, own, workload, scratch / "server.log")
-
-    def summary(deployed: Deployment, spec: DrafterSpec) -> Served:
-        drafted = {n: measure(deployed, n) for n in lengths_to_time(config.bench, spec)}
-        device = machine.device_name(gpus)
-        return summarise(engine.name, program.version, device, workload, plain, drafted)
-
-    plain = measure(deployment(first), 0)
     for candidate in candidates:
         weights = load_drafter(candidate.folder, torch.device("cpu"), torch.float32).state_dict()
         save_drafter(scratch / "drafter", candidate.spec, weights, _dtype(config, gpus))
@@ -213,5 +204,9 @@ def _serve(
             gguf = scratch / "drafter.gguf"
             if reason := save_gguf(gguf, scratch / "drafter", target, config.target):
                 raise UserError(f"{candidate.name}: {reason}")
-        candidate.served = summary(deployment(candidate.spec), candidate.spec)
-    return summary(replace(deployment(first), method=NGRAM), first)
+        # The baselines are measured for the first, and their figures are then found in the store.
+        servers = Servers(engine, program, workload, scratch, candidate.name)
+        search = Search(servers, candidate.spec, shape, config.bench)
+        baselines = choose_baselines(config.bench, deployment(longest), servers.abilities, target)
+        own = deployment(candidate.spec)
+        candidate.served = contest(search, own, baselines, machine.device_name(gpus))

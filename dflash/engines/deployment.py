@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +10,12 @@ from dflash.catalog.engines import LLAMA_CPP
 from dflash.config import Config
 from dflash.drafter.spec import DrafterSpec
 from dflash.planning.paths import TEMPLATE_FILE, Paths
-from dflash.sources import is_local
+from dflash.planning.served import PLAIN, Tuning
+from dflash.sources import is_local, public_name
 from dflash.system.files import user_path
 from dflash.target.spec import TargetShape
 
-NGRAM = "ngram"  # a method that needs no drafter
+NGRAMS = range(2, 9)  # the lengths that n-gram drafting matches, of which the longest wins
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,10 @@ class Deployment:
     draft_length: int  # 0 serves the target alone
     context: int | None = None  # tokens of one request; None is as many as fit
     concurrency: int | None = None  # None leaves it to the engine
-    method: str = NGRAM  # or a draft head's
+    method: str = PLAIN  # a draft head's, or a baseline's
+    # A baseline's own keys for the server, such as `model`. None means our drafter.
+    baseline: Mapping[str, Any] | None = None
+    tuning: Tuning = field(default_factory=Tuning)
     tensor_parallel: int = 1
     model_type: str = ""  # the target's
     has_adapter: bool = False
@@ -61,6 +65,27 @@ class Deployment:
             has_template=bool(target.chat_template),
             variables=target.variables,
         )
+
+    @property
+    def name(self) -> str:
+        """The method and its settings, in words that may be published."""
+        if not self.draft_length:
+            return PLAIN
+        if self.baseline is not None:
+            model = self.baseline.get("model")
+            return " ".join(filter(None, [self.method, model and public_name(model)]))
+        tuning, lengths = self.tuning, [drafts for *_, drafts in self.tuning.schedule]
+        words = {
+            f"{self.draft_length} draft{'s' * (self.draft_length > 1)}": not lengths,
+            f"{', '.join(map(str, lengths))} drafts by load": lengths,
+            "adaptive verification": tuning.adaptive,
+            "sampled drafts": tuning.sampled_drafts,
+            "FP8": tuning.fp8,
+        }
+        return " and ".join(text for text, applies in words.items() if applies)
+
+    def tuned(self, **changes: Any) -> "Deployment":
+        return replace(self, tuning=self.tuning.but(**changes))
 
     def template_flags(self, file_flag: str, variables_flag: str) -> list[str]:
         """The flags with which a server renders prompts as training did."""

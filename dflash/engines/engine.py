@@ -102,8 +102,13 @@ class Engine:
     def address(self) -> AbstractContextManager[Address]:
         raise NotImplementedError
 
-    def arguments(self, deployment: Deployment) -> list[str]:
+    def command(self, program: Program, deployment: Deployment) -> list[str]:
+        """The command that serves a deployment, with the user's own flags."""
         raise NotImplementedError
+
+    def abilities(self, program: Program) -> set[str]:
+        """The baselines' methods and the fields of `Tuning` that this program has."""
+        return set()
 
     def context(self, needed: int) -> int | None:
         """The context length to allocate for `needed` tokens a request. None is all that fit."""
@@ -111,9 +116,6 @@ class Engine:
 
     def prepare_target(self, folder: Path, dtype: str, gguf: Path | None) -> None:
         """Convert the target, if the engine needs that. With no `gguf`, only check that it can."""
-
-    def command(self, program: Program, deployment: Deployment) -> list[str]:
-        return [*program.command, *self.arguments(deployment), *self.own_arguments]
 
     @contextmanager
     def serve(self, program: Program, deployment: Deployment, log_file: Path) -> Iterator[Server]:

@@ -4,14 +4,18 @@ It tries each request once, since a second try would be timed as the server's ow
 remote.py adds retries, for writing text.
 """
 
+import itertools
+import json
 import os
 import threading
+import time
+import uuid
 from abc import abstractmethod
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
 import httpx2
@@ -42,16 +46,20 @@ class Connection:
         self.url, self.key, self.timeout = url.rstrip("/").removesuffix("/v1"), key, timeout
         self._local = threading.local()
 
-    def ask(self, path: str, read: Callable[[httpx2.Response], T], body: Any = None) -> T:
-        """GET the path, or POST a body to it, and `read` the response."""
+    def ask(
+        self, path: str, read: Callable[[httpx2.Response], T], body: Any = None, whole: bool = True
+    ) -> T:
+        """GET the path, or POST a body to it, and `read` the response: `whole`, or as it comes."""
         url, timeout = self.url + path, httpx2.Timeout(self.timeout, connect=10)
         if not hasattr(self._local, "client"):
             self._local.client = self._open()
         try:
             method = "GET" if body is None else "POST"
-            response = self._local.client.request(method, path, json=body, timeout=timeout)
-            if response.status_code == 200:
-                return read(response)
+            with self._local.client.stream(method, path, json=body, timeout=timeout) as response:
+                if whole or response.status_code != 200:
+                    response.read()
+                if response.status_code == 200:
+                    return read(response)
         except (httpx2.RequestError, LookupError, TypeError, ValueError) as error:
             raise RequestFailure(f"{url} gave no usable answer ({type(error).__name__}).") from None
         if response.status_code in (401, 403):
@@ -80,28 +88,69 @@ class Connection:
 _ssl_context = cache(httpx2.create_ssl_context)  # it takes 30 ms, and each thread has a client
 
 
+class Streamed(NamedTuple):
+    tokens: int
+    first_at: float | None  # when the first came, by time.perf_counter
+
+
 class Server(Connection, Completer):
-    """A server that can be measured. Each engine's module has a subclass for its API."""
+    """A server that can be measured. Each engine's module has a subclass for its API.
+
+    Its prefix cache is on, but a prompt that is sent again finds nothing of its earlier self there.
+    """
+
+    def __init__(self, url: str, key: str = "") -> None:
+        super().__init__(url, key)
+        self._run, self._sent = uuid.uuid4().hex, defaultdict[int, Iterator[int]](itertools.count)
 
     @abstractmethod
-    def tokens(self, request: Request) -> list[int]:
-        """The reply's token ids, with no sampling default of the server's, and no prefix cache."""
+    def tokens(self, request: Request, repeat: int) -> list[int]:
+        """The reply's token ids, with no sampling default of the server's.
+
+        The prompt has been sent `repeat` times before.
+        """
+
+    def streamed(self, request: Request, repeat: int) -> Streamed:
+        return Streamed(len(self.tokens(request, repeat)), None)
 
     @abstractmethod
     def version(self) -> str: ...
 
     def complete(self, requests: Sequence[Request]) -> list[Reply]:
-        return list(map(self._reply, requests))
+        answers = (self._send(self.tokens, request) for request in requests)
+        return [Reply(tokens, ignored_schema=ignored) for tokens, ignored in answers]
 
-    def _reply(self, request: Request) -> Reply:
-        """The reply. A schema that the server refuses costs only that schema."""
+    def time(self, request: Request) -> Streamed:
+        return self._send(self.streamed, request)[0]
+
+    def salt(self, repeat: int) -> str:
+        """The prefix cache's namespace. Each replay of the traffic has its own."""
+        return f"{self._run}-{repeat}"
+
+    def stream(self, path: str, count: Callable[[Any], int], body: Any) -> Streamed:
+        """Ask for server-sent events, of which the last has the `count` of the tokens.
+
+        Only that is parsed, so that the client keeps up with the server.
+        """
+
+        def read(response: httpx2.Response) -> Streamed:
+            chunks = response.iter_bytes()
+            first, first_at = next(chunks, b""), time.perf_counter()
+            last = b"".join([b"\n", first, *chunks]).rpartition(b"\ndata: {")[2]
+            return Streamed(int(count(json.loads(b"{" + last.partition(b"\n")[0]))), first_at)
+
+        return self.ask(path, read, body, whole=False)
+
+    def _send(self, ask: Callable[[Request, int], T], request: Request) -> tuple[T, bool]:
+        """The answer, and whether the server refused the schema. That costs only the schema."""
+        repeat = next(self._sent[hash(tuple(request.prompt))])
         try:
-            return Reply(self.tokens(request))
+            return ask(request, repeat), False
         except RequestFailure as failure:
             is_refused = failure.response is not None and failure.response.status_code == 400
             if not (is_refused and request.sampling.schema):
                 raise
-        return Reply(self.tokens(request.without_schema()), ignored_schema=True)
+        return ask(request.without_schema(), repeat), True
 
     def counters(self) -> Counters:
         """The speculative-decoding counts since the server started, summed over its engines."""

@@ -14,18 +14,20 @@ import tempfile
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from dflash.drafter.spec import DrafterSpec
 from dflash.engines import install
 from dflash.engines.address import Address, keyed_port
-from dflash.engines.deployment import NGRAM, Deployment
+from dflash.engines.deployment import Deployment
 from dflash.engines.engine import Engine, Program
-from dflash.engines.http import Server
+from dflash.engines.http import Server, Streamed
 from dflash.engines.interface import Request
 from dflash.engines.process import run
 from dflash.errors import UserError
 from dflash.formats.config import gguf_unsupported_reason
 from dflash.planning.hashes import short_hash
+from dflash.planning.served import NGRAM
 from dflash.system import machine
 from dflash.system.files import atomic, remove_partials, user_path
 
@@ -55,20 +57,30 @@ def arguments(deployment: Deployment) -> list[str]:
         words += ["--spec-type", "ngram-simple", "--spec-ngram-simple-size-m", str(d.draft_length)]
         words += ["--spec-ngram-simple-size-n", str(min(3, d.draft_length))]
     elif d.draft_length:
-        words += ["-md", str(d.home / "drafter.gguf"), "--spec-type", f"draft-{d.method}"]
+        model = d.home / "drafter.gguf" if d.baseline is None else d.baseline.get("model")
+        words += ["-md", str(model)] * bool(model)
+        words += ["--spec-type", f"draft-{d.method or 'simple'}"]
         words += ["--spec-draft-n-max", str(d.draft_length)]
     return words
 
 
 class LlamaCppServer(Server):
-    def tokens(self, request: Request) -> list[int]:
-        """The reply, up to a stop token that the target's GGUF names."""
+    """llama.cpp's API. A reply ends at a stop token that the target's GGUF names."""
+
+    def tokens(self, request: Request, repeat: int) -> list[int]:
+        body = self._body(request, repeat) | {"return_tokens": True}
+        return self.ask("/completion", lambda r: list(r.json()["tokens"]), body)
+
+    def streamed(self, request: Request, repeat: int) -> Streamed:
+        body = self._body(request, repeat) | {"stream": True}
+        return self.stream("/completion", lambda last: last["timings"]["predicted_n"], body)
+
+    def _body(self, request: Request, repeat: int) -> dict[str, Any]:
         sampling = request.sampling
         body = {
             "prompt": list(request.prompt),
             "n_predict": request.max_new_tokens,
-            "return_tokens": True,
-            "cache_prompt": False,
+            "cache_prompt": not repeat,  # its cache takes no salt
             "temperature": sampling.temperature,
             "samplers": ["temperature", "top_k", "top_p"],  # in vLLM's order
             "top_k": sampling.top_k,
@@ -78,7 +90,7 @@ class LlamaCppServer(Server):
             body |= {"samplers": ["top_k", "temperature"], "top_k": 1}
         if sampling.schema:
             body["json_schema"] = json.loads(sampling.schema)
-        return self.ask("/completion", lambda r: list(r.json()["tokens"]), body)
+        return body
 
     def version(self) -> str:
         return self.ask("/props", lambda r: r.json()["build_info"])
@@ -130,9 +142,12 @@ class LlamaCpp(Engine):
     def address(self) -> AbstractContextManager[Address]:
         return keyed_port("LLAMA_API_KEY")
 
-    def arguments(self, deployment: Deployment) -> list[str]:
+    def abilities(self, program: Program) -> set[str]:
+        return {NGRAM}
+
+    def command(self, program: Program, deployment: Deployment) -> list[str]:
         device = [] if self.gpus else ["--device", "none", "--threads", str(machine.cores())]
-        return [*arguments(deployment), *device, "--metrics"]
+        return [*program.command, *arguments(deployment), *device, "--metrics", *self.own_arguments]
 
     def prepare_target(self, folder: Path, dtype: str, gguf: Path | None) -> None:
         if self.settings.model:

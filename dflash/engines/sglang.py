@@ -1,7 +1,5 @@
 """SGLang: its command line and its API. The user starts it."""
 
-import uuid
-
 import httpx2
 
 from dflash.catalog.families import family
@@ -30,10 +28,10 @@ class SglangServer(Server):
         super().__init__(url, key)
         self._counted: list[Counters] = []
 
-    def tokens(self, request: Request) -> list[int]:
+    def tokens(self, request: Request, repeat: int) -> list[int]:
         body = {
             "input_ids": list(request.prompt),
-            "extra_key": uuid.uuid4().hex,  # of the prefix cache
+            "extra_key": self.salt(repeat),  # of the prefix cache
             "sampling_params": {
                 "max_new_tokens": request.max_new_tokens,
                 "stop_token_ids": sorted(request.sampling.stop_tokens),

@@ -1,31 +1,31 @@
 """vLLM: its installation, its command line and its API."""
 
-import json
 import os
 import re
 import shlex
-import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from packaging.version import Version
 
 from dflash.catalog.families import family
-from dflash.catalog.gpus import BLACKWELL, GPUS, gpu_named
+from dflash.catalog.gpus import BLACKWELL, FP8_FROM, GPUS, HOPPER, gpu_named
 from dflash.drafter.spec import DrafterSpec
 from dflash.engines import install
 from dflash.engines.address import Address, private_socket
-from dflash.engines.deployment import NGRAM, Deployment
+from dflash.engines.deployment import Deployment
 from dflash.engines.engine import Engine, Placement, Program
-from dflash.engines.http import Server
+from dflash.engines.http import Server, Streamed
 from dflash.engines.interface import Completer, Request
 from dflash.engines.vllm_launch import Launch, release
+from dflash.engines.vllm_options import DRAFTING, Options, as_words, serving_options, with_flags
 from dflash.engines.vllm_replica import Replica, ReplicaPool
 from dflash.errors import UserError
 from dflash.planning.hashes import short_hash
+from dflash.planning.served import MTP, NGRAM, SUFFIX
 from dflash.system import machine
 
 if TYPE_CHECKING:
@@ -34,44 +34,42 @@ if TYPE_CHECKING:
 PINNED, CUDA = "0.36.0", "13"  # that its wheel is built for
 LOCK = Path(__file__).with_name("vllm.lock")
 OLDEST = "0.26"
-SEQUENCES, PROMPT_TOKENS = 256, 8192  # at once, unless a load is given; and of prompts, in a step
+# The first release of those that we know with each method and each field of `Tuning`.
+SINCE = dict.fromkeys([NGRAM, MTP, "schedule", "sampled_drafts"], OLDEST)
+SINCE |= dict.fromkeys([SUFFIX, "adaptive", "fp8", "all_graphs", "flat_cache"], "0.36")
 
 
-def attention_flags(model_type: str) -> list[str]:
-    """The flags that spare Blackwell a compile or a download of FlashInfer's kernels."""
-    names = filter(None, (gpu_named(gpu.name) for gpu in machine.visible_gpus()))
-    is_blackwell = any(GPUS[name].capability == BLACKWELL for name in names)
+def attention_flags(model_type: str, adaptive: bool = False) -> list[str]:
+    """The flags that spare Blackwell a compile or a download of FlashInfer's kernels.
+
+    Before Hopper, `adaptive` verification cannot use vLLM's default.
+    """
+    capability = _capability()
+    if adaptive and capability and capability < HOPPER:
+        return ["--attention-backend", "TRITON_ATTN"]
     backend = "TRITON_ATTN" if family(model_type).unusual_attention else "FLASH_ATTN"
-    return ["--attention-backend", backend] * is_blackwell
+    return ["--attention-backend", backend] * (capability == BLACKWELL)
 
 
-def arguments(deployment: Deployment) -> list[str]:
-    d, sequences = deployment, deployment.concurrency or SEQUENCES
-    words = ["serve", d.model, *d.hub_flags, "--dtype", "bfloat16"]
-    words += ["--host", "127.0.0.1"]  # or anyone on the network could use it, with no key
-    words += d.template_flags("--chat-template", "--default-chat-template-kwargs")
-    # A step verifies a block for each sequence, and vLLM 0.26 sets as much again aside to draft.
-    budget = 2 * sequences * (d.draft_length + 1) + PROMPT_TOKENS
-    words += ["--max-model-len", str(d.context or "auto"), "--max-num-seqs", str(sequences)]
-    words += ["--max-num-batched-tokens", str(budget)]
-    if d.tensor_parallel > 1:
-        words += ["--tensor-parallel-size", str(d.tensor_parallel)]
-    if d.draft_length:
-        source = (
-            {"prompt_lookup_max": 4} if d.method == NGRAM else {"model": str(d.home / "drafter")}
-        )
-        drafting = {"method": d.method, **source, "num_speculative_tokens": d.draft_length}
-        words += ["--speculative-config", json.dumps(drafting, ensure_ascii=False)]
-    return words
+def _capability() -> tuple[int, int] | None:
+    names = filter(None, (gpu_named(gpu.name) for gpu in machine.visible_gpus()))
+    return max((GPUS[name].capability for name in names), default=None)
 
 
 class VllmServer(Server):
-    def tokens(self, request: Request) -> list[int]:
-        salt = {"cache_salt": uuid.uuid4().hex}  # prompts repeat here, as real ones would not
-        body = request.openai_fields | request.vllm_fields | salt
+    def tokens(self, request: Request, repeat: int) -> list[int]:
+        body = self._body(request, repeat)
         return self.ask(
             "/v1/completions", lambda r: list(r.json()["choices"][0]["token_ids"]), body
         )
+
+    def streamed(self, request: Request, repeat: int) -> Streamed:
+        streaming = {"stream": True, "stream_options": {"include_usage": True}}
+        body = self._body(request, repeat) | streaming | {"return_token_ids": False}
+        return self.stream("/v1/completions", lambda last: last["usage"]["completion_tokens"], body)
+
+    def _body(self, request: Request, repeat: int) -> dict[str, Any]:
+        return request.openai_fields | request.vllm_fields | {"cache_salt": self.salt(repeat)}
 
     def version(self) -> str:
         return self.ask("/version", lambda r: r.json()["version"])
@@ -109,7 +107,7 @@ class Vllm(Engine):
 
     @classmethod
     def commands(cls, deployment: Deployment) -> list[list[str]]:
-        return [["vllm", *arguments(deployment)]]
+        return [["vllm", *as_words(serving_options(deployment))]]
 
     @classmethod
     def version_needed(cls, least: str, deployment: Deployment) -> str:
@@ -159,10 +157,33 @@ class Vllm(Engine):
             )
         return str(versions[-1])
 
-    def arguments(self, deployment: Deployment) -> list[str]:
+    def abilities(self, program: Program) -> set[str]:
+        found = {
+            name for name, since in SINCE.items() if release(program.version) >= Version(since)
+        }
+        if "enforce-eager" in with_flags({}, self.own_arguments)[0]:
+            found -= {"adaptive", "all_graphs"}
+        if not self.gpus or (_capability() or FP8_FROM) < FP8_FROM:
+            found.discard("fp8")
+        return found
+
+    def options(self, deployment: Deployment) -> tuple[Options, list[str]]:
+        """The options with the user's own, and those of their flags that no file can hold."""
         if self.settings.model:
             deployment = replace(deployment, model=self.settings.model, revision=None)
-        return [*arguments(deployment), *attention_flags(deployment.model_type)]
+        advised = attention_flags(deployment.model_type, deployment.tuning.adaptive)
+        ours = serving_options(deployment)
+        options, rest = with_flags(ours, [*advised, *self.own_arguments])
+        # Theirs may add to our drafter's settings. One with a method is for writing text.
+        theirs = with_flags({}, self.own_arguments)[0].get(DRAFTING, {})
+        if deployment.baseline is not None or "method" in theirs or "model" in theirs:
+            options.pop(DRAFTING, None)
+            options |= {DRAFTING: ours[DRAFTING]} if DRAFTING in ours else {}
+        return options, rest
+
+    def command(self, program: Program, deployment: Deployment) -> list[str]:
+        options, rest = self.options(deployment)
+        return [*program.command, *as_words(options), *rest]
 
     def _install(self) -> Path:
         if not self.gpus:

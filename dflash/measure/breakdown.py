@@ -25,6 +25,11 @@ class Slice(NamedTuple):
         context = bisect.bisect_right(CONTEXTS, len(request.prompt) + written)
         return cls(context, round(request.sampling.temperature, 1))
 
+    @property
+    def lengths(self) -> str:
+        low, high = [0, *CONTEXTS][self.context], [*CONTEXTS, 0][self.context]
+        return f"{low:,} to {high - 1:,}" if high else f"{low:,} or more"
+
 
 def break_down(template: Template, decoded: Iterable[tuple[Request, Reply]]) -> Breakdown:
     """Break acceptance length down by context length, by temperature and by part of the reply.

@@ -9,9 +9,10 @@ from dflash.engines.deployment import Deployment
 from dflash.engines.interface import Counters, Request
 from dflash.engines.vllm import Vllm
 from dflash.formats.config import read_spec
-from dflash.measure.load import Answered, Workload, measure_server, to_decoded
+from dflash.measure.load import Answered, measure_server
 from dflash.measure.scoring import is_looping
 from dflash.measure.timing import speed
+from dflash.measure.workload import Workload, to_decoded
 from dflash.planning.experiment import Experiment
 from dflash.planning.records import Replies, Scores
 
@@ -36,7 +37,7 @@ def answer_on_vllm(
         workload.fit(deployment, spec, engine),
         workload,
         paths.log("vllm-evaluate"),
-        timed=False,
+        halves=(),
         scored=True,
     ).datasets
     return list(answered.values())

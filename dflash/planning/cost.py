@@ -156,8 +156,9 @@ class Model:
             "export": Cost((5 + 5 * drafter) / 3600, disk_gib=2 * self._itemsize * drafter),
             "evaluate": self._evaluate(loading),
         }
-        if config.bench.wanted:  # four servers, each about three minutes on one GPU
-            costs["bench"] = self._cost(4 * (180 if self.device.is_gpu else 60))
+        if config.bench.wanted:  # a server takes about four minutes on one GPU
+            seconds = config.bench.max_servers * 240 if self.device.is_gpu else 5 * 90
+            costs["bench"] = self._cost(seconds)
         unneeded = () if config.train.steps else ("warmup", "generate", "capture", "train")
         return {stage: cost for stage, cost in costs.items() if stage not in unneeded}
 

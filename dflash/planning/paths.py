@@ -59,6 +59,10 @@ class Paths:
         return [path for path in (self.previous_drafter, *numbered) if path.is_dir()]
 
     @property
+    def serve_file(self) -> Path:
+        return self.home / "serve.yaml"
+
+    @property
     def drafter_gguf(self) -> Path:
         return self.home / "drafter.gguf"
 

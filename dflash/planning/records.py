@@ -19,6 +19,7 @@ from dflash.errors import UserError, check_version
 from dflash.formats.provenance import Provenance
 from dflash.planning.engines import Engines
 from dflash.planning.paths import Paths
+from dflash.planning.served import Served
 from dflash.planning.topology import Rates
 from dflash.system.files import read_json, write_json
 from dflash.target.spec import TargetShape
@@ -247,6 +248,7 @@ class Speed(BaseModel):
 class Scores(Acceptance, Speed):
     prompts: int
     timed_prompts: int
+    ngram_acceptance_length: float | None = None  # on the same replies, with as many drafts
     lossless: bool | None  # None if a server decoded
     identical: int  # replies that equal plain decoding's
     widest_parting: float | None  # the largest scoring.divergence_margin
@@ -333,6 +335,7 @@ class Decoded(NamedTuple):
     reply: list[int]
     max_new_tokens: int = 128
     sampling: dict[str, Any] | None = None  # as a request states it
+    follows: bool = False  # it is the next call of the session before it
 
 
 class Replies(BaseModel):
@@ -343,46 +346,16 @@ class Replies(BaseModel):
     datasets: dict[str, list[Decoded]]
 
 
-class ServedRun(BaseModel):
-    concurrency: int
-    draft_length: int
-    requests: int  # that were timed
-    tokens_per_s: float  # of output, over all requests in flight
-    tokens_per_s_interval: list[float] | None
-    ms_per_token: float  # of one request, prefill included
-    acceptance_length: float | None
-    plain_tokens_per_s: float | None  # these are null without a server to compare with
-    plain_ms_per_token: float | None
-    speedup: float | None
-    speedup_interval: list[float] | None
-    dataset_speedups: dict[str, float]
-
-
-class ServedAcceptance(BaseModel):
-    acceptance_length: float | None
-    delivered_length: float | None = None  # the same, without drafts accepted past a reply's end
-    prompts: int
-    identical: int  # replies that equal our own engine's
-
-
-class Served(ServedAcceptance):
-    engine: str
-    version: str
-    device: str
-    draft_length: int  # of its acceptance: the block's, unless the user's server drafts fewer
-    datasets: dict[str, ServedAcceptance]
-    runs: list[ServedRun]
-    best: list[ServedRun]  # for each concurrency
-    commands: dict[int, str]  # by draft length, 0 for the target alone
-    kv_cache_tokens: int | None
-    plain_kv_cache_tokens: int | None
-
-
 class BenchRecord(Record):
     stage = "bench"
     served: Served | None = None
     skipped: str = ""  # why nothing was measured
     failed: bool = False  # a server did, so the next run tries again
+
+    @staticmethod
+    def advice(paths: Paths) -> str:
+        """What to say of a failure. Its message may quote a server, and that a prompt."""
+        return f"A server failed, as {paths.log('bench')} says. Mend that, and run again."
 
 
 class ReportRecord(Record):

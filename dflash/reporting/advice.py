@@ -68,6 +68,12 @@ def _of_bench(bench: BenchRecord | None, scores: EvaluateRecord) -> Iterator[tup
         yield "Not measured on a server", bench.skipped
     if not (bench and (served := bench.served)):
         return
+    if served.failures:
+        yield (
+            "Some servers failed",
+            f"There are no figures for: {'; '.join(served.failures)}. logs/bench.log says why. "
+            "Mend that, and add `-R bench`.",
+        )
     if gap := disagreement(scores, served):
         yield (
             ALARM,

@@ -9,6 +9,7 @@ import json
 import logging
 import shlex
 import shutil
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -21,14 +22,13 @@ from dflash.engines.lookup import engine_class
 from dflash.planning.hashes import short_hash
 from dflash.planning.paths import TEMPLATE_FILE
 from dflash.planning.records import (
-    DatasetScores,
     EvaluateRecord,
     ExportRecord,
     GenerateRecord,
     Start,
 )
-from dflash.reporting.decision import Decision
 from dflash.reporting.templates import render
+from dflash.reporting.verdict import Decision
 from dflash.sources import BUNDLED, HELD_OUT, is_local, public_name
 from dflash.system.files import user_path, write_text
 
@@ -56,6 +56,7 @@ def write_card(
         server: [line.replace(shlex.quote(LOCAL_TARGET), f'"{LOCAL_TARGET}"') for line in lines]
         for server, lines in serve_commands(deployment, export.spec, not export.gguf_note).items()
     }
+    datasets = scores.datasets if scores else {}
     card = render(
         "card.md.jinja",
         config=config,
@@ -70,7 +71,7 @@ def write_card(
         commands=commands,
         notes=serving_notes(deployment, export),
         corpus=corpus,
-        datasets=_anonymous(scores.datasets, config) if scores else {},
+        datasets={shown: datasets[name] for name, shown in public_names(datasets, config).items()},
         decision=decision,
     )
     keep_edited_card(folder)
@@ -91,14 +92,11 @@ def _seal(card: str) -> str:
     return f"\n[//]: # ({short_hash(card)})\n"
 
 
-def _anonymous(datasets: dict[str, DatasetScores], config: Config) -> dict[str, DatasetScores]:
-    """The scores with the user's data sets numbered, since a file's name may be a customer's."""
+def public_names(datasets: Iterable[str], config: Config) -> dict[str, str]:
+    """Names with the user's data sets numbered, since a file's name may be a customer's."""
     bundled = BUNDLED.glob("*.jsonl") if "bundled" in config.evaluate.sources else []
     public, numbers = {HELD_OUT, *(path.stem for path in bundled)}, itertools.count(1)
-    return {
-        name if name in public else f"own set {next(numbers)}": scores
-        for name, scores in datasets.items()
-    }
+    return {name: name if name in public else f"own set {next(numbers)}" for name in datasets}
 
 
 def find_licence(config: Config, revision: str) -> str:

@@ -1,29 +1,20 @@
-"""Whether to deploy the drafter, with how many drafts, and up to which load."""
+"""Whether to deploy the drafter: by its speed, unless something else speaks against it."""
 
 import math
-import statistics
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from dflash.catalog.engines import BUILTIN
 from dflash.drafter.spec import DrafterSpec, beyond_its_training
-from dflash.planning.records import EvaluateRecord, Probe, Served, ServedRun
+from dflash.planning.records import EvaluateRecord, Probe
+from dflash.planning.served import NGRAM, PLAIN, Served
 from dflash.reporting.refresh import Refresh
+from dflash.reporting.verdict import WORTHWHILE, Cost, Decision, on_the_server
 from dflash.sources import HELD_OUT
 from dflash.system.files import size_text
 
-WORTHWHILE = 1.05  # a smaller speed-up does not repay a second model
 COLLAPSE = 0.5  # of a prompt's accepted drafts
 AGREEMENT = 0.03  # between a server's acceptance length and our own engine's
-
-
-@dataclass(frozen=True)
-class Decision:
-    deploy: bool | None  # None if nothing was timed
-    headline: str
-    reasons: list[str]
-    draft_length: int  # to serve with
-    command: str = ""  # that was measured
 
 
 def decide(
@@ -33,20 +24,28 @@ def decide(
     weight_bytes: int,
     is_as_trained: bool = True,
     refresh: Refresh | None = None,
+    cost: Cost | None = None,
+    files: Mapping[str, str] | None = None,  # other names under which to show data sets
 ) -> Decision:
     """Decide by speed, unless the export was edited, changes the text, or is worse than its start.
 
     A server's speed-up replaces our own engine's. `within_its_training` may then limit the verdict.
     """
-    decision = _by_speed(scores, served, spec, _memory(spec, weight_bytes, served))
-    leading = [*([str(refresh)] if refresh else []), *_on_own_traffic(scores, served)]
-    decision = replace(decision, reasons=[*leading, *decision.reasons])
+    if served and served.baselines:
+        decision = on_the_server(served, cost, files or {})
+    else:
+        decision = _without_a_baseline(scores, served, spec)
+    others = *[str(refresh)] * bool(refresh), *_on_own_traffic(scores)
+    reasons = [*decision.reasons, *others, _memory(spec, weight_bytes, served)]
+    decision = replace(decision, reasons=reasons)
     if not is_as_trained:
         headline = "Do not deploy it yet: its config.json is not what was trained"
     elif scores.lossless is False:
         headline = "Do not deploy it yet: our engine's text is not the target's"
     elif refresh and refresh.is_worse:
         headline = "Training made it worse: keep the drafter that it started from"
+    elif served and (disagreement(scores, served) or 0) < 0:
+        headline = "Do not deploy it yet: the server accepts less than it should"
     else:
         return decision
     return replace(decision, deploy=False, headline=headline)
@@ -82,15 +81,11 @@ def probed(kind: str, probe: Probe) -> str:
     )
 
 
-def _on_own_traffic(scores: EvaluateRecord, served: Served | None) -> Iterator[str]:
+def _on_own_traffic(scores: EvaluateRecord) -> Iterator[str]:
     if (own := scores.datasets.get(HELD_OUT)) and own.acceptance_length:
-        runs = [run for run in (served.best if served else []) if HELD_OUT in run.dataset_speedups]
-        loads = ", ".join(f"{r.dataset_speedups[HELD_OUT]:.2f} at {r.concurrency}" for r in runs)
-        speed = f". The server's speed-up on them, by requests in flight: {loads}" if loads else ""
         yield (
             f"On {scores.held_out_sessions or own.prompts:,} held-out conversations of the data, "
-            f"with {own.prompts:,} calls, the acceptance length is "
-            f"{own.acceptance_length:.2f}{speed}."
+            f"with {own.prompts:,} calls, the acceptance length is {own.acceptance_length:.2f}."
         )
 
 
@@ -107,18 +102,23 @@ def edits(trained: DrafterSpec | None, exported: DrafterSpec) -> list[str]:
     ]
 
 
-def _by_speed(
-    scores: EvaluateRecord, served: Served | None, spec: DrafterSpec, memory: str
+def _without_a_baseline(
+    scores: EvaluateRecord, served: Served | None, spec: DrafterSpec
 ) -> Decision:
-    if served and served.best[0].speedup is not None:
-        return _on_the_server(scores, served, memory)
+    """Decide by our own engine's speed, and by what n-gram drafting would have accepted."""
     length = scores.best_draft_length or spec.block_size - 1
     if served:
-        advice = "Set bench.plain_url to the same server without the drafter."
-        return Decision(None, "No baseline was measured", [advice, memory], length)
+        advice = "Bench needs the same server without the drafter: its own, or bench.plain_url."
+        return Decision(None, "No baseline was measured", [advice], served.chosen.draft_length)
     advice = "A server's gain differs, and shrinks under load. Set bench.engine to measure it."
+    ours, free = scores.acceptance_length or 1, scores.ngram_acceptance_length or 0
+    ngram = f"Its acceptance length is {ours:.2f}, and n-gram drafting's would be {free:.2f}."
+    reasons = [*[ngram] * bool(free), advice]
+    if free >= max(ours, WORTHWHILE):
+        headline = "Do not deploy it yet: n-gram drafting accepts as much, and needs no drafter"
+        return Decision(False, headline, reasons, length, baseline=NGRAM)
     if not scores.best_speedup:
-        return Decision(None, "No speed was measured", [advice, memory], length)
+        return Decision(None, "No speed was measured", reasons, length)
     timed = (
         f"{scores.best_speedup:.2f} times the speed of plain decoding with {_drafts(length)}, one "
         f"request at a time, in this workflow's own engine on {scores.device}."
@@ -129,10 +129,12 @@ def _by_speed(
         timed += f" {spread if scores.best_speedup_interval else 'It rests on one prompt'}"
         timed += ": raise evaluate.timed_prompts to be sure."
     if scores.best_speedup < WORTHWHILE:
-        return Decision(False, "Do not deploy it yet", [timed, memory], length)
+        return Decision(
+            False, "Do not deploy it yet", [timed, *reasons[:-1]], length, baseline=PLAIN
+        )
     verb = "gains" if low > 1 else "seems to gain"
     headline = f"It {verb} with {_drafts(length)}: try it on your server"
-    return Decision(True, headline, [timed, advice, memory], length)
+    return Decision(True, headline, [timed, *reasons], length, baseline=PLAIN)
 
 
 def disagreement(scores: EvaluateRecord, served: Served) -> float | None:
@@ -148,59 +150,14 @@ def disagreement(scores: EvaluateRecord, served: Served) -> float | None:
     return gap if abs(gap) > max(AGREEMENT, chance) else None
 
 
-def gains(run: ServedRun) -> bool:
-    return (run.speedup or 0) >= WORTHWHILE and (run.speedup_interval or [WORTHWHILE])[0] > 1
-
-
-def _on_the_server(scores: EvaluateRecord, served: Served, memory: str) -> Decision:
-    gaining = [run for run in served.best if gains(run)]
-    length = _all_round_best(served.runs, gaining or served.best)
-    loads = "; ".join(
-        f"{run.speedup:.2f} times at {run.concurrency}, with {_drafts(run.draft_length)}"
-        for run in served.best
-    )
-    device = "" if "://" in served.device else f" ({served.device})"  # the card may be published
-    reasons = [
-        f"Speed-up on {served.engine} {served.version}{device}, by requests in flight: {loads}."
-    ]
-    if not gaining:
-        headline = "Do not deploy it"
-        reasons.append("It brings no clear gain at any load that was measured.")
-    elif beyond := [run for run in served.best if run.concurrency > gaining[-1].concurrency]:
-        most = gaining[-1].concurrency
-        headline = f"Deploy it with {_drafts(length)}, up to a concurrency of {most}"
-        reasons.append(
-            f"The gain ends between {most} and {beyond[0].concurrency} requests in flight."
-        )
-    else:
-        headline = f"Deploy it with {_drafts(length)}"
-        reasons.append(f"The gain holds at {gaining[-1].concurrency}, the highest load measured.")
-    if (gap := disagreement(scores, served)) and gap < 0:
-        headline, gaining = "Do not deploy it yet: the server accepts less than it should", []
-    return Decision(
-        bool(gaining), headline, [*reasons, memory], length, served.commands.get(length, "")
-    )
-
-
-def _all_round_best(runs: list[ServedRun], best: list[ServedRun]) -> int:
-    """The draft length that is best over all loads, of those that win at some load.
-
-    A server has only one draft length.
-    """
-    loads = {run.concurrency for run in best}
-
-    def overall(length: int) -> float:
-        own = (run for run in runs if run.draft_length == length and run.concurrency in loads)
-        return statistics.geometric_mean(run.tokens_per_s for run in own)
-
-    return max(sorted({run.draft_length for run in best}), key=overall)
-
-
 def _memory(spec: DrafterSpec, weight_bytes: int, served: Served | None) -> str:
     token_bytes = spec.layers * 2 * spec.kv_heads * spec.head_dim * 2  # keys and values, in 16 bits
+    is_windowed = spec.reach < spec.max_positions and not (
+        served and served.chosen.tuning.flat_cache
+    )
     text = (
         f"It adds {size_text(weight_bytes)} of weights, and {size_text(token_bytes)} of KV cache "
-        f"for each token{f' of its window of {spec.reach:,}' * (spec.reach < spec.max_positions)}."
+        f"for each token{f' of its window of {spec.reach:,}' * is_windowed}."
     )
     if served and served.kv_cache_tokens and served.plain_kv_cache_tokens:
         text += (

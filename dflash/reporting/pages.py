@@ -22,11 +22,11 @@ from dflash.planning.records import SUMMARY_VERSION, Records
 from dflash.reporting.advice import ALARMS
 from dflash.reporting.card import serve_commands, serving_notes
 from dflash.reporting.data import data_figures
-from dflash.reporting.decision import Decision
 from dflash.reporting.plots import line_plot, speedup_by_load, sweep_plot, throughput_by_latency
 from dflash.reporting.sweeps import read_sweeps, shown
 from dflash.reporting.tables import Tables, stage_figures
 from dflash.reporting.templates import render
+from dflash.reporting.verdict import Decision, comparison_table, title
 from dflash.sources import HELD_OUT
 from dflash.system.files import folder_bytes, read_json, write_text
 from dflash.system.secrets import hide
@@ -46,6 +46,8 @@ def render_page(
 ) -> str:
     steps, spec = tables["steps"], records.export.spec
     assert spec
+    leading = tables["served"][tables["served"]["chosen"]].assign(settings="this drafter")
+    leading = pd.concat([leading, tables["baselines"]])
     return render(
         "page.html.jinja",
         config=config,
@@ -61,9 +63,12 @@ def render_page(
         warnings=warnings,
         alarms=ALARMS,
         decision=decision,
+        title=title,
+        slices=comparison_table(records.served) if records.served else {},
+        serve_file=paths.serve_file,
         plots={
-            "load": speedup_by_load(tables["served"]),
-            "latency": throughput_by_latency(tables["served"]),
+            "load": speedup_by_load(leading),
+            "latency": throughput_by_latency(leading),
             "slots": line_plot(tables["slots"], "slot", "accepted", "dataset"),
             "lengths": line_plot(tables["draft_lengths"], "drafts", "speedup"),
             "validation": line_plot(steps, "step", "val_acceptance_length"),

@@ -45,17 +45,16 @@ def speedup_by_load(served: pd.DataFrame) -> str | None:
     if (served := served.dropna(subset="speedup")).empty:
         return None
     axes = _axes()
-    for length, runs in served.groupby("draft_length"):
-        axes.plot(runs["concurrency"], runs["speedup"], "o-", label=length)
+    for name, runs in served.groupby("settings", sort=False):
+        axes.plot(runs["concurrency"], runs["speedup"], "o-", label=name)
         axes.fill_between(
             runs["concurrency"], *runs[["low", "high"]].astype(float).T.values, alpha=0.15
         )
-    axes.axhline(1, color="grey", linestyle=":")
     axes.set_xscale("log", base=2)
     loads = served["concurrency"].unique()
     axes.set_xticks(loads, map(str, loads))
-    axes.legend(title="draft length")
-    return _image(axes, "requests in flight", "speed-up")
+    axes.legend()
+    return _image(axes, "requests in flight", "speed-up over plain decoding")
 
 
 def throughput_by_latency(served: pd.DataFrame) -> str | None:
@@ -63,13 +62,11 @@ def throughput_by_latency(served: pd.DataFrame) -> str | None:
     if served.empty:
         return None
     axes = _axes()
-    for length, runs in served.groupby("draft_length"):
-        axes.plot(runs["ms_per_token"], runs["tokens_per_s"], "o-", label=length)
-    if len(plain := served.dropna(subset="speedup").drop_duplicates("concurrency")):
-        axes.plot(plain["plain_ms_per_token"], plain["plain_tokens_per_s"], "ko--", label="none")
+    for name, runs in served.groupby("settings", sort=False):
+        axes.plot(runs["ms_per_token"], runs["tokens_per_s"], "o-", label=name)
     axes.set_xlim(left=0)
     axes.set_ylim(bottom=0)
-    axes.legend(title="draft length")
+    axes.legend()
     return _image(axes, "ms for each token of a request", "tokens/s of the server")
 
 

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dflash.planning.records import DraftLength, EvaluateRecord, Records
+from dflash.planning.served import ServedRun
 from dflash.system.files import atomic
 
 VERSION = 1
@@ -34,6 +35,7 @@ SERVED = [
     "ms_per_token",
     "plain_ms_per_token",
     "acceptance_length",
+    "settings",
 ]
 STAGE_FIGURES = {
     "seconds",
@@ -63,20 +65,29 @@ def build_tables(records: Records, metrics: list[dict[str, Any]]) -> Tables:
         for slot, share in enumerate(scores.slot_acceptance, 1)
     ]
     stages = [{"stage": stage} | figures for stage, figures in stage_figures(records).items()]
-    served = [
-        dict(run) | {"low": low, "high": high}
-        for run in (records.served.runs if records.served else [])
-        for low, high in [run.speedup_interval or (None, None)]
-    ]
+    served = records.served
+    ours = _served(served.runs if served else [])
+    ours["chosen"] = ours["settings"] == (served.chosen.name if served else "")
+    others = _served([run for one in (served.baselines if served else []) for run in one.runs])
     lengths = [dict(length) for length in evaluation.draft_lengths]
     return {
         "steps": pd.DataFrame(metrics, columns=STEPS),
         "datasets": pd.DataFrame(datasets, columns=DATASETS),
         "slots": pd.DataFrame(slots, columns=["dataset", "slot", "accepted"]),
         "draft_lengths": pd.DataFrame(lengths, columns=list(DraftLength.model_fields)),
-        "served": pd.DataFrame(served, columns=SERVED),
+        "served": ours,
+        "baselines": others,
         "stages": pd.DataFrame(stages, columns=["stage", "seconds", "tokens_per_s"]),
     }
+
+
+def _served(runs: list[ServedRun]) -> pd.DataFrame:
+    rows = [
+        dict(run) | {"low": low, "high": high}
+        for run in runs
+        for low, high in [run.speedup_interval or (None, None)]
+    ]
+    return pd.DataFrame(rows, columns=SERVED)
 
 
 def build_samples(evaluation: EvaluateRecord) -> pd.DataFrame:

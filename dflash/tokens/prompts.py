@@ -26,6 +26,7 @@ class Prompt:
     sampling: Sampling
     max_new_tokens: int
     asked: Conversation
+    follows: bool = False  # it is the next call of the session before it
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,8 @@ class PromptReader:
                 found.append(self._convert(conversation, turn))
             except Unusable as problem:
                 tally.drop("a held-out session", problem)
-        return list({prompt_hash(prompt.tokens): prompt for prompt in found}.values())
+        distinct = {prompt_hash(prompt.tokens): prompt for prompt in found}.values()
+        return [replace(prompt, follows=index > 0) for index, prompt in enumerate(distinct)]
 
     def preceded(self, prompt: Prompt, text: str) -> Prompt:
         """The prompt, with a text before the user's first words."""

@@ -1,0 +1,105 @@
+"""The traffic that bench replays: evaluate's prompts as sessions, and which to time at a load."""
+
+import itertools
+import math
+import random
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from dflash.config import Config
+from dflash.drafter.spec import DrafterSpec
+from dflash.engines.deployment import Deployment
+from dflash.engines.engine import Engine
+from dflash.engines.interface import Request
+from dflash.planning.records import Decoded, Replies
+from dflash.tokens.sampling import Sampling
+
+CONCURRENCY = {"gpu": [1, 8, 32, 128], "cpu": [1, 4]}
+PROMPTS = {"gpu": 8, "cpu": 4}  # sessions of each data set, at least, for each timing
+# Each data set is halved. Settings are chosen on one half, and reported on the other.
+CHOOSING, CONFIRMING = 0, 1
+WAVES = {CHOOSING: 2, CONFIRMING: 3}  # each client makes at least about so many timed calls
+
+
+class Session(NamedTuple):
+    dataset: str
+    calls: list[Request]  # in order, each after its logged history
+
+
+@dataclass(frozen=True)
+class Workload:
+    datasets: dict[str, list[Decoded]]  # evaluate's prompts, with our own engine's replies
+    stop_tokens: frozenset[int]
+    concurrency: list[int]
+    least_sessions: int  # to time, of each data set
+
+    @classmethod
+    def of(cls, config: Config, replies: Replies, gpus: int) -> "Workload":
+        settings, device = config.bench, "gpu" if gpus else "cpu"
+        return cls(
+            replies.datasets,
+            frozenset(replies.stop_tokens),
+            CONCURRENCY[device] if settings.concurrency == "auto" else settings.concurrency,
+            PROMPTS[device] if settings.prompts == "auto" else settings.prompts,
+        )
+
+    @property
+    def calls(self) -> list[Request]:
+        return [call for own in self._sessions.values() for one in own for call in one.calls]
+
+    def fit(self, deployment: Deployment, spec: DrafterSpec, engine: Engine) -> Deployment:
+        """The deployment, with the context length and the concurrency that this load needs."""
+        longest = max(len(call.prompt) + call.max_new_tokens for call in self.calls)
+        needed = min(spec.max_positions, longest + spec.block_size)
+        return replace(deployment, context=engine.context(needed), concurrency=self.concurrency[-1])
+
+    def request(self, decoded: Decoded) -> Request:
+        sampling = Sampling(stop_tokens=self.stop_tokens, **decoded.sampling or {})
+        return Request(decoded.prompt, decoded.max_new_tokens, sampling)
+
+    def timed(self, half: int) -> dict[int, list[Session]]:
+        """The sessions to time at each load. None comes again until all of its half have come.
+
+        Data sets count by their size, and are mixed.
+        """
+        halves = {name: own[half::2] or own for name, own in self._sessions.items()}
+        queues = {name: itertools.cycle(own) for name, own in halves.items()}
+        calls = sum(len(session.calls) for own in halves.values() for session in own)
+        least = self.least_sessions if half == CONFIRMING else -(-self.least_sessions // 2)
+        timed = {}
+        for load in self.concurrency:
+            share = WAVES[half] * load / calls
+            counts = Counter({n: max(least, math.ceil(share * len(halves[n]))) for n in halves})
+            names = random.Random(load).sample([*counts.elements()], counts.total())
+            timed[load] = [next(queues[name]) for name in names]
+        return timed
+
+    def untimed(self) -> Iterator[Session]:
+        """Sessions without end, to keep the load up. They start from those that are timed last."""
+        places = [
+            (-(index + 1) / len(own), name, index)
+            for name, own in self._sessions.items()
+            for index in range(len(own))
+        ]
+        return itertools.cycle(self._sessions[name][index] for _, name, index in sorted(places))
+
+    @cached_property
+    def _sessions(self) -> dict[str, list[Session]]:
+        """Each data set's sessions, shuffled."""
+        found: dict[str, list[Session]] = {name: [] for name in self.datasets}
+        for name, own in self.datasets.items():
+            for decoded in own:
+                if not decoded.follows:
+                    found[name].append(Session(name, []))
+                found[name][-1].calls.append(self.request(decoded))
+            random.Random(0).shuffle(found[name])
+        return found
+
+
+def to_decoded(request: Request, reply: list[int], follows: bool = False) -> Decoded:
+    """A request and its reply, as `Workload` takes them."""
+    stated = dict(request.sampling.stated)
+    return Decoded(list(request.prompt), reply, request.max_new_tokens, stated, follows)

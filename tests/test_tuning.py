@@ -1,0 +1,272 @@
+"""The search for settings, its figures and its verdict, on a server whose speed is a formula."""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import tiny
+
+from dflash.config import BenchConfig, EngineConfig
+from dflash.engines.deployment import Deployment
+from dflash.engines.engine import Program
+from dflash.engines.interface import Counters
+from dflash.engines.vllm import Vllm
+from dflash.errors import UserError
+from dflash.measure import servers as servers_module
+from dflash.measure.baselines import choose_baselines
+from dflash.measure.contest import contest
+from dflash.measure.load import Answered, Measurement, Timed, Timing
+from dflash.measure.servers import Servers
+from dflash.measure.tuning import Search
+from dflash.measure.workload import CHOOSING, Workload
+from dflash.planning.records import Decoded, EvaluateRecord, Probe
+from dflash.reporting.decision import decide, disagreement, within_its_training
+from dflash.reporting.verdict import Cost
+
+SPEC = tiny.spec(block_size=16, sliding_layers=[0, 1], sliding_window=512)
+TARGET = SimpleNamespace(
+    hidden_size=0,
+    active_parameters=5 * SPEC.parameters,
+    cache_values=10**3,
+    is_all_full_attention=True,
+)
+SCORES = EvaluateRecord.model_construct(
+    engine="builtin", lossless=True, acceptance_length=None, slot_acceptance=[], datasets={}
+)
+
+
+@dataclass
+class Simulation:
+    """A step takes 10 ms until its tokens fill the card, and a drafter's token counts a fifth."""
+
+    loads: tuple = (1, 8, 32, 128, 256)
+    right: float = 0.75  # the chance of each draft, given those before it
+    right_when_long: float = 0.75
+    right_by_ngrams: float = 0.1
+    temperature: float = 0.0
+    sampling_gain: float = 1.0
+    lucky: str = ""  # settings that are twice as fast on the requests that choose
+    fails: str = "nothing"  # a word of a command
+    mtp: bool = False
+
+    def drafts(self, d, load):
+        tiers = d.tuning.schedule or [(1, load, d.draft_length)]
+        return next(drafts for low, high, drafts in tiers if low <= load <= high)
+
+    def slots(self, d, load, is_long=False):
+        right = self.right_when_long if is_long else self.right
+        right = right if d.baseline is None else self.right_by_ngrams
+        right *= self.sampling_gain if d.tuning.sampled_drafts else 1
+        return right ** np.arange(1, self.drafts(d, load) + 1)
+
+    def seconds(self, d, load, is_long=False):
+        """For each token."""
+        drafts = self.drafts(d, load)
+        drafting = 0.2 * (d.baseline is None and drafts > 0)
+        tokens = load * (drafts + 1 + drafting * (d.draft_length + 1))
+        return 0.01 * max(1 + drafting, tokens / 250) / (1 + self.slots(d, load, is_long).sum())
+
+    def measure_server(self, engine, program, d, workload, log_file, halves, scored):
+        self.started.append(d)
+        if self.fails in " ".join(engine.command(program, d)):
+            raise UserError("It died.")
+
+        def timing(half, load, sessions):
+            luck = 2 if half == CHOOSING and self.lucky and self.lucky in d.name else 1
+            each = [self.seconds(d, load, one.dataset == "long") / luck for one in sessions]
+            slots, steps = self.slots(d, load), 100 * bool(self.drafts(d, load))
+            return Timing(
+                sessions=[[Timed(101, 101 * one, one)] for one in each],
+                counters=Counters(steps, steps * len(slots), steps * slots.sum()),
+                accepted_by_slot=[*steps * slots, *[0] * (d.draft_length - len(slots))],
+            )
+
+        timings = {
+            h: {n: timing(h, n, own) for n, own in workload.timed(h).items()} for h in halves
+        }
+        answered = {
+            name: Answered(replies=[[7] * 8] * len(own), counters=(2 * len(own), 0, 6 * len(own)))
+            for name, own in workload.datasets.items()
+        }
+        return Measurement(timings=timings, datasets=answered if scored else {}, command=d.name)
+
+
+@pytest.fixture
+def bench(tmp_path, monkeypatch):
+    def run(version="0.36.0", settings=None, args=(), **changes):
+        run.simulation = simulation = Simulation(**changes)
+        simulation.started = []
+        monkeypatch.setattr(servers_module, "measure_server", simulation.measure_server)
+        stated = {"temperature": simulation.temperature}
+        datasets = {
+            name: [Decoded([n] * length, [7] * 8, 101, stated) for n in range(count)]
+            for name, length, count in [("short", 50, 32), ("long", 2000, 8)]
+        }
+        workload = Workload(datasets, frozenset(), list(simulation.loads), 4)
+        engine = Vllm("vllm", EngineConfig(args=list(args)), 1, tmp_path)
+        servers = Servers(engine, Program(["vllm"], version, {}), workload, tmp_path, reuses=False)
+        (tmp_path / "config.json").write_text(
+            json.dumps({"text_config": {"mtp_num_hidden_layers": simulation.mtp}, "block_size": 8})
+        )
+        ours = Deployment(
+            "t", None, False, Path(), Path(), 15, None, simulation.loads[-1], "dflash"
+        )
+        settings = BenchConfig(**settings or {})
+        baselines = choose_baselines(settings, ours, servers.abilities, tmp_path)
+        return contest(Search(servers, SPEC, TARGET, settings), ours, baselines, "a card")
+
+    return run
+
+
+def decided(served, **options):
+    return decide(SCORES, served, SPEC, 2**20, **options)
+
+
+@pytest.mark.parametrize("right", [0.5, 0.75, 0.9])
+@pytest.mark.parametrize("mtp", [False, True])
+def test_eight_starts_come_near_the_best_that_any_settings_give(bench, right, mtp):
+    served = bench(right=right, right_when_long=right, mtp=mtp)
+    simulation = bench.simulation
+    assert len(simulation.started) <= 8
+    assert {one.method for one in served.baselines} == {"plain", "ngram", "suffix", *["mtp"] * mtp}
+    assert all(run.speedup >= 0.98 for run in served.chosen.runs)
+
+    def best_with(block, load):
+        own = replace(simulation.started[0], draft_length=block)
+        scheduled = (own.tuned(schedule=[(1, load, drafts)]) for drafts in range(block + 1))
+        return load / min(simulation.seconds(one, load) for one in scheduled)
+
+    best = max(np.prod([best_with(n, load) for load in simulation.loads]) for n in range(1, 16))
+    assert (np.prod([run.tokens_per_s for run in served.chosen.runs]) / best) ** (1 / 5) > 0.97
+
+
+@pytest.mark.parametrize(("gain", "is_kept"), [(1.1, True), (0.9, False)])
+def test_sampled_drafts_are_kept_only_if_they_pay(bench, gain, is_kept):
+    assert bench(temperature=0.7, sampling_gain=gain).chosen.tuning.sampled_drafts == is_kept
+    bench(sampling_gain=gain)
+    assert not any(one.tuning.sampled_drafts for one in bench.simulation.started)
+
+
+def test_luck_in_choosing_does_not_reach_the_report(bench):
+    fair, lucky = bench().chosen, bench(lucky="FP8").chosen
+    assert lucky.tuning.fp8 and not fair.tuning.fp8
+    assert [run.speedup for run in lucky.runs] == pytest.approx([run.speedup for run in fair.runs])
+
+
+def test_an_older_or_eager_vllm_gets_the_settings_that_it_has(bench):
+    def used(**options):
+        bench(temperature=0.7, **options)
+        started = bench.simulation.started
+        return {key for d in started for key, on in d.tuning if on} | {d.method for d in started}
+
+    assert used(version="0.26.0") == {"schedule", "sampled_drafts", "dflash", "plain", "ngram"}
+    assert used() - used(args=["--enforce_eager"]) == {"adaptive", "all_graphs"}
+    with pytest.raises(UserError, match="no method suffix"):
+        bench("0.26.0", {"baselines": "suffix"})
+
+
+@pytest.mark.parametrize(
+    ("word", "failures"),
+    [("adaptive", 1), ("hybrid-kv", 0), ("ngram", 1), ('"num_speculative_tokens": 15', 1)],
+)
+def test_a_failed_server_costs_only_itself(bench, word, failures):
+    served = bench(fails=word)
+    assert len(served.failures) == failures and len(bench.simulation.started) <= 8
+    assert served.chosen.runs[0].speedup > 2 and served.acceptance_length == 4
+
+
+def test_given_lengths_and_named_baselines(bench, tmp_path):
+    others = [str(tmp_path), {"method": "eagle3", "model": str(tmp_path), "revision": "x"}]
+    served = bench(settings={"draft_lengths": [3, 5], "baselines": others})
+    assert {run.draft_length for run in served.runs} == {3, 5} and served.draft_length == 15
+    drafts = {one.name: one.draft_length for one in served.baselines}
+    assert drafts == {"plain": 0, tmp_path.name: 7, f"eagle3 {tmp_path.name}": 7}
+    assert bench.simulation.started[-1].baseline == {"model": str(tmp_path), "revision": "x"}
+
+
+def test_the_figures_and_the_payback_of_known_timings(bench):
+    served = bench(settings={"draft_lengths": [1]}, loads=(1, 8), right=0.8, right_when_long=0.8)
+    run = served.chosen.runs[1]  # 12 ms for 1.8 tokens, and n-grams 10 ms for 1.11
+    assert (run.tokens_per_s, run.plain_tokens_per_s, run.speedup) == pytest.approx(
+        (1200, 800, 1.5)
+    )
+    assert (run.first_token_ms.p95, run.later_token_ms.median) == pytest.approx((20 / 3, 20 / 3))
+    decision = decided(served, cost=Cost(gpu_hours=1, gpus=2))
+    assert decision.deploy and decision.baseline in ("ngram", "suffix") and not decision.slower_on
+    assert "1.35 times at 1, 1.35 times at 8" in decision.reasons[0]
+    assert decision.payback.requests == round(3600 / (2 * 101 * (0.009 / 8 - 1 / 1200)), -3)
+
+
+def test_a_drafter_that_slows_long_prompts_is_not_to_be_deployed(bench):
+    served = bench(loads=(1, 8), right_when_long=0.1)
+    decision, public = decided(served), decided(served, files={"long": "own set 1"})
+    assert decision.deploy is False and "eploy" not in decision.headline
+    assert set(decision.slower_on) == {"the file long", "prompts of 1,024 to 4,095 tokens"}
+    assert "only for prompts of 0 to 255 tokens, and not for prompts of 1,024" in decision.headline
+    assert "long" not in " ".join([public.headline, *public.reasons])
+
+
+def test_a_load_that_loses_is_named_and_its_slices_are_not(bench):
+    decision = decided(bench(settings={"draft_lengths": [15], "max_servers": 1}))
+    assert decision.deploy is False and "128 requests in flight" in decision.slower_on
+    assert all(name.endswith("in flight") for name in decision.slower_on)
+    assert decision.headline.startswith("Use it only for 1 request in flight or 8")
+
+
+def test_a_drafter_that_beats_only_plain_decoding_is_not_to_be_deployed(bench):
+    served = bench(loads=(1, 8), right_by_ngrams=0.8)
+    assert served.chosen.runs[0].speedup > 2
+    assert decided(served).headline.startswith("Do not deploy it: it does not beat")
+
+
+def test_drafts_accepted_past_a_replys_end_are_left_out_of_the_comparison(bench):
+    served = bench()  # each reply's two steps count 8 tokens, and it has 7 after its first
+    assert (served.acceptance_length, served.delivered_length) == (4, 3.5)
+    ours = SCORES.model_copy(update={"acceptance_length": 3.5, "slot_acceptance": [0.0] * 15})
+    assert disagreement(ours, served) is None
+    ours.acceptance_length, ours.acceptance_interval = 3.7, [3.5, 3.9]
+    assert disagreement(ours, served) == pytest.approx(3.5 / 3.7 - 1)
+    assert "accepts less" in decide(ours, served, SPEC, 1).headline
+    ours.sampled = 1  # then so much is chance
+    assert disagreement(ours, served) is None
+
+
+@pytest.mark.parametrize(
+    ("interval", "ngram", "said"),
+    [
+        ([1.1, 1.5], 1.2, "It gains"),
+        ([0.9, 1.8], 1.2, "It seems"),
+        (None, 1.2, "It seems"),
+        ([1.1, 1.5], 1.7, "n-gram drafting accepts as much"),
+    ],
+)
+def test_without_a_server_a_gain_is_stated_only_if_it_is_clear(interval, ngram, said):
+    speeds = {"best_speedup": 1.3, "best_speedup_interval": interval, "device": "d"}
+    lengths = {"acceptance_length": 1.5, "ngram_acceptance_length": ngram}
+    decision = decide(SCORES.model_copy(update=speeds | lengths), None, SPEC, 2**20)
+    assert said in decision.headline and decision.deploy == (ngram < 1.5)
+    assert ("evaluate.timed_prompts" in decision.reasons[0]) == (said == "It seems")
+
+
+@pytest.mark.parametrize(
+    ("shape", "limited"),
+    [
+        ({}, True),
+        ({"sliding_layers": [0], "sliding_window": 64}, True),
+        ({"sliding_layers": [0, 1], "sliding_window": 256}, True),
+        ({"sliding_layers": [0, 1], "sliding_window": 64}, False),
+    ],
+)
+def test_a_drafter_that_attends_further_than_it_was_trained_gets_a_limit(bench, shape, limited):
+    decision = decided(bench())
+
+    def headline(after):
+        probe = Probe(setting=2048, prompts=9, acceptance_length=after, without=3)
+        scores = SimpleNamespace(probes={"context": probe})
+        return within_its_training(decision, tiny.spec(**shape), 200, scores).headline
+
+    assert headline(2.7).endswith("only for contexts within 200 tokens") == limited
+    assert "only for contexts" in headline(1.5)

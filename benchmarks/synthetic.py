@@ -1,4 +1,4 @@
-"""vLLM at the 8B shape, with random weights and a set acceptance. All else is a real server's work."""
+"""vLLM at the 8B shape, with random weights and a set acceptance. The steps' cost is real."""
 
 from collections.abc import Sequence
 from pathlib import Path

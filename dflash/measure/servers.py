@@ -15,7 +15,8 @@ from dflash.errors import UserError
 from dflash.measure.load import Measurement, measure_server
 from dflash.measure.workload import CHOOSING, CONFIRMING, Workload
 from dflash.planning.hashes import short_hash
-from dflash.system.files import write_text
+from dflash.planning.paths import RUN_LOCK
+from dflash.system.files import is_locked, write_text
 
 log = logging.getLogger("dflash")
 
@@ -36,6 +37,7 @@ class Servers:
     starts: int = 0  # with those whose measurements were reused
     reused_seconds: float = 0.0
     failures: dict[str, UserError] = field(default_factory=dict)  # by the deployment's name
+    under_snakemake: bool = field(default_factory=lambda: is_locked(RUN_LOCK))
 
     @property
     def abilities(self) -> set[str]:
@@ -65,6 +67,8 @@ class Servers:
                 engine, self.program, deployment, self.workload, log_file, halves, scored
             )
         except UserError as error:
+            if self.under_snakemake and not is_locked(RUN_LOCK):  # it ended with the run
+                raise
             log.error("Error: %s", error)
             self.failures[name] = error
             return None

@@ -215,9 +215,7 @@ def test_long_sampled_calls_are_trained_on_and_judged_with_no_setting(fresh, com
     data, summary = fresh.read("data.json"), fresh.read("summary.json")
     assert data["dropped"] == {"in evaluate.held_out": 3} and "max_length" not in str(data)
     assert (foretold["dropped"], foretold["left_out"]) == (data["dropped"], {})
-    unanswered = 300 * sum(
-        data["left_out"].values()
-    )  # a random target's turns, which it cannot know
+    unanswered = 300 * sum(data["left_out"].values())  # by a random target
     assert foretold["tokens"]["corpus"] == pytest.approx(data["tokens"] + unanswered, rel=0.1)
     assert data["lengths"]["max"] > 256 and summary["resolved"]["drafter.sliding_window"] == 64
     assert summary["datasets"]["held_out"]["prompts"] == 3

@@ -248,7 +248,7 @@ def test_wrong_states_are_never_stored(target_folder, monkeypatch):
             Path("fault").write_text(fault)
             prompts, states = (
                 [one.tokens.tolist() for one in documents],
-                extractor.states(documents),
+                extractor.states([*map(Excerpt.whole, documents)]),
             )
             cosines = warmup.state_cosines(tiny.language_model(), [1, 3], prompts, states)
             return check_states(cosines, [1, 3], "vLLM")

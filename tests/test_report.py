@@ -68,7 +68,7 @@ def test_a_warning_shows_only_where_it_applies(stage, changes, curve, heading):
     fields = SOUND | {stage: SOUND[stage] | changes}
     records = SimpleNamespace(**{name: SimpleNamespace(**own) for name, own in fields.items()})
     records.bench = records.capture = records.generate = None
-    records.evaluate.probes, records.evaluate.unenforced_schemas = {}, 0
+    vars(records.evaluate).update(probes={}, unenforced_schemas=0, unknown_training=False)
     records.prepare = SimpleNamespace(
         unread_columns={}, left_out={}, duplicates=0, dropped={}, rows_kept=9
     )

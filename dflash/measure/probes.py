@@ -52,10 +52,17 @@ def _some(prompts: Sequence[Prompt], covers: list[bool]) -> dict[int, Prompt]:
 def _after_text(
     reader: PromptReader, prompts: dict[int, Prompt], length: int
 ) -> Iterator[tuple[int, Prompt]]:
-    """The prompts, each after so many tokens of Python's manual, which is unrelated."""
+    """The prompts, each after so many tokens of Python's manual, which is unrelated.
+
+    They get fewer where the target's context would have no room for a reply.
+    """
     template, manual = reader.template, " ".join(" ".join(topics.values()).split())
     tokens = template.encode(template.prefix(manual, length))
-    text = template.decode((tokens * -(-length // len(tokens)))[:length])
+    tokens *= -(-length // len(tokens))
     for index, prompt in prompts.items():
-        with suppress(Unusable):  # the target has no room for both
-            yield index, reader.preceded(prompt, f"{text}\n\n")
+        room = 7 * reader.max_positions // 8 - len(prompt.tokens)
+        with suppress(Unusable):  # the text came out longer in the template
+            yield (
+                index,
+                reader.preceded(prompt, f"{template.decode(tokens[: min(length, room)])}\n\n"),
+            )

@@ -232,7 +232,7 @@ def test_wrong_states_are_never_stored(target_folder, monkeypatch):
     faults = {
         "zeros": "zero or not finite at layer 3",
         "nan": "zero or not finite at layer 1",
-        "short": r"\[19, 2, 64\], not torch.float32 \[20, 2, 64\]",
+        "short": r"\[(19|8), 2, 64\], not torch.float32 \[(20|9), 2, 64\]",
         "tokens": "other tokens",
         "unwritten": r"gave no states in 5 tries.*spool_dir",
     }

@@ -38,6 +38,13 @@ def parser() -> argparse.ArgumentParser:
     estimate.add_argument("--json", action="store_true", dest="as_json")
     status = command("status", "status.status", "show how far a run has come, or how it ended")
     status.add_argument("--name", help="of the experiment; by default the latest")
+    status.add_argument("--server", metavar="URL", help="compare its acceptance with the report's")
+    follow = command("follow", "follow.follow", "learn from growing logs, in rounds")
+    follow.add_argument("overlays", nargs="*", type=Path, metavar="OVERLAY")
+    follow.add_argument("--once", action="store_true", help="one round at most, as for cron")
+    follow.add_argument("--cores", default="all", metavar="N", help="for Snakemake")
+    rollback = command("rollback", "follow.rollback", "put the drafter before back in service")
+    rollback.add_argument("name", metavar="NAME")
     show = command(
         "show", "documents.show", "print a few documents, with the supervised spans marked"
     )

@@ -208,6 +208,7 @@ class DataConfig(SamplingConfig):
     roles: dict[
         str, Literal["system", "user", "assistant", "tool", "call", "reasoning", "none"]
     ] = {}
+    documents: str = ""
     self_prompts: int = Field(default=0, ge=0, le=10**8)
     openers: Texts = Field(default=[""], min_length=1)
     self_prompt_tokens: Tokens = 64
@@ -435,6 +436,15 @@ class BenchConfig(Section):
         return self
 
 
+class FollowConfig(Section):
+    min_calls: Annotated[int, Field(ge=8, le=MOST_COUNT)] = 2000
+    on_promote: str = Field(default="", exclude=True)  # it may hold a secret, so no file gets it
+    keep_gib: float = Field(default=100.0, gt=0, le=10**6)
+    epochs: float = Field(default=3.0, gt=0, le=10**6)
+    old_share: float = Field(default=0.5, ge=0, le=10**6)
+    poll_seconds: Seconds = 60.0
+
+
 class Config(Section):
     name: str
     seed: Seed = 0
@@ -450,6 +460,7 @@ class Config(Section):
     evaluate: EvaluateConfig = EvaluateConfig()
     engines: EnginesConfig = EnginesConfig()
     bench: BenchConfig = BenchConfig()
+    follow: FollowConfig = FollowConfig()
     sweep: dict[str, JsonValue] = {}  # see planning/sweep.py
 
     @property

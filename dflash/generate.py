@@ -42,10 +42,10 @@ def generate(experiment: Experiment) -> GenerateRecord:
     sizes = experiment.token_bytes, experiment.checkpoint_bytes
     if problem := foreseen_lack_of_space(config, paths, *sizes, prepared):
         raise UserError(problem)
-    if config.data.replies == "keep":
-        for number in range(prepared.shards):
-            documents = list(Shard(shard_path(paths.folder("prepare"), number)))
-            write_shard(shard_path(folder, number), documents)
+    for number in range(prepared.shards):
+        shard = Shard(shard_path(paths.folder("prepare"), number))
+        if len(shard.replies()):  # they were kept, or are those of data.documents
+            write_shard(shard_path(folder, number), list(shard))
     speed = Throughput()
     if missing := [number for number in range(count) if not shard_path(folder, number).exists()]:
         log.info("Writing %d of %d shards.", len(missing), count)

@@ -1,6 +1,8 @@
 """Stage prepare: read the data, apply the target's chat template, mark the validation split."""
 
+import itertools
 import logging
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -18,11 +20,12 @@ from dflash.planning.seals import as_they_are, sealed_files
 from dflash.reporting.data import counted, prepare_warnings, unread_advice, write_data
 from dflash.sources import Source
 from dflash.stage import run_stage
+from dflash.system.files import user_path
 from dflash.system.progress import Bar
 from dflash.tokens.earlier import EarlierCalls, write_calls
 from dflash.tokens.preparation import COPY, HeldOut, Preparation, check_dropped
 from dflash.tokens.sampling import from_json
-from dflash.tokens.shards import shard_path, write_shard
+from dflash.tokens.shards import SHARD_DOCUMENTS, Document, Shard, shard_path, write_shard
 from dflash.tokens.survey import Survey
 from dflash.tokens.template import Template
 
@@ -41,7 +44,7 @@ def prepare(experiment: Experiment) -> PrepareRecord:
         files = [file for own in found for file in own]
         preparation = Preparation(files, data, template, history, experiment.since)
         held_out = _hold_out(experiment, preparation)
-        for documents in preparation.shards():
+        for documents in itertools.chain(preparation.shards(), _finished(data.documents)):
             write_shard(shard_path(folder, shards), documents)
             shards += 1
             for document in documents:
@@ -82,6 +85,13 @@ def prepare(experiment: Experiment) -> PrepareRecord:
     )
     _tell(experiment, record, tally)
     return record
+
+
+def _finished(name: str) -> Iterator[list[Document]]:
+    """The documents of data.documents, which have their replies, as shards."""
+    documents = iter(Shard(user_path(name)) if name else ())
+    while shard := list(itertools.islice(documents, SHARD_DOCUMENTS)):
+        yield shard
 
 
 def _earlier(experiment: Experiment, reading: str) -> EarlierCalls:

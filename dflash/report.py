@@ -105,7 +105,7 @@ def report(experiment: Experiment) -> ReportRecord:
 
     decision, public = decided({}), decided(public_names(scores.datasets, config))
     deployment = Deployment.of(config, experiment.revision, spec, paths, checked.target, each)
-    deployment = replace(deployment, draft_length=decision.draft_length)
+    deployment = replace(deployment, home=paths.served_home, draft_length=decision.draft_length)
     command = write_serve_file(experiment, deployment, records.served)
     decision = replace(decision, command=command or decision.command)
     write_card(paths.drafter, config, deployment, export, train.start, scores, public, corpus)
@@ -120,7 +120,7 @@ def report(experiment: Experiment) -> ReportRecord:
     tensorboard.restart(paths.tensorboard, metrics)  # training may have been reused from the cache
     summary = {
         "version": SUMMARY_VERSION,
-        "name": config.name,
+        "name": paths.served_home.name,
         "target": config.target.model,
         "decision": asdict(decision),
         **scores.model_dump(include=FIGURES),

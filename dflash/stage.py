@@ -18,7 +18,7 @@ from dflash.errors import STOPPED, Damaged, UserError, explain
 from dflash.planning.experiment import Experiment
 from dflash.planning.origins import remember_origins, supersede
 from dflash.planning.overlays import read_config
-from dflash.planning.paths import LANE, PROGRESS, STAGE_LOCK
+from dflash.planning.paths import LANE, PROGRESS, STAGE_LOCK, check_not_followed
 from dflash.planning.privacy import protect_earlier_work, protect_stage
 from dflash.planning.records import Record
 from dflash.planning.resolve import check_inputs, plan_experiment
@@ -52,6 +52,7 @@ def run_stage(
             experiment = Experiment.model_validate_json(arguments.experiment.read_bytes())
         else:
             config = read_config([Path("config/config.yaml"), *arguments.overlays])
+            check_not_followed(config.name)
             experiment = plan_run(config, kind.stage, alone=True)
             if kind.stage == "generate" and identify_servers([experiment]):
                 experiment = plan_experiment(config, like=experiment)

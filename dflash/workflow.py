@@ -21,7 +21,7 @@ from dflash.errors import UserError, explain
 from dflash.planning.experiment import Experiment
 from dflash.planning.hashes import short_hash, training_code
 from dflash.planning.overlays import parse_config, read_overlay
-from dflash.planning.paths import PROGRESS, RESULTS, RUN_LOCK, SAVED, STAGE_LOCK
+from dflash.planning.paths import PROGRESS, RESULTS, RUN_LOCK, SAVED, STAGE_LOCK, check_not_followed
 from dflash.planning.privacy import protect_earlier_work
 from dflash.planning.records import BenchRecord, TrainRecord, ValidateRecord
 from dflash.planning.resume import plan_run
@@ -41,6 +41,7 @@ class Stages:
             for path in snakemake.configfiles:
                 read_overlay(Path(path))  # it refuses what Snakemake would misread
             config = parse_config(settings)
+            check_not_followed(config.name)
             self.saved = RESULTS / config.name / SAVED
             if snakemake.remote_exec:  # a cluster job keeps the keys of the machine that sent it
                 self.experiment = Experiment.model_validate_json(self.saved.read_bytes())

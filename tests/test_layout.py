@@ -29,6 +29,7 @@ LAYERS = [
     "stage",
     "repair",
     "workflow",
+    "follow",
     "commands",
 ]
 

@@ -2,7 +2,6 @@
 
 import gc
 import json
-import logging
 import sys
 import tempfile
 from dataclasses import replace
@@ -40,7 +39,7 @@ from dflash.planning.seals import as_they_are
 from dflash.sources import find_sources, model_folder, split_revision
 from dflash.system import machine
 from dflash.system.device import open_device
-from dflash.system.progress import Bar
+from dflash.system.progress import Bar, start_log
 from dflash.target.model import Target
 from dflash.target.spec import TargetShape, read_config, shape_of
 from dflash.tokens.prompts import PromptReader
@@ -182,8 +181,7 @@ def _serve(
     scratch: Path,
 ) -> None:
     """Measure each drafter on a server, as the workflow would export it and bench it."""
-    logging.getLogger("dflash").addHandler(logging.StreamHandler())
-    logging.getLogger("dflash").setLevel(logging.INFO)
+    start_log("compare")
     gc.collect()  # the server needs the memory that our own target had
     torch.cuda.empty_cache()
     gpus = len(machine.visible_gpus())

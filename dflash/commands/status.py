@@ -7,12 +7,15 @@ from contextlib import suppress
 from huggingface_hub.utils import disable_progress_bars
 
 from dflash.commands.estimate import find_device, remaining
-from dflash.commands.folder import experiments, state
+from dflash.commands.folder import experiments, find_export, state
 from dflash.commands.guess import guess_text
+from dflash.commands.live import check_server
 from dflash.errors import UserError
+from dflash.follow.service import describe
+from dflash.follow.state import Home
 from dflash.planning.cost import Model
 from dflash.planning.experiment import Experiment
-from dflash.planning.paths import PROGRESS, RANKS, RESULTS, SAVED
+from dflash.planning.paths import PROGRESS, RANKS, RESULTS, ROUNDS, SAVED
 from dflash.planning.records import ValidateRecord, WarmupRecord
 from dflash.reporting.sweeps import read_sweeps
 from dflash.runtime.job import Status, sides
@@ -20,10 +23,21 @@ from dflash.system.progress import Progress, duration, last_error
 from dflash.training.metrics import read_metrics
 
 
-def status(name: str | None) -> None:
+def status(name: str | None, server: str | None = None) -> None:
     disable_progress_bars()
+    if server:
+        print(check_server(find_export(name).parents[1], server))
+        return
+    followed = [Home(path.parent.name) for path in sorted(RESULTS.glob(f"{name or '*'}/{ROUNDS}"))]
+    for one in followed:
+        print(describe(one))
+    if name and followed:
+        name = followed[0].workbench.name
     homes = {home.name: home for home in experiments() if (home / SAVED).exists()}
+    homes = {key: home for key, home in homes.items() if not (home / ROUNDS).exists()}
     if not homes or (name and name not in homes):
+        if followed:
+            return
         raise UserError(
             f"There has been no such run here. Those that there were: {', '.join(homes) or 'none'}."
         )

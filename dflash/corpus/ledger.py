@@ -82,7 +82,7 @@ def note_training(experiment: Experiment) -> None:
 
 def note_export(experiment: Experiment, drafter: Path) -> None:
     """Record what an export was trained on, under a hash of its weights."""
-    trained_in(experiment).write(LEDGER / _name(drafter))
+    trained_in(experiment).write(LEDGER / record_name(drafter))
 
 
 def trained_in(experiment: Experiment) -> Trained:
@@ -101,7 +101,7 @@ def trained_by(drafter: Path) -> Trained:
     """What an export was trained on, by the records here or in the results that it lies in."""
     home = drafter.resolve().parent
     for ledger in (LEDGER, home.parent / LEDGER.relative_to(RESULTS)):
-        if stored := Trained.read(ledger / _name(drafter)):
+        if stored := Trained.read(ledger / record_name(drafter)):
             return stored
     with suppress(OSError, ValueError, LookupError, TypeError):  # an earlier release made it
         summary = read_json(home / "summary.json")
@@ -136,7 +136,8 @@ def _prompts(train: Path) -> set[int]:
     return set(np.fromfile(path, "<u8").tolist()) if path.exists() else set()
 
 
-def _name(drafter: Path) -> str:
+def record_name(drafter: Path) -> str:
+    """The name of an export's file in the ledger: a hash of its weights."""
     return f"{short_hash(*map(HashCache(HASHES).content, weight_files(drafter)))}.safetensors"
 
 

@@ -31,6 +31,7 @@ class Deployment:
     method: str = PLAIN  # a draft head's, or a baseline's
     # A baseline's own keys for the server, such as `model`. None means our drafter.
     baseline: Mapping[str, Any] | None = None
+    drafter: Path | None = None  # if it is not the one in `home`
     tuning: Tuning = field(default_factory=Tuning)
     tensor_parallel: int = 1
     model_type: str = ""  # the target's

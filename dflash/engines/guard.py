@@ -35,7 +35,7 @@ def main() -> None:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             process_group=0,
-            preexec_fn=_die_with_the_guard,
+            preexec_fn=die_with_parent,
         )
     except OSError as error:
         sys.exit(f"Cannot run {sys.argv[1]}: {error.strerror}.")
@@ -62,9 +62,9 @@ def _relay(output: Iterable[bytes]) -> None:
             os.write(sys.stdout.fileno(), redact(line.decode(errors="replace")).encode())
 
 
-def _die_with_the_guard() -> None:
+def die_with_parent(by: int = signal.SIGKILL) -> None:
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, by)
 
 
 if __name__ == "__main__":

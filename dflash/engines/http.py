@@ -160,6 +160,11 @@ class Server(Connection, Completer):
         names = "drafts_total", "draft_tokens_total", "accepted_tokens_total"
         return Counters(*(totals[name] for name in names))
 
+    def verified_drafts(self) -> float:
+        """The drafts that were verified, if the server counts those apart from all that it made."""
+        name = ":spec_decode_num_verified_tokens_total"
+        return sum(sample.value for sample in self.metrics() if sample.name.endswith(name))
+
     def accepted_by_slot(self) -> list[float]:
         """The drafts that the server has accepted in each slot, if it counts those."""
         totals = Counter[int]()

@@ -61,7 +61,7 @@ def _drafting(deployment: Deployment) -> Options:
     d, tuning = deployment, deployment.tuning
     stated = {
         "method": d.method,
-        "model": d.baseline is None and str(d.home / "drafter"),
+        "model": d.baseline is None and str(d.drafter or d.home / "drafter"),
         "num_speculative_tokens": d.draft_length,
         "num_speculative_tokens_per_batch_size": list(map(list, tuning.schedule)),
         "enable_adaptive_verification": tuning.adaptive,

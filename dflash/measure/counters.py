@@ -1,6 +1,8 @@
 """Evaluation by vLLM's own counters, for a target that our engine cannot hold."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -18,13 +20,16 @@ from dflash.planning.records import Replies, Scores
 
 
 def answer_on_vllm(
-    experiment: Experiment, stop_tokens: Iterable[int], groups: Sequence[Sequence[Request]]
+    experiment: Experiment,
+    stop_tokens: Iterable[int],
+    groups: Sequence[Sequence[Request]],
+    drafter: Path | None = None,  # another than the experiment's
 ) -> list[Answered]:
     """Serve the drafter on vLLM, and give its replies and its counters for each group."""
     decoded = {str(n): [to_decoded(one, []) for one in own] for n, own in enumerate(groups)}
     asked = Replies(stop_tokens=sorted(stop_tokens), datasets=decoded)
     config, paths, engines = experiment.config, experiment.paths, experiment.engines
-    spec, _ = read_spec(paths.drafter)
+    spec, _ = read_spec(drafter := drafter or paths.drafter)
     engine = Vllm(VLLM, config.engines.named(VLLM), experiment.gpus, paths.home / "logs")
     engine.settings = engine.settings.model_copy(update={"model": ""})  # that build is for bench
     workload = Workload.of(config, asked, experiment.gpus)
@@ -34,7 +39,7 @@ def answer_on_vllm(
     answered = measure_server(
         engine,
         engine.program(engines.vllm_version),
-        workload.fit(deployment, spec, engine),
+        workload.fit(replace(deployment, drafter=drafter), spec, engine),
         workload,
         paths.log("vllm-evaluate"),
         halves=(),

@@ -48,7 +48,7 @@ class Workload:
 
     @property
     def calls(self) -> list[Request]:
-        return [call for own in self._sessions.values() for one in own for call in one.calls]
+        return [call for own in self.sessions.values() for one in own for call in one.calls]
 
     def fit(self, deployment: Deployment, spec: DrafterSpec, engine: Engine) -> Deployment:
         """The deployment, with the context length and the concurrency that this load needs."""
@@ -65,7 +65,7 @@ class Workload:
 
         Data sets count by their size, and are mixed.
         """
-        halves = {name: own[half::2] or own for name, own in self._sessions.items()}
+        halves = {name: own[half::2] or own for name, own in self.sessions.items()}
         queues = {name: itertools.cycle(own) for name, own in halves.items()}
         calls = sum(len(session.calls) for own in halves.values() for session in own)
         least = self.least_sessions if half == CONFIRMING else -(-self.least_sessions // 2)
@@ -81,13 +81,13 @@ class Workload:
         """Sessions without end, to keep the load up. They start from those that are timed last."""
         places = [
             (-(index + 1) / len(own), name, index)
-            for name, own in self._sessions.items()
+            for name, own in self.sessions.items()
             for index in range(len(own))
         ]
-        return itertools.cycle(self._sessions[name][index] for _, name, index in sorted(places))
+        return itertools.cycle(self.sessions[name][index] for _, name, index in sorted(places))
 
     @cached_property
-    def _sessions(self) -> dict[str, list[Session]]:
+    def sessions(self) -> dict[str, list[Session]]:
         """Each data set's sessions, shuffled."""
         found: dict[str, list[Session]] = {name: [] for name in self.datasets}
         for name, own in self.datasets.items():

@@ -6,7 +6,7 @@ release. The other stages are cheap, so new code or new tools also run them agai
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from dflash.catalog.engines import VLLM
@@ -91,6 +91,7 @@ class InputHashes:
     template: str  # the text of target.chat_template
     named_templates: Mapping[str, str]  # of a local target
     programs: Mapping[str, list[str]]  # by engine, the files that its settings name
+    documents: str = ""  # the file of data.documents
     holds_adapter: bool = False  # in the target's folder, which validate refuses
 
 
@@ -116,7 +117,8 @@ def cache_keys(experiment: Experiment, inputs: InputHashes, tools: Tools) -> dic
 
     engines = config.model_dump(include={"target": ENGINE_SETTINGS, "capture": ENGINE_SETTINGS})
     rows = config.train.model_dump(include={*ROWS, "recompute"})
-    shapes = _drafter(experiment), rows, config.data.max_length, experiment.dtype
+    shape = asdict(experiment.start.spec) if experiment.start else _drafter(experiment)
+    shapes = shape, rows, config.data.max_length, experiment.dtype
     warmup = cheap("warmup", compute, target, shapes, experiment.compiles, engines, program(VLLM))
 
     prompts = _unresolved(experiment, "evaluate") or inputs.evaluation_sources
@@ -163,6 +165,8 @@ def costly_keys(experiment: Experiment, inputs: InputHashes) -> dict[str, str]:
     settings = _held(data, PREPARE) | ({"template": template} if any(template) else {})
     if experiment.since is not None:
         settings["since"] = experiment.since
+    if inputs.documents:
+        settings["documents"] = inputs.documents
     if data.follows_requests:
         settings["requests"] = True
     if config.evaluate.held_out:

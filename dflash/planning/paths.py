@@ -11,9 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dflash.catalog.stages import stages_with
+from dflash.errors import UserError
 
 RESULTS = Path("results")
 SAVED = "stages/experiment.json"  # under results/<name>/
+ROUNDS = "rounds.json"  # there too, if that name is followed
+NEXT_ROUND = ".next-round"  # after such a name, it is the experiment of its rounds
 RUN_LOCK, STAGE_LOCK = RESULTS / "cache/run.lock", RESULTS / "cache/stage.lock"
 HASHES, PINS = RESULTS / "cache/memory.json", RESULTS / "cache/pins.json"
 ORIGINS, LEDGER = RESULTS / "cache/origins.json", RESULTS / "cache/ledger"
@@ -29,6 +32,14 @@ TEMPLATE_FILE = "chat_template.jinja"  # in an export, if target.chat_template i
 UNCACHED = (*stages_with("cached", False), "sweep")
 
 
+def check_not_followed(name: str) -> None:
+    if (RESULTS / name / ROUNDS).exists():
+        raise UserError(
+            f"{name} is followed, so only a round replaces its drafter. Run `dflash-workflow "
+            "follow` with these overlays, or give this experiment another name."
+        )
+
+
 def checkpoint_name(step: int) -> str:
     return f"step-{step:09d}.safetensors"
 
@@ -42,6 +53,11 @@ class Paths:
     @property
     def home(self) -> Path:
         return RESULTS / self.name
+
+    @property
+    def served_home(self) -> Path:
+        """The folder from which the drafter will be served, which commands name."""
+        return RESULTS / self.name.removesuffix(NEXT_ROUND)
 
     @property
     def drafter(self) -> Path:

@@ -23,7 +23,7 @@ def is_private(experiment: Experiment) -> bool:
     """Whether any data source is unreadable to some user. One on the hub is taken to be."""
     sources = [*experiment.sources, *experiment.evaluation_sources]
     paths = (Path(path) for source in sources for path in source.paths)
-    return any(source.hub for source in sources) or not all(map(_is_public, paths))
+    return any(source.hub for source in sources) or not all(map(is_public, paths))
 
 
 def protect_stage(experiment: Experiment, stage: str) -> None:
@@ -72,7 +72,7 @@ def closed_files(closed: bool) -> Iterator[None]:
         os.umask(before)
 
 
-def _is_public(path: Path) -> bool:
+def is_public(path: Path) -> bool:
     with suppress(OSError):
         reachable = all(folder.stat().st_mode & stat.S_IXOTH for folder in path.resolve().parents)
         return path.parent == BUNDLED or bool(reachable and path.stat().st_mode & stat.S_IROTH)

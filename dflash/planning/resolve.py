@@ -146,6 +146,7 @@ def _input_hashes(experiment: Experiment, hashes: HashCache) -> InputHashes:
         template=template_text(config.target.chat_template),
         named_templates=hashes.named_templates(model),
         programs={name: program(config.engines.named(name)) for name in used},
+        documents=config.data.documents and hashes.content(user_path(config.data.documents)),
         holds_adapter=bool(is_local(model) and adapter_problem(user_path(model))),
     )
 

@@ -131,8 +131,8 @@ def _seal(source: Source, hashes: HashCache) -> Seal:
         size = os.fstat(file.fileno()).st_size
         first = file.readline(min(size, LONGEST_LINE))
         last = _last_line(file, size)
-        is_jsonl = _is_json(first) if len(last) < size else path.suffix != ".json"
-        if is_jsonl and last.startswith(b"{") and not (last.endswith(b"\n") or _is_json(last)):
+        is_jsonl = is_json(first) if len(last) < size else path.suffix != ".json"
+        if is_jsonl and last.startswith(b"{") and not (last.endswith(b"\n") or is_json(last)):
             size -= len(last)
             last = _last_line(file, size)
         lines = [_line_hash(first[:size]), _line_hash(last)]
@@ -148,7 +148,7 @@ def _last_line(file: IO[bytes], end: int) -> bytes:
     return b""
 
 
-def _is_json(line: bytes) -> bool:
+def is_json(line: bytes) -> bool:
     with suppress(ValueError, RecursionError):
         return bool(json.JSONDecoder(strict=False).raw_decode(line.decode("utf-8-sig", "replace")))
     return False

@@ -65,7 +65,8 @@ def render_page(
         decision=decision,
         title=title,
         slices=comparison_table(records.served) if records.served else {},
-        serve_file=paths.serve_file,
+        home=paths.served_home,
+        index="../" * (1 + (paths.home != paths.served_home)) + "index.html",
         plots={
             "load": speedup_by_load(leading),
             "latency": throughput_by_latency(leading),

@@ -31,7 +31,7 @@ def write_serve_file(experiment: Experiment, deployment: Deployment, served: Ser
     options, rest = engine.options(replace(deployment, home=deployment.home.absolute()))
     if is_local(options["model"]):  # so that it starts from any folder
         options["model"] = str(Path(options["model"]).expanduser().absolute())
-    command = shell_line(["vllm", "serve", "--config", str(path), *rest])
+    command = shell_line(["vllm", "serve", "--config", str(deployment.home / path.name), *rest])
     keys = "It holds no secret: export VLLM_API_KEY and HF_TOKEN, if you need them."
     write_text(path, as_file(options, f"    {command}\n{about}\n{keys}"))
     return command * is_measured

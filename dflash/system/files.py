@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -41,6 +42,16 @@ def remove_partials(folder: Path) -> None:
     """
     for leftover in [*folder.glob(f"*{PARTIAL}"), *folder.glob(".tmp*")]:
         leftover.unlink()
+
+
+def remove(path: Path) -> None:
+    """Remove a file, a link or a folder. A folder is first moved aside, so none is left in half."""
+    if path.is_dir() and not path.is_symlink():
+        if path.suffix != PARTIAL:
+            remove(aside := path.with_name(path.name + PARTIAL))
+            path = path.rename(aside)
+        shutil.rmtree(path)
+    path.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str, *, durable: bool = True) -> None:

@@ -35,12 +35,13 @@ class _Redacting(logging.Formatter):
         return redact(super().format(record))
 
 
-def start_log(stage: str, path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    screen, file = _AboveTheBar(), logging.FileHandler(path, encoding="utf-8")
+def start_log(stage: str, path: Path | None = None) -> None:
+    log.handlers, log.propagate = [screen := _AboveTheBar()], False
     screen.setFormatter(_Redacting(f"[{stage}] %(message)s"))
-    file.setFormatter(_Redacting("%(asctime)s %(message)s"))
-    log.handlers, log.propagate = [screen, file], False
+    if path:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        log.addHandler(file := logging.FileHandler(path, encoding="utf-8"))
+        file.setFormatter(_Redacting("%(asctime)s %(message)s"))
     log.setLevel(logging.INFO)
     logging.raiseExceptions = False  # on a full disk, the error that follows says it better
 

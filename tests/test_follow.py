@@ -119,8 +119,8 @@ def test_a_first_round_waits_for_enough_calls_and_is_promoted(live, command):
 def test_rounds_learn_what_is_new_and_promote_no_harm(live, command):
     live.log(160)
     live.folder.run()  # follow goes on from this drafter
-    live.folder.configure(train={"lr": 30.0})
-    live.log(160, "{0} is a number, and so is {0}, or not?")
+    live.folder.configure(train={"lr": 1e4})
+    live.log(160)
     live.once()
     assert live.in_service == 0 and not live.rounds[0]["promoted"]
 

@@ -29,13 +29,16 @@ run: install
 .venv/peft: | .venv/installed
 	$(BIN)/pip install --no-deps --target $@ peft==0.22.0
 
+.venv/modelopt: | .venv/installed
+	$(BIN)/pip install --no-deps --target $@ nvidia-modelopt==0.49.0 omegaconf antlr4-python3-runtime==4.9.3 nvidia-ml-py scipy
+
 .venv/trackers: | .venv/installed
 	$(BIN)/pip install --constraint constraints.txt --target $@ wandb mlflow-skinny alembic
 
 test: install .venv/authors
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not full'
 
-test-full: install .venv/authors .venv/trl .venv/peers .venv/peft .venv/trackers
+test-full: install .venv/authors .venv/trl .venv/peers .venv/peft .venv/modelopt .venv/trackers
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: install

@@ -24,7 +24,6 @@ from unittest.mock import patch
 import numpy as np
 import shapes
 
-from dflash.checks.target import count_parameters
 from dflash.corpus import ranks
 from dflash.corpus.reuse import EarlierText
 from dflash.corpus.states import capture_share, plan_states
@@ -68,7 +67,7 @@ def set_up(shape: str, engine: Path, args: str) -> Experiment:
         }
     )
     experiment, memory = plan_experiment(config), min(g.bytes for g in machine.visible_gpus())
-    fit = MemoryFit(shape_of(model), count_parameters(model, False), 2, 1, memory, True)
+    fit = MemoryFit(shape_of(model), 2, 1, memory, True)
     engines = choose_engines(config, fit)
     record = ValidateRecord(
         target=fit.shape, target_folder="target", engines=engines, environment={}

@@ -28,7 +28,7 @@ from dflash.reporting.card import find_licence, keep_edited_card, write_card
 from dflash.sources import model_folder
 from dflash.stage import run_stage
 from dflash.system.files import remove_partials, write_text
-from dflash.target.spec import read_config, shape_of
+from dflash.target.spec import context_length, read_config
 from dflash.tokens.template import Template
 from dflash.training import checkpoints
 
@@ -46,9 +46,8 @@ def export(experiment: Experiment) -> ExportRecord:
     target_folder = merged or model_folder(config.target.model, experiment.revision)
     staged, spec = paths.home / "drafter.next", DrafterSpec(**checkpoint.progress["spec"])
     if not spec.rope_scaling:  # some servers stop drafting where a drafter's positions end
-        context = shape_of(
-            read_config(target_folder, config.target.trust_remote_code)
-        ).max_positions
+        target = read_config(target_folder, config.target.trust_remote_code)
+        context = context_length(target.get_text_config())
         spec = replace(spec, max_positions=max(spec.max_positions, context))
     shutil.rmtree(staged, ignore_errors=True)
     for folder in (paths.drafter, paths.home):

@@ -8,6 +8,7 @@ import platform
 import socket
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -16,7 +17,8 @@ import psutil
 from dflash.catalog.gpus import HOPPER
 from dflash.checks import devices, packages, target
 from dflash.checks.devices import probe_torch
-from dflash.checks.engines import engine_problems, obtain
+from dflash.checks.engines import asked_of_vllm, obtain
+from dflash.checks.fit import fit_problems, serving_problems
 from dflash.checks.network import all_reduce_bandwidth
 from dflash.checks.space import space_problems
 from dflash.config import DataConfig
@@ -64,19 +66,17 @@ def validate(experiment: Experiment) -> ValidateRecord:
         problems += devices.gpu_problems(config.train, dtype, wanted, torch, gpus)
         config_folder = config_file(settings.model, experiment.revision).parent
         model_config = read_config(config_folder, settings.trust_remote_code)
-        shape = shape_of(model_config)
-        problems += target.family_problems(settings, model_config, shape)
-        problems += target.length_problems(config, shape)
+        shape = shape_of(model_config, settings.trust_remote_code)
         spec = experiment.drafter_spec(shape)
-        problems += target.drafter_problems(config, spec, shape)
         sizes = [gpu.bytes for gpu in gpus[:wanted] if gpu.bytes]
         memory = min(sizes, default=psutil.virtual_memory().total)
-        parameters = target.count_parameters(model_config, settings.trust_remote_code)
         itemsize, is_hopper = 2 if dtype == "bfloat16" else 4, tuple(torch.capability) == HOPPER
-        fit = MemoryFit(shape, parameters, itemsize, wanted, memory, is_hopper, spec.parameters)
-        engines = choose_engines(config, fit)
-        problems += engine_problems(experiment, engines, fit)
-        problems += space_problems(experiment, shape, engines)
+        fit = MemoryFit(shape, itemsize, wanted, memory, is_hopper, spec.parameters)
+        problems += fit_problems(experiment, model_config, fit)
+        problems += space_problems(experiment, shape, choose_engines(config, fit))
+        if not problems:  # since installing vLLM takes minutes
+            fit = replace(fit, shape=(shape := asked_of_vllm(experiment, fit, config_folder)))
+        problems += serving_problems(experiment, fit)
     _refuse(problems)
     with _noting(problems):
         log.info("Fetching %s, unless it is here already.", settings.model)
@@ -87,7 +87,8 @@ def validate(experiment: Experiment) -> ValidateRecord:
             check_not_quantized(folder)
         if settings.adapter and not problems:
             folder = _with_adapter(experiment, folder)
-            shape = shape_of(read_config(folder, settings.trust_remote_code))  # it may be untied
+            merged = read_config(folder, settings.trust_remote_code)  # it may be untied
+            shape = replace(shape_of(merged, settings.trust_remote_code), vllm_impl=shape.vllm_impl)
         if shape.needs_vllm and not problems:
             target.check_embedding_and_head(folder, shape)
         if experiment.init_folder and not problems:
@@ -100,8 +101,8 @@ def validate(experiment: Experiment) -> ValidateRecord:
         advice := beyond_its_training(spec, trained_context(init))
     ):
         log.warning("Of drafter.init: %s", advice)
-    with _noting(problems):  # last, since installing an engine takes minutes
-        engines = obtain(experiment, engines, fit, spec)
+    with _noting(problems):
+        engines = obtain(experiment, choose_engines(config, fit), fit, spec)
     _refuse(problems)
     _check_bench(experiment, shape, spec, folder)
     environment: dict[str, str | int] = {
@@ -118,11 +119,10 @@ def validate(experiment: Experiment) -> ValidateRecord:
         environment["vllm"] = engines.vllm_version
     if bandwidth := all_reduce_bandwidth(experiment):
         environment["all-reduce"] = f"{bandwidth:.3g} GB/s"
-    served = target.is_served(shape)
     return ValidateRecord(
         target=shape,
         target_folder=str(folder),
-        served=served,
+        served=bool(shape.tapped_by),
         engines=engines,
         environment=environment,
     )

@@ -116,13 +116,14 @@ def _try_engine(experiment: Experiment, device: torch.device) -> float:
         seconds = _time_target(capturer, experiment, torch.device("cpu"), capturer.writers)
         states = torch.cat([capturer.states([_whole(own)]) for own in prompts])
     torch.set_num_threads(threads)
-    if experiment.engines.evaluate != BUILTIN:
+    if not experiment.engines.has_reference:
         log.info("transformers cannot hold the target, so %s's states are not compared.", title)
         return seconds
     model = load_plain_model(experiment, device)
     taps = choose_taps(config.drafter, experiment.target_shape.layers)
     cosine = check_states(state_cosines(model, taps, prompts, states), taps, title)
-    checked_target(model, taps, prompts)  # for evaluate
+    if experiment.engines.evaluate == BUILTIN:
+        checked_target(model, taps, prompts)
     log.info("%s's states have a cosine of %.5f or more with transformers'.", title, cosine)
     return seconds
 

@@ -21,6 +21,7 @@ from folders import ROOT, wait_until
 from mocks import serving
 
 from dflash import bench
+from dflash.catalog.families import family
 from dflash.config import BenchConfig
 from dflash.engines import install, process
 from dflash.engines.address import private_socket
@@ -254,7 +255,8 @@ def test_an_engine_that_cannot_be_had_or_cannot_serve(
     for name, value in (offline | {"FAKE_VERSION": changes.get("version", "0.26.0")}).items():
         monkeypatch.setenv(name, value)
     config = plans.config(bench={"engine": engine}, engines={engine: {"command": command}})
-    target = SimpleNamespace(model_type=changes.get("family", "llama"))
+    name = changes.get("family", "llama")
+    target = SimpleNamespace(model_type=name, tapped_by=family(name).tapped_by)
     with pytest.raises(UserError, match=remedy):
         find_bench_engine(
             config,
@@ -336,15 +338,18 @@ def test_every_servers_command_has_the_template_and_its_variables(in_a_folder):
 
 
 @pytest.mark.parametrize(
-    ("family", "adapter", "said", "unsaid"),
+    ("kind", "adapter", "said", "unsaid"),
     [
         ("gemma4_text", "", "this drafter scaled embeddings", "sglang.launch_server"),
         ("qwen3_5_text", "model", "vLLM, 0.36 or later", "0.26"),
     ],
 )
-def test_the_card_names_no_server_that_would_fail(family, adapter, said, unsaid, in_a_folder):
+def test_the_card_names_no_server_that_would_fail(kind, adapter, said, unsaid, in_a_folder):
     config, spec = plans.config(target={"adapter": adapter}), tiny.spec(**tiny.DSPARK)
-    paths, shape = Paths("x", {"merged": "0"}, False), SimpleNamespace(model_type=family)
+    paths, shape = (
+        Paths("x", {"merged": "0"}, False),
+        SimpleNamespace(model_type=kind, model_impl=""),
+    )
     record = ExportRecord(parameters=1, target=config.target, spec=spec)
     write_card(Path(), config, Deployment.of(config, "abc", spec, paths, shape), record)
     assert said in Path("README.md").read_text() and unsaid not in Path("README.md").read_text()

@@ -11,8 +11,8 @@ import pytest
 import shapes
 import tiny
 import torch
+import transformers
 from folders import wait_until
-from transformers import AutoModelForCausalLM
 
 from dflash.commands.status import time_left
 from dflash.config import DrafterConfig
@@ -34,13 +34,6 @@ def corpus(documents, tokens, written):
     length = tokens / documents
     attended, decoded = tokens * length / 2, written * (length - written / documents / 2)
     return Text(documents, tokens, written, tokens, tokens, attended, decoded)
-
-
-@pytest.mark.parametrize("config", [DENSE, MOE])
-def test_a_shapes_parameters_are_those_of_transformers_model(config):
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config)
-    assert shape_of(config).parameters == pytest.approx(model.num_parameters(), rel=0.01)
 
 
 def test_wide_heads_and_experts_get_a_drafter_that_suits_our_kernels():
@@ -183,8 +176,8 @@ def test_the_model_gives_the_rates_of_an_h100_with_a_full_batch(
 
 
 def test_a_small_target_on_vllm_writes_no_faster_than_was_measured(in_a_folder):
-    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "layers": 24, "vocab_size": 49152}
-    smollm2 = replace(shape_of(DENSE), **sizes, kv_heads=32, head_dim=64)
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "vocab_size": 49152}
+    smollm2 = shape_of(transformers.LlamaConfig(**sizes, num_hidden_layers=24))
     experiment = plans.experiment(dtype="bfloat16", topology={"gpus": 1})
     costs = Model(experiment, smollm2, card("h100"), corpus(1e6, 2.5e8, 1.8e8)).costs()
     assert 1.8e8 / (3600 * costs["generate"].hours) == pytest.approx(20_000, rel=0.1)

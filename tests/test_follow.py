@@ -8,6 +8,7 @@ import time
 from contextlib import contextmanager
 
 import pytest
+import tiny
 import torch
 import yaml
 from folders import wait_until
@@ -15,6 +16,7 @@ from folders import wait_until
 from dflash.formats.weights import load_drafter
 from dflash.tokens.shards import Shard
 
+OTHER = "{0} is a number, and so is {0}, or not?"
 FOLLOW = [sys.executable, "-m", "dflash", "follow", "--cores", "1"]
 
 
@@ -50,6 +52,14 @@ class Live:
     def once(self, fails=False):
         assert bool(self.start("--once").wait(900)) == fails, self.folder.screen.read_text()
         return self.folder.screen.read_text()
+
+    def kill_at(self, pattern):
+        self.folder.trap(pattern)
+        self.folder.wait_for_trap(run := self.start("--once"))
+        for process in self.folder.processes():
+            process.kill()
+        run.wait()
+        self.folder.release()
 
     @property
     def rounds(self):
@@ -125,12 +135,12 @@ def test_rounds_learn_what_is_new_and_promote_no_harm(live, command):
     assert live.in_service == 0 and not live.rounds[0]["promoted"]
 
     live.folder.configure(train={"lr": "auto"}, follow={"on_promote": "exit 3"})
-    live.log(160, "{0} is a number, and so is {0}, or not?")
+    live.log(160, OTHER)
     assert "exit status 3. The earlier drafter is back" in live.once(fails=True)
     assert live.in_service == 0 and live.rounds[1]["after"] > live.rounds[1]["before"]
 
     live.folder.configure(follow={"on_promote": ""})
-    live.log(160, "{0} is a number, and so is {0}, or not?")
+    live.log(160, OTHER)
     assert "rule warmup" not in live.once()
     last = live.rounds[-1]
     assert live.in_service == 3 and last["first"] == last["before"] and last["older_after"]
@@ -155,7 +165,7 @@ def test_a_kill_in_each_step_loses_nothing_and_leaves_a_whole_drafter(live):
     live.folder.configure(train={"steps": 8})
     live.log(160)
     live.once()
-    live.log(320)
+    live.log(320, OTHER)
     steps = [
         "tiny/rounds.json",
         "prepare-.*/shard-.*",
@@ -172,12 +182,7 @@ def test_a_kill_in_each_step_loses_nothing_and_leaves_a_whole_drafter(live):
     ]
     with reading(live.home / "drafter"):
         for pattern in steps:
-            live.folder.trap(pattern)
-            live.folder.wait_for_trap(run := live.start("--once"))
-            for process in live.folder.processes():
-                process.kill()
-            run.wait()
-            live.folder.release()
+            live.kill_at(pattern)
             assert live.in_service == 1
             if "text/2/shard" in pattern:
                 assert "step 8" in live.folder.screen.read_text()
@@ -191,3 +196,15 @@ def test_a_kill_in_each_step_loses_nothing_and_leaves_a_whole_drafter(live):
     assert (live.folder.path / "promoted").read_text() == "\n\n" and live.caches() == {"warmup"}
     assert sum(len(Shard(path)) for path in live.home.glob("text/2/*.arrow")) == 320 - 40
     live.folder.assert_tidy()
+
+
+@pytest.mark.full
+def test_replies_that_are_likely_under_their_sampling_are_kept(live):
+    live.folder.configure(data={"temperature": 100}, train={"steps": 4})  # any text is likely
+    live.log(160, response="Logged.")
+    live.kill_at("text/1/shard-.*")
+    assert "so they are kept" in live.once() and live.rounds[0]["replies"] == "keep"
+    documents = Shard(live.home / "text/1/shard-000000.arrow")
+    assert {tiny.tokenizer().decode(one.tokens[one.supervised][:-1]) for one in documents} == {
+        "Logged."
+    }

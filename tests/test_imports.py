@@ -87,8 +87,6 @@ def as_speculators(source, folder, **changes):
     [
         ({"speculators_model_type": "eagle3"}, "speculators' eagle3"),
         ({"draft_vocab_size": 100}, "a head of its own"),
-        ({"sample_from_anchor": True}, "sample_from_anchor"),
-        ({"speculators_model_type": "dspark", "markov_rank": 8}, "sample_from_anchor"),
         ({"markov_head_type": "rnn"}, "markov_head_type"),
         ({"target_hidden_size": 32}, "target_hidden_size"),
         ({"fc_norm": True}, "fc_norm"),

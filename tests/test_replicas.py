@@ -57,7 +57,7 @@ SHAPES = {
 def fit(name, gpus=8):
     config = shapes.config(SHAPES[name][0])
     config.update(SHAPES[name][1])
-    return MemoryFit(shape := shape_of(config), shape.parameters, 2, gpus, H100, True)
+    return MemoryFit(shape_of(config), 2, gpus, H100, True)
 
 
 @pytest.mark.parametrize(

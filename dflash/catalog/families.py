@@ -1,4 +1,7 @@
-"""The families of targets, by how transformers' `model_type` begins."""
+"""The families of targets, by how transformers' `model_type` begins.
+
+Where there is a vLLM to ask, its own word on whether it taps a target wins over this table's.
+"""
 
 from dataclasses import dataclass
 
@@ -26,7 +29,12 @@ FAMILIES = {
     "gemma3": Family(),
     "gemma4": Family(EVERY_SERVER, unusual_attention=True, scales_embeddings=True),
     "gpt_oss": Family(EVERY_SERVER, unusual_attention=True),
-    "phi3": Family((SGLANG,)),
+    "phi3": Family((VLLM, SGLANG)),
+    "qwen2_vl": Family(is_known=False),
+    **dict.fromkeys(
+        ("deepseek_v", "glm_moe_dsa", "granite", "kimi", "minimax", "nemotron_h", "qwen3_next"),
+        Family((VLLM,)),
+    ),
 }
 
 

@@ -2,16 +2,19 @@
 
 import logging
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 from dflash.catalog.engines import BUILTIN, VLLM
-from dflash.catalog.families import family
 from dflash.config import Config
 from dflash.drafter.spec import DrafterSpec
 from dflash.engines.lookup import load_engine
+from dflash.engines.vllm_taps import tapping_impl
 from dflash.errors import UserError
-from dflash.planning.engines import GIB, Engines, MemoryFit
+from dflash.planning.engines import GIB, Engines, MemoryFit, choose_engines
 from dflash.planning.experiment import Experiment
+from dflash.target.spec import TargetShape
 
 log = logging.getLogger(__name__)
 
@@ -29,11 +32,36 @@ def engine_problems(experiment: Experiment, engines: Engines, fit: MemoryFit) ->
         yield f"{fit.unsupported_reason}, so only vLLM can run it, on GPUs. {_without_vllm(fit)}"
     elif _insists(config, engines):
         yield from _vllm_problems(experiment, engines, fit)
-    if config.target.adapter and fit.shape.needs_vllm:
+    if config.target.adapter and fit.shape.is_packed:
         yield (
             "An adapter cannot be merged into quantized weights. Set target.model to the bf16 "
             "original; the drafter can then serve beside either."
         )
+
+
+def untapped_problems(config: Config, engines: Engines, shape: TargetShape) -> Iterator[str]:
+    is_needed = VLLM in (engines.capture, engines.evaluate)
+    if is_needed and VLLM not in shape.tapped_by and not config.target.allow_unserved:
+        says = "is not known to" if shape.vllm_impl is None else "says that it does not"
+        yield (
+            f"vLLM {says} give the states of a {shape.model_type} model. To try all the same, set "
+            "`target: {allow_unserved: true}`."
+        )
+
+
+def asked_of_vllm(experiment: Experiment, fit: MemoryFit, folder: Path) -> TargetShape:
+    """The shape, with vLLM's own word on tapping it, if this run may use a vLLM that can say.
+
+    `folder` need hold only the target's config.
+    """
+    config, shape = experiment.config, fit.shape
+    hoped = choose_engines(config, replace(fit, shape=replace(shape, vllm_impl="auto")))
+    if hoped.on_vllm or config.bench.launcher == VLLM:
+        with suppress(UserError):  # `obtain` says why it cannot be had
+            program = load_engine(VLLM, experiment).find(None)
+            trusted, log_file = config.target.trust_remote_code, experiment.paths.log("vllm-taps")
+            return replace(shape, vllm_impl=tapping_impl(program, folder, trusted, log_file))
+    return shape
 
 
 def obtain(experiment: Experiment, engines: Engines, fit: MemoryFit, spec: DrafterSpec) -> Engines:
@@ -83,13 +111,6 @@ def _vllm_problems(experiment: Experiment, engines: Engines, fit: MemoryFit) -> 
             f"target.tensor_parallel is {size}. It must divide the target's heads, give its "
             f"weights room, and be at most the GPUs of a node: set it to auto, or one of {sizes}."
         )
-    taps = VLLM in (engines.capture, engines.evaluate)
-    is_known = VLLM in family(fit.shape.model_type).tapped_by or config.target.allow_unserved
-    if taps and not is_known:
-        yield (
-            f"vLLM is not known to give the states of a {fit.shape.model_type} model. To try all "
-            "the same, set `target: {allow_unserved: true}`."
-        )
     topology = config.topology
     targets, drafters = (1 if n == "auto" else n for n in (topology.targets, topology.drafters))
     streams = experiment.streams and engines.capture == VLLM
@@ -102,7 +123,9 @@ def _vllm_problems(experiment: Experiment, engines: Engines, fit: MemoryFit) -> 
 
 
 def _without_vllm(fit: MemoryFit) -> str:
-    if fit.shape.needs_vllm:
+    if fit.shape.foreign:
+        return "Or set `target: {model: ...}` to a family that docs/targets.md lists as built in."
+    if fit.shape.is_packed:
         return "Or set `target: {model: ...}` to its bf16 original; a drafter serves beside either."
     smaller = ", set `dtype: bfloat16`" if fit.itemsize > 2 else ""
     return f"Or use a larger device{smaller}, or set `target: {{model: ...}}` to a smaller model."

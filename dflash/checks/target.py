@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -10,35 +11,37 @@ from safetensors import SafetensorError, safe_open
 from dflash.catalog.families import family
 from dflash.config import Config, TargetConfig
 from dflash.drafter.spec import DrafterSpec, mismatches
-from dflash.errors import UserError
 from dflash.formats.config import TARGETS_OWN
 from dflash.sources import adapter_problem, weight_files
-from dflash.target.spec import TargetShape, model_class
+from dflash.target.quantization import quantized_tables
+from dflash.target.spec import TargetShape
 
 log = logging.getLogger(__name__)
 
-FAMILIES = "Set `target: {model: ...}` to one of the families in docs/targets.md."
 
-
-def family_problems(settings: TargetConfig, config: Any, shape: TargetShape) -> Iterator[str]:
-    own = family(shape.model_type)
-    known = {"full_attention", "sliding_attention"}
-    known |= {"linear_attention"} if own.recurrent else set()
-    if others := set(shape.layer_types) - known:
-        yield f"The target's {', '.join(sorted(others))} layers are not supported. {FAMILIES}"
-    if getattr(config.get_text_config(), "attn_logit_softcapping", None):
-        yield f"The target caps its attention scores, which is not supported. {FAMILIES}"
-    if own.is_known and not own.tapped_by and not settings.allow_unserved:
+def tapping_problems(settings: TargetConfig, shape: TargetShape) -> Iterator[str]:
+    if shape.tapped_by:
+        return
+    if family(shape.model_type).is_known and not settings.allow_unserved:
         yield (
             f"Neither vLLM, SGLang nor llama.cpp can tap a {shape.model_type} model for DFlash. "
             "To train a drafter all the same, set `target: {allow_unserved: true}`."
         )
-    elif not is_served(shape):
+    else:
         log.warning("No server is known to tap a %s model for DFlash.", shape.model_type)
 
 
-def is_served(shape: TargetShape) -> bool:
-    return bool(family(shape.model_type).tapped_by)
+def table_problems(config: Any) -> Iterator[str]:
+    """Report a quantized embedding or head that the config names, and we cannot unpack."""
+    advice = "set target.model to a build that leaves those two as they are"
+    for name, method in quantized_tables(config).items():
+        if not method.endswith(("NVFP4", "FP8")):
+            yield f"The drafter shares the target's {name}, which is in {method}: {advice}."
+        elif method.endswith("NVFP4") and not find_spec("modelopt"):
+            yield (
+                f"The drafter shares the target's {name}, which is in {method}. Run `pip install "
+                f"nvidia-modelopt` to have it unpacked, or {advice}."
+            )
 
 
 def length_problems(config: Config, shape: TargetShape) -> Iterator[str]:
@@ -65,21 +68,6 @@ def drafter_problems(config: Config, spec: DrafterSpec, shape: TargetShape) -> I
     sizes = spec.hidden_size, spec.intermediate_size, spec.head_dim, spec.vocab_size
     if config.train.fp8 and any(size % 16 for size in sizes):
         yield f"FP8 needs sizes in multiples of 16, not {sizes}. Set `train: {{fp8: false}}`."
-
-
-def count_parameters(config: Any, trusted: bool) -> int:
-    """Count the target's parameters on the meta device, before any weights are downloaded."""
-    import torch
-
-    try:
-        with torch.device("meta"):
-            model = model_class(config).from_config(config, trust_remote_code=trusted)
-    except Exception as error:  # any of the model's own
-        cause = str(error).strip().split("\n")[0][:200]
-        raise UserError(
-            f"The target is not a causal language model ({cause}). {FAMILIES}"
-        ) from None
-    return int(model.num_parameters())
 
 
 def weight_problems(folder: Path) -> Iterator[str]:

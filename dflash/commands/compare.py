@@ -45,6 +45,8 @@ from dflash.target.spec import TargetShape, read_config, shape_of
 from dflash.tokens.prompts import PromptReader
 from dflash.tokens.template import Template
 
+AS_BASELINE = "Name the drafters in bench.baselines, and a run measures them on a server."
+
 
 def compare(drafters: list[str], as_json: bool, **options: Any) -> None:
     disable_progress_bars()
@@ -52,8 +54,10 @@ def compare(drafters: list[str], as_json: bool, **options: Any) -> None:
     settings = config.target
     folder = model_folder(settings.model, settings.revision, "--target")
     model_config = read_config(folder, settings.trust_remote_code)
-    shape = shape_of(model_config)
-    _refuse(*checks.family_problems(settings, model_config, shape), *checks.weight_problems(folder))
+    shape = shape_of(model_config, settings.trust_remote_code)
+    if shape.foreign:
+        raise UserError(f"The target has {shape.foreign}, which compare cannot run. {AS_BASELINE}")
+    _refuse(*checks.tapping_problems(settings, shape), *checks.weight_problems(folder))
     candidates = [_find(name, config, folder, shape) for name in drafters]
     template = Template.load(folder, settings)
     requests = _requests(config, template, shape, _trained(candidates))
@@ -103,6 +107,10 @@ def _find(name: str, config: Config, target: Path, shape: TargetShape) -> Candid
     spec = read_spec(folder)[0].for_target(shape)
     if differences := mismatches(spec, shape):
         raise UserError(f"{name} is for another target: {'; '.join(differences)}. Check --target.")
+    if spec.sample_from_anchor and config.bench.wanted:
+        raise UserError(
+            f"{name} drafts from its anchor's slot. For --engine, name it in --baselines."
+        )
     named = config.changed(drafter={"init": name})
     _refuse(*checks.drafter_problems(named, spec, shape), *checks.weight_problems(folder))
     _refuse(*checks.own_head_problems(folder, target, shape))

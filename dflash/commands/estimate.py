@@ -12,12 +12,12 @@ from tabulate import tabulate
 from dflash.catalog.engines import BUILTIN
 from dflash.catalog.gpus import GPUS, gpu_named
 from dflash.catalog.stages import STAGES
-from dflash.checks.target import length_problems
+from dflash.checks.fit import fit_problems, serving_problems
 from dflash.commands.folder import experiments
 from dflash.commands.guess import guess_text
 from dflash.drafter.recipe import RECIPES
 from dflash.errors import UserError
-from dflash.planning.cost import Cost, Device, Model, card, count_steps, processor
+from dflash.planning.cost import Cost, Device, Model, Text, card, count_steps, processor
 from dflash.planning.experiment import Experiment
 from dflash.planning.overlays import read_config
 from dflash.planning.records import WarmupRecord
@@ -46,10 +46,17 @@ def estimate(overlays: list[Path], gpu: str | None, as_json: bool) -> None:
     name, device = find_device(experiment, gpu)
     settings = config.target
     folder = config_file(settings.model, experiment.revision).parent
-    shape = shape_of(read_target_config(folder, settings.trust_remote_code))
+    model_config = read_target_config(folder, settings.trust_remote_code)
+    shape = shape_of(model_config, settings.trust_remote_code)
     warmup = None if gpu else WarmupRecord.load(experiment.paths.record("warmup"))
-    if problems := list(length_problems(experiment.config, shape)):
-        raise UserError("\n".join(problems))
+    fit = Model(experiment, shape, device, Text(), None).fit
+    if problems := [
+        *fit_problems(experiment, model_config, fit),
+        *serving_problems(experiment, fit),
+    ]:
+        raise UserError(
+            "".join(["Validate would refuse this run.", *map("\n  - {}".format, problems)])
+        )
     guess = guess_text(experiment, shape.max_positions)
     if not (text := guess.text).kept and config.train.steps:
         raise UserError(guess.refusal or "There is no text to train on. Check data.sources.")

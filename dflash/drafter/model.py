@@ -95,7 +95,7 @@ class Drafter(nn.Module):
         block_offsets = self._block_offsets(x.shape[1], x.shape[1])
         for layer, attend in zip(self.layers, attends, strict=True):
             x = layer(x, None, rope, attend, block_offsets)
-        return self.norm(x[:, FIRST_DRAFT_SLOT:])
+        return self.norm(x if self.spec.sample_from_anchor else x[:, FIRST_DRAFT_SLOT:])
 
     def context(self, states: Tensor) -> Tensor:
         """Project the target's tapped states to the context that every layer attends to."""

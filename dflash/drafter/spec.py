@@ -46,6 +46,7 @@ class DrafterSpec:
     output_multiplier: float = 1.0
     final_logit_softcapping: float | None = None
     attention_bias: bool = False
+    sample_from_anchor: bool = False  # each slot drafts the next token, so one fewer is run
     rope_scaling: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -152,11 +153,11 @@ def design_drafter(
 def _sizes(config: DrafterConfig, target: TargetShape) -> dict[str, Any]:
     """The drafter's attention and MLP sizes: the config's, or by default the target's.
 
-    The default differs if the target's heads are too large for our kernels, or its MLP is one
-    expert's.
+    The default differs if the target's heads are too large for our kernels or are no guide, as
+    under latent attention, or if its MLP is one expert's.
     """
     sizes = {k: getattr(target, k) for k in ("intermediate_size", "heads", "kv_heads", "head_dim")}
-    if target.head_dim > 128:
+    if target.head_dim > 128 or target.is_latent or not target.attention_layers:
         heads = min(32, max(4, target.hidden_size // 512 * 4))
         sizes |= {"heads": heads, "kv_heads": heads // 4, "head_dim": 128}
     if target.experts:

@@ -83,6 +83,9 @@ class Proposer:
         """Draft blocks [batch, block] from anchors [batch, 1]: each anchor, then its drafts."""
         drafter, spec = self.drafter, self.drafter.spec
         tokens = F.pad(anchors, (0, self.block_size - 1), value=spec.mask_token_id)
+        if spec.sample_from_anchor:
+            tokens = tokens[:, :-1]
+            cache = GroupedDecodeStep([one.cache for one in cache.parts], cache.positions[:, :-1])
         attends = [
             partial(cache.attend, index, options=AttentionOptions(window=window, causal=causal))
             for index, (window, causal) in enumerate(spec.mask_specs)

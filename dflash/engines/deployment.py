@@ -35,6 +35,7 @@ class Deployment:
     tuning: Tuning = field(default_factory=Tuning)
     tensor_parallel: int = 1
     model_type: str = ""  # the target's
+    model_impl: str = ""  # for vLLM, if its own choice would not tap the target
     has_adapter: bool = False
     has_template: bool = False  # other than the target's own; the export holds it
     variables: Mapping[str, Any] = field(default_factory=dict)  # of the template
@@ -62,6 +63,7 @@ class Deployment:
             method=spec.kind.method,
             tensor_parallel=tensor_parallel,
             model_type=target_shape.model_type if target_shape else "",
+            model_impl=target_shape.model_impl if target_shape else "",
             has_adapter=bool(target.adapter),
             has_template=bool(target.chat_template),
             variables=target.variables,

@@ -4,7 +4,7 @@ from importlib import import_module
 from pathlib import Path
 
 from dflash.catalog.engines import ENGINES, engines_with
-from dflash.catalog.families import FAMILIES, family
+from dflash.catalog.families import FAMILIES
 from dflash.config import Config
 from dflash.drafter.spec import DrafterSpec
 from dflash.engines.engine import Engine, Program
@@ -31,7 +31,7 @@ def find_bench_engine(
     """The engine of bench.engine, and its program, which is installed if need be."""
     name = config.bench.launcher
     is_listed = any(name in one.tapped_by for one in FAMILIES.values())
-    taps = name in family(target.model_type).tapped_by or config.target.allow_unserved
+    taps = name in target.tapped_by or config.target.allow_unserved
     if is_listed and not taps:
         raise UserError(
             f"{name} is not known to tap a {target.model_type} model for DFlash. Set another "

@@ -125,12 +125,13 @@ class Launch:
         experiment, config = self.experiment, self.experiment.config
         folder, trusted = experiment.target_folder, config.target.trust_remote_code
         model, batch = self._model, min(BATCH_TOKENS, self.sequences * context)
-        is_hybrid = experiment.target_shape.recurrent_layers > 0
+        is_hybrid = (shape := experiment.target_shape).recurrent_layers > 0
         return [
             *self.program.command,
             *["serve", str(folder), "--max-num-seqs", str(self.sequences)],
             *["--max-num-batched-tokens", str(batch)] * bool(self.place.gpus),
             *["--trust-remote-code"] * trusted,
+            *["--model-impl", shape.model_impl] * bool(shape.model_impl),
             *["--language-model-only"] * (model.get_text_config() is not model),
             *["--gdn-prefill-backend", "triton"] * is_hybrid,  # the other needs nvcc
             "--disable-uvicorn-access-log",

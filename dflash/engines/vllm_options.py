@@ -46,6 +46,8 @@ def serving_options(deployment: Deployment) -> Options:
         # A step verifies a block for each sequence, and vLLM 0.26 keeps as much again to draft.
         "max-num-batched-tokens": 2 * sequences * (d.draft_length + 1) + PROMPT_TOKENS,
     }
+    if d.model_impl:
+        options["model-impl"] = d.model_impl
     if d.tensor_parallel > 1:
         options["tensor-parallel-size"] = d.tensor_parallel
     if d.tuning.all_graphs:  # they would stop at 512 tokens

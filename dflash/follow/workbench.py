@@ -18,7 +18,9 @@ from dflash.errors import UserError
 from dflash.follow.scores import Job, Judged
 from dflash.follow.state import Home, State
 from dflash.planning.experiment import Experiment
+from dflash.planning.overlays import read_config
 from dflash.planning.paths import RUN_LOCK, SAVED, STAGE_LOCK
+from dflash.planning.resolve import plan_experiment
 from dflash.system.files import is_locked, write_text
 from dflash.system.progress import last_error
 
@@ -48,7 +50,11 @@ class Workbench:
         write_text(overlay, yaml.safe_dump({"name": self.home.workbench.name, **settings}))
         words = [goal, "--cores", self.cores, "--configfile", *self.state.overlays, str(overlay)]
         self._note_caches()  # of a run that was killed
+        saved_at = saved.exists() and saved.stat().st_mtime_ns
         status = self._call("snakemake", words)
+        if not status and saved.stat().st_mtime_ns == saved_at:  # it had nothing to do
+            overlays = "config/config.yaml", *self.state.overlays, overlay
+            plan_experiment(read_config([*map(Path, overlays)])).save()
         self._note_caches()
         error = last_error(self.home.workbench / "logs", saved) if saved.exists() else None
         if status and error and "Training diverged" in error[1]:

@@ -45,8 +45,6 @@ DEFAULTS: dict[str, Any] = {  # what the authors' package takes for a key that i
 # Settings of others' drafters that we compute in one way only, with the value that means that way.
 FIXED: dict[str, Any] = {
     "hidden_act": "silu",
-    "use_swa": False,
-    "sample_from_anchor": False,
     "partial_rotary_factor": 1,
     "is_neox_style": True,
     "rope_is_neox_style": True,
@@ -157,6 +155,8 @@ def _spec(config: dict[str, Any]) -> DrafterSpec:
     fields |= {"mask_token_id": values["mask_token_id"], "architecture": names[stated_class]}
     fields |= {"head": {size: values[size] for size in kind.sizes}}
     fields |= _masks(values) | {"rope_scaling": rope if rope["rope_type"] != "default" else {}}
+    if values.get("sample_from_anchor"):  # our block counts the anchor, and then the drafts
+        fields |= {"sample_from_anchor": True, "block_size": fields["block_size"] + 1}
     if not all(fields["head"].values()):  # a head of no size leaves the plain drafter
         del fields["head"], fields["architecture"]
     return TypeAdapter(DrafterSpec).validate_python(fields)
@@ -168,7 +168,8 @@ def _refuse_unknown(config: dict[str, Any], values: dict[str, Any]) -> None:
     A setting that we passed over would change what the drafter computes, without a sign.
     """
     known = {*KEYS.values(), *OWN_KEYS, *HEAD_KEYS, *FIXED}
-    known |= {"causal", "mask_token", *(size for kind in HEADS.values() for size in kind.sizes)}
+    known |= {"causal", "mask_token", "use_swa", "swa_window_size", "sample_from_anchor"}
+    known |= {*(size for kind in HEADS.values() for size in kind.sizes)}
     if unknown := sorted((config.get("dflash_config") or {}).keys() - known):
         raise ValueError(
             f"its dflash_config has {', '.join(unknown)}, which this release does not know"
@@ -192,6 +193,9 @@ def _masks(values: dict[str, Any]) -> dict[str, Any]:
     else:
         sliding = [i for i in layers if window and i >= values["max_window_layers"]]
     alike = {0: False, len(layers): True}.get(len(sliding))
+    if values.get("use_swa"):  # as vLLM reads it
+        sliding, window = sliding or [*layers], values["sliding_window"]
+    window = values.get("swa_window_size", window)
     return {
         "sliding_layers": sliding,
         "sliding_window": window if sliding else None,

@@ -52,6 +52,7 @@ def _from_speculators(config: dict[str, Any]) -> dict[str, Any]:
             "layer_types": layers.get("layer_types")
             or ["full_attention"] * layers["num_hidden_layers"],
             "use_sliding_window": True,
+            "sample_from_anchor": config.get("sample_from_anchor", False),
         }
         | ({"is_causal": False} if non_causal else {})
     )

@@ -281,7 +281,7 @@ class Model:
     def _token_flops(self, parameters: int) -> float:
         """The target's FLOPs for a token: these weights, and attention at the mean context."""
         target, context = self.target, self.text.attended / max(self.text.tokens, 1)
-        width = target.heads * target.head_dim * (target.layers - target.recurrent_layers)
+        width = target.heads * target.head_dim * target.attention_layers
         return 2 * parameters + 4 * width * context
 
     def _flops(self, share: float) -> float:
@@ -299,12 +299,14 @@ class Model:
         return 1.2 * self._weight_bytes / self._engines.gpus_each(engine) / GIB
 
     @cached_property
+    def fit(self) -> MemoryFit:
+        node = self.experiment.gpus, int(self.device.gib * GIB), self.device.is_hopper
+        return MemoryFit(self.target, self._itemsize, *node, self._spec.parameters)
+
+    @cached_property
     def _engines(self) -> Engines:
         """The engine that each stage would use, assuming that vLLM is available."""
-        target, gpus, memory = self.target, self.experiment.gpus, int(self.device.gib * GIB)
-        node = gpus, memory, self.device.is_hopper
-        fit = MemoryFit(target, target.parameters, self._itemsize, *node, self._spec.parameters)
-        return choose_engines(self.experiment.config, fit)
+        return choose_engines(self.experiment.config, self.fit)
 
     @property
     def _target_flops(self) -> float:
@@ -333,7 +335,7 @@ class Model:
 
     @property
     def _weight_bytes(self) -> int:
-        is_packed = self.target.needs_vllm
+        is_packed = self.target.is_packed
         return self._engines.weight_bytes if is_packed else self.target.parameters * self._itemsize
 
     @property

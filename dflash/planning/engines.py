@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from dflash.catalog.engines import BUILTIN, ENGINES, VLLM
-from dflash.catalog.families import family
 from dflash.config import Config
 from dflash.target.spec import TargetShape
 
@@ -31,6 +30,7 @@ class Engines:
     tensor_parallel: int = 1  # the GPUs of one vLLM
     weight_bytes: int = 0  # as vLLM holds them
     vllm_version: str = ""
+    has_reference: bool = True  # transformers can hold the target, to check vLLM's states by
 
     @property
     def on_vllm(self) -> list[str]:
@@ -45,7 +45,6 @@ class MemoryFit:
     """How a target fits into the memory of a node's devices."""
 
     shape: TargetShape
-    parameters: int
     itemsize: int
     gpus: int
     device_bytes: int
@@ -58,14 +57,20 @@ class MemoryFit:
         shape = self.shape
         tables = shape.vocab_size * shape.hidden_size * (2 - shape.tied_head)
         bits = shape.weight_bits or 8 * self.itemsize
-        return tables * self.itemsize + (self.parameters - tables) * bits // 8
+        return tables * self.itemsize + (self.shape.parameters - tables) * bits // 8
 
     @property
     def unsupported_reason(self) -> str:
         """Why the built-in engine cannot hold the target. Empty if it can."""
-        if self.shape.needs_vllm:
+        foreign = self.shape.foreign and f"The target has {self.shape.foreign}"
+        return self.without_reference or foreign
+
+    @property
+    def without_reference(self) -> str:
+        """Why transformers cannot hold the target either. Empty if it can."""
+        if self.shape.is_packed:
             return f"The target is quantized ({self.shape.quantization})"
-        if (size := self.parameters * self.itemsize) > BUILTIN_SHARE * self.device_bytes:
+        if (size := self.shape.parameters * self.itemsize) > BUILTIN_SHARE * self.device_bytes:
             return (
                 f"The target's weights take {size / GIB:,.1f} GiB, and a device here has "
                 f"{self.device_bytes / GIB:,.1f}"
@@ -99,8 +104,8 @@ class MemoryFit:
 def choose_engines(config: Config, fit: MemoryFit) -> Engines:
     """Choose each stage's engine from the config, assuming that vLLM is available."""
     asked, data, size = config.target.engine, config.data, config.target.tensor_parallel
-    is_known = VLLM in family(fit.shape.model_type).tapped_by
-    repays = fit.gpus > 0 and is_known and fit.parameters >= REPAYS_START
+    is_known = VLLM in fit.shape.tapped_by
+    repays = fit.gpus > 0 and is_known and fit.shape.parameters >= REPAYS_START
     writes = not config.server.url and bool(data.self_prompts or data.replies == "generate")
     needed = bool(fit.unsupported_reason) and asked != BUILTIN
     # Ours is the quicker where it packs documents, and stops at the last tap.
@@ -115,6 +120,7 @@ def choose_engines(config: Config, fit: MemoryFit) -> Engines:
         evaluate=VLLM if needed else BUILTIN,
         tensor_parallel=fit.tensor_parallel if size == "auto" else size,
         weight_bytes=fit.weight_bytes,
+        has_reference=not fit.without_reference,
     )
 
 

@@ -43,6 +43,17 @@ def weight_bits(config: Any) -> int:
     return max(filter(None, stated), default=4 if "fp4" in quantization(config) else 8)
 
 
+def quantized_tables(config: Any) -> dict[str, str]:
+    """The embedding and the head, where the config says that they are quantized, and how."""
+    settings, method = stated_settings(config), quantization(config)
+    groups = (settings.get("config_groups") or {}).values()
+    named = {name: method for group in groups for name in group.get("targets") or []}
+    named |= {"lm_head": method} if settings.get("lm_head") else {}  # GPTQ's way
+    layers = settings.get("quantized_layers") or {}
+    named |= {name: str(own.get("quant_algo")) for name, own in layers.items()}
+    return {name: own for name, own in named.items() if name.endswith(("lm_head", "embed_tokens"))}
+
+
 def stated_settings(config: Any) -> dict[str, Any]:
     found = (
         getattr(part, key, None)

@@ -1,11 +1,15 @@
 """A target's config, and its shape."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from dflash.catalog.engines import VLLM
+from dflash.catalog.families import family
 from dflash.errors import UserError
 from dflash.target.quantization import quantization, settings_beside, stated_settings, weight_bits
+
+LINEAR = "linear_attention"  # as transformers calls any recurrent layer
 
 
 @dataclass(frozen=True)
@@ -27,32 +31,36 @@ class TargetShape:
     recurrent_layers: int = 0
     quantization: str = ""  # its method
     weight_bits: int = 0  # if it is quantized
+    # Of the model that transformers builds without weights:
+    parameters: int = 0
+    active_parameters: int = 0  # that one token is multiplied by
+    cache_values: int = 0  # that one token takes in a server's KV cache
+    attention_layers: int = 0
+    is_latent: bool = False  # its keys and values come from one shared vector
+    foreign: str = ""  # what it has that our engine cannot run
+    vllm_impl: str | None = None  # its --model-impl that taps it, if it was asked; "" if none does
 
     @property
-    def needs_vllm(self) -> bool:
-        """Whether the target's quantization needs vLLM.
-
-        Our engine unpacks only gpt-oss's weights.
-        """
+    def is_packed(self) -> bool:
+        """Whether its weights stay quantized. Our engine unpacks only gpt-oss's."""
         return self.quantization not in ("", "mxfp4")
 
     @property
-    def parameters(self) -> int:
-        """The approximate number of parameters. The figures that follow are approximate too."""
-        return (
-            self._parameters(self.experts)
-            + (not self.tied_head) * self.vocab_size * self.hidden_size
-        )
+    def needs_vllm(self) -> bool:
+        return self.is_packed or bool(self.foreign)
 
     @property
-    def active_parameters(self) -> int:
-        """The approximate number of parameters that one token is multiplied by."""
-        return self._parameters(self.active_experts)
+    def model_impl(self) -> str:
+        """The --model-impl that vLLM must be given, if any."""
+        return (self.vllm_impl or "").removeprefix("auto")
 
     @property
-    def cache_values(self) -> int:
-        """The number of values that one token's keys and values take in the KV cache."""
-        return 2 * self.kv_heads * self.head_dim * (self.layers - self.recurrent_layers)
+    def tapped_by(self) -> set[str]:
+        """The servers that give a drafter its states. vLLM's own word wins over the table's."""
+        listed = {*family(self.model_type).tapped_by}
+        if self.vllm_impl is None:
+            return listed
+        return listed | {VLLM} if self.vllm_impl else listed - {VLLM}
 
     @property
     def recurrent_bytes(self) -> int:
@@ -69,14 +77,6 @@ class TargetShape:
     @property
     def packs(self) -> bool:
         return not (self.experts or self.recurrent_layers) and self.head_dim in (64, 128)
-
-    def _parameters(self, experts: int) -> int:
-        mlp = 3 * (experts * self.expert_size or self.intermediate_size)
-        attention = (
-            2 * self.head_dim * (self.heads + self.kv_heads) * (self.layers - self.recurrent_layers)
-        )
-        recurrence = 9 * self.hidden_size // 2 * self.recurrent_layers
-        return self.hidden_size * (self.layers * mlp + attention + recurrence + self.vocab_size)
 
 
 def read_config(folder: Path, trusted: bool = False) -> Any:
@@ -99,7 +99,7 @@ def read_config(folder: Path, trusted: bool = False) -> Any:
     return config
 
 
-def shape_of(config: Any) -> TargetShape:
+def shape_of(config: Any, trusted: bool = False) -> TargetShape:
     try:
         text = config.get_text_config()
         first = layer_config(text, 0)
@@ -110,10 +110,11 @@ def shape_of(config: Any) -> TargetShape:
         def any_of(*names: str) -> int:
             return next((size for name in names if (size := getattr(first, name, None))), 0)
 
-        return TargetShape(
+        types = list(getattr(text, "layer_types", None) or [usual] * text.num_hidden_layers)
+        shape = TargetShape(
             model_type=text.model_type,
             layers=text.num_hidden_layers,
-            layer_types=sorted(set(getattr(text, "layer_types", None) or [usual])),
+            layer_types=sorted(set(types)),
             hidden_size=text.hidden_size,
             intermediate_size=getattr(first, "intermediate_size", None) or 3 * text.hidden_size,
             heads=heads,
@@ -125,9 +126,9 @@ def shape_of(config: Any) -> TargetShape:
             experts=any_of("num_experts", "num_local_experts", "n_routed_experts"),
             active_experts=any_of("num_experts_per_tok", "top_k_experts"),
             expert_size=any_of("moe_intermediate_size", "intermediate_size"),
-            recurrent_layers=list(getattr(text, "layer_types", None) or []).count(
-                "linear_attention"
-            ),
+            recurrent_layers=types.count(LINEAR),
+            attention_layers=sum(kind.endswith("_attention") and kind != LINEAR for kind in types),
+            is_latent=bool(any_of("kv_lora_rank")),
             quantization=quantization(config),
             weight_bits=weight_bits(config),
         )
@@ -136,6 +137,39 @@ def shape_of(config: Any) -> TargetShape:
             f"The target is not a language model with attention ({error}). Set target.model to a "
             "decoder-only one."
         ) from None
+    latent = any_of("kv_lora_rank") + any_of("qk_rope_head_dim")
+    each = latent if shape.is_latent else 2 * shape.kv_heads * shape.head_dim
+    shape = replace(
+        shape, cache_values=each * shape.attention_layers, foreign=_foreign(text, shape)
+    )
+    return _with_parameters(shape, config, trusted)
+
+
+def _foreign(text: Any, shape: TargetShape) -> str:
+    known = {"full_attention", "sliding_attention", *[LINEAR] * family(shape.model_type).recurrent}
+    if others := set(shape.layer_types) - known:
+        return f"{' and '.join(sorted(others))} layers"
+    return "capped attention scores" if getattr(text, "attn_logit_softcapping", None) else ""
+
+
+def _with_parameters(shape: TargetShape, config: Any, trusted: bool) -> TargetShape:
+    """The shape with its counts of parameters, from a model on the meta device."""
+    import torch
+
+    try:
+        with torch.device("meta"):
+            model = model_class(config).from_config(config, trust_remote_code=trusted)
+    except Exception as error:  # any of the model's own
+        cause = str(error).strip().split("\n")[0][:200]
+        raise UserError(
+            f"The target is not a causal language model ({cause}). Set `target: {{model: ...}}` to "
+            "one of the families in docs/targets.md."
+        ) from None
+    routed = shape.active_experts / max(1, shape.experts)
+    # The embedding is only looked up, and stands here for the head, which is of its size.
+    weights = model.get_decoder().named_parameters()
+    active = sum(one.numel() * (routed if ".experts." in name else 1) for name, one in weights)
+    return replace(shape, parameters=model.num_parameters(), active_parameters=round(active))
 
 
 def context_length(text: Any) -> int:
@@ -163,6 +197,7 @@ def model_class(config: Any) -> Any:
         AutoModelForImageTextToText,
     )
 
-    wrapped = config.get_text_config() is not config and not hasattr(config, "auto_map")
+    is_native = type(config).__module__.startswith("transformers.")  # whatever its auto_map says
+    wrapped = config.get_text_config() is not config and is_native
     known = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
     return AutoModelForImageTextToText if wrapped and not known else AutoModelForCausalLM

@@ -65,7 +65,7 @@ def with_nemo(export, target, target_folder, tokens, folder):
             noise_embedding=model.embed_tokens(block),
             target_hidden_states=context[:, :anchor],
         )
-        logits = model.compute_logits(hidden[:, 1:])
+        logits = model.compute_logits(hidden[:, 0 if config.sample_from_anchor else 1 :])
         chosen, _ = model.sample_draft_tokens(logits, first_prev_token_ids=block[:, 0])
         drafts[anchor] = chosen[0].tolist()
     return drafts

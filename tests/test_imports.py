@@ -61,8 +61,13 @@ def test_what_speculators_saved_loads_as_it_was(kind, export, target, target_fol
 
 
 @pytest.mark.full
-def test_nemo_drafts_the_same_tokens_with_a_dspark_export(export, target, target_folder, tmp_path):
-    folder = export("dspark")
+@pytest.mark.parametrize("from_anchor", [False, True])
+def test_nemo_drafts_the_same_tokens_with_a_dspark_export(
+    from_anchor, export, target, target_folder, tmp_path
+):
+    folder = shutil.copytree(export("dspark"), tmp_path / "drafter")
+    config = json.loads((folder / "config.json").read_text()) | {"sample_from_anchor": from_anchor}
+    (folder / "config.json").write_text(json.dumps(config))
     prompts, theirs = zip(*ask("nemo", folder, target, target_folder, tmp_path), strict=True)
     assert len(theirs) > 20 and first_drafts(target, folder, prompts) == list(theirs)
     drafter = load_drafter(folder, tiny.CPU, torch.float32)

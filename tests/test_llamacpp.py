@@ -44,6 +44,9 @@ def test_the_server_accepts_what_we_do_and_a_wrong_export_raises_the_alarm(
     served = summary["served"]
     assert served["acceptance_length"] == pytest.approx(summary["acceptance_length"], rel=0.03)
     assert served["acceptance_length"] > 1.1 and ALARM not in summary["warnings"]
+    assert {one["method"] for one in served["baselines"]} == {"plain", "ngram"}
+    (run,) = served["chosen"]["runs"]
+    assert 0 < run["first_token_ms"]["median"] < 32 * run["ms_per_token"] and run["later_token_ms"]
 
     if architecture == "dflash":
         words = ["--target", "HuggingFaceTB/SmolLM2-135M-Instruct", "--prompts", "held.jsonl"]
@@ -63,6 +66,6 @@ def test_the_server_accepts_what_we_do_and_a_wrong_export_raises_the_alarm(
     # Neighbouring layers are so alike that acceptance may move either way, or not at all.
     shifted = GGUFReader(folder.home / "drafter.gguf").fields["dflash.target_layers"].contents()
     assert shifted == [tap + 2 for tap in taps]  # GGUF counts them from 1
-    assert len(list(folder.cache("bench").glob("drafts-3-*.json"))) == 2
+    assert len(list(folder.cache("bench").glob("3-drafts-*.json"))) == 2
     assert WRONG_EXPORT in summary["warnings"] and summary["decision"]["deploy"] is False
     folder.assert_tidy()

@@ -196,7 +196,7 @@ def test_the_figures_and_the_payback_of_known_timings(bench):
     assert (run.first_token_ms.p95, run.later_token_ms.median) == pytest.approx((20 / 3, 20 / 3))
     decision = decided(served, cost=Cost(gpu_hours=1, gpus=2))
     assert decision.deploy and decision.baseline in ("ngram", "suffix") and not decision.slower_on
-    assert "1.35 times at 1, 1.35 times at 8" in decision.reasons[0]
+    assert "1.35 at 1, 1.35 at 8" in decision.reasons[0]
     assert decision.payback.requests == round(3600 / (2 * 101 * (0.009 / 8 - 1 / 1200)), -3)
 
 

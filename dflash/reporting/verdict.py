@@ -57,17 +57,18 @@ def on_the_server(served: Served, cost: Cost | None, files: Mapping[str, str]) -
     loads, slower = served.against(rival), _slower(served, files)
     gaining = [one for one in loads if gains(one)]
     device = "" if "://" in served.device else f" ({served.device})"  # the card may be published
+    speeds = ", ".join(f"{one.speedup:.2f} at {one.concurrency}" for one in loads)
     reasons = [
-        f"With {chosen.name}, on {served.engine} {served.version}{device}, its speed over "
-        f"{title(rival)}{', the best baseline,' * (len(served.baselines) > 1)} is "
-        f"{', '.join(f'{one.speedup:.2f} times at {one.concurrency}' for one in loads)} requests "
-        "in flight."
+        f"Its speed over {title(rival)}{', the best baseline' * (len(served.baselines) > 1)}, by "
+        f"requests in flight: {speeds}. That is with {chosen.name}, on {served.engine} "
+        f"{served.version}{device}."
     ]
-    reasons += [
-        f"It is slower {'at' if not own[0].kind else 'on'} {name}: {own[0].speedup:.2f} times "
-        f"{title(own[0].baseline)}{f', at {_in_flight(own[0].concurrency)}' * bool(own[0].kind)}."
-        for name, own in slower.items()
-    ]
+    if slower:
+        worst = (
+            f"{name} ({own[0].speedup:.2f} of {title(own[0].baseline)})"
+            for name, own in slower.items()
+        )
+        reasons.append(f"It is clearly slower for: {'; '.join(worst)}.")
     good, bad = _faster(served, slower, files)
     if gaining and not slower:
         headline = f"Deploy it: it beats {title(rival)}"

@@ -43,6 +43,7 @@ FAKE = [sys.executable, str(ROOT / "tests/fake_replica.py")]
 ON_FAKE = {"engines": {"vllm": {"command": FAKE}}}
 H100 = 81559 << 20
 LARGE = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
+LARGE["layer_types"] = ["full_attention"] * 80
 SHAPES = {
     "8b": ("8b", {}),
     "27b": ("27b", {}),

@@ -80,6 +80,7 @@ class Simulation:
             slots, steps = self.slots(d, load), 100 * bool(self.drafts(d, load))
             return Timing(
                 sessions=[[Timed(101, 101 * one, one)] for one in each],
+                weights=[one.weight for one in sessions],
                 counters=Counters(steps, steps * len(slots), steps * slots.sum()),
                 accepted_by_slot=[*steps * slots, *[0] * (d.draft_length - len(slots))],
             )
@@ -209,6 +210,16 @@ def test_a_drafter_that_slows_long_prompts_is_not_to_be_deployed(bench):
     assert "long" not in " ".join([public.headline, *public.reasons])
 
 
+def test_files_count_by_their_size_at_every_load(bench):
+    one, eight = bench(loads=(1, 8), right_when_long=0.1).chosen.runs
+    assert one.requests < eight.requests and one.speedup == pytest.approx(eight.speedup)
+
+
+def test_a_baseline_drafts_less_under_load_as_ours_does(bench):
+    best = bench(right_by_ngrams=0.25).baselines[0]
+    assert best.method != "plain" and all(run.speedup > 0.9 for run in best.runs[::4])
+
+
 def test_a_load_that_loses_is_named_and_its_slices_are_not(bench):
     decision = decided(bench(settings={"draft_lengths": [15], "max_servers": 1}))
     assert decision.deploy is False and "128 requests in flight" in decision.slower_on
@@ -268,5 +279,5 @@ def test_a_drafter_that_attends_further_than_it_was_trained_gets_a_limit(bench, 
         scores = SimpleNamespace(probes={"context": probe})
         return within_its_training(decision, tiny.spec(**shape), 200, scores).headline
 
-    assert headline(2.7).endswith("only for contexts within 200 tokens") == limited
+    assert ("Deploy it, only for contexts within 200 tokens:" in headline(2.7)) == limited
     assert "only for contexts" in headline(1.5)

@@ -7,7 +7,7 @@ from dflash.errors import UserError
 from dflash.measure.figures import summarise
 from dflash.measure.tuning import Search
 from dflash.measure.workload import CONFIRMING
-from dflash.planning.served import SUFFIX, Served
+from dflash.planning.served import SUFFIX, Served, Tuning
 
 
 def contest(
@@ -24,11 +24,20 @@ def contest(
     plain = servers.measure(alone)
     search.improve(plain, search.settings.max_servers - servers.starts - len(others))
 
-    # Suffix drafting also has the confidences that adaptive verification goes by.
     adapts = any(one.deployment.tuning.adaptive for one in search.tried)
-    tuned = (one.tuned(adaptive=adapts and one.method == SUFFIX) for one in others)
+    tuned = (_as_fairly(one, search.best.deployment.tuning, adapts) for one in others)
     rivals = [servers.measure(one, [CONFIRMING]) for one in tuned]
     about = {"engine": servers.engine.name, "version": servers.program.version, "device": device}
     measured = [one for one in (plain, *rivals) if one]
     served = summarise(about, servers.workload, search.tried, search.best, measured)
     return served.model_copy(update={"failures": [*servers.failures]})
+
+
+def _as_fairly(baseline: Deployment, ours: Tuning, adapts: bool) -> Deployment:
+    """The baseline with what our search found: fewer drafts under load, or adaptive verification.
+
+    Of the methods without a drafter, only suffix drafting has the confidences for the latter.
+    """
+    most = baseline.draft_length
+    schedule = [(low, high, most if low == 1 else min(most, n)) for low, high, n in ours.schedule]
+    return baseline.tuned(schedule=tuple(schedule), adaptive=adapts and baseline.method == SUFFIX)

@@ -173,11 +173,13 @@ def _slices(dataset: str, call: Request) -> list[tuple[str, str]]:
 
 
 def _samples(timing: Timing, sessions: list[Session], within: tuple[str, str] = ALL) -> np.ndarray:
-    """The tokens and seconds of each session's calls in a slice. A session's calls are alike."""
+    """The weighted tokens and seconds of each session's calls in a slice."""
     sums = np.zeros((len(sessions), 2))
     for row, session, answers in zip(sums, sessions, timing.sessions, strict=True):
         for call, answer in zip(session.calls, answers, strict=True):
-            row += np.array(answer[:2]) * (within in _slices(session.dataset, call))
+            row += (
+                np.array(answer[:2]) * session.weight * (within in _slices(session.dataset, call))
+            )
     return sums
 
 

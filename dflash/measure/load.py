@@ -16,6 +16,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 from pydantic import BaseModel
 
 from dflash.engines.deployment import Deployment
@@ -41,6 +42,7 @@ class Timed(NamedTuple):
 
 class Timing(BaseModel):
     sessions: list[list[Timed]]  # as in `Workload.timed`
+    weights: list[float]  # of those
     counters: Counters
     accepted_by_slot: list[float] = []
 
@@ -50,7 +52,9 @@ class Timing(BaseModel):
 
     @property
     def seconds_per_token(self) -> float:
-        return sum(call.seconds for call in self.calls) / sum(call.tokens for call in self.calls)
+        sums = [np.sum([call[:2] for call in session], 0) for session in self.sessions]
+        tokens, seconds = np.dot(self.weights, sums)
+        return float(seconds / tokens)
 
 
 class Answered(BaseModel):
@@ -116,9 +120,11 @@ def measure(
             warming = [_cut(session, WARM_UP_TOKENS) for session in itertools.islice(untimed, load)]
             send_all(lambda session: list(map(send, session.calls)), warming, load)
             for half in halves:
-                counted = _counting(server)
+                counted, weights = _counting(server), [one.weight for one in timed[half][load]]
                 sessions = steady_load(send, timed[half][load], untimed, load)
-                measured.timings[half][load] = Timing(sessions=sessions, **counted())
+                measured.timings[half][load] = Timing(
+                    sessions=sessions, weights=weights, **counted()
+                )
         for name, own in workload.datasets.items() if scored else []:
             counted = _counting(server)
             replies = send_all(answer, map(workload.request, own), workload.concurrency[-1])

@@ -27,6 +27,7 @@ WAVES = {CHOOSING: 2, CONFIRMING: 3}  # each client makes at least about so many
 class Session(NamedTuple):
     dataset: str
     calls: list[Request]  # in order, each after its logged history
+    weight: float = 1.0  # in a timing, where a small data set has more than its share
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,8 @@ class Workload:
             share = WAVES[half] * load / calls
             counts = Counter({n: max(least, math.ceil(share * len(halves[n]))) for n in halves})
             names = random.Random(load).sample([*counts.elements()], counts.total())
-            timed[load] = [next(queues[name]) for name in names]
+            weights = {name: len(self.sessions[name]) / count for name, count in counts.items()}
+            timed[load] = [next(queues[name])._replace(weight=weights[name]) for name in names]
         return timed
 
     def untimed(self) -> Iterator[Session]:

@@ -63,7 +63,8 @@ def within_its_training(
         advice = f"{probed('context', probe)} Add long prompts to data.sources."
     else:
         return decision
-    headline = decision.headline + f", only for contexts {limit}" * bool(decision.deploy)
+    verdict, colon, rest = decision.headline.partition(":")
+    headline = verdict + f", only for contexts {limit}" * bool(decision.deploy) + colon + rest
     return replace(decision, headline=headline, reasons=[*decision.reasons, advice])
 
 

@@ -73,7 +73,7 @@ def on_the_server(served: Served, cost: Cost | None, files: Mapping[str, str]) -
     if gaining and not slower:
         headline = f"Deploy it: it beats {title(rival)}"
         if (most := gaining[-1].concurrency) < loads[-1].concurrency:
-            headline += f" with up to {_in_flight(most)}, and is no slower above"
+            headline += f" up to {_in_flight(most)}"
     elif good:
         headline = f"Use it only for {' or '.join(good)}, and not for {' or '.join(bad)}"
     elif gaining:

@@ -40,11 +40,12 @@ def parser() -> argparse.ArgumentParser:
     status.add_argument("--name", help="of the experiment; by default the latest")
     status.add_argument("--server", metavar="URL", help="compare its acceptance with the report's")
     follow = command("follow", "follow.follow", "learn from growing logs, in rounds")
-    follow.add_argument("overlays", nargs="*", type=Path, metavar="OVERLAY")
+    follow.add_argument("overlays", nargs="*", type=Path, metavar="OVERLAY", help="config files")
     follow.add_argument("--once", action="store_true", help="one round at most, as for cron")
     follow.add_argument("--cores", default="all", metavar="N", help="for Snakemake")
     rollback = command("rollback", "follow.rollback", "put the drafter before back in service")
     rollback.add_argument("name", metavar="NAME")
+    rollback.add_argument("--to", type=int, metavar="ROUND", help="or any other that is kept")
     show = command(
         "show", "documents.show", "print a few documents, with the supervised spans marked"
     )

@@ -39,11 +39,13 @@ def is_local(model: str) -> bool:
 def public_name(model: str) -> str:
     """A model's name for publishing: its hub id, or its folder's name without the path.
 
-    An export goes by its experiment's name.
+    An export goes by its experiment's name, and its round.
     """
     if not is_local(model):
         return model
     folder = user_path(model).absolute()
+    if folder.parent.parent.name == "rounds":
+        return f"{folder.parents[2].name}, round {folder.parent.name}"
     return folder.parent.name if folder.name.startswith("drafter") else folder.name
 
 

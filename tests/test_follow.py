@@ -139,6 +139,7 @@ def test_rounds_learn_what_is_new_and_promote_no_harm(live, command):
     assert "exit status 3. The earlier drafter is back" in live.once(fails=True)
     assert live.in_service == 0 and live.rounds[1]["after"] > live.rounds[1]["before"]
 
+    assert (live.home / "rounds/2/drafter/model.safetensors").exists()
     live.folder.configure(follow={"on_promote": ""})
     live.log(160, OTHER)
     assert "rule warmup" not in live.once()

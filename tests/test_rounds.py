@@ -102,6 +102,8 @@ def test_junk_and_old_calls_are_passed_over_and_wrong_columns_lose_nothing(in_a_
     Path("log.2").write_bytes(b'{"ask": "Count to 2."}\n')
     Path("log.3").write_bytes(line(3, time="2020-01-01") + b"junk\n" + line(4, time=time.time()))
     assert taken(state, since="14d") == [1, 4]
+    with Path("log.3").open("a") as file:
+        file.write("Count to 5.\n")
     assert taken(state, columns={"prompt": "ask"}) == [1, 4, 2]
 
 
@@ -244,7 +246,7 @@ def test_rollback_goes_back_one_and_runs_the_command(in_a_folder, command):
         service.store(HOME, number, Path(str(number)), replaced)
         service.put_in_service(HOME, number, replaced, "")
     HOME.write(State())
-    assert "round 2 is in service again" in command(".", "rollback", "live").out
+    assert "round 2 is in service" in command(".", "rollback", "live").out
     Path("broken").touch()
     with pytest.raises(SystemExit, match="on_promote failed"):
         command(".", "rollback", "live")
@@ -254,6 +256,8 @@ def test_rollback_goes_back_one_and_runs_the_command(in_a_folder, command):
     with pytest.raises(SystemExit, match="none to go back to"):
         command(".", "rollback", "live")
     assert Path("ran").read_text() == "211" and "Round 1 is in" in command(".", "status").out
+    command(".", "rollback", "live", "--to", "5")
+    assert (HOME.path / "serve.yaml").read_text() == "5"
 
 
 def test_room_is_made_by_drafters_and_then_text_but_never_by_the_three_that_stay(in_a_folder):

@@ -3,12 +3,14 @@
 import logging
 import signal
 import time
+from contextlib import suppress
 from datetime import UTC, datetime
+from functools import lru_cache, partial
 from pathlib import Path
 
 from dflash.commands.folder import experiments
 from dflash.config import Config
-from dflash.errors import UserError
+from dflash.errors import STOPPED, UserError
 from dflash.follow import service
 from dflash.follow.intake import Intake
 from dflash.follow.page import write_page
@@ -18,7 +20,7 @@ from dflash.follow.tidy import tidy
 from dflash.follow.workbench import Workbench
 from dflash.planning.hashes import short_hash
 from dflash.planning.overlays import read_config
-from dflash.planning.paths import NEXT_ROUND, ROUNDS
+from dflash.planning.paths import NEXT_ROUND, RESULTS, ROUNDS
 from dflash.planning.resolve import plan_experiment
 from dflash.sources import template_text
 from dflash.system.files import try_lock
@@ -31,50 +33,46 @@ def follow(overlays: list[Path], once: bool, cores: str) -> None:
     experiments()  # it says so if this is no working folder
     start_log("follow")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    home, said = Home(_config(overlays).name), ""
-    home.path.mkdir(parents=True, exist_ok=True)
+    config = _config(overlays)
+    (home := Home(config.name)).path.mkdir(parents=True, exist_ok=True)
     if not (lock := try_lock(home.lock)):
         raise UserError(f"Another `follow` is alive for {home.name}. Stop it, or wait for it.")
     with lock:
-        state = home.read()
+        state, say = home.read(), lru_cache(2)(partial(log.info, "%s"))  # not at every look
         state.overlays = list(map(str, overlays))
         while True:
-            if (config := _config(overlays)).name != home.name:
-                raise UserError(
-                    f"The config's name is no longer {home.name}. Start `follow` again."
-                )
             if waiting := _seal(home, state, config):
-                if waiting != said:
-                    log.info("%s", said := waiting)
+                say(waiting)
             else:
-                try:
+                with suppress(*[NotPromoted] * (not once)):
                     _finish_round(home, state, config, cores)
-                except NotPromoted:
-                    if once:
-                        raise
             if once:
                 return
             time.sleep(config.follow.poll_seconds * bool(waiting))
+            try:
+                config = _config(overlays).model_copy(update={"name": home.name})
+            except UserError as error:
+                say(f"The settings stay as they were. {error}")
 
 
-def rollback(name: str) -> None:
-    if name not in (followed := [one.name for one in experiments() if (one / ROUNDS).exists()]):
+def rollback(name: str, to: int | None) -> None:
+    if name not in (followed := [path.parent.name for path in RESULTS.glob(f"*/{ROUNDS}")]):
         raise UserError(
-            f"{name} has no promoted round. Those that have: {', '.join(followed) or 'none'}."
+            f"{name} is not followed here. Those that are: {', '.join(followed) or 'none'}."
         )
     state = (home := Home(name)).read()
     command = _config([*map(Path, state.overlays)]).follow.on_promote
     with service.changing(home):
         current = service.in_service(home)
-        if current is None or (earlier := service.replaced_by(home, current)) is None:
+        if to is None and (not current or (to := service.replaced_by(home, current)) is None):
             raise UserError(
                 f"{name} had no drafter before this one, so there is none to go back to."
             )
-        if not home.round(earlier).exists():
-            raise UserError(f"The drafter of round {earlier} was deleted, for follow.keep_gib.")
-        service.put_in_service(home, earlier, current, command)
+        if to not in (stored := home.stored_rounds()):
+            raise UserError(f"The drafter of round {to} is not kept. Those of these are: {stored}.")
+        service.put_in_service(home, to, current, command)
     write_page(home, state)
-    print(f"The drafter of round {earlier} is in service again, in place of round {current}'s.")
+    print(f"The drafter of round {to} is in service.")
 
 
 def _config(overlays: list[Path]) -> Config:
@@ -129,6 +127,10 @@ def _finish_round(home: Home, state: State, config: Config, cores: str) -> None:
             log.info("A rollback came between, so the round starts again from that drafter.")
     except NotPromoted as error:
         failure = error
+    except KeyboardInterrupt:
+        save()
+        log.info("%s", STOPPED)
+        raise
     record.ended = datetime.now(UTC).isoformat(timespec="seconds")
     state.rounds, state.pending = [*state.rounds, record], None
     save()
@@ -138,7 +140,7 @@ def _finish_round(home: Home, state: State, config: Config, cores: str) -> None:
     log.info(
         "Round %d is %s. %s Open %s/report.html.",
         record.number,
-        record.outcome,
+        record.outcome(service.in_service(home)),
         record.reason,
         home.path,
     )

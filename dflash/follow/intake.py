@@ -25,6 +25,7 @@ from dflash.planning.seals import LONGEST_LINE, cutoff, is_json
 from dflash.sources import find_sources
 from dflash.system.files import PARTIAL
 
+BROKEN = "broken JSON"
 TAIL_BYTES = 4096
 MOST_MARKS = 4096  # of logs that may no longer be there
 
@@ -90,7 +91,7 @@ class Intake:
                     text.calls, text.oldest = text.calls + 1, min(moment, text.oldest or moment)
             file.flush()
             os.fsync(file.fileno())
-        if not own.kept and own.dropped.keys() - {*LOG_FAULTS}:
+        if not own.kept and own.dropped.keys() - {*LOG_FAULTS, BROKEN}:
             raise UserError(f"What is new in {path} holds no conversation:{own.explain()}")
         self.tally.dropped += own.dropped
         self.tally.examples |= own.examples
@@ -104,7 +105,8 @@ class Intake:
                 first = file.readline(LONGEST_LINE)
             is_begun = first.startswith(b"{") and not first.endswith(b"\n")
             if is_begun or is_json(first):
-                _copy_new_lines(path, _hash(first.rstrip()), marks, copy)
+                broken = _copy_new_lines(path, _hash(first.rstrip()), marks, copy)
+                yield from [(str(path), Unusable(BROKEN))] * broken
                 yield from examples_of(path, self.parser, copy)
             elif first:
                 yield from _later(partial(examples_of, path, self.parser), marks)
@@ -116,22 +118,31 @@ class Intake:
             copy.unlink(missing_ok=True)
 
 
-def _copy_new_lines(path: Path, head: str, marks: list[Mark], copy: Path) -> None:
-    """Copy the whole lines after the mark that fits this file, and move that mark on."""
+def _copy_new_lines(path: Path, head: str, marks: list[Mark], copy: Path) -> int:
+    """Copy the whole lines after the mark that fits this file, and move that mark on.
+
+    Gives the number of those that are no JSON, which alone in the copy would be read as text.
+    """
+    broken = 0
     for mark in [*(one for one in reversed(marks) if one.head == head), Mark(head=head)]:
         with open_unpacked(path) as file, copy.open("wb") as gained:
             size, tail = mark.size, _before(file, mark.size)
             if size and not tail:  # it is an earlier copy of that log
-                return
+                break
             if size and _hash(tail) != mark.tail:
                 continue
             for line in file:
-                if not (line.endswith(b"\n") or is_json(line)):
+                if is_json(line):
+                    gained.write(line)
+                elif line.endswith(b"\n"):
+                    broken += bool(line.strip())
+                else:
                     break
-                size, tail = size + gained.write(line), (tail + line)[-TAIL_BYTES:]
+                size, tail = size + len(line), (tail + line)[-TAIL_BYTES:]
         marks[:] = [one for one in marks if one is not mark]
         marks += [Mark(head=head, size=size, tail=_hash(tail))] * bool(size)
-        return
+        break
+    return broken
 
 
 def _before(file: IO[bytes], end: int) -> bytes:

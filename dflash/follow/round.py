@@ -72,7 +72,8 @@ class RoundRun:
                 service.put_in_service(self.home, self.number, self.start, command)
             except UserError as error:
                 record.reason += f" But {error}"
-                raise NotPromoted(record.reason) from None
+                again = f"dflash-workflow rollback {self.home.name} --to {self.number}"
+                raise NotPromoted(f"{error} When it is mended, run `{again}`.") from None
         record.promoted = True
         self._spend()
         return True
@@ -82,6 +83,8 @@ class RoundRun:
         record = self.record
         judged, start = self._judge_the_start()
         waiting = sum(self.state.texts[number].calls for number in self.sources)
+        if earlier := waiting - record.calls:
+            log.info("The round also takes %d calls of earlier ones.", earlier)
         if not judged.sessions:
             record.reason = "No new session could be held out, so there is nothing to judge by."
             return False
@@ -90,11 +93,7 @@ class RoundRun:
             return False
 
         record.replies = "keep" if judged.are_own_replies else "generate"
-        log.info(
-            "This target wrote the logged replies, so they are kept."
-            if judged.are_own_replies
-            else "The logged replies are not known to be this target's, so it writes them anew."
-        )
+        log.info("%s", judged.of_replies)
         settings, older = self._settings(record.replies), self._older_text(waiting)
         settings["data"]["documents"] = str(older) if older.exists() else ""
         try:
@@ -136,7 +135,8 @@ class RoundRun:
         settings = self._settings("generate")
         settings["evaluate"]["sources"] = ["bundled"]  # or it would stop if nothing is held out
         experiment = self.bench.run("prepare", settings)
-        first = [self.home.round(n) / "drafter" for n in self.home.stored_rounds()[:1]]
+        number = service.first_round(self.home, self.state)
+        first = [] if number is None else [self.home.round(number) / "drafter"]
         folders = [experiment.init_folder, *first] if experiment.init_folder else []
         names = [record_name(folder) for folder in folders] or [""]
         judged = self.bench.judge(self._job(dict(zip(names, folders, strict=False))))

@@ -41,6 +41,19 @@ class Judged(BaseModel):
     def are_own_replies(self) -> bool:
         return self.surprise is not None and self.surprise <= OWN_SURPRISE
 
+    @property
+    def of_replies(self) -> str:
+        """What becomes of the logged replies, and why."""
+        if self.are_own_replies:
+            return "This target wrote the logged replies, so they are kept."
+        if self.surprise is None:
+            return "The target writes the replies: too many are not logged, or only vLLM holds it."
+        return (
+            f"The target writes the replies anew: those logged surprise it by {self.surprise:.2f} "
+            f"nats a token, and its own by at most {OWN_SURPRISE}. Another model wrote them, or "
+            "the server has sampling defaults that the requests do not state."
+        )
+
     @classmethod
     def read(cls, path: Path) -> "Judged | None":
         with suppress(OSError, ValueError):

@@ -11,7 +11,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from dflash.errors import UserError
-from dflash.follow.state import Home, Text
+from dflash.follow.state import Home, State, Text
 from dflash.system.files import PARTIAL, is_locked, read_json, remove, write_json
 
 LINKED = "drafter", "drafter.gguf", "serve.yaml", "summary.json", "data.json", "tables", "stages"
@@ -30,11 +30,19 @@ def describe(home: Home) -> str:
     alive = "followed" if is_locked(home.lock) else "followed, but no `follow` is alive"
     lines = [f"{home.name}: {alive}"]
     lines += ["No drafter is in service." if current is None else f"Round {current} is in service."]
-    lines += [f"Round {one.number} was {one.outcome}. {one.reason}" for one in state.rounds[-1:]]
+    lines += [
+        f"Round {one.number} was {one.outcome(current)}. {one.reason}" for one in state.rounds[-1:]
+    ]
     calls = state.texts.get(state.next_number, Text()).calls
     stands = "has begun with" if state.pending else "has"
     lines += [f"Round {state.next_number} {stands} {calls:,} new calls."]
     return "\n  ".join(lines)
+
+
+def first_round(home: Home, state: State) -> int | None:
+    """The first round whose drafter was in service."""
+    served = {0, in_service(home), *(one.number for one in state.rounds if one.promoted)}
+    return next((number for number in home.stored_rounds() if number in served), None)
 
 
 def replaced_by(home: Home, number: int) -> int | None:

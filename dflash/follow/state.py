@@ -41,9 +41,10 @@ class Round(BaseModel):
     weights: str = ""
     is_flat: bool = False  # training made no clear difference
 
-    @property
-    def outcome(self) -> str:
-        return "promoted" if self.promoted else "not promoted"
+    def outcome(self, in_service: int | None) -> str:
+        if self.promoted:
+            return "promoted" + ", and rolled back" * (self.number > (in_service or 0))
+        return "put in service by hand" if self.number == in_service else "not promoted"
 
 
 class Text(BaseModel):

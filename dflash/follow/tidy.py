@@ -53,8 +53,6 @@ def _clear_workbench(home: Home, state: State) -> None:
     _drop(home, state, {name for name in state.leftovers if "/" not in name} - lasting)
     for path in home.text(number).glob("older-*"):  # it would outlive the text that it is from
         path.unlink()
-    if not state.rounds[-1].promoted and service.in_service(home) != number:
-        remove(home.round(number))
     remove(home.workbench)
 
 
@@ -73,7 +71,11 @@ def _expire(home: Home, state: State, since: float) -> None:
 def _expendable(home: Home, state: State) -> Iterator[Path]:
     """The folders that may go for room, in order: drafters, and then text, the oldest first."""
     rounds, current = home.stored_rounds(), service.in_service(home)
-    kept = {*rounds[:1], current, current and service.replaced_by(home, current)}
+    kept = {
+        service.first_round(home, state),
+        current,
+        current and service.replaced_by(home, current),
+    }
     yield from (home.round(number) for number in rounds if number not in kept)
     yield from (home.text(number) for number in sorted(state.texts) if number < state.next_number)
 

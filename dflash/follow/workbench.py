@@ -53,7 +53,7 @@ class Workbench:
         saved_at = saved.exists() and saved.stat().st_mtime_ns
         status = self._call("snakemake", words)
         if not status and saved.stat().st_mtime_ns == saved_at:  # it had nothing to do
-            overlays = "config/config.yaml", *self.state.overlays, overlay
+            overlays = "config/config.yaml", *self.state.overlays, str(overlay)
             plan_experiment(read_config([*map(Path, overlays)])).save()
         self._note_caches()
         error = last_error(self.home.workbench / "logs", saved) if saved.exists() else None

@@ -21,6 +21,7 @@ DAMAGES = {
 REMEDY = "Run the same command again"
 # Only when a stage needs them, as in an interrupted run, or in a longer one.
 READ_ON_DEMAND = r"\.(log|lock|arrow)$|(plan|done|runs)\.json$|stages/prepare|before-decay"
+READ_ON_DEMAND += r"|calls\.parquet|trained\.safetensors|ledger/"
 
 
 def kinds(folder, pattern):

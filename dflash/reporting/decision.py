@@ -35,8 +35,8 @@ def decide(
         decision = on_the_server(served, cost, files or {})
     else:
         decision = _without_a_baseline(scores, served, spec)
-    others = *[str(refresh)] * bool(refresh), *_on_own_traffic(scores)
-    reasons = [*decision.reasons, *others, _memory(spec, weight_bytes, served)]
+    others = *_on_own_traffic(scores), _memory(spec, weight_bytes, served)
+    reasons = [*[str(refresh)] * bool(refresh), *decision.reasons, *others]
     decision = replace(decision, reasons=reasons)
     if not is_as_trained:
         headline = "Do not deploy it yet: its config.json is not what was trained"

@@ -87,6 +87,9 @@ def test_every_cached_file_of_an_interrupted_run(damage, unbroken, tmp_path):
         folder = interrupted.copy(tmp_path / str(number))
         before = costly(folder)
         DAMAGES[damage](folder.path / name)
+        if damage == "cut" and name.name == "sessions.safetensors":  # nothing can give it again
+            assert "delete it to choose them anew" in folder.run("train", fails=True)
+            (folder.path / name).unlink()
         run_on(folder, "train")
         assert costly(folder).keys() >= {n for n in before if n != name}, kind
         states = {n: t for n, t in before.items() if n != name and "capture" in str(n)}

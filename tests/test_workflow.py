@@ -109,7 +109,7 @@ def test_validate_runs_again_if_the_machine_or_the_prompts_have_turned_bad(untra
 @pytest.mark.full
 def test_a_second_experiment_shares_the_shards(finished):
     shards = stamps(finished, "*/shard-*")
-    drafter = {"architecture": "dflash2", "sliding_window": 16, "full_layers": [1]}
+    drafter = {"architecture": "dflash2", "causal": True}
     finished.configure(
         name="other",
         drafter=drafter,
@@ -155,9 +155,9 @@ def test_a_warm_start_is_only_evaluated_or_fine_tuned(finished):
     finished.home = first.with_name("again")
     for name in ("drafter/config.json", "drafter/model.safetensors"):
         assert (finished.home / name).read_bytes() == (first / name).read_bytes()
-    assert finished.read("summary.json")["datasets"]["held"]["prompts"] == 4
+    assert finished.read("summary.json")["datasets"]["held"]["prompts"] == 3  # it knows one
     finished.configure(train={"steps": 1, "lr": 1e-9})
-    assert "capture" not in finished.rules("train")
+    assert "were captured before" in finished.run("train")
     trained = json.loads((first / "metrics.jsonl").read_text().splitlines()[-1])
     score = finished.metrics()[0]["val_acceptance_length"]
     assert score == trained["val_acceptance_length"] > 1

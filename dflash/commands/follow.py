@@ -71,7 +71,7 @@ def rollback(name: str, to: int | None) -> None:
         if to not in (stored := home.stored_rounds()):
             raise UserError(f"The drafter of round {to} is not kept. Those of these are: {stored}.")
         service.put_in_service(home, to, current, command)
-    write_page(home, state)
+        write_page(home, state)
     print(f"The drafter of round {to} is in service.")
 
 
@@ -88,7 +88,8 @@ def _seal(home: Home, state: State, config: Config) -> str:
     """See that a round is pending, or else say what it waits for."""
     target = _target(config)
     if not state.pending:
-        tidy(home, state, config)
+        with service.changing(home):
+            tidy(home, state, config)
         intake = Intake(home, state, config.data)
         intake.take()
         if intake.tally.dropped:
@@ -134,9 +135,10 @@ def _finish_round(home: Home, state: State, config: Config, cores: str) -> None:
     record.ended = datetime.now(UTC).isoformat(timespec="seconds")
     state.rounds, state.pending = [*state.rounds, record], None
     save()
-    tidy(home, state, config)
-    save()
-    write_page(home, state)
+    with service.changing(home):
+        tidy(home, state, config)
+        save()
+        write_page(home, state)
     log.info(
         "Round %d is %s. %s Open %s/report.html.",
         record.number,

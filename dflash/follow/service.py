@@ -75,7 +75,7 @@ def adopt(home: Home) -> None:
 
 @contextmanager
 def changing(home: Home) -> Iterator[None]:
-    """Keep a rollback and a promotion apart."""
+    """Keep a rollback apart from a promotion, and from the deleting of drafters."""
     with FileLock(home.path / "rounds" / "lock"):
         yield
 

@@ -32,7 +32,7 @@ def tidy(home: Home, state: State, config: Config) -> None:
     state.texts = {number: one for number, one in state.texts.items() if home.text(number).exists()}
     stored = {f"ledger/{one.weights}" for one in state.rounds if home.round(one.number).exists()}
     _drop(home, state, {name for name in state.leftovers if name.startswith("ledger/")} - stored)
-    for path in [*home.path.glob(f"*/*{PARTIAL}"), *CACHE.glob(f"*{PARTIAL}/")]:
+    for path in [*home.path.rglob(f"*{PARTIAL}"), *CACHE.glob(f"*{PARTIAL}/")]:
         remove(path)
     if (kept := _kept_bytes(home, state)) > limit:
         log.warning(

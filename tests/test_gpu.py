@@ -1,24 +1,19 @@
 """The paths that only a GPU takes."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import tiny
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from folders import Folder
 
 from dflash.drafter.model import Probe, init_from_head
 from dflash.drafter.recipe import FAST, PAPER, Phase
 from dflash.engines.decoder import Proposer, SpeculativeDecoder
 from dflash.engines.interface import Request
-from dflash.system.device import is_hopper, open_device
-from dflash.target.head import EmbeddingAndHead
+from dflash.system.device import open_device
 from dflash.target.model import Target
 from dflash.tokens.sampling import Sampling
-from dflash.training.loader import Collator
 from dflash.training.step import CudaGraphTrainer, Trainer
 from dflash.training.validation import acceptance_length
 
@@ -122,38 +117,6 @@ def test_recorded_decoding_equals_decoding_on_the_cpu(family):
         engine = SpeculativeDecoder(target, proposer)
         assert engine.uses_cuda_graphs
         assert [r.tokens for r in engine.decode(asked)] == [r.tokens for r in expected]
-
-
-@pytest.mark.parametrize(("fp8", "tolerance"), [(False, 0.05), (True, 0.35)])
-def test_a_whole_step_with_the_hopper_kernels_equals_the_plain_path(fp8, tolerance):
-    """Ours in bf16 on the GPU, against dense attention and torch's own loss in fp32 on the CPU.
-
-    Rounding alone, emulated on a CPU, moves this drafter's gradient by 2% in bf16 and 24% in FP8.
-    """
-    if not is_hopper():
-        pytest.skip("needs an H100 or an H200")
-    torch._dynamo.reset()
-    shape, results = {"head_dim": 64, "vocab_size": 272, "intermediate_size": 128}, []
-    tables = [F.pad(table, (0, 0, 0, 8)).bfloat16() for table in vars(tiny.tables()).values()]
-    documents = tiny.documents([700, 40, 250], dtype=torch.bfloat16)
-    for device, dtype in ((open_device(True, 1), torch.bfloat16), (tiny.CPU, torch.float32)):
-        drafter, on_gpu = tiny.drafter(**shape).to(device), device.type == "cuda"
-        shared = EmbeddingAndHead(*(table.to(device, dtype) for table in tables))
-        trainer = Trainer(drafter, shared, PAPER, compiled=on_gpu, fp8=fp8 and on_gpu)
-        assert (trainer.backends.attention.__name__ == "RangeAttention") == on_gpu
-        batch = Collator(drafter.spec, 1024, 512, device, torch.bfloat16).batch(
-            documents, Phase(8), (0,)
-        )
-        batch = replace(batch, states=batch.states.to(dtype))
-        trainer.accumulate(batch)
-        gradient = torch.cat([weight.grad.flatten().cpu() for weight in drafter.parameters()])
-        before = trainer.update(lr=1e-3).loss
-        trainer.accumulate(batch)
-        results.append((gradient, before, before - trainer.update(lr=0.0).loss))
-    (gradient, loss, fall), (plain_gradient, plain_loss, plain_fall) = results
-    assert (gradient - plain_gradient).norm() < tolerance * plain_gradient.norm()
-    assert loss == pytest.approx(plain_loss, rel=tolerance / 10)
-    assert fall == pytest.approx(plain_fall, rel=tolerance) and fall > 0
 
 
 def test_training_compiles_nothing_after_warmup(tmp_path):

@@ -25,6 +25,7 @@ from dflash.tokens.shards import (
     Corpus,
     Document,
     Shard,
+    prompt_hashes,
     shard_path,
     write_shard,
 )
@@ -57,11 +58,14 @@ def generate(experiment: Experiment) -> GenerateRecord:
     survey = Survey(template.stop_tokens)
     used = _survey(corpus, survey, experiment.target_shape.vocab_size)
     enforced = (sum(map(_has_schema, Shard(path))) for path in corpus.paths if prepared.schemas)
+    own = (one for path in corpus.paths[prepared.shards :] for one in Shard(path))
+    asked = Counter(digest for one in own for digest in prompt_hashes(one)[:1])
     record = GenerateRecord(
         reading=TOKENIZATION_VERSION,
         shards=count,
         conversations=survey.documents,
         own_prompts=survey.documents - [*corpus.starts, survey.documents][prepared.shards],
+        repeated_own_prompts=asked.total() - len(asked),
         prompts=write_prompt_hashes(paths, count, folder / "prompts.u64"),
         tokens=survey.tokens,
         lengths=survey.lengths,

@@ -21,11 +21,11 @@ from dflash.corpus.states import States
 from dflash.engines.interface import Reply, Request
 from dflash.errors import UserError
 from dflash.evaluate import evaluate
+from dflash.generate import generate
 from dflash.measure.breakdown import break_down
 from dflash.planning.engines import Engines
 from dflash.planning.experiment import Experiment
 from dflash.planning.origins import remember_origins
-from dflash.planning.records import GenerateRecord
 from dflash.planning.sweep import plan_sweep
 from dflash.prepare import prepare
 from dflash.reporting.sweeps import _rank
@@ -77,8 +77,8 @@ def write(in_a_folder, target_folder):
         count = prepared.shards + -(-data.get("self_prompts", 0) // 256)
         for batch in writer.batches(list(range(count)), 1):
             writer.write(batch, complete)
-        record = GenerateRecord(shards=count, conversations=0, tokens=0, digest="", spare_token=0)
-        record.write(paths.record("generate"))
+        write.record = generate(experiment)  # which finds every shard written
+        write.record.write(paths.record("generate"))
         return texts(Corpus(paths.folder("generate"), count)), len(asked)
 
     return write
@@ -116,6 +116,15 @@ def test_own_prompts_are_written_again_when_the_template_is_edited_in_place(edit
     warm = written(edited)
     shutil.rmtree("results")
     assert warm == written(edited)
+
+
+@pytest.mark.parametrize(("count", "warns"), [(700, False), (5000, True)])
+def test_repeats_among_the_targets_own_prompts_are_counted(count, warns, write, caplog):
+    """It can write 8,000 prompts. The user's repeats are not among them."""
+    corpus, _ = write([chat("Q", "A")] * 3, self_prompts=count, join_calls=False)
+    distinct = {tuple(tokens[: supervised.index(True)]) for tokens, supervised, _ in corpus[3:]}
+    assert write.record.repeated_own_prompts == count - len(distinct) > 0
+    assert ("repeats its prompts" in caplog.text) == warns
 
 
 def test_evaluate_stops_if_it_cannot_leave_out_the_trained_prompts(finished, monkeypatch):

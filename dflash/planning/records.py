@@ -128,6 +128,7 @@ class GenerateRecord(Record, Throughput):
     spare_token: int | None  # one that the corpus never uses, for the mask
     reading: int = 1
     own_prompts: int | None = None
+    repeated_own_prompts: int | None = None  # of those, all but the first of each
     prompts: int | None = None  # hashes in prompts.u64
     lengths: Lengths | None = None
     cut_off_fraction: float | None = None

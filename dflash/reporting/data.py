@@ -15,6 +15,13 @@ from dflash.tokens.spans import UNTHOUGHT
 DUPLICATED = 0.2  # of the conversations
 LEAST_AGREEMENT = 0.75
 SURE_AGREEMENT = 0.9  # below it, a related model's text looks like the target's own sampled text
+OF_GENERATE = {
+    "tokens",
+    "lengths",
+    "cut_off_fraction",
+    "unenforced_schemas",
+    "repeated_own_prompts",
+}
 HOLDS = {"tools": "tools", "system": "a system prompt", "response": "a reply"}
 
 
@@ -34,8 +41,7 @@ def data_figures(
     figures = prepared.model_dump(exclude={"reading"}) | {"conversations": given}
     if generated:
         own_prompts = data.own_prompts if generated.own_prompts is None else generated.own_prompts
-        figures |= generated.model_dump(include={"tokens", "lengths", "cut_off_fraction"})
-        figures |= {"unenforced_schemas": generated.unenforced_schemas}
+        figures |= generated.model_dump(include=OF_GENERATE)
         figures |= {
             "left_out": prepared.left_out | generated.left_out,  # which counts those again
             "documents": generated.conversations,
@@ -81,7 +87,16 @@ def prepare_warnings(prepared: PrepareRecord) -> Iterator[tuple[str, str]]:
 
 
 def generate_warnings(generated: GenerateRecord | None) -> Iterator[tuple[str, str]]:
-    if generated and generated.unenforced_schemas:
+    if not generated:
+        return
+    repeated, own = generated.repeated_own_prompts or 0, generated.own_prompts or 0
+    if repeated > DUPLICATED * own:
+        yield (
+            "The target repeats its prompts",
+            f"{repeated:,} of the {own:,} prompts that it wrote repeat an earlier one, and teach "
+            "little. Give more data.openers, or prompts of your own in data.sources.",
+        )
+    if generated.unenforced_schemas:
         yield (
             "Schemas were not enforced",
             f"{generated.unenforced_schemas:,} requests have a schema or a forced tool, and were "

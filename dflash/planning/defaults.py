@@ -9,7 +9,7 @@ from typing import Any
 from dflash.config import Config
 from dflash.planning import migrate
 from dflash.planning.keys import KEYED
-from dflash.planning.paths import RESULTS, SAVED
+from dflash.planning.paths import RESULTS, SAVED, Paths
 from dflash.planning.runs import caches_in_use
 from dflash.system.files import read_json
 
@@ -17,15 +17,19 @@ from dflash.system.files import read_json
 def kept_defaults(name: str) -> dict[str, Any]:
     """The defaults that an experiment keeps, for the settings in costly stages' cache keys.
 
-    They are those of the work stored under this name, or else today's.
+    They are those of the work stored under this name, or else today's. Data that is only prepared
+    binds only the settings under `data`.
     """
-    home = RESULTS / name
+    home, todays = RESULTS / name, {key: _todays(key) for key in KEYED}
     with suppress(OSError, ValueError, LookupError, TypeError):
         saved = read_json(home / SAVED)
         caches = {f"{stage}-{saved['keys'][stage]}" for stage in ("generate", "train")}
         if any((RESULTS / "cache" / cache).exists() for cache in caches | caches_in_use(home)):
             return migrate.defaults(saved)
-    return {key: _todays(key) for key in KEYED}
+        if Paths(name, saved["keys"], False).record("prepare").exists():
+            earlier = migrate.defaults(saved).items()
+            return todays | {key: value for key, value in earlier if key.startswith("data.")}
+    return todays
 
 
 def with_defaults(config: Config, defaults: dict[str, Any]) -> Config:

@@ -94,7 +94,7 @@ def test_a_whole_step_with_the_hopper_kernels_equals_the_plain_path(fp8, factor,
         pytest.skip("needs an H100 or an H200")
     torch._dynamo.reset()
     ours, exact = step(factor, fp8, on_gpu=True), step(factor)
-    print("ERRORS", fp8, ours.error(exact), step(factor, True).error(exact), ours[1:], exact[1:])
     assert ours.error(exact) < tolerance
+    assert ours.error(exact) < 1.25 * step(factor, fp8=True).error(exact)
     assert ours.loss == pytest.approx(exact.loss, rel=tolerance / 10)
     assert ours.fall == pytest.approx(exact.fall, rel=tolerance) and ours.fall > 0

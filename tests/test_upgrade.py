@@ -144,8 +144,8 @@ def test_the_smoke_run_is_reused_and_trains_to_the_same_losses(architecture, rel
     old.run(*smoke)
     before, released = stored(old), losses(old)
     assert not new.rules(*smoke) & COSTLY and stored(new) == before
-    new.forget(*COSTLY)
-    assert new.rules("train", *smoke) >= COSTLY
+    assert new.rules("train", "-R", "prepare", *smoke) >= COSTLY  # under the defaults that it keeps
+    assert not stored(new).items() & before.items()
     assert losses(new) == released
 
 

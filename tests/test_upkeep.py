@@ -238,7 +238,7 @@ def test_a_refresh_says_what_changed_and_whether_training_helped(
     foreign = ({"prompt": f"Count to {n}.", "response": "z" * 40} for n in range(300))
     (finished.path / "train.jsonl").write_text(jsonl(foreign))
     data = {"replies": "keep", "self_prompts": 0}
-    finished.configure(target={"model": str(target_folder)}, data=data)
+    finished.configure(target={"model": str(target_folder)}, data=data, train={"lr": 0.02})
     finished.run()
     summary = finished.read("../again/summary.json")
     assert summary["refresh"]["began_at"] == pytest.approx(own)

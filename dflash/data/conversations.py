@@ -44,11 +44,13 @@ class Conversation:
     def before(self, turn: int) -> "Conversation":
         return replace(self, messages=self.messages[:turn])
 
-    def without_replies(self) -> list[Message]:
-        """The messages, without the replies that the target would write anew."""
+    def without_replies(self, stand_in: str = "") -> list[Message]:
+        """The messages, with `stand_in` for each reply that the target would write anew."""
         turns = set(self.reply_turns())
         return [
-            {"role": "assistant", "content": ""} if i in turns and "tool_calls" not in m else m
+            {"role": "assistant", "content": stand_in}
+            if i in turns and "tool_calls" not in m
+            else m
             for i, m in enumerate(self.messages[: max(turns)])
         ]
 

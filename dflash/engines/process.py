@@ -50,7 +50,7 @@ class Process:
             while not ready():
                 if self.guard.poll() is not None:
                     return False
-                bar.show(int(self.seconds), self.tail(1)[-80:])
+                bar.show(int(self.seconds), self.tail(1).rpartition("] ")[2][:80])
                 time.sleep(POLL_SECONDS)
         return True
 

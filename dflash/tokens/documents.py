@@ -82,10 +82,8 @@ def _opening(
 
 def _turns_past(template: Template, conversation: Conversation, most: int) -> int:
     """The number of turns whose prompts are too long, however short the replies before them."""
-    asked, turns = (
-        replace(conversation, messages=conversation.without_replies()),
-        conversation.reply_turns(),
-    )
+    shortest = conversation.without_replies(".")  # some templates refuse an empty reply
+    asked, turns = replace(conversation, messages=shortest), conversation.reply_turns()
 
     def is_past(turn: int) -> bool:
         text = template.render(asked.before(turn))

@@ -53,7 +53,7 @@ def losses(folder):
     return [line["loss"] for line in folder.metrics()]
 
 
-@pytest.mark.parametrize("commit", [FIRST, SECOND])
+@pytest.mark.parametrize("commit", [pytest.param(FIRST, marks=pytest.mark.full), SECOND])
 def test_finished_work_is_reused_and_interrupted_training_resumes(
     commit, code_of, unbroken, target_folder, tmp_path
 ):

@@ -135,6 +135,7 @@ def _put_in_place(staged: Path, experiment: Experiment) -> Path | None:
         if paths.drafter_gguf.exists():
             paths.drafter_gguf.rename(moved / gguf.name)
         log.warning("%s has been replaced. The one before is in %s.", current, moved)
+    paths.quantized_gguf.unlink(missing_ok=True)  # bench writes it from this export
     if gguf.exists():
         gguf.replace(paths.drafter_gguf)
     else:

@@ -107,7 +107,8 @@ def report(experiment: Experiment) -> ReportRecord:
     deployment = Deployment.of(config, experiment.revision, spec, paths, checked.target, each)
     deployment = replace(deployment, home=paths.served_home, draft_length=decision.draft_length)
     command = write_serve_file(experiment, deployment, records.served)
-    decision = replace(decision, command=command or decision.command)
+    measured = decision.command.replace(f"{paths.home}/", f"{paths.served_home}/")
+    decision = replace(decision, command=command or measured)
     write_card(paths.drafter, config, deployment, export, train.start, scores, public, corpus)
     provenance.write(paths.drafter)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import gguf
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -22,6 +23,7 @@ from dflash.config import TargetConfig
 from dflash.errors import UserError
 from dflash.formats.config import read_spec
 from dflash.formats.gguf import save_gguf
+from dflash.formats.quantized_gguf import save_quantized
 from dflash.formats.weights import load_drafter, save_drafter
 from dflash.measure import scoring
 
@@ -178,6 +180,42 @@ def test_the_gguf_holds_every_weight_and_the_mask(kind, export, target_folder, t
         [True, False] if kind == "sliding" else None
     )
     assert len(keys["tokenizer.ggml.tokens"]) == tiny.VOCABULARY
+
+
+@pytest.mark.parametrize(
+    ("tables", "head"),
+    [
+        ({"token_embd": "F32"}, "token_embd"),
+        ({"token_embd": "F32", "output": "BF16"}, "output"),
+        ({"token_embd": "F32", "output": "Q8_0"}, None),
+    ],
+)
+def test_the_quantized_gguf_is_near_the_export_and_the_targets_head(
+    tables, head, export, target_folder, tmp_path
+):
+    save_gguf(tmp_path / "a.gguf", export("dflash2"), target_folder, TargetConfig(model="x"))
+    rng, writer = np.random.default_rng(0), gguf.GGUFWriter(tmp_path / "target.gguf", "llama")
+    drawn = {name: rng.normal(size=(tiny.VOCABULARY, 64)).astype("f4") for name in tables}
+    for name, kind in tables.items():
+        kind = gguf.GGMLQuantizationType[kind]
+        writer.add_tensor(f"{name}.weight", gguf.quantize(drawn[name], kind), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+    save_quantized(tmp_path / "b.gguf", tmp_path / "a.gguf", tmp_path / "target.gguf")
+    exact, small = (gguf.GGUFReader(tmp_path / name) for name in ("a.gguf", "b.gguf"))
+    wanted = {one.name: (one.data, 0.01) for one in exact.tensors}
+    wanted |= {"output.weight": (drawn[head], 0.1)} if head else {}
+    assert [one.name for one in small.tensors] == list(wanted)
+    for one, (values, bound) in zip(small.tensors, wanted.values(), strict=True):
+        error = gguf.dequantize(one.data, one.tensor_type) - values
+        assert np.linalg.norm(error) <= bound * np.linalg.norm(values)
+    kinds = {one.name: one.tensor_type.name for one in small.tensors}
+    assert (kinds["fc.weight"], kinds["blk.0.attn_conv_proj.weight"]) == ("Q8_0", "F32")
+    for name in exact.fields.keys() - {"GGUF.tensor_count"}:
+        assert small.fields[name].contents() == exact.fields[name].contents()
 
 
 def test_what_gguf_cannot_hold_gets_a_note_and_no_file(export, target_folder, tmp_path):

@@ -84,6 +84,7 @@ class Deployment:
             "adaptive verification": tuning.adaptive,
             "sampled drafts": tuning.sampled_drafts,
             "FP8": tuning.fp8,
+            "quantized weights": tuning.quantized,
         }
         return " and ".join(text for text, applies in words.items() if applies)
 

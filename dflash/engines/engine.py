@@ -117,6 +117,9 @@ class Engine:
     def prepare_target(self, folder: Path, dtype: str, gguf: Path | None) -> None:
         """Convert the target, if the engine needs that. With no `gguf`, only check that it can."""
 
+    def prepare_drafter(self, deployment: Deployment) -> None:
+        """Write any files beside the export that the engine's settings need."""
+
     @contextmanager
     def serve(self, program: Program, deployment: Deployment, log_file: Path) -> Iterator[Server]:
         """Run a server for as long as the block lasts."""

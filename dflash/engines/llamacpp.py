@@ -26,7 +26,9 @@ from dflash.engines.interface import Request
 from dflash.engines.process import run
 from dflash.errors import UserError
 from dflash.formats.config import gguf_unsupported_reason
+from dflash.formats.quantized_gguf import save_quantized
 from dflash.planning.hashes import short_hash
+from dflash.planning.paths import QUANTIZED_GGUF
 from dflash.planning.served import NGRAM
 from dflash.system import machine
 from dflash.system.files import atomic, remove_partials, user_path
@@ -35,6 +37,7 @@ log = logging.getLogger(__name__)
 
 PACKAGE, PACKAGE_VERSION, COMMIT = "llama-cpp-python", "0.3.38", "f5e6915c2"
 SPEC_TYPE = "draft-dflash"
+LEAST_CONFIDENCE = 0.6  # of a draft that is worth verifying, where each costs as it does on a CPU
 BUILD_OPTIONS = [
     "-DCMAKE_BUILD_TYPE=Release",
     "-DBUILD_SHARED_LIBS=OFF",
@@ -57,10 +60,12 @@ def arguments(deployment: Deployment) -> list[str]:
         words += ["--spec-type", "ngram-simple", "--spec-ngram-simple-size-m", str(d.draft_length)]
         words += ["--spec-ngram-simple-size-n", str(min(3, d.draft_length))]
     elif d.draft_length:
-        model = d.home / "drafter.gguf" if d.baseline is None else d.baseline.get("model")
+        ours = d.home / (QUANTIZED_GGUF if d.tuning.quantized else "drafter.gguf")
+        model = ours if d.baseline is None else d.baseline.get("model")
         words += ["-md", str(model)] * bool(model)
         words += ["--spec-type", f"draft-{d.method or 'simple'}"]
         words += ["--spec-draft-n-max", str(d.draft_length)]
+        words += ["--spec-draft-p-min", str(LEAST_CONFIDENCE)] * d.tuning.adaptive
     return words
 
 
@@ -119,6 +124,11 @@ class LlamaCpp(Engine):
     def version_needed(cls, least: str, deployment: Deployment) -> str:
         return f"built from commit {COMMIT} or later"
 
+    @classmethod
+    def unsupported_reason(cls, deployment: Deployment) -> str:
+        lacks_confidences = deployment.tuning.adaptive and deployment.method == "dspark"
+        return "DSpark without a confidence head cannot be verified adaptively" * lacks_confidences
+
     def context(self, needed: int) -> int:
         return needed  # it allocates the whole context for every request in flight
 
@@ -143,11 +153,16 @@ class LlamaCpp(Engine):
         return keyed_port("LLAMA_API_KEY")
 
     def abilities(self, program: Program) -> set[str]:
-        return {NGRAM}
+        return {NGRAM} if self.gpus else {NGRAM, "adaptive", "quantized"}
 
     def command(self, program: Program, deployment: Deployment) -> list[str]:
         device = [] if self.gpus else ["--device", "none", "--threads", str(machine.cores())]
         return [*program.command, *arguments(deployment), *device, "--metrics", *self.own_arguments]
+
+    def prepare_drafter(self, deployment: Deployment) -> None:
+        if not self.gpus:
+            home = deployment.home
+            save_quantized(home / QUANTIZED_GGUF, home / "drafter.gguf", deployment.target_gguf)
 
     def prepare_target(self, folder: Path, dtype: str, gguf: Path | None) -> None:
         if self.settings.model:

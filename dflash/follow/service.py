@@ -12,9 +12,11 @@ from filelock import FileLock
 
 from dflash.errors import UserError
 from dflash.follow.state import Home, State, Text
+from dflash.planning.paths import QUANTIZED_GGUF
 from dflash.system.files import PARTIAL, is_locked, read_json, remove, write_json
 
-LINKED = "drafter", "drafter.gguf", "serve.yaml", "summary.json", "data.json", "tables", "stages"
+SERVED = "drafter", "drafter.gguf", QUANTIZED_GGUF, "serve.yaml"
+LINKED = *SERVED, "summary.json", "data.json", "tables", "stages"
 STORED = *LINKED, "report.html", "tensorboard"
 REPLACED = "replaced.json"  # in a round's folder
 AT_FDCWD, RENAME_EXCHANGE = -100, 2
@@ -110,7 +112,8 @@ def _switch(home: Home, number: int | None) -> None:
 
 def _link_entries(home: Home) -> None:
     for name in LINKED:
-        _point(home.path / name, Path(home.current.name, name))
+        if any((home.round(number) / name).exists() for number in home.stored_rounds()):
+            _point(home.path / name, Path(home.current.name, name))
 
 
 def _point(path: Path, target: Path) -> None:

@@ -18,6 +18,7 @@ def contest(
     Raises if no server with the drafter gave figures.
     """
     servers, (alone, *others) = search.servers, baselines
+    servers.engine.prepare_drafter(deployment)
     search.measure_lengths(deployment)
     if not any(one.measured.timings for one in search.tried):
         raise UserError(f"Every server with the drafter failed: {', '.join(servers.failures)}.")

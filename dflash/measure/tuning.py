@@ -64,7 +64,8 @@ class Search:
         last = self.servers.starts + spare
         for deployment in self._candidates(plain):
             is_new = all(deployment != one.deployment for one in self.tried)
-            if is_new and self.servers.starts < last:
+            is_served = not self.servers.engine.unsupported_reason(deployment)
+            if is_new and is_served and self.servers.starts < last:
                 self.tried += filter(None, [self.servers.measure(deployment)])
 
     def _candidates(self, plain: Tried | None) -> Iterator[Deployment]:
@@ -100,7 +101,8 @@ class Search:
         """The settings that need no trial."""
         abilities, workload = self.servers.abilities, self.servers.workload
         is_flat = "flat_cache" in abilities and _flat_is_smaller(self.spec, self.target, workload)
-        return Tuning(all_graphs="all_graphs" in abilities, flat_cache=is_flat)
+        always = {name: name in abilities for name in ("all_graphs", "quantized")}
+        return Tuning(flat_cache=is_flat).but(**always)
 
     @property
     def _may_sample(self) -> bool:

@@ -28,6 +28,7 @@ PROGRESS, RANKS = (
     RESULTS / f"cache/ranks{LANE.lstrip('0')}",
 )  # of a living run
 BEFORE_DECAY, BEST = "before-decay.safetensors", "best.safetensors"  # see training/lineage.py
+QUANTIZED_GGUF = "drafter-quantized.gguf"
 TEMPLATE_FILE = "chat_template.jinja"  # in an export, if target.chat_template is set
 UNCACHED = (*stages_with("cached", False), "sweep")
 
@@ -81,6 +82,10 @@ class Paths:
     @property
     def drafter_gguf(self) -> Path:
         return self.home / "drafter.gguf"
+
+    @property
+    def quantized_gguf(self) -> Path:
+        return self.home / QUANTIZED_GGUF
 
     @property
     def target_gguf(self) -> Path:

@@ -15,6 +15,7 @@ class Tuning(BaseModel):
     schedule: tuple[tuple[int, int, int], ...] = ()  # from and to so many requests, the drafts
     adaptive: bool = False  # each step verifies only the drafts that pay
     fp8: bool = False  # the drafter's weights
+    quantized: bool = False  # llama.cpp's copy of the drafter
     sampled_drafts: bool = False  # and verified as a block
     all_graphs: bool = False  # CUDA graphs up to the highest load
     flat_cache: bool = False  # sliding layers keep every token, and are not padded

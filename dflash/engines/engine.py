@@ -86,7 +86,7 @@ class Engine:
 
     @classmethod
     def unsupported_reason(cls, deployment: Deployment) -> str:
-        """Why this engine would draft wrongly with this drafter. Empty if it would not."""
+        """Why this engine cannot rightly serve this deployment. Empty if it can."""
         return ""
 
     # If it is a program that the workflow starts:

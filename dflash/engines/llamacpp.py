@@ -26,7 +26,6 @@ from dflash.engines.interface import Request
 from dflash.engines.process import run
 from dflash.errors import UserError
 from dflash.formats.config import gguf_unsupported_reason
-from dflash.formats.quantized_gguf import save_quantized
 from dflash.planning.hashes import short_hash
 from dflash.planning.paths import QUANTIZED_GGUF
 from dflash.planning.served import NGRAM
@@ -161,6 +160,8 @@ class LlamaCpp(Engine):
 
     def prepare_drafter(self, deployment: Deployment) -> None:
         if not self.gpus:
+            from dflash.formats.quantized_gguf import save_quantized  # it imports gguf
+
             home = deployment.home
             save_quantized(home / QUANTIZED_GGUF, home / "drafter.gguf", deployment.target_gguf)
 

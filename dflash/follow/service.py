@@ -111,8 +111,9 @@ def _switch(home: Home, number: int | None) -> None:
 
 
 def _link_entries(home: Home) -> None:
+    rounds = list(map(home.round, home.stored_rounds()))
     for name in LINKED:
-        if any((home.round(number) / name).exists() for number in home.stored_rounds()):
+        if any((folder / name).exists() for folder in rounds):
             _point(home.path / name, Path(home.current.name, name))
 
 

@@ -101,8 +101,11 @@ class Search:
         """The settings that need no trial."""
         abilities, workload = self.servers.abilities, self.servers.workload
         is_flat = "flat_cache" in abilities and _flat_is_smaller(self.spec, self.target, workload)
-        always = {name: name in abilities for name in ("all_graphs", "quantized")}
-        return Tuning(flat_cache=is_flat).but(**always)
+        return Tuning(
+            all_graphs="all_graphs" in abilities,
+            quantized="quantized" in abilities,
+            flat_cache=is_flat,
+        )
 
     @property
     def _may_sample(self) -> bool:

@@ -40,7 +40,7 @@ def bench(experiment: Experiment) -> BenchRecord:
         raise UserError("There is no server to measure. Set bench.engine, or bench.url.")
     EvaluateRecord.read(paths)  # it says what to do if that stage has not run
     replies = Replies.model_validate_json(paths.replies.read_bytes())
-    workload = Workload.of(config, replies, experiment.gpus)
+    workload = Workload.of(config, replies, experiment.gpus, paths.image_folders)
     try:
         if settings.url:
             return BenchRecord(served=_users_servers(settings, workload))
@@ -61,7 +61,7 @@ def _find_and_measure(experiment: Experiment, workload: Workload) -> BenchRecord
         if config.bench.engine != "auto":
             raise
         return BenchRecord(skipped=f"{error} Then add `-R bench`.")
-    return _own_servers(experiment, spec, *found, workload)
+    return _own_servers(experiment, spec, *found, workload.taken_by(found[0].server))
 
 
 def _own_servers(
@@ -105,6 +105,7 @@ def _users_servers(settings: BenchConfig, workload: Workload) -> Served:
 
     try:
         name, server = connect(settings.url, settings.engine)
+        workload = workload.taken_by(type(server))
         baseline = connect(settings.plain_url, settings.engine)[1] if settings.plain_url else None
         if not (length := probe_draft_length(server, workload)):
             raise UserError(

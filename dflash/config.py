@@ -130,6 +130,7 @@ class TargetConfig(Section):
     allow_unserved: bool = False
     chat_template: str = ""
     template_variables: dict[str, JsonValue] = {}
+    mm_processor_kwargs: dict[str, JsonValue] = {}
 
     @property
     def variables(self) -> dict[str, JsonValue]:
@@ -218,6 +219,7 @@ class DataConfig(SamplingConfig):
     max_dropped_fraction: float = Field(default=0.5, ge=0, le=1)
     since: Annotated[str, BeforeValidator(_age_or_date)] = ""
     join_calls: bool = True
+    fetch_images: bool = False
     max_copies: Count | None = None
     max_rows: Count | None = None
     share: float = Field(default=1.0, gt=0, le=1)

@@ -3,7 +3,7 @@
 All prompts are decoded in batches, with and without the drafter. A few are then timed one at a
 time, which is where speculative decoding pays: with whole blocks, and at the best draft length.
 Probes ask some again, after a long text and sampled.
-For a target that our engine cannot hold, vLLM gives the acceptance alone.
+For a target that our engine cannot hold, and for images, vLLM gives the acceptance alone.
 """
 
 import logging
@@ -55,6 +55,7 @@ from dflash.system import machine
 from dflash.system.device import open_device
 from dflash.system.files import write_text
 from dflash.system.progress import Bar
+from dflash.tokens.images import store_images
 from dflash.tokens.prompts import Prompt, PromptReader
 from dflash.tokens.sampling import Sampling
 from dflash.tokens.template import Template
@@ -92,7 +93,8 @@ def evaluate(experiment: Experiment) -> EvaluateRecord:
             "generate` with the same config, and then this command again."
         )
     known = trained.exchanges, trained.prompts, trained.openings
-    reader = PromptReader(config, template, experiment.target_shape.max_positions, *known)
+    context, images = experiment.target_shape.max_positions, experiment.image_reader
+    reader = PromptReader(config, template, context, *known, images)
     prompts, tallies, sessions = {}, defaultdict[str, Tally](Tally), []
     if settings.held_out:
         held_out = read_held_out(experiment, template)
@@ -109,6 +111,8 @@ def evaluate(experiment: Experiment) -> EvaluateRecord:
     if not (results := _all(groups)):
         reasons = "".join(tally.explain() for tally in tallies.values())
         raise UserError(f"No prompt is left to evaluate:{reasons}\nSet other evaluate.sources.")
+    for result in results:
+        store_images(paths.images("evaluate"), result.prompt.asked.images)
     probes = choose_probes(reader, [one.prompt for one in _lead(groups)], _long_context(paths))
 
     decode = _in_our_engine if experiment.engines.evaluate == BUILTIN else _on_vllm

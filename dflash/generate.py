@@ -104,9 +104,12 @@ def _survey(corpus: Corpus, survey: Survey, vocabulary: int) -> np.ndarray:
     used, labels = np.zeros(vocabulary, bool), 0
     for path in corpus.paths:
         for document in Shard(path):
-            if document.tokens.min() < 0 or document.tokens.max() >= vocabulary:
+            if (
+                document.tokens.max() >= vocabulary
+                or (document.tokens[document.supervised] < 0).any()
+            ):
                 raise Damaged(path, "it has a token outside the target's vocabulary")
-            used[document.tokens] = True
+            used[document.tokens[document.tokens >= 0]] = True
             survey.add(document)
             labels += int((document.supervised[1:] & document.supervised[:-1]).sum())
     if not labels:

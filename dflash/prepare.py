@@ -42,7 +42,11 @@ def prepare(experiment: Experiment) -> PrepareRecord:
     folder.mkdir(parents=True, exist_ok=True)
     with sealed_files(experiment.sources, folder) as found, Bar("prepare", None, "document") as bar:
         files = [file for own in found for file in own]
-        preparation = Preparation(files, data, template, history, experiment.since)
+        preparation = Preparation(
+            *(files, data, template, history, experiment.since),
+            images=experiment.image_reader,
+            image_folder=experiment.paths.images("prepare"),
+        )
         held_out = _hold_out(experiment, preparation)
         for documents in itertools.chain(preparation.shards(), _finished(data.documents)):
             write_shard(shard_path(folder, shards), documents)
@@ -59,7 +63,9 @@ def prepare(experiment: Experiment) -> PrepareRecord:
     if unread := dict(parser.columns.unread):
         raise UserError(f"A column was not read: {unread_advice(unread)}")
 
-    write_calls(folder, reading, zip(index.hashes, index.calls, strict=True), preparation.made)
+    calls = zip(index.hashes, index.calls, strict=True)
+    lasting = (pair for pair in calls if pair[0] not in index.with_images)
+    write_calls(folder, reading, lasting, preparation.made)
     Trained(preparation.trained).write(folder / TRAINED)
     if held_out.sessions:
         write_held_out(experiment, held_out.judged)
@@ -70,6 +76,7 @@ def prepare(experiment: Experiment) -> PrepareRecord:
         rows_kept=tally.kept,
         joined=tally.kept - preparation.conversations,
         tokenized=preparation.tokenized,
+        with_images=preparation.with_images,
         dropped=dict(tally.dropped),
         digest=str(survey.digest),
         shards=shards,
@@ -137,6 +144,8 @@ def _tell(experiment: Experiment, record: PrepareRecord, tally: Tally) -> None:
         )
     if record.joined:
         log.info("%d are calls that another call of their session holds.", record.joined)
+    if record.with_images:
+        log.info("%d conversations have images.", record.with_images)
     if (reused := record.rows_kept - record.joined - (record.tokenized or 0)) > 0:
         log.info("%d conversations were tokenized before, and are reused.", reused)
     if tally.dropped:

@@ -7,23 +7,21 @@ import logging
 import platform
 import socket
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import psutil
 
 from dflash.catalog.gpus import HOPPER
-from dflash.checks import devices, packages, target
+from dflash.checks import data, devices, packages, target
 from dflash.checks.devices import probe_torch
 from dflash.checks.engines import asked_of_vllm, obtain
 from dflash.checks.fit import fit_problems, serving_problems
 from dflash.checks.network import all_reduce_bandwidth
 from dflash.checks.space import space_problems
-from dflash.config import DataConfig
-from dflash.data.conversations import ConversationParser
-from dflash.data.reader import Tally, read_conversations
+from dflash.data.images import ImageReader
+from dflash.data.reader import Tally
 from dflash.drafter.spec import DrafterSpec, beyond_its_training
 from dflash.engines.deployment import Deployment
 from dflash.engines.lookup import find_bench_engine
@@ -34,7 +32,7 @@ from dflash.planning.engines import MemoryFit, choose_engines
 from dflash.planning.experiment import Experiment
 from dflash.planning.records import ValidateRecord
 from dflash.planning.seals import as_they_are
-from dflash.sources import Source, adapter_files, config_file, model_folder, split_revision
+from dflash.sources import adapter_files, config_file, model_folder, split_revision
 from dflash.stage import run_stage
 from dflash.system import machine
 from dflash.target.quantization import check_not_quantized
@@ -59,19 +57,23 @@ def validate(experiment: Experiment) -> ValidateRecord:
     problems += packages.tracker_problems(config.train.tracker)
     problems += packages.adapter_problems(settings.adapter)
     problems += devices.tool_problems(wanted, experiment.compiles)
-    problems += _file_problems(experiment.sources, config.data, config.data.replies == "keep")
-    problems += _file_problems(experiment.evaluation_sources, config.data, keeps=False)
+    shape = None
     with _noting(problems):
         torch = probe_torch(wanted)
         problems += devices.gpu_problems(config.train, dtype, wanted, torch, gpus)
         config_folder = config_file(settings.model, experiment.revision).parent
         model_config = read_config(config_folder, settings.trust_remote_code)
         shape = shape_of(model_config, settings.trust_remote_code)
+    problems += data.file_problems(experiment, images=not shape or shape.reads_images)
+    if not shape:
+        raise _refusal(problems)
+    with _noting(problems):
         spec = experiment.drafter_spec(shape)
         sizes = [gpu.bytes for gpu in gpus[:wanted] if gpu.bytes]
         memory = min(sizes, default=psutil.virtual_memory().total)
         itemsize, is_hopper = 2 if dtype == "bfloat16" else 4, tuple(torch.capability) == HOPPER
         fit = MemoryFit(shape, itemsize, wanted, memory, is_hopper, spec.parameters)
+        fit = replace(fit, has_images=data.has_images(experiment, shape))
         problems += fit_problems(experiment, model_config, fit)
         problems += space_problems(experiment, shape, choose_engines(config, fit))
         if not problems:  # since installing vLLM takes minutes
@@ -93,7 +95,7 @@ def validate(experiment: Experiment) -> ValidateRecord:
             target.check_embedding_and_head(folder, shape)
         if experiment.init_folder and not problems:
             problems += target.own_head_problems(experiment.init_folder, folder, shape)
-        _check_prompts(experiment, Template.load(folder, settings), shape)
+        _check_prompts(experiment, Template.load(folder, settings), fit)
     _refuse(problems)
     for line in experiment.start.overrides if experiment.start else []:
         log.warning("drafter.init has %s.", line)
@@ -103,6 +105,7 @@ def validate(experiment: Experiment) -> ValidateRecord:
         log.warning("Of drafter.init: %s", advice)
     with _noting(problems):
         engines = obtain(experiment, choose_engines(config, fit), fit, spec)
+        problems += data.prepared_image_problems(experiment, engines)
     _refuse(problems)
     _check_bench(experiment, shape, spec, folder)
     environment: dict[str, str | int] = {
@@ -161,21 +164,7 @@ def _check_bench(
         log.warning("No server will be measured. %s", problems[0])
 
 
-def _file_problems(sources: list[Source], data: DataConfig, keeps: bool) -> list[str]:
-    """Read each source's first example, so that a bad file does not show only after training."""
-    problems: list[str] = []
-    read = partial(read_conversations, parser=ConversationParser(data.columns, data.roles, keeps))
-    for path, _ in as_they_are(
-        [one.model_copy(update={"paths": one.paths[:1]}) for one in sources]
-    ):
-        with _noting(problems), closing(read(path, id, Tally(quiet=True))) as examples:
-            next(examples, None)
-    if sources and all(one.seal and not one.seal.size for one in sources):
-        problems.append(f"{sources[0].paths[0]} holds no conversation: it is empty.")
-    return problems
-
-
-def _check_prompts(experiment: Experiment, template: Template, shape: TargetShape) -> None:
+def _check_prompts(experiment: Experiment, template: Template, fit: MemoryFit) -> None:
     """Refuse a config that leaves no prompt to evaluate on.
 
     It reads each evaluation source's first file, as evaluate will.
@@ -190,10 +179,9 @@ def _check_prompts(experiment: Experiment, template: Template, shape: TargetShap
     firsts = [
         one.model_copy(update={"paths": one.paths[:1]}) for one in experiment.evaluation_sources
     ]
-    tally, reader = (
-        Tally(quiet=True),
-        PromptReader(experiment.config, template, shape.max_positions),
-    )
+    config, tally = experiment.config, Tally(quiet=True)
+    images = ImageReader(config.data.fetch_images) if fit.has_images else None
+    reader = PromptReader(config, template, fit.shape.max_positions, images=images)
     found = [reader.of_files(as_they_are([source]), tally) for source in firsts]
     if not any(found):
         raise UserError(
@@ -215,11 +203,15 @@ def _noting(problems: list[str]) -> Iterator[None]:
 
 
 def _refuse(problems: list[str]) -> None:
+    if problems:
+        raise _refusal(problems)
+
+
+def _refusal(problems: list[str]) -> UserError:
     # Planning and validate may both have asked the hub, and been told the same.
     distinct = {problem.split(" (")[0]: problem for problem in problems}.values()
-    if distinct:
-        lines = (problem.replace("\n", "\n  ") for problem in distinct)
-        raise UserError("This run cannot start." + "".join(f"\n  - {line}" for line in lines))
+    lines = (problem.replace("\n", "\n  ") for problem in distinct)
+    return UserError("This run cannot start." + "".join(f"\n  - {line}" for line in lines))
 
 
 if __name__ == "__main__":

@@ -14,12 +14,12 @@ from functools import partial
 import numpy as np
 import torch
 
-from dflash.catalog.engines import BUILTIN, ENGINES
+from dflash.catalog.engines import BUILTIN
 from dflash.catalog.gpus import listed_flops
+from dflash.checks.states import Trial
 from dflash.config import Config
 from dflash.drafter.recipe import choose_schedule
-from dflash.drafter.spec import choose_taps
-from dflash.engines.builtin import load_capturer, load_plain_model, trial_prompts
+from dflash.engines.builtin import load_capturer
 from dflash.engines.engine import Placement
 from dflash.engines.lookup import load_engine
 from dflash.planning.experiment import Experiment
@@ -38,10 +38,8 @@ from dflash.system.device import (
 )
 from dflash.system.progress import Bar
 from dflash.target.head import load_embedding_and_head
-from dflash.target.reference import check_states, checked_target, state_cosines
 from dflash.target.storing import Capturing
 from dflash.tokens.excerpts import Excerpt
-from dflash.tokens.shards import Document
 from dflash.training.loader import Collator
 from dflash.training.step import Trainer, build_trainer
 
@@ -101,35 +99,16 @@ def _peak_flops(device: torch.device, dtype: torch.dtype) -> PeakFlops:
 
 
 def _try_engine(experiment: Experiment, device: torch.device) -> float:
-    """Time the capture of a row on an external engine, and check its hidden states.
-
-    They must match those of transformers, if that can hold the target.
-    """
+    """Time the capture of a row on an external engine, and check its hidden states."""
     name, config, threads = experiment.engines.capture, experiment.config, torch.get_num_threads()
     gpus = machine.visible_gpus()[: min(experiment.gpus, experiment.engines.gpus_each(name))]
     place = Placement(experiment, "warmup", gpus, spool_home(config), threads)
-    prompts, title = trial_prompts(experiment), ENGINES[name].title
-    # The last begins as the one before it, so that its states come through the prefix cache.
-    opening = [token for own in prompts for token in own]
-    prompts += [(opening + own)[: experiment.data.longest] for own in prompts[:2]]
     with load_engine(name, experiment).open_capturer(place) as capturer:
         seconds = _time_target(capturer, experiment, torch.device("cpu"), capturer.writers)
-        states = torch.cat([capturer.states([_whole(own)]) for own in prompts])
+        trial = Trial.of(experiment, capturer)
     torch.set_num_threads(threads)
-    if not experiment.engines.has_reference:
-        log.info("transformers cannot hold the target, so %s's states are not compared.", title)
-        return seconds
-    model = load_plain_model(experiment, device)
-    taps = choose_taps(config.drafter, experiment.target_shape.layers)
-    cosine = check_states(state_cosines(model, taps, prompts, states), taps, title)
-    if experiment.engines.evaluate == BUILTIN:
-        checked_target(model, taps, prompts)
-    log.info("%s's states have a cosine of %.5f or more with transformers'.", title, cosine)
+    trial.check(device)
     return seconds
-
-
-def _whole(tokens: Sequence[int] | np.ndarray) -> Excerpt:
-    return Excerpt.whole(Document(np.asarray(tokens, np.int32), np.ones(len(tokens), bool)))
 
 
 def _time_target(
@@ -141,7 +120,7 @@ def _time_target(
 
     def seconds_a_token(lengths: Sequence[int]) -> float:
         tokens = (rng.integers(vocabulary, size=length, dtype=np.int32) for length in lengths)
-        excerpts = list(map(_whole, tokens))
+        excerpts = list(map(Excerpt.of_tokens, tokens))
         return _seconds(lambda: capturer.states(excerpts), device) / sum(lengths)
 
     longest = experiment.row_document

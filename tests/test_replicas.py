@@ -19,7 +19,6 @@ from fake_replica import reply
 from folders import ROOT
 from safetensors.torch import load_file, save_file
 
-from dflash import warmup
 from dflash.checks.engines import engine_problems, obtain
 from dflash.config import TopologyConfig
 from dflash.engines import vllm_states as extraction
@@ -251,7 +250,7 @@ def test_wrong_states_are_never_stored(target_folder, monkeypatch):
                 [one.tokens.tolist() for one in documents],
                 extractor.states([*map(Excerpt.whole, documents)]),
             )
-            cosines = warmup.state_cosines(tiny.language_model(), [1, 3], prompts, states)
+            cosines = state_cosines(tiny.language_model(), [1, 3], prompts, states)
             return check_states(cosines, [1, 3], "vLLM")
 
         assert write("none") == [29] and check("none") > 0.9999

@@ -6,10 +6,13 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from packaging.version import Version
+
 from dflash.catalog.engines import BUILTIN, VLLM
 from dflash.config import Config
 from dflash.drafter.spec import DrafterSpec
 from dflash.engines.lookup import load_engine
+from dflash.engines.vllm_launch import release
 from dflash.engines.vllm_taps import tapping_impl
 from dflash.errors import UserError
 from dflash.planning.engines import GIB, Engines, MemoryFit, choose_engines
@@ -18,6 +21,7 @@ from dflash.target.spec import TargetShape
 
 log = logging.getLogger(__name__)
 
+TAKES_IMAGES = "0.36"  # the first vLLM that we know to take them beside token ids
 FALLBACK_COSTS = {"generate": "generate about 6 times", "capture": "capture up to 2 times"}
 
 
@@ -30,7 +34,7 @@ def engine_problems(experiment: Experiment, engines: Engines, fit: MemoryFit) ->
         )
     elif fit.unsupported_reason and not (fit.gpus or config.engines.named(VLLM).command):
         yield f"{fit.unsupported_reason}, so only vLLM can run it, on GPUs. {_without_vllm(fit)}"
-    elif _insists(config, engines):
+    elif _insists(config, engines, fit):
         yield from _vllm_problems(experiment, engines, fit)
     if config.target.adapter and fit.shape.is_packed:
         yield (
@@ -75,27 +79,34 @@ def obtain(experiment: Experiment, engines: Engines, fit: MemoryFit, spec: Draft
         merged_type = fit.shape.model_type if config.target.adapter else ""
         served = spec if engines.evaluate == VLLM else None
         version = load_engine(VLLM, experiment).find(served, merged_type).version
+        if engines.images and release(version) < Version(TAKES_IMAGES):
+            raise UserError(
+                f"Images need vLLM {TAKES_IMAGES} or later, and this is {version}. Name one in "
+                "engines.vllm.command."
+            )
     except UserError as error:
         if fit.unsupported_reason:
             raise UserError(f"{fit.unsupported_reason}, so only vLLM can run it. {error}") from None
-        if _insists(config, engines):
+        if _insists(config, engines, fit):
             raise
         costs = [cost for stage, cost in FALLBACK_COSTS.items() if stage in engines.on_vllm]
         log.warning(
             "vLLM cannot be had, so the built-in engine will run the target. That makes %s as "
-            "long and as dear. %s Then add `-R validate warmup`.",
-            " and ".join(costs),
+            "long and as dear%s. %s Then add `-R validate warmup%s`.",
+            " and ".join(costs) or "some stages several times",
+            ", and drops the calls that have images" * engines.images,
             error,
+            " prepare" * engines.images,
         )
         return Engines()
     log.info("vLLM %s will run the target in %s.", version, " and ".join(engines.on_vllm))
     return replace(engines, vllm_version=version)
 
 
-def _insists(config: Config, engines: Engines) -> bool:
+def _insists(config: Config, engines: Engines, fit: MemoryFit) -> bool:
     named = VLLM in (config.target.engine, config.capture.engine)
     named |= config.target.tensor_parallel != "auto"
-    return bool(engines.on_vllm) and (named or engines.evaluate == VLLM)
+    return bool(engines.on_vllm) and bool(named or fit.unsupported_reason)
 
 
 def _vllm_problems(experiment: Experiment, engines: Engines, fit: MemoryFit) -> Iterator[str]:

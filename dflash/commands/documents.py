@@ -9,13 +9,16 @@ from pathlib import Path
 from huggingface_hub.utils import disable_progress_bars
 
 from dflash.commands.folder import experiments
+from dflash.data.images import ImageReader
 from dflash.errors import UserError
 from dflash.planning.experiment import Experiment
 from dflash.planning.overlays import read_config
 from dflash.planning.paths import SAVED
 from dflash.planning.resolve import plan_experiment
 from dflash.planning.seals import as_they_are
-from dflash.sources import model_folder
+from dflash.sources import config_file, model_folder
+from dflash.target.spec import read_config as read_target_config
+from dflash.target.spec import reads_images
 from dflash.tokens.preparation import Preparation
 from dflash.tokens.shards import Document, Shard, reply_bounds
 from dflash.tokens.template import Template
@@ -78,7 +81,16 @@ def _documents(experiment: Experiment, template: Template) -> Iterator[Document]
         if shards := sorted(experiment.paths.folder(stage).glob("shard-*.arrow")):
             return itertools.chain.from_iterable(map(Shard, shards))
     files, data = as_they_are(experiment.sources), experiment.config.data
-    return _from_files(Preparation(files, data, template, since=experiment.since, most=LOOKED_AT))
+    images = ImageReader(data.fetch_images) if _reads_images(experiment) else None
+    return _from_files(
+        Preparation(files, data, template, since=experiment.since, most=LOOKED_AT, images=images)
+    )
+
+
+def _reads_images(experiment: Experiment) -> bool:
+    settings = experiment.config.target
+    folder = config_file(settings.model, experiment.revision).parent
+    return reads_images(read_target_config(folder, settings.trust_remote_code))
 
 
 def _from_files(preparation: Preparation) -> Iterator[Document]:

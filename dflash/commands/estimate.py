@@ -12,12 +12,14 @@ from tabulate import tabulate
 from dflash.catalog.engines import BUILTIN
 from dflash.catalog.gpus import GPUS, gpu_named
 from dflash.catalog.stages import STAGES
+from dflash.checks.data import has_images
 from dflash.checks.fit import fit_problems, serving_problems
 from dflash.commands.folder import experiments
 from dflash.commands.guess import guess_text
 from dflash.drafter.recipe import RECIPES
 from dflash.errors import UserError
 from dflash.planning.cost import Cost, Device, Model, Text, card, count_steps, processor
+from dflash.planning.engines import choose_engines
 from dflash.planning.experiment import Experiment
 from dflash.planning.overlays import read_config
 from dflash.planning.records import WarmupRecord
@@ -49,7 +51,7 @@ def estimate(overlays: list[Path], gpu: str | None, as_json: bool) -> None:
     model_config = read_target_config(folder, settings.trust_remote_code)
     shape = shape_of(model_config, settings.trust_remote_code)
     warmup = None if gpu else WarmupRecord.load(experiment.paths.record("warmup"))
-    fit = Model(experiment, shape, device, Text(), None).fit
+    fit = Model(experiment, shape, device, Text(), None, has_images(experiment, shape)).fit
     if problems := [
         *fit_problems(experiment, model_config, fit),
         *serving_problems(experiment, fit),
@@ -57,10 +59,10 @@ def estimate(overlays: list[Path], gpu: str | None, as_json: bool) -> None:
         raise UserError(
             "".join(["Validate would refuse this run.", *map("\n  - {}".format, problems)])
         )
-    guess = guess_text(experiment, shape.max_positions)
+    guess = guess_text(experiment, shape.max_positions, choose_engines(config, fit).images)
     if not (text := guess.text).kept and config.train.steps:
         raise UserError(guess.refusal or "There is no text to train on. Check data.sources.")
-    model = Model(experiment, shape, device, text, warmup.rates if warmup else None)
+    model = Model(experiment, shape, device, text, warmup.rates if warmup else None, fit.has_images)
     costs, train = remaining(model), experiment.config.train
     trained = count_steps(experiment.config, text) * train.rows_per_step * train.row_tokens
     figures: dict[str, Any] = {

@@ -12,6 +12,7 @@ import numpy as np
 from dflash.config import DataConfig
 from dflash.corpus.held_out import history_of
 from dflash.corpus.reuse import EarlierText
+from dflash.data.images import ImageReader
 from dflash.data.reader import Tally
 from dflash.errors import Damaged, UserError
 from dflash.planning.cost import Text, mean_reply
@@ -41,8 +42,8 @@ class Guess:
     refusal: str = ""  # why prepare would stop
 
 
-def guess_text(experiment: Experiment, context: int) -> Guess:
-    """Guess the corpus, for a target that reads `context` tokens."""
+def guess_text(experiment: Experiment, context: int, images: bool = False) -> Guess:
+    """Guess the corpus, for a target that reads `context` tokens, and perhaps `images`."""
     config, paths = experiment.config, experiment.paths
     if generated := GenerateRecord.load(paths.record("generate")):
         with suppress(Damaged):  # its shards may have been deleted since
@@ -58,17 +59,22 @@ def guess_text(experiment: Experiment, context: int) -> Guess:
     )
     earlier, guess = EarlierText(experiment, data, template), Guess(Text())
     if experiment.sources:
-        guess = _of_sources(experiment, data, earlier)
+        guess = _of_sources(experiment, data, earlier, images)
     guess.text += _of_own_prompts(data, earlier)
     if not any(any(one.glob("shard-*.arrow")) for one in reusable_caches(experiment, "capture")):
         guess.text = replace(guess.text, reused_states=0.0)
     return guess
 
 
-def _of_sources(experiment: Experiment, data: DataConfig, earlier: EarlierText) -> Guess:
+def _of_sources(
+    experiment: Experiment, data: DataConfig, earlier: EarlierText, images: bool
+) -> Guess:
     """Guess the text of data.sources. States are taken to be stored for the replies that are."""
     files, history = as_they_are(experiment.sources), history_of(experiment)
-    sample = Preparation(files, data, earlier.template, history, experiment.since, quiet=True)
+    reader = ImageReader(data.fetch_images) if images else None
+    sample = Preparation(
+        files, data, earlier.template, history, experiment.since, quiet=True, images=reader
+    )
     if size := experiment.config.evaluate.held_out:
         sample.hold_out(size)
     count = min(len(sample.chosen), data.max_rows or len(sample.chosen))

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from dflash.corpus.ledger import read_ledger, trained_before, unnoted_openings
@@ -12,6 +13,7 @@ from dflash.planning import migrate
 from dflash.planning.experiment import Experiment
 from dflash.planning.seals import sealed_files
 from dflash.system.files import read_json, write_text
+from dflash.tokens.images import store_images
 from dflash.tokens.preparation import History, Preparation
 from dflash.tokens.template import Template
 
@@ -27,8 +29,10 @@ def history_of(experiment: Experiment) -> History:
 
 
 def write_held_out(experiment: Experiment, sessions: Collection[list[Conversation]]) -> None:
-    stored = {"version": VERSION, "sessions": [list(map(vars, own)) for own in sessions]}
-    write_text(_path(experiment), json.dumps(stored))
+    for conversation in (one for own in sessions for one in own):
+        store_images(experiment.paths.images("prepare"), conversation.images)
+    texts = [[vars(replace(one, images={})) for one in own] for own in sessions]
+    write_text(_path(experiment), json.dumps({"version": VERSION, "sessions": texts}))
 
 
 def read_held_out(experiment: Experiment, template: Template) -> Collection[list[Conversation]]:
@@ -39,7 +43,8 @@ def read_held_out(experiment: Experiment, template: Template) -> Collection[list
         return [[Conversation(**one) for one in own] for own in migrate.held_out(stored)]
     with sealed_files(experiment.sources, experiment.paths.folder("evaluate")) as found:
         files, history = [file for own in found for file in own], history_of(experiment)
-        again = Preparation(files, experiment.data, template, history, experiment.since, quiet=True)
+        given = files, experiment.data, template, history, experiment.since
+        again = Preparation(*given, quiet=True, images=experiment.image_reader)
         return again.hold_out(experiment.config.evaluate.held_out).judged
 
 

@@ -141,7 +141,7 @@ class Writer:
         prompt = entry.dialogue.document.tokens
         seed = self.data.seed, REPLY, prompt_hash(prompt), entry.copy
         room = self.earlier.room(prompt, entry.dialogue.stated)
-        return Request(prompt.tolist(), room, self._sampling(entry), seed)
+        return Request(prompt.tolist(), room, self._sampling(entry), seed, self.paths.image_folders)
 
     def _new_share(self, number: int) -> float:
         if number >= self.prepared:

@@ -7,6 +7,7 @@ from typing import Any
 
 from dflash.data import logs
 from dflash.data.columns import TURN_KEYS, Cells, Columns
+from dflash.data.images import DAMAGED, MARKER, PLACE, ImageReader, Images, placed
 from dflash.data.messages import Message, MessageParser, are_turns, assistant, says_something
 from dflash.data.requests import Stated, stated_sampling
 from dflash.data.tags import untagged
@@ -14,6 +15,7 @@ from dflash.data.tools import are_calls, is_padded, to_calls, to_tools, with_cal
 from dflash.data.transcripts import is_transcript, transcript_turns
 from dflash.data.values import (
     MAX_TURNS,
+    MEDIA,
     Unusable,
     check_limits,
     is_filled,
@@ -40,6 +42,7 @@ class Conversation:
     session: str = ""  # as a column names it
     time: float | None = None  # in seconds since 1970
     templated: bool = False  # its one prompt has been through the target's template
+    images: Images = field(default_factory=dict)  # that its messages' markers name
 
     def before(self, turn: int) -> "Conversation":
         return replace(self, messages=self.messages[:turn])
@@ -67,13 +70,18 @@ class Conversation:
 class ConversationParser:
     """A parser of examples that knows the usual names of columns and roles, and the user's own.
 
-    Unless it `keeps` replies, a fault in a column of replies costs only that column.
+    Unless it `keeps` replies, a fault in a column of replies costs only that column. Without a
+    reader of `images`, an example that has one is unusable.
     """
 
     def __init__(
-        self, columns: Mapping[Any, str], roles: Mapping[str, str], keeps: bool = True
+        self,
+        columns: Mapping[Any, str],
+        roles: Mapping[str, str],
+        keeps: bool = True,
+        images: ImageReader | None = None,
     ) -> None:
-        self.columns, self.keeps = Columns(columns), keeps
+        self.columns, self.keeps, self.images = Columns(columns), keeps, images
         self.turns = MessageParser(self.columns, roles)
 
     def checked(self, example: Any) -> Conversation:
@@ -96,10 +104,7 @@ class ConversationParser:
         cells = _cells(example, search=columns.own.keys().isdisjoint(PROMPT_KINDS))
         for kind in list(columns.unmatched):
             columns.has_own(cells, kind)
-        media = (cells.get(name) for name in columns.usual["media"])
-        if any(is_filled(cell) and cell != "[]" for cell in media):
-            advice = "to train on its text alone, set `columns: {media: none}` under data"
-            raise Unusable("image or other media", advice)
+        column = self._image_column(cells)
         if is_filled(cells.get("previous_response_id")):
             raise Unusable(
                 "earlier turns are missing", "it continues a response that the server kept"
@@ -108,7 +113,10 @@ class ConversationParser:
         tools = to_tools(columns.cell(cells, "tools") or _tools_in_turns(turns))
         if tools and (is_padded(tools) or _are_padded(turns)):
             tools, turns = without_nulls(tools), without_nulls(turns)
-        messages = self.turns.messages(turns)
+        turns, images, unplaced = (
+            self.images.marked(turns, column) if self.images else (turns, {}, [])
+        )
+        messages = _with_images(self.turns.messages(turns), unplaced)
         if any(logs.is_redacted(message) for message in messages if message["role"] != "tool"):
             raise Unusable(logs.HIDDEN, "the log has a marker in the place of its text")
         is_open = bool(messages) and messages[-1]["role"] != "assistant"
@@ -117,6 +125,8 @@ class ConversationParser:
         variables = self._variables(cells, messages)
         messages, tools = untagged([m for m in messages if m["role"] != "effort"], tools)
         messages = with_call_ids(self._from_first_prompt(cells, kind, messages))
+        if self.images:
+            _check_markers(messages, images)
         lacking = {
             "tools": not tools,
             "system": messages[0]["role"] != "system",
@@ -132,7 +142,19 @@ class ConversationParser:
             is_call=cells.logged or (answered and kind in ("messages", "input") and len(turns) > 1),
             session=str(session) if is_filled(session) else "",
             time=logs.time_of(time or response.get("created") or response.get("created_at")),
+            images=images,
         )
+
+    def _image_column(self, cells: Cells) -> Any:
+        """The cell with the example's images. Raises if it has media that cannot be read."""
+        columns = self.columns
+        media = {name: cells.get(name) for name in columns.usual["media"]}
+        media |= {"image": columns.cell(cells, "media")} if columns.has_own(cells, "media") else {}
+        media = {name: cell for name, cell in media.items() if is_filled(cell) and cell != "[]"}
+        if media.keys() - ({"image", "images"} if self.images else set()):
+            advice = "to train on its text alone, set `columns: {media: none}` under data"
+            raise Unusable(MEDIA, advice)
+        return next(iter(media.values()), None)
 
     def _turns(self, cells: Cells) -> tuple[str, list[Any]]:
         """The kind of column that holds the prompt, and its turns. The user's names come first."""
@@ -249,6 +271,26 @@ class ConversationParser:
             if (system := to_text(cell, advice).removeprefix("SYSTEM: ")).strip():
                 opening = [{"role": "system", "content": system}]
         return opening + messages[first:]
+
+
+def _with_images(messages: list[Message], markers: list[str]) -> list[Message]:
+    """The messages with a column's images: where the user's turns say, or else in the first."""
+    asked = [at for at, message in enumerate(messages) if markers and message["role"] == "user"]
+    counts = [messages[at]["content"].count(PLACE) for at in asked]
+    left, messages = iter(markers), [*messages]
+    for at, count in zip(asked, counts if sum(counts) == len(markers) else [None], strict=False):
+        text = placed(messages[at]["content"], [*itertools.islice(left, count)])
+        messages[at] = messages[at] | {"content": text}
+    return messages
+
+
+def _check_markers(messages: list[Message], images: Images) -> None:
+    for message in messages:
+        names = {marker[1] for marker in MARKER.finditer(message["content"])}
+        if names - images.keys():
+            raise Unusable(DAMAGED, "its text has a marker of one")
+        if names and message["role"] == "assistant":
+            raise Unusable(MEDIA, "a reply has an image")
 
 
 def _cells(example: Any, search: bool) -> Cells:

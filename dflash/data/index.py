@@ -33,11 +33,16 @@ class Index:
         self.files, self.parser = files, parser
         self.calls: list[Call] = []
         self.hashes, self._numbers = array("Q"), [array("q") for _ in files]
+        self.with_images: set[int] = set()  # by hash; a file or a URL may have changed by next time
 
         def fingerprint(example: Any) -> tuple[int, Call]:
             check_limits(example)
             key = xxhash.xxh3_64_intdigest(pickle.dumps(example))  # as bytes; it is never loaded
-            return key, known.get(key) or Call.of(parser.conversation(example), parser.keeps)
+            if key in known:
+                return key, known[key]
+            if (conversation := parser.conversation(example)).images:
+                self.with_images.add(key)
+            return key, Call.of(conversation, parser.keeps)
 
         found = (
             (numbers, *parsed)

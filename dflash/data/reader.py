@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from dflash.data.columns import Cells
 from dflash.data.conversations import Conversation, ConversationParser
 from dflash.data.files import read_examples
+from dflash.data.images import IMAGE_FAULTS
 from dflash.data.logs import LOG_FAULTS
 from dflash.data.values import MAX_TURNS, Unusable, plain_name
 from dflash.errors import UserError
@@ -86,7 +87,7 @@ def parse_examples(
                 raise example
             parsed, understood = parse(example), True
         except Unusable as problem:
-            understood |= problem.reason in LOG_FAULTS
+            understood |= problem.reason in (*LOG_FAULTS, *IMAGE_FAULTS)
             for counter in (tally, own):
                 counter.drop(location, problem)
             hopeless = (
@@ -108,6 +109,8 @@ def examples_of(
     A wrapper such as {"data": [...]} gives those inside it, and turns give their conversations.
     """
     names = parser.columns.names
+    if parser.images:
+        parser.images.beside = path.parent
     examples = _unwrapped(read_examples(path, names, copy), names)
     first = list(itertools.islice(examples, 1))
     examples = itertools.chain(first, examples)

@@ -13,6 +13,7 @@ MAX_EXAMPLE_CHARACTERS = 2**22  # about a million tokens
 MAX_DEPTH = 64
 MAX_TURNS = 2000
 TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
+MEDIA = "image or other media"
 MAX_LITERAL_VALUES = 100_000  # Python's parser takes most of a kilobyte for each
 QUOTED = re.compile(r""""(?:[^"\\]++|\\.)*+"|'(?:[^'\\]++|\\.)*+'""")
 OBJECT_OR_LIST = re.compile(r"""\s*(\{\s*["']|\[\s*[{"'])""")
@@ -166,7 +167,7 @@ def _part(part: dict[Any, Any]) -> str:
     if kind in TEXT_PARTS and key in named:
         return to_text(named[key])
     if re.search("image|audio|video|file|document", " ".join([kind, *named])):
-        raise Unusable("image or other media")
+        raise Unusable(MEDIA, "images need a target that reads them, in vLLM; no others are read")
     raise Unusable(
         "content is not text", f"a part of type {kind[:40]}, with {', '.join(named)[:99]}"
     )

@@ -64,7 +64,7 @@ def load_target(
 
 def load_plain_model(experiment: Experiment, device: torch.device) -> Any:
     dtype, trusted = getattr(torch, experiment.dtype), experiment.config.target.trust_remote_code
-    return load_model(experiment.target_folder, device, dtype, trusted)
+    return load_model(experiment.target_folder, device, dtype, trusted, experiment.engines.images)
 
 
 def trial_prompts(experiment: Experiment) -> list[list[int]]:

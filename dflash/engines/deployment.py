@@ -36,6 +36,8 @@ class Deployment:
     tensor_parallel: int = 1
     model_type: str = ""  # the target's
     model_impl: str = ""  # for vLLM, if its own choice would not tap the target
+    images: bool = False  # whether it will be sent any
+    image_options: Mapping[str, Any] = field(default_factory=dict)  # of the target's processor
     has_adapter: bool = False
     has_template: bool = False  # other than the target's own; the export holds it
     variables: Mapping[str, Any] = field(default_factory=dict)  # of the template
@@ -67,6 +69,7 @@ class Deployment:
             has_adapter=bool(target.adapter),
             has_template=bool(target.chat_template),
             variables=target.variables,
+            image_options=target.mm_processor_kwargs,
         )
 
     @property

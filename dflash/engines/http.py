@@ -21,7 +21,7 @@ from urllib.parse import urlsplit
 import httpx2
 from prometheus_client.parser import text_string_to_metric_families
 
-from dflash.engines.interface import Completer, Counters, Reply, Request
+from dflash.engines.interface import WITH_IMAGES, Completer, Counters, Reply, Request
 from dflash.errors import UserError
 from dflash.system.secrets import redact
 
@@ -62,6 +62,9 @@ class Connection:
                     return read(response)
         except (httpx2.RequestError, LookupError, TypeError, ValueError) as error:
             raise RequestFailure(f"{url} gave no usable answer ({type(error).__name__}).") from None
+        if path == WITH_IMAGES and response.status_code in (403, 404):
+            advice = "It must be vLLM 0.36 or later, started with --enable-scale-out."
+            raise RequestFailure(f"{self.url} takes no images beside token ids. {advice}", response)
         if response.status_code in (401, 403):
             raise RequestFailure(f"{url} wants a key. Type `export {KEY_VARIABLE}=...`.", response)
         said = redact(response.text.replace(self.key, "<key>") if self.key else response.text)
@@ -98,6 +101,8 @@ class Server(Connection, Completer):
 
     Its prefix cache is on, but a prompt that is sent again finds nothing of its earlier self there.
     """
+
+    takes_images = False
 
     def __init__(self, url: str, key: str = "") -> None:
         super().__init__(url, key)

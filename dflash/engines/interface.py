@@ -4,12 +4,18 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from dflash.tokens.images import Collapsed, has_images
 from dflash.tokens.prompts import Prompt
 from dflash.tokens.sampling import Sampling
+
+COMPLETIONS, WITH_IMAGES = "/v1/completions", "/inference/v1/generate"
+OF_COMPLETIONS = "prompt", "return_token_ids", "response_format"  # fields that the other lacks
 
 
 @dataclass(frozen=True)
@@ -18,10 +24,15 @@ class Request:
     max_new_tokens: int
     sampling: Sampling
     seed: tuple[int, ...] = (0,)  # a sampled reply follows from this, whatever its batch
+    image_folders: tuple[Path, ...] = ()  # that hold the prompt's images
 
     @classmethod
     def of(cls, prompt: Prompt, seed: int = 0) -> "Request":
         return cls(prompt.tokens, prompt.max_new_tokens, prompt.sampling, (seed,))
+
+    @cached_property
+    def has_images(self) -> bool:
+        return has_images(self.prompt)
 
     @property
     def server_seed(self) -> int:
@@ -52,6 +63,24 @@ class Request:
             "top_k": self.sampling.top_k or -1,
             "min_p": 0.0,  # or vLLM would take these from the model's generation config
             "repetition_penalty": 1.0,
+        }
+
+    def for_vllm(self, **sampling: Any) -> tuple[str, dict[str, Any]]:
+        """The path and the body by which vLLM takes this request, with more `sampling` fields.
+
+        Only one of its routes takes images beside token ids.
+        """
+        fields = self.openai_fields | self.vllm_fields | sampling
+        if not self.has_images:
+            return COMPLETIONS, fields
+        own = {name: value for name, value in fields.items() if name not in OF_COMPLETIONS}
+        own |= {"structured_outputs": {"json": schema}} if (schema := self.sampling.schema) else {}
+        prompt = Collapsed.of(self.prompt)
+        parts = [{"type": "image_url", "url": url} for url in prompt.urls(self.image_folders)]
+        return WITH_IMAGES, {
+            "token_ids": prompt.tokens,
+            "content_parts": parts,
+            "sampling_params": own,
         }
 
     def without_schema(self) -> "Request":

@@ -21,7 +21,7 @@ from urllib3.exceptions import InvalidHeader
 
 from dflash.config import ServerConfig
 from dflash.engines.http import Connection, RequestFailure, api_key
-from dflash.engines.interface import Completer, Reply, Request
+from dflash.engines.interface import COMPLETIONS, Completer, Reply, Request
 from dflash.errors import STOPPED, UserError
 from dflash.tokens.dialogue import visible_answer
 from dflash.tokens.sampling import Sampling
@@ -29,7 +29,6 @@ from dflash.tokens.template import Template
 
 log = logging.getLogger(__name__)
 
-PATH = "/v1/completions"
 FIRST_WAIT, LONGEST_WAIT = 0.5, 60.0  # seconds
 REST = 10.0  # seconds for which a server that did not answer is passed over
 JSON_START = re.compile(r"""[-\d"[{]|true|false|null""")
@@ -159,7 +158,7 @@ def _wait(state: RetryCallState) -> float:
 
 
 class Completions(Connection):
-    """A client for one server's /v1/completions."""
+    """A client for one server's completions."""
 
     def __init__(
         self, url: str, settings: ServerConfig, model: str, template: Template, vocabulary: int
@@ -170,19 +169,20 @@ class Completions(Connection):
 
     def answer(self, request: Request) -> tuple[list[int], Any]:
         """Send a request, and return the reply's tokens and the whole response."""
+        path, body = self._call(request)
         try:
-            answer = self.ask(PATH, lambda response: response.json(), self._body(request))
+            answer = self.ask(path, lambda response: response.json(), body | {"model": self.model})
         except RequestFailure as failure:
             raise self._classified(failure) from None
         return self._reply(answer, request), answer
 
-    def _body(self, request: Request) -> dict[str, Any]:
-        body = request.openai_fields | {"model": self.model, "seed": request.server_seed}
-        if self.takes_ids:
-            return body | request.vllm_fields | {"skip_special_tokens": False}
+    def _call(self, request: Request) -> tuple[str, dict[str, Any]]:
+        if self.takes_ids or request.has_images:
+            return request.for_vllm(seed=request.server_seed, skip_special_tokens=False)
         text = self.template.decode_raw(list(request.prompt))  # it adds the start token itself
+        body = request.openai_fields | {"seed": request.server_seed}
         body |= {"top_k": request.sampling.top_k} if request.sampling.top_k else {}
-        return body | {"prompt": text.removeprefix(self.template.start)}
+        return COMPLETIONS, body | {"prompt": text.removeprefix(self.template.start)}
 
     def _classified(self, failure: RequestFailure) -> Exception:
         """Turn a failed request into a retryable error, or into one for the user to mend."""

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from packaging.version import Version
 
@@ -20,7 +20,7 @@ from dflash.engines.deployment import Deployment
 from dflash.engines.engine import Engine, Placement, Program
 from dflash.engines.http import Server, Streamed
 from dflash.engines.interface import Completer, Request
-from dflash.engines.vllm_launch import Launch, release
+from dflash.engines.vllm_launch import TOKENS_WITH_IMAGES, Launch, release
 from dflash.engines.vllm_options import DRAFTING, Options, as_words, serving_options, with_flags
 from dflash.engines.vllm_replica import Replica, ReplicaPool
 from dflash.errors import UserError
@@ -57,19 +57,18 @@ def _capability() -> tuple[int, int] | None:
 
 
 class VllmServer(Server):
+    takes_images = True
+
     def tokens(self, request: Request, repeat: int) -> list[int]:
-        body = self._body(request, repeat)
-        return self.ask(
-            "/v1/completions", lambda r: list(r.json()["choices"][0]["token_ids"]), body
-        )
+        path, body = request.for_vllm()
+        body["cache_salt"] = self.salt(repeat)
+        return self.ask(path, lambda r: list(r.json()["choices"][0]["token_ids"]), body)
 
     def streamed(self, request: Request, repeat: int) -> Streamed:
-        streaming = {"stream": True, "stream_options": {"include_usage": True}}
-        body = self._body(request, repeat) | streaming | {"return_token_ids": False}
-        return self.stream("/v1/completions", lambda last: last["usage"]["completion_tokens"], body)
-
-    def _body(self, request: Request, repeat: int) -> dict[str, Any]:
-        return request.openai_fields | request.vllm_fields | {"cache_salt": self.salt(repeat)}
+        path, body = request.for_vllm(return_token_ids=False)
+        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        body["cache_salt"] = self.salt(repeat)
+        return self.stream(path, lambda last: last["usage"]["completion_tokens"], body)
 
     def version(self) -> str:
         return self.ask("/version", lambda r: r.json()["version"])
@@ -183,7 +182,12 @@ class Vllm(Engine):
 
     def command(self, program: Program, deployment: Deployment) -> list[str]:
         options, rest = self.options(deployment)
-        return [*program.command, *as_words(options), *rest]
+        return [
+            *program.command,
+            *as_words(options),
+            *rest,
+            *[TOKENS_WITH_IMAGES] * deployment.images,
+        ]
 
     def _install(self) -> Path:
         if not self.gpus:

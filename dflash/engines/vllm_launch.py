@@ -26,6 +26,7 @@ from dflash.target.spec import read_config
 MODEL = "target"  # its name on a replica
 SHARED_CACHE = 8 * GIB  # the largest KV cache on a GPU that other ranks use too
 BATCH_TOKENS = 16384
+TOKENS_WITH_IMAGES = "--enable-scale-out"  # it opens the route that takes both
 OPENER_TOKENS = 1024  # room for what comes before a prompt that the target writes
 # With torchrun's variables, vLLM would look for that job's store.
 OF_TORCHRUN = ("TORCHELASTIC_", "MASTER_", "LOCAL_", "GROUP_", "ROLE_", "RANK", "WORLD_SIZE")
@@ -86,7 +87,7 @@ class Launch:
         # All of the target's context may not fit the KV cache, and vLLM can find how much does.
         fitted = ["--max-model-len", "auto"] * (context == model.max_position_embeddings)
         prepared = PrepareRecord.load(experiment.paths.record("prepare"))
-        needs_tokenizer = prepared and prepared.schemas
+        needs_tokenizer = experiment.engines.images or (prepared and prepared.schemas)
         return self._command(context, ["--skip-tokenizer-init"] * (not needs_tokenizer), fitted)
 
     def for_states(self, folder: Path) -> list[str]:
@@ -109,7 +110,7 @@ class Launch:
         never_decodes = ["--compilation-config", json.dumps({"cudagraph_mode": "NONE"})]
         return self._command(
             max(longest, self.experiment.row_document) + 2,
-            ["--skip-tokenizer-init", *never_decodes],
+            ["--skip-tokenizer-init"] * (not self.experiment.engines.images) + never_decodes,
             [
                 *["--speculative-config", json.dumps(extraction)],
                 *["--kv-transfer-config", json.dumps(connector)],
@@ -124,7 +125,7 @@ class Launch:
         """
         experiment, config = self.experiment, self.experiment.config
         folder, trusted = experiment.target_folder, config.target.trust_remote_code
-        model, batch = self._model, min(BATCH_TOKENS, self.sequences * context)
+        batch = min(BATCH_TOKENS, self.sequences * context)
         is_hybrid = (shape := experiment.target_shape).recurrent_layers > 0
         return [
             *self.program.command,
@@ -132,7 +133,7 @@ class Launch:
             *["--max-num-batched-tokens", str(batch)] * bool(self.place.gpus),
             *["--trust-remote-code"] * trusted,
             *["--model-impl", shape.model_impl] * bool(shape.model_impl),
-            *["--language-model-only"] * (model.get_text_config() is not model),
+            *self._image_flags,
             *["--gdn-prefill-backend", "triton"] * is_hybrid,  # the other needs nvcc
             "--disable-uvicorn-access-log",
             *self._memory_flags,
@@ -148,6 +149,15 @@ class Launch:
     def _model(self) -> Any:
         trusted = self.experiment.config.target.trust_remote_code
         return read_config(self.experiment.target_folder, trusted)
+
+    @property
+    def _image_flags(self) -> list[str]:
+        if not self.experiment.engines.images:
+            return ["--language-model-only"] * (
+                (model := self._model).get_text_config() is not model
+            )
+        options = json.dumps(self.experiment.config.target.mm_processor_kwargs)
+        return [TOKENS_WITH_IMAGES, "--mm-processor-kwargs", options]
 
     @property
     def _memory_flags(self) -> list[str]:

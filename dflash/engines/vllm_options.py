@@ -48,6 +48,8 @@ def serving_options(deployment: Deployment) -> Options:
     }
     if d.model_impl:
         options["model-impl"] = d.model_impl
+    if d.image_options:
+        options["mm-processor-kwargs"] = dict(d.image_options)
     if d.tensor_parallel > 1:
         options["tensor-parallel-size"] = d.tensor_parallel
     if d.tuning.all_graphs:  # they would stop at 512 tokens

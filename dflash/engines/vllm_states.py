@@ -20,13 +20,17 @@ from torch import Tensor
 
 from dflash.drafter.spec import choose_taps
 from dflash.engines.http import RequestFailure
+from dflash.engines.interface import Request
 from dflash.engines.vllm_launch import MODEL, Launch
 from dflash.engines.vllm_replica import Replica
+from dflash.errors import UserError
 from dflash.planning.engines import EXTRACTED_TOKENS
 from dflash.runtime.job import spool_prefix
 from dflash.system.budget import Budget
 from dflash.target.storing import Capturing, PendingStates, are_sound, wrong_states
 from dflash.tokens.excerpts import Excerpt
+from dflash.tokens.images import has_images
+from dflash.tokens.sampling import Sampling
 from dflash.tokens.sharing import readings
 from dflash.tokens.states import encode_states
 
@@ -45,6 +49,7 @@ class Extractor(Capturing):
         self.taps = choose_taps(experiment.config.drafter, shape.layers)
         self.hidden_size, self.pool = shape.hidden_size, ThreadPoolExecutor(REQUESTS)
         self.in_flight = Budget(EXTRACTED_TOKENS)
+        self.image_folders = experiment.paths.image_folders
 
     def states(self, excerpts: Sequence[Excerpt]) -> Tensor:
         found: dict[int, Tensor] = {}
@@ -94,11 +99,18 @@ class Extractor(Capturing):
         """The states of all these tokens, as [tokens, taps, hidden]."""
         found = self._ask_until_answered(tokens)
         states, shape = found["hidden_states"], (len(tokens), len(self.taps), self.hidden_size)
+        if has_images(tokens) and len(states) != len(tokens):
+            raise UserError(
+                f"vLLM made {len(states):,} tokens of a prompt with images, and the target's "
+                f"processor here {len(tokens):,}. Set that processor's options in "
+                "target.mm_processor_kwargs alone, and install the transformers that vLLM has."
+            )
         if (states.shape, states.dtype) != (shape, self.dtype):
             raise wrong_states(
                 "vLLM", f"{states.dtype} {list(states.shape)}, not {self.dtype} {[*shape]}"
             )
-        if found["token_ids"].tolist() != tokens:
+        sent = torch.tensor(tokens)
+        if not torch.equal(found["token_ids"].long()[sent >= 0], sent[sent >= 0]):
             raise wrong_states("vLLM", "those of other tokens than were sent")
         return states
 
@@ -128,11 +140,11 @@ class Extractor(Capturing):
             ) from None
 
     def _ask(self, tokens: list[int]) -> dict[str, Tensor]:
-        body = {"model": MODEL, "prompt": tokens, "max_tokens": 1, "temperature": 0.0}
+        route, body = Request(tokens, 1, Sampling(), image_folders=self.image_folders).for_vllm()
         path = self.replica.server.ask(
-            "/v1/completions",
+            route,
             lambda answer: Path(answer.json()["kv_transfer_params"]["hidden_states_path"]),
-            body,
+            body | {"model": MODEL, "return_token_ids": False},
         )
         lock = path.with_name(f"{path.name}.lock")
         try:

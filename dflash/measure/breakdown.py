@@ -12,18 +12,20 @@ from dflash.tokens.template import Template
 
 CONTEXTS = [256, 1024, 4096, 16384, 65536]  # tokens, below which a verify step is in each group
 PARTS = ["reasoning", "tool call", "answer"]
+IMAGES = ["without images", "with images"]
 
 
 class Slice(NamedTuple):
-    """A range of context lengths, as an index into CONTEXTS, and a rounded temperature."""
+    """A range of context lengths (an index into CONTEXTS), a rounded temperature, and images."""
 
     context: int
     temperature: float
+    has_images: bool
 
     @classmethod
     def of(cls, request: Request, written: int = 0) -> "Slice":
         context = bisect.bisect_right(CONTEXTS, len(request.prompt) + written)
-        return cls(context, round(request.sampling.temperature, 1))
+        return cls(context, round(request.sampling.temperature, 1), request.has_images)
 
     @property
     def lengths(self) -> str:
@@ -48,10 +50,12 @@ def break_down(template: Template, decoded: Iterable[tuple[Request, Reply]]) -> 
 
 
 def by_slice(counted: Iterable[tuple[Slice, float, float]]) -> Breakdown:
-    """Acceptance by context length and by temperature, from slices' tokens and verify steps."""
+    """Acceptance by context length, temperature and images, from slices' tokens and steps."""
     counted = list(counted)
     names = [*(f"under {limit:,}" for limit in CONTEXTS), f"from {CONTEXTS[-1]:,}"]
+    images = _shares(IMAGES.__getitem__, ((one.has_images, *own) for one, *own in counted))
     return Breakdown(
+        images=images if IMAGES[True] in images else {},
         context=_shares(names.__getitem__, ((one.context, *own) for one, *own in counted)),
         temperature=_shares("{:g}".format, ((one.temperature, *own) for one, *own in counted)),
     )

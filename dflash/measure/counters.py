@@ -32,7 +32,7 @@ def answer_on_vllm(
     spec, _ = read_spec(drafter := drafter or paths.drafter)
     engine = Vllm(VLLM, config.engines.named(VLLM), experiment.gpus, paths.home / "logs")
     engine.settings = engine.settings.model_copy(update={"model": ""})  # that build is for bench
-    workload = Workload.of(config, asked, experiment.gpus)
+    workload = Workload.of(config, asked, experiment.gpus, paths.image_folders)
     deployment = Deployment.of(
         config, experiment.revision, spec, paths, experiment.target_shape, engines.tensor_parallel
     )

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dflash.engines.interface import Counters, Request
-from dflash.measure.breakdown import Slice
+from dflash.measure.breakdown import IMAGES, Slice
 from dflash.measure.intervals import interval, speedup
 from dflash.measure.load import Answered, Timing
 from dflash.measure.servers import Tried
@@ -169,6 +169,7 @@ def _slices(dataset: str, call: Request) -> list[tuple[str, str]]:
         ("file", dataset),
         ("context", own.lengths),
         ("temperature", f"{own.temperature:g}"),
+        ("images", IMAGES[own.has_images]),
     ]
 
 

@@ -5,6 +5,7 @@ from itertools import takewhile
 from operator import eq
 
 from dflash.engines.deployment import NGRAMS
+from dflash.tokens.images import Collapsed
 
 
 def ngram_acceptance(
@@ -13,6 +14,7 @@ def ngram_acceptance(
     """The acceptance length over these prompts and replies. A step without a match counts too."""
     committed = steps = 0
     for prompt, reply in replies:
+        prompt = Collapsed.of(prompt).tokens
         text, end = "".join(map(chr, [*prompt, *reply])), len(prompt) + 1  # the prefill gives one
         committed += max(0, len(text) - end)
         while end < len(text):

@@ -7,14 +7,18 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple
 
 from dflash.config import Config
 from dflash.drafter.spec import DrafterSpec
 from dflash.engines.deployment import Deployment
 from dflash.engines.engine import Engine
+from dflash.engines.http import Server
 from dflash.engines.interface import Request
+from dflash.errors import UserError
 from dflash.planning.records import Decoded, Replies
+from dflash.tokens.images import has_images
 from dflash.tokens.sampling import Sampling
 
 CONCURRENCY = {"gpu": [1, 8, 32, 128], "cpu": [1, 4]}
@@ -36,16 +40,29 @@ class Workload:
     stop_tokens: frozenset[int]
     concurrency: list[int]
     least_sessions: int  # to time, of each data set
+    image_folders: tuple[Path, ...] = ()
 
     @classmethod
-    def of(cls, config: Config, replies: Replies, gpus: int) -> "Workload":
+    def of(
+        cls, config: Config, replies: Replies, gpus: int, image_folders: tuple[Path, ...] = ()
+    ) -> "Workload":
         settings, device = config.bench, "gpu" if gpus else "cpu"
         return cls(
             replies.datasets,
             frozenset(replies.stop_tokens),
             CONCURRENCY[device] if settings.concurrency == "auto" else settings.concurrency,
             PROMPTS[device] if settings.prompts == "auto" else settings.prompts,
+            image_folders,
         )
+
+    def taken_by(self, server: type[Server]) -> "Workload":
+        """The workload without the calls that such a server cannot take: those with images."""
+        if server.takes_images:
+            return self
+        texts = {n: [*_without_images(own)] for n, own in self.datasets.items()}
+        if not any(texts.values()):
+            raise UserError("Every prompt has images, which only vLLM is sent. Bench with vLLM.")
+        return replace(self, datasets={name: own for name, own in texts.items() if own})
 
     @property
     def calls(self) -> list[Request]:
@@ -55,11 +72,16 @@ class Workload:
         """The deployment, with the context length and the concurrency that this load needs."""
         longest = max(len(call.prompt) + call.max_new_tokens for call in self.calls)
         needed = min(spec.max_positions, longest + spec.block_size)
-        return replace(deployment, context=engine.context(needed), concurrency=self.concurrency[-1])
+        return replace(
+            deployment,
+            context=engine.context(needed),
+            concurrency=self.concurrency[-1],
+            images=any(call.has_images for call in self.calls),
+        )
 
     def request(self, decoded: Decoded) -> Request:
         sampling = Sampling(stop_tokens=self.stop_tokens, **decoded.sampling or {})
-        return Request(decoded.prompt, decoded.max_new_tokens, sampling)
+        return Request(decoded.prompt, decoded.max_new_tokens, sampling, (0,), self.image_folders)
 
     def timed(self, half: int) -> dict[int, list[Session]]:
         """The sessions to time at each load. None comes again until all of its half have come.
@@ -99,6 +121,15 @@ class Workload:
                 found[name][-1].calls.append(self.request(decoded))
             random.Random(0).shuffle(found[name])
         return found
+
+
+def _without_images(calls: list[Decoded]) -> Iterator[Decoded]:
+    """The calls that have no image. One that followed a call with an image opens a session."""
+    follows = False
+    for call in calls:
+        if not has_images(call.prompt):
+            yield call._replace(follows=call.follows and follows)
+        follows = not has_images(call.prompt)
 
 
 def to_decoded(request: Request, reply: list[int], follows: bool = False) -> Decoded:

@@ -134,6 +134,7 @@ class Model:
     device: Device
     text: Text
     measured: Rates | None = None  # by warmup
+    has_images: bool = False  # the data does, and the target reads them
 
     def costs(self) -> dict[str, Cost]:
         """The cost of each stage, as if none were finished."""
@@ -301,7 +302,7 @@ class Model:
     @cached_property
     def fit(self) -> MemoryFit:
         node = self.experiment.gpus, int(self.device.gib * GIB), self.device.is_hopper
-        return MemoryFit(self.target, self._itemsize, *node, self._spec.parameters)
+        return MemoryFit(self.target, self._itemsize, *node, self._spec.parameters, self.has_images)
 
     @cached_property
     def _engines(self) -> Engines:

@@ -26,11 +26,12 @@ class Engines:
 
     generate: str = BUILTIN
     capture: str = BUILTIN
-    evaluate: str = BUILTIN  # vLLM only for a target that ours cannot hold
+    evaluate: str = BUILTIN  # vLLM only for a target that ours cannot hold, or for images
     tensor_parallel: int = 1  # the GPUs of one vLLM
     weight_bytes: int = 0  # as vLLM holds them
     vllm_version: str = ""
     has_reference: bool = True  # transformers can hold the target, to check vLLM's states by
+    images: bool = False  # the data has some, which vLLM is to read
 
     @property
     def on_vllm(self) -> list[str]:
@@ -50,6 +51,7 @@ class MemoryFit:
     device_bytes: int
     is_hopper: bool
     drafter_parameters: int = 0
+    has_images: bool = False  # the data does, and the target reads them
 
     @property
     def weight_bytes(self) -> int:
@@ -107,7 +109,8 @@ def choose_engines(config: Config, fit: MemoryFit) -> Engines:
     is_known = VLLM in fit.shape.tapped_by
     repays = fit.gpus > 0 and is_known and fit.shape.parameters >= REPAYS_START
     writes = not config.server.url and bool(data.self_prompts or data.replies == "generate")
-    needed = bool(fit.unsupported_reason) and asked != BUILTIN
+    images = fit.has_images and is_known and BUILTIN not in (asked, config.capture.engine)
+    needed = bool(fit.unsupported_reason or images) and asked != BUILTIN
     # Ours is the quicker where it packs documents, and stops at the last tap.
     quicker = asked != BUILTIN and repays and not (fit.shape.packs and fit.is_hopper)
     writer = VLLM if needed or (asked == "auto" and repays) else _named(asked)
@@ -121,6 +124,7 @@ def choose_engines(config: Config, fit: MemoryFit) -> Engines:
         tensor_parallel=fit.tensor_parallel if size == "auto" else size,
         weight_bytes=fit.weight_bytes,
         has_reference=not fit.without_reference,
+        images=images,
     )
 
 

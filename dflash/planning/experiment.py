@@ -10,9 +10,11 @@ from pydantic import BaseModel, ConfigDict, JsonValue
 
 from dflash.catalog.stages import STAGES
 from dflash.config import Config, DataConfig
+from dflash.data.images import ImageReader
 from dflash.drafter.spec import DrafterSpec, design_drafter
 from dflash.planning.engines import Engines
 from dflash.planning.estimate import bytes_per_token, checkpoint_bytes
+from dflash.planning.hashes import short_hash
 from dflash.planning.paths import RESULTS, SAVED, Paths
 from dflash.planning.records import ValidateRecord
 from dflash.planning.runs import remember_run
@@ -102,8 +104,10 @@ class Experiment(BaseModel):
 
     @property
     def weights(self) -> str:
-        """The identity of the target's weights in a cache key."""
-        return "+".join(filter(None, [self.revision, self.adapter_revision, self.quantization]))
+        """The identity in a cache key of the target's weights, and of how it sees images."""
+        seeing = (options := self.config.target.mm_processor_kwargs) and short_hash(options)
+        parts = self.revision, self.adapter_revision, self.quantization, seeing or ""
+        return "+".join(filter(None, parts))
 
     @property
     def text_writer(self) -> str | list[str]:
@@ -118,6 +122,11 @@ class Experiment(BaseModel):
     @cached_property
     def engines(self) -> Engines:
         return ValidateRecord.read(self.paths).engines
+
+    @property
+    def image_reader(self) -> ImageReader | None:
+        """A reader of the data's images, if this run has any that it can use."""
+        return ImageReader(self.config.data.fetch_images) if self.engines.images else None
 
     @cached_property
     def target_folder(self) -> Path:

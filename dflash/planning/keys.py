@@ -31,6 +31,7 @@ PREPARE: dict[str, Any] = {
     "max_rows": None,
     "share": 1.0,
     "join_calls": False,
+    "fetch_images": False,
 }
 GENERATE = PREPARE | {
     "self_prompts": 0,
@@ -74,6 +75,7 @@ KEYED: dict[str, Any] = {
     "dtype": "auto",
     "target.thinking": False,
     "target.template_variables": {},
+    "target.mm_processor_kwargs": {},
     "data.max_dropped_fraction": 0.5,
     "evaluate.held_out": 0,
     "train.lr": "auto",

@@ -114,6 +114,13 @@ class Paths:
         """The name of each stage's folder in results/cache/."""
         return {stage: self.folder(stage).name for stage in self.keys if stage not in UNCACHED}
 
+    @property
+    def image_folders(self) -> tuple[Path, ...]:
+        return tuple(map(self.images, ("prepare", "evaluate", "warmup")))
+
+    def images(self, stage: str) -> Path:
+        return self.folder(stage) / "images"
+
     def checkpoint(self, step: int) -> Path:
         return self.folder("train") / checkpoint_name(step)
 

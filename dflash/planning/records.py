@@ -114,6 +114,7 @@ class PrepareRecord(Record):
     left_out: dict[str, int] = {}  # of conversations that were kept, by reason
     joined: int = 0  # calls that were kept as a part of another's conversation
     tokenized: int | None = None  # conversations that no earlier prepare had
+    with_images: int = 0  # conversations
     held_out: int = 0  # sessions
     schemas: int = 0  # replies to be written under one
     unread_columns: dict[str, str] = {}  # and the kind of column that each seems to be
@@ -287,6 +288,7 @@ class Share(BaseModel):
 class Breakdown(BaseModel):
     context: dict[str, Share] = {}  # by its length in tokens
     temperature: dict[str, Share] = {}
+    images: dict[str, Share] = {}  # with and without, if any prompt has one
     part: dict[str, Share] = {}  # of the reply: reasoning, tool call or answer
 
 

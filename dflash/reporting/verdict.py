@@ -19,6 +19,7 @@ TITLES = {
 SLICES = {
     "context": "prompts of {value} tokens",
     "temperature": "temperature {value}",
+    "images": "prompts {value}",
     "file": "the file {value}",
     "": "{load}",
 }

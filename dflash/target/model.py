@@ -145,7 +145,9 @@ class Target:
         return output.last_hidden_state
 
 
-def load_model(folder: Path, device: torch.device, dtype: torch.dtype, trusted: bool) -> Any:
+def load_model(
+    folder: Path, device: torch.device, dtype: torch.dtype, trusted: bool, images: bool = False
+) -> Any:
     """Load the target as a plain transformers model.
 
     Each weight goes straight to the device, not all through the host.
@@ -161,7 +163,7 @@ def load_model(folder: Path, device: torch.device, dtype: torch.dtype, trusted: 
         )
     else:
         check_not_quantized(folder)
-    model, loading = model_class(config).from_pretrained(
+    model, loading = model_class(config, images).from_pretrained(
         folder,
         dtype=dtype,
         device_map=device,

@@ -3,7 +3,7 @@
 The `lossless` check cannot do that, since both of its sides are ours.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -61,7 +61,6 @@ def _logits(target: Target, tokens: Tensor) -> Tensor:
     return target.logits(target.forward(tokens, positions, Prefill())[0][0])
 
 
-@torch.no_grad()
 def state_cosines(
     model: Any, taps: Sequence[int], prompts: Sequence[Sequence[int]], states: Tensor
 ) -> Tensor:
@@ -69,10 +68,23 @@ def state_cosines(
 
     The result is [taps, layers], at the median token.
     """
-    inputs = (torch.tensor([prompt], device=model.device) for prompt in prompts)
-    runs = (model(tokens, use_cache=False, output_hidden_states=True) for tokens in inputs)
-    theirs = torch.cat([torch.cat(run.hidden_states[1:]) for run in runs], 1).float()
-    by_tap = states.to(model.device).float().unflatten(1, (len(taps), -1)).unbind(1)
+    theirs = [layer_outputs(model, {"input_ids": torch.tensor([prompt])}) for prompt in prompts]
+    return cosines_with(torch.cat(theirs, 1), taps, states)
+
+
+@torch.no_grad()
+def layer_outputs(model: Any, inputs: Mapping[str, Tensor]) -> Tensor:
+    """Each layer's output in transformers for one prompt, as [layers, tokens, hidden]."""
+    given = {
+        name: one.to(model.device, model.dtype if one.is_floating_point() else None)
+        for name, one in inputs.items()
+    }
+    run = model(**given, use_cache=False, output_hidden_states=True)
+    return torch.cat(run.hidden_states[1:]).float()
+
+
+def cosines_with(theirs: Tensor, taps: Sequence[int], states: Tensor) -> Tensor:
+    by_tap = states.to(theirs.device).float().unflatten(1, (len(taps), -1)).unbind(1)
     return torch.stack([F.cosine_similarity(tap, theirs, -1).median(1).values for tap in by_tap])
 
 

@@ -37,6 +37,7 @@ class TargetShape:
     cache_values: int = 0  # that one token takes in a server's KV cache
     attention_layers: int = 0
     is_latent: bool = False  # its keys and values come from one shared vector
+    reads_images: bool = False
     foreign: str = ""  # what it has that our engine cannot run
     vllm_impl: str | None = None  # its --model-impl that taps it, if it was asked; "" if none does
 
@@ -129,6 +130,7 @@ def shape_of(config: Any, trusted: bool = False) -> TargetShape:
             recurrent_layers=types.count(LINEAR),
             attention_layers=sum(kind.endswith("_attention") and kind != LINEAR for kind in types),
             is_latent=bool(any_of("kv_lora_rank")),
+            reads_images=reads_images(config),
             quantization=quantization(config),
             weight_bits=weight_bits(config),
         )
@@ -172,6 +174,10 @@ def _with_parameters(shape: TargetShape, config: Any, trusted: bool) -> TargetSh
     return replace(shape, parameters=model.num_parameters(), active_parameters=round(active))
 
 
+def reads_images(config: Any) -> bool:
+    return getattr(config, "vision_config", None) is not None
+
+
 def context_length(text: Any) -> int:
     """The most tokens that the target reads. YaRN is often added without raising the stated one."""
     rope = getattr(text, "rope_parameters", None) or {}
@@ -189,8 +195,8 @@ def layer_config(text: Any, layer: int) -> Any:
     return text.per_layer_config[layer] if getattr(text, "is_heterogeneous", False) else text
 
 
-def model_class(config: Any) -> Any:
-    """The transformers class that gives the model with its head."""
+def model_class(config: Any, images: bool = False) -> Any:
+    """The transformers class that gives the model with its head, and for `images` its tower."""
     from transformers import (
         MODEL_FOR_CAUSAL_LM_MAPPING,
         AutoModelForCausalLM,
@@ -200,4 +206,6 @@ def model_class(config: Any) -> Any:
     is_native = type(config).__module__.startswith("transformers.")  # whatever its auto_map says
     wrapped = config.get_text_config() is not config and is_native
     known = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
-    return AutoModelForImageTextToText if wrapped and not known else AutoModelForCausalLM
+    return (
+        AutoModelForImageTextToText if images or (wrapped and not known) else AutoModelForCausalLM
+    )

@@ -9,6 +9,7 @@ read. The target must still read all of it, but only these states are stored and
 RoPE is relative, so an excerpt trains as its document would, wherever it lies in a row.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
@@ -42,6 +43,10 @@ class Excerpt:
     @classmethod
     def whole(cls, document: Document) -> "Excerpt":
         return cls(document, 0, 0, len(document.tokens))
+
+    @classmethod
+    def of_tokens(cls, tokens: Sequence[int] | np.ndarray) -> "Excerpt":
+        return cls.whole(Document(np.asarray(tokens, np.int32), np.ones(len(tokens), bool)))
 
     @classmethod
     def at(cls, corpus: Corpus, span: Span) -> "Excerpt":

@@ -19,7 +19,7 @@ OPEN_ROWS = 16  # more pack tighter, and disturb the shuffle more
 class PackedRow:
     """Documents laid end to end and padded. Each array is [row tokens]."""
 
-    tokens: np.ndarray
+    tokens: np.ndarray  # 0 for an image's, which the drafter sees only as states
     supervised: np.ndarray
     positions: np.ndarray  # within the document
     length: int  # before padding
@@ -30,7 +30,7 @@ class PackedRow:
         supervised, end = np.zeros(size, bool), 0
         for document in documents:
             span = slice(end, end := end + len(document.tokens))
-            tokens[span], supervised[span] = document.tokens, document.supervised
+            tokens[span], supervised[span] = document.tokens.clip(0), document.supervised
             positions[span] = np.arange(len(document.tokens))
         return cls(tokens, supervised, positions, end)
 

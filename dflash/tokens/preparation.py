@@ -7,12 +7,14 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from dflash.config import DataConfig
 from dflash.data.calls import exchanges
 from dflash.data.conversations import Conversation, ConversationParser
 from dflash.data.holding import Ledger, choose_held_out, distinctive_keys
+from dflash.data.images import ImageReader
 from dflash.data.index import Files, Index
 from dflash.data.reader import Tally
 from dflash.data.sessions import Joined, group_sessions, join_calls
@@ -20,6 +22,7 @@ from dflash.data.values import Unusable
 from dflash.errors import UserError
 from dflash.tokens.documents import to_documents
 from dflash.tokens.earlier import EarlierCalls, Tokenized, tokenized
+from dflash.tokens.images import store_images
 from dflash.tokens.shards import SHARD_DOCUMENTS, Document, prompt_hash
 from dflash.tokens.template import Template
 
@@ -54,15 +57,21 @@ class Preparation:
         since: float | None = None,
         most: int | None = None,
         quiet: bool = False,
+        images: ImageReader | None = None,
+        image_folder: Path | None = None,
     ) -> None:
-        """Index the first `most` examples, and leave out those from before the time `since`."""
+        """Index the first `most` examples, and leave out those from before the time `since`.
+
+        The images of the documents are stored in `image_folder`, if there is one.
+        """
         self.data, self.template, self.history = data, template, history or History()
-        self.parser = ConversationParser(data.columns, data.roles, data.replies == "keep")
+        self.parser = ConversationParser(data.columns, data.roles, data.replies == "keep", images)
+        self.image_folder = image_folder
         self.tally, self.left_out = Tally(quiet, CHOSEN), Counter[str]()
         self.index = Index(files, self.parser, self.tally, self.history.earlier.calls, most)
         self.made: dict[int, Tokenized] = {}  # by the hash of an example
         self.trained: set[int] = set()  # the hashes of the exchanges in the documents
-        self.conversations = self.duplicates = self.tokenized = 0
+        self.conversations = self.duplicates = self.tokenized = self.with_images = 0
 
         calls, expired = self.index.calls, self._expired(since)
         self.joined = join_calls(calls, expired, self.parser.keeps) if data.join_calls else Joined()
@@ -183,6 +192,7 @@ class Preparation:
                 )
                 self.conversations += 1
                 self.duplicates += index in repeated
+                self.with_images += key in self.index.with_images
                 self.left_out += lacking
                 if not lost:
                     self.made[key] = tokenized(count, len(documents), context, lacking)
@@ -210,6 +220,8 @@ class Preparation:
                 continue
             if lost:
                 self.tally.drop(location, problem, every)
+            if self.image_folder:
+                store_images(self.image_folder, conversation.images)
             if (
                 call.is_call and self.data.join_calls
             ):  # chats that open alike are not all on one side

@@ -7,6 +7,7 @@ from functools import partial
 from dflash.config import Config
 from dflash.data.calls import exchanges
 from dflash.data.conversations import Conversation, ConversationParser
+from dflash.data.images import ImageReader
 from dflash.data.index import Files
 from dflash.data.messages import says_something
 from dflash.data.reader import Tally, read_conversations
@@ -38,10 +39,12 @@ class PromptReader:
     exchanges: Collection[int] = ()
     prompts: Collection[int] = ()
     openings: Collection[int] = ()
+    images: ImageReader | None = None
 
     def of_files(self, files: Files, tally: Tally) -> list[Prompt]:
         """A source's prompts, or an even spread of them if they exceed evaluate.max_prompts."""
-        parser = ConversationParser(self.config.data.columns, self.config.data.roles, keeps=False)
+        data = self.config.data
+        parser = ConversationParser(data.columns, data.roles, keeps=False, images=self.images)
         read = partial(read_conversations, convert=self._last, tally=tally, parser=parser)
         found = [prompt for path, copy in files for prompt in read(path, copy=copy)]
         count = min(len(found), self.config.evaluate.max_prompts)

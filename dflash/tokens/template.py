@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,8 @@ import numpy as np
 
 from dflash.config import RESERVED_VARIABLES, SamplingConfig, TargetConfig
 from dflash.data.conversations import Conversation
+from dflash.data.images import MARKER as IMAGE
+from dflash.data.images import as_parts
 from dflash.data.messages import Message, assistant
 from dflash.data.requests import stated_sampling
 from dflash.data.transcripts import is_transcript
@@ -21,6 +23,7 @@ from dflash.data.values import Unusable
 from dflash.errors import UserError
 from dflash.sources import template_text
 from dflash.system.files import read_json
+from dflash.tokens.images import Collapsed, Expander
 from dflash.tokens.sampling import SamplingRules
 from dflash.tokens.thoughts import (
     ANSWER,
@@ -58,9 +61,11 @@ class Template:
         trusted: bool = False,
         variables: Mapping[str, Any] | None = None,
         own_source: str = "",  # target.chat_template: its text, or one of the target's by name
+        image_options: Mapping[str, Any] | None = None,
     ) -> None:
         from transformers import AutoTokenizer
 
+        self._expander = cache(partial(Expander, folder, trusted, image_options or {}))
         try:
             self.tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
             # This first call also turns off any truncation or padding that the files ask for.
@@ -104,9 +109,13 @@ class Template:
     @classmethod
     def load(cls, folder: Path, settings: TargetConfig) -> "Template":
         own = template_text(settings.chat_template)
-        return cls(
-            folder, settings.thinking, settings.trust_remote_code, settings.template_variables, own
-        )
+        given = settings.thinking, settings.trust_remote_code, settings.template_variables
+        return cls(folder, *given, own, settings.mm_processor_kwargs)
+
+    @property
+    def images(self) -> Expander:
+        """The target's image processor. It is loaded when first needed."""
+        return self._expander()
 
     def rules(self, settings: SamplingConfig) -> SamplingRules:
         """The rules by which replies are sampled, under these settings and for this target."""
@@ -146,7 +155,9 @@ class Template:
             raise Unusable("uses tools", "the target's chat template would leave them out")
         if max(calls, default=0) > 1 and not self._shows_parallel_calls:
             raise Unusable("parallel calls", "the target's chat template shows only one in a turn")
-        return self._apply(conversation, open_reply, bool(calls) and self._tool_arguments == "text")
+        text = self._apply(conversation, open_reply, bool(calls) and self._tool_arguments == "text")
+        markers = [found[0] for m in messages for found in IMAGE.finditer(m["content"])]
+        return self.images.marked(text, markers) if markers else text
 
     def prompt(self, conversation: Conversation, most: int | None = None) -> list[int]:
         """The prompt tokens from which the target answers a conversation.
@@ -248,6 +259,9 @@ class Template:
         return max(unused & self.special or unused, default=None)
 
     def encode(self, text: str) -> list[int]:
+        if IMAGE.search(text):
+            plain = self.encode(IMAGE.sub(lambda _: self.images.placeholder, text))
+            return list(self.images.expanded(plain, text))
         if self._core:  # transformers' wrapper would double the time of a short text
             return self._core.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
@@ -259,7 +273,7 @@ class Template:
 
     def decode(self, tokens: list[int]) -> str:
         """Decode tokens for people to read, without special tokens."""
-        return self.tokenizer.decode(tokens, skip_special_tokens=True)
+        return self.tokenizer.decode(Collapsed.of(tokens).tokens, skip_special_tokens=True)
 
     def settled(self, tokens: list[int]) -> str:
         """Decode the tokens so far, without a character whose last bytes are still to come."""
@@ -267,7 +281,9 @@ class Template:
 
     def decode_raw(self, tokens: list[int]) -> str:
         """Decode tokens with the special ones included, and without any clean-up."""
-        return self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+        return self.tokenizer.decode(
+            Collapsed.of(tokens).tokens, clean_up_tokenization_spaces=False
+        )
 
     @cached_property
     def _words(self) -> set[str]:
@@ -414,9 +430,9 @@ def _dated(source: Any) -> Any:
     return source and DATE.sub(lambda call: repr(datetime(2026, 1, 1).strftime(call[2])), source)
 
 
-def _spelled_out(message: Message, arguments_as_text: bool, as_parts: bool) -> Message:
-    if as_parts:
-        message = message | {"content": [{"type": "text", "text": message["content"]}]}
+def _spelled_out(message: Message, arguments_as_text: bool, wants_parts: bool) -> Message:
+    if wants_parts or IMAGE.search(message["content"]):
+        message = message | {"content": as_parts(message["content"])}
     if reasoning := message.get("reasoning_content"):  # templates differ in its name
         message = message | {"reasoning": reasoning, "thinking": reasoning}
     if arguments_as_text and "tool_calls" in message:

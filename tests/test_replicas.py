@@ -31,7 +31,7 @@ from dflash.runtime.job import Job, ShardTask
 from dflash.runtime.rank import Rank
 from dflash.system import machine
 from dflash.target.head import load_embedding_and_head
-from dflash.target.reference import check_states
+from dflash.target.reference import check_states, state_cosines
 from dflash.target.spec import read_config, shape_of
 from dflash.tokens.excerpts import Excerpt
 from dflash.tokens.shards import Shard

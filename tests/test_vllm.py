@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pictures
 import pytest
 import tiny
 import torch
@@ -39,8 +40,28 @@ OF_FAMILY = {
 }
 
 
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 128}
+ROUTED = EXPERTS | {"n_routed_experts": 8, "n_group": 1, "topk_group": 1}
+KINDS = {  # in sizes that vLLM's kernels take
+    "deepseek_v3": ROUTED  # latent attention, with experts
+    | {"num_attention_heads": 16, "num_key_value_heads": 16, "first_k_dense_replace": 1}
+    | {"q_lora_rank": 128, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64},
+    "qwen3_next": EXPERTS  # gated delta
+    | {"num_experts": 8, "shared_expert_intermediate_size": 128}
+    | {key: tiny.HYBRID[key] for key in ("layer_types", "linear_num_key_heads")}
+    | {"linear_num_value_heads": 4},
+    "nemotron_h": {  # Mamba
+        "hybrid_override_pattern": "M-*M-*",
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 64,
+        "n_groups": 1,
+    },
+    "smollm3": {"pad_token_id": 263},  # only the Transformers backend runs it
+}
+
+
 def on_vllm(path, family="llama", **changes):
-    model = tiny.language_model(family, **SHAPE | OF_FAMILY.get(family, {}))
+    model = tiny.language_model(family, **SHAPE | (OF_FAMILY | KINDS).get(family, {}))
     model.bfloat16().save_pretrained(path / "target")
     tiny.tokenizer().save_pretrained(path / "target")
     folder = Folder.create(path / "work", path / "target")
@@ -142,6 +163,40 @@ def test_an_fp8_checkpoint_goes_from_validate_to_the_report(tmp_path):
     assert engines == ["vllm"] * 3 and "Measured by vLLM alone" in summary["warnings"]
     assert len(summary["slot_acceptance"]) == 7
     assert summary["acceptance_length"] == pytest.approx(1 + sum(summary["slot_acceptance"]))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_any_kind_that_it_taps_gets_a_drafter_that_it_accepts(kind, tmp_path):
+    folder = on_vllm(
+        tmp_path,
+        kind,
+        train={"steps": 400, "log_every": 100, "validate_every": 400, "checkpoint_every": 400},
+        bench={"engine": "vllm", "baselines": [], "draft_lengths": [7], "concurrency": [4]},
+    )
+    folder.configure(bench={"max_servers": 2}, evaluate={"held_out": 32, "timed_prompts": 0})
+    cosine = re.search(r"a cosine of ([\d.]+)", folder.run(seconds=3600))[1]
+    accepted = folder.read("summary.json")["served"]["acceptance_length"]
+    print(kind, "cosine:", cosine, "acceptance length:", accepted)
+    assert float(cosine) >= 0.99 and accepted > 1.2  # by chance it is 1 + 1 / 264
+
+
+def test_calls_with_images_go_from_a_log_to_a_verdict(tmp_path):
+    folder = on_vllm(tmp_path, target={"engine": "auto"}, capture={"engine": "auto"})
+    pictures.save_target(tmp_path / "target", **SHAPE)
+    calls = [pictures.call(f"Count to {n}.", *[pictures.url(n)] * (n % 4 > 0)) for n in range(60)]
+    (folder.path / "train.jsonl").write_text(jsonl(calls))
+    folder.configure(
+        data={"self_prompts": 0, "max_new_tokens": 8},
+        evaluate={"sources": [], "held_out": 12, "max_new_tokens": 8},
+        bench={"engine": "vllm", "baselines": [], "draft_lengths": [7], "concurrency": [2]},
+    )
+    folder.configure(bench={"max_servers": 2, "prompts": 4})
+    said = folder.run(seconds=3600)
+    assert float(re.search(r"In an image it is ([\d.]+\d)", said)[1]) >= 0.99
+    summary = folder.read("summary.json")
+    assert [*summary["breakdown"]["images"]] == ["without images", "with images"]
+    assert "images" in {one["kind"] for one in summary["served"]["comparisons"]}
+    assert not folder.read("data.json")["dropped"]
 
 
 ADAPT = """

@@ -56,7 +56,7 @@ def generate(experiment: Experiment) -> GenerateRecord:
 
     corpus, template = Corpus(folder, count), Template.load(experiment.target_folder, config.target)
     survey = Survey(template.stop_tokens)
-    used = _survey(corpus, survey, experiment.target_shape.vocab_size)
+    used = _survey(corpus, survey, experiment.target_shape.vocab_size, experiment.engines.images)
     enforced = (sum(map(_has_schema, Shard(path))) for path in corpus.paths if prepared.schemas)
     own = (one for path in corpus.paths[prepared.shards :] for one in Shard(path))
     asked = Counter(digest for one in own for digest in prompt_hashes(one)[:1])
@@ -99,17 +99,15 @@ def _spare_token(experiment: Experiment, template: Template, used: np.ndarray) -
     )
 
 
-def _survey(corpus: Corpus, survey: Survey, vocabulary: int) -> np.ndarray:
+def _survey(corpus: Corpus, survey: Survey, vocabulary: int, images: bool) -> np.ndarray:
     """Check each document and add it to `survey`, and return a mask of the tokens in use."""
     used, labels = np.zeros(vocabulary, bool), 0
     for path in corpus.paths:
         for document in Shard(path):
-            if (
-                document.tokens.max() >= vocabulary
-                or (document.tokens[document.supervised] < 0).any()
-            ):
+            text = document.tokens[(document.tokens >= 0) | (not images)]
+            if text.min() < 0 or text.max() >= vocabulary:
                 raise Damaged(path, "it has a token outside the target's vocabulary")
-            used[document.tokens[document.tokens >= 0]] = True
+            used[text] = True
             survey.add(document)
             labels += int((document.supervised[1:] & document.supervised[:-1]).sum())
     if not labels:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 
 from dflash.data.conversations import ConversationParser
-from dflash.data.images import REMOTE, ImageReader
+from dflash.data.images import ImageReader
 from dflash.data.reader import Tally, read_conversations
 from dflash.errors import UserError
 from dflash.planning.engines import Engines
@@ -41,7 +41,7 @@ def has_images(experiment: Experiment, shape: TargetShape) -> bool:
         with suppress(UserError):  # `file_problems` or prepare reports it
             if any(read_conversations(path, lambda one: bool(one.images), tally, parser)):
                 return True
-    return REMOTE in tally.dropped  # so that prepare names the setting
+    return False
 
 
 def prepared_image_problems(experiment: Experiment, engines: Engines) -> Iterator[str]:

@@ -167,7 +167,9 @@ def _part(part: dict[Any, Any]) -> str:
     if kind in TEXT_PARTS and key in named:
         return to_text(named[key])
     if re.search("image|audio|video|file|document", " ".join([kind, *named])):
-        raise Unusable(MEDIA, "images need a target that reads them, in vLLM; no others are read")
+        raise Unusable(
+            MEDIA, "images need a target that reads them, vLLM, and for a URL data.fetch_images"
+        )
     raise Unusable(
         "content is not text", f"a part of type {kind[:40]}, with {', '.join(named)[:99]}"
     )

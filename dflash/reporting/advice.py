@@ -96,8 +96,8 @@ def _of_evaluation(scores: EvaluateRecord) -> Iterator[tuple[str, str]]:
     if scores.engine != BUILTIN:
         yield (
             "Measured by vLLM alone",
-            "The built-in engine cannot hold this target, so the acceptance is by vLLM's counters. "
-            "The report therefore lacks its intervals, a reply's parts, the check of "
+            "The built-in engine cannot run this target or read its images, so the acceptance is "
+            "by vLLM's counters. The report lacks its intervals, a reply's parts, the check of "
             "losslessness, samples, a warm start's gain, and the target's agreement with text that "
             "it did not write. Speed comes from bench alone.",
         )

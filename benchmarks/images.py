@@ -70,8 +70,7 @@ def page(draw: ImageDraw.ImageDraw, rng: random.Random, pages: list[tuple[str, s
 
 def calls(count: int, is_test: bool) -> Iterator[list[dict[str, Any]]]:
     """Each call's content: an image, and a question. A test has pages of its own."""
-    pages = [one for at, one in enumerate(traffic.manual()) if (at % 4 == 0) == is_test]
-    rng = random.Random(is_test)
+    pages, rng = traffic.pages_of(is_test), random.Random(is_test)
     for number in range(count):
         image, file = Image.new("RGB", (SIDE, SIDE), "white"), io.BytesIO()
         draw = ImageDraw.Draw(image)

@@ -26,14 +26,19 @@ from dflash.tokens.shards import Document, Shard
 GENERATED_AT_8B, CAPTURED_AT_8B, TRAINED_AT_8B = 10_815, 39_700, 288.1e12 * 25_400 / 12_288
 
 
-def run(
-    name: str, settings: dict[str, Any], overlays: list[Path], rule: str, afresh: bool = False
-) -> Experiment:
-    """Its stages up to `rule`, in this process. With `afresh`, it reuses no costly work."""
+def plan(name: str, settings: dict[str, Any], overlays: list[Path], afresh: bool) -> Experiment:
+    """With `afresh`, it will reuse no costly work."""
     own = _overlay(name, settings)
     experiment = plan_experiment(read_config([Path("config/config.yaml"), *overlays, own]))
     experiment.forced.extend(["generate", "capture", "train", "evaluate"] * afresh)
-    in_process.run_stages(experiment, rule)
+    return experiment
+
+
+def run(
+    name: str, settings: dict[str, Any], overlays: list[Path], rule: str, afresh: bool = False
+) -> Experiment:
+    """Its stages up to `rule`, in this process."""
+    in_process.run_stages(experiment := plan(name, settings, overlays, afresh), rule)
     return experiment
 
 

@@ -53,6 +53,10 @@ def manual() -> list[tuple[str, str]]:
     )
 
 
+def pages_of(is_test: bool) -> list[tuple[str, str]]:
+    return [page for number, page in enumerate(manual()) if (number % 4 == 0) == is_test]
+
+
 def excerpt(text: str, tokens: int, rng: random.Random) -> str:
     size = int(tokens * CHARACTERS_PER_TOKEN)
     start = rng.randrange(max(1, len(text) - size))
@@ -125,11 +129,7 @@ def main() -> None:
     parser.add_argument("--url")
     parser.add_argument("--model", default="target")
     options = parser.parse_args()
-    pages = [
-        page
-        for number, page in enumerate(manual())
-        if (number % 4 == 0) == (options.split == "test")
-    ]
+    pages = pages_of(options.split == "test")
     sessions = {"long": long_sessions, "rag": rag_sessions}[options.kind](pages, options)
     with ThreadPoolExecutor(options.concurrency) as pool:
         for calls in pool.map(lambda session: play(*session, options), sessions):

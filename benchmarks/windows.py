@@ -38,24 +38,29 @@ def settings_of(arm: str, seed: int) -> dict[str, Any]:
     return {"seed": seed, "drafter": drafter, "bench": {"engine": "none"}}
 
 
-def in_our_engine(experiment: Experiment, groups: list[list[Request]]) -> list[float | None]:
+def in_our_engine(
+    experiment: Experiment, groups: list[list[Request]], folder: Path
+) -> list[float | None]:
     device = open_device(experiment.gpus > 0, machine.cores())
-    drafter = load_drafter(experiment.paths.drafter, device, getattr(torch, experiment.dtype))
+    drafter = load_drafter(folder, device, getattr(torch, experiment.dtype))
     target = load_target(experiment, device, drafter.spec.target_layer_ids)
     decoder = SpeculativeDecoder(target, Proposer(drafter, target))
     return [acceptance(decoder.decode(own), decoder.block).acceptance_length for own in groups]
 
 
-def score(experiment: Experiment, files: list[Path], on_vllm: bool) -> dict[str, float]:
+def score(
+    experiment: Experiment, files: list[Path], on_vllm: bool, drafter: Path | None = None
+) -> dict[str, float]:
+    drafter = drafter or experiment.paths.drafter
     template = Template.load(experiment.target_folder, experiment.config.target)
     reader = PromptReader(experiment.config, template, experiment.target_shape.max_positions)
     prompts = (reader.of_files([(path, None)], Tally()) for path in files)
     groups = [[Request.of(one, index) for index, one in enumerate(own)] for own in prompts]
     if on_vllm:
-        answered = answer_on_vllm(experiment, template.stop_tokens, groups)
+        answered = answer_on_vllm(experiment, template.stop_tokens, groups, drafter)
         lengths = [one.counters.acceptance_length for one in answered]
     else:
-        lengths = in_our_engine(experiment, groups)
+        lengths = in_our_engine(experiment, groups, drafter)
     return {path.stem: round(length or 1, 3) for path, length in zip(files, lengths, strict=True)}
 
 

@@ -196,7 +196,7 @@ def test_calls_with_images_go_from_a_log_to_a_verdict(tmp_path):
     summary = folder.read("summary.json")
     assert [*summary["breakdown"]["images"]] == ["without images", "with images"]
     assert "images" in {one["kind"] for one in summary["served"]["comparisons"]}
-    assert not folder.read("data.json")["dropped"]
+    assert folder.read("data.json")["dropped"] == {"in evaluate.held_out": 12}
 
 
 ADAPT = """

@@ -144,19 +144,23 @@ class Judge:
         ]
 
 
+def judge(job: Job) -> None:
+    """Score the job's drafters that its result lacks, and store that."""
+    work = Judge(job)
+    start_log("judge", work.experiment.paths.log("judge"))
+    with closed_files(is_private(work.experiment)):
+        if not (judged := Judged.read(job.result)):
+            work.ask()
+            judged = Judged(surprise=work.surprise(), sessions=len(work.sessions[0]))
+        for name, drafter in job.drafters.items() if judged.sessions else ():
+            if name not in judged.new:
+                judged.new[name], judged.older[name] = work.scores(drafter)
+        write_text(job.result, judged.model_dump_json())
+
+
 def main() -> None:
-    job = Job.model_validate_json(sys.argv[1])
     with lock_folder():
-        judge = Judge(job)
-        start_log("judge", judge.experiment.paths.log("judge"))
-        with closed_files(is_private(judge.experiment)):
-            if not (judged := Judged.read(job.result)):
-                judge.ask()
-                judged = Judged(surprise=judge.surprise(), sessions=len(judge.sessions[0]))
-            for name, drafter in job.drafters.items() if judged.sessions else ():
-                if name not in judged.new:
-                    judged.new[name], judged.older[name] = judge.scores(drafter)
-            write_text(job.result, judged.model_dump_json())
+        judge(Job.model_validate_json(sys.argv[1]))
     leave()
 
 

@@ -42,19 +42,22 @@ OF_FAMILY = {
 
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 128}
 ROUTED = EXPERTS | {"n_routed_experts": 8, "n_group": 1, "topk_group": 1}
-KINDS = {  # in sizes that vLLM's kernels take
+# In sizes that vLLM's kernels take. With larger weights, a hybrid's text is too chaotic to draft.
+KINDS = {
     "deepseek_v3": ROUTED  # latent attention, with experts
+    | {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}  # transformers assumes these
     | {"num_attention_heads": 16, "num_key_value_heads": 16, "first_k_dense_replace": 1}
     | {"q_lora_rank": 128, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64},
     "qwen3_next": EXPERTS  # gated delta
     | {"num_experts": 8, "shared_expert_intermediate_size": 128}
     | {key: tiny.HYBRID[key] for key in ("layer_types", "linear_num_key_heads")}
-    | {"linear_num_value_heads": 4},
+    | {"linear_num_value_heads": 4, "initializer_range": 0.015},
     "nemotron_h": {  # Mamba
         "hybrid_override_pattern": "M-*M-*",
         "mamba_num_heads": 8,
         "mamba_head_dim": 64,
         "n_groups": 1,
+        "initializer_range": 0.01,
     },
     "smollm3": {"pad_token_id": 263},  # only the Transformers backend runs it
 }

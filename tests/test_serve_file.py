@@ -58,6 +58,12 @@ def test_a_users_flags_win_key_by_key_and_secrets_stay_out():
     assert yaml.safe_load(as_file(options, "a\nb: c")) == options
 
 
+def test_a_hybrid_is_served_without_a_kernel_that_needs_nvcc():
+    engine = Vllm("vllm", EngineConfig(), 0, Path())
+    assert engine.options(replace(OURS, is_hybrid=True))[0]["gdn-prefill-backend"] == "triton"
+    assert "gdn-prefill-backend" not in engine.options(OURS)[0]
+
+
 def test_no_baseline_remembers_replies_or_matches_one_length_alone():
     def drafting(method):
         own = replace(OURS, method=method, baseline={}, tuning=Tuning())

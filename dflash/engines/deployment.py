@@ -36,6 +36,7 @@ class Deployment:
     tensor_parallel: int = 1
     model_type: str = ""  # the target's
     model_impl: str = ""  # for vLLM, if its own choice would not tap the target
+    is_hybrid: bool = False  # the target has recurrent layers
     images: bool = False  # whether it will be sent any
     image_options: Mapping[str, Any] = field(default_factory=dict)  # of the target's processor
     has_adapter: bool = False
@@ -66,6 +67,7 @@ class Deployment:
             tensor_parallel=tensor_parallel,
             model_type=target_shape.model_type if target_shape else "",
             model_impl=target_shape.model_impl if target_shape else "",
+            is_hybrid=bool(target_shape and target_shape.recurrent_layers),
             has_adapter=bool(target.adapter),
             has_template=bool(target.chat_template),
             variables=target.variables,

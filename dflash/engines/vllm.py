@@ -20,7 +20,7 @@ from dflash.engines.deployment import Deployment
 from dflash.engines.engine import Engine, Placement, Program
 from dflash.engines.http import Server, Streamed
 from dflash.engines.interface import Completer, Request
-from dflash.engines.vllm_launch import TOKENS_WITH_IMAGES, Launch, release
+from dflash.engines.vllm_launch import FOR_HYBRIDS, TOKENS_WITH_IMAGES, Launch, release
 from dflash.engines.vllm_options import DRAFTING, Options, as_words, serving_options, with_flags
 from dflash.engines.vllm_replica import Replica, ReplicaPool
 from dflash.errors import UserError
@@ -171,6 +171,7 @@ class Vllm(Engine):
         if self.settings.model:
             deployment = replace(deployment, model=self.settings.model, revision=None)
         advised = attention_flags(deployment.model_type, deployment.tuning.adaptive)
+        advised += FOR_HYBRIDS * deployment.is_hybrid
         ours = serving_options(deployment)
         options, rest = with_flags(ours, [*advised, *self.own_arguments])
         # Theirs may add to our drafter's settings. One with a method is for writing text.

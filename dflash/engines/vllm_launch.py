@@ -27,6 +27,7 @@ MODEL = "target"  # its name on a replica
 SHARED_CACHE = 8 * GIB  # the largest KV cache on a GPU that other ranks use too
 BATCH_TOKENS = 16384
 TOKENS_WITH_IMAGES = "--enable-scale-out"  # it opens the route that takes both
+FOR_HYBRIDS = ["--gdn-prefill-backend", "triton"]  # Hopper's default needs FlashInfer and nvcc
 OPENER_TOKENS = 1024  # room for what comes before a prompt that the target writes
 # With torchrun's variables, vLLM would look for that job's store.
 OF_TORCHRUN = ("TORCHELASTIC_", "MASTER_", "LOCAL_", "GROUP_", "ROLE_", "RANK", "WORLD_SIZE")
@@ -134,7 +135,7 @@ class Launch:
             *["--trust-remote-code"] * trusted,
             *["--model-impl", shape.model_impl] * bool(shape.model_impl),
             *self._image_flags,
-            *["--gdn-prefill-backend", "triton"] * is_hybrid,  # the other needs nvcc
+            *FOR_HYBRIDS * is_hybrid,
             "--disable-uvicorn-access-log",
             *self._memory_flags,
             *advised,

@@ -160,6 +160,8 @@ def main() -> None:
         options.vllm, config.target.model, config.engines.named("vllm").args, options.limit
     )
     tests = [Path(f"{kind}.jsonl") for kind in KINDS]
+    bare = {"data": {"sources": [], "self_prompts": 1}, "evaluate": {"sources": ["bundled"]}}
+    judged = runs.run("judged", bare, overlays, "validate")  # it names the target
     with service.running:
         service.restart()
         for kind, path in zip(KINDS, tests, strict=True):
@@ -174,7 +176,6 @@ def main() -> None:
                 figures["seconds"] = round(one_round(overlays), 1)
                 last = HOME.read().rounds[-1]
                 figures |= last.model_dump(include={"number", "before", "after", "promoted"})
-                judged = runs.run("judged", {"train": {"steps": 0}}, overlays, "validate")
                 scores = windows.score(judged, tests, False, HOME.path / "drafter")
                 print(json.dumps(figures | scores), flush=True)
                 if last.promoted:

@@ -1,5 +1,6 @@
 """Experiments that are planned and not run. They need the fixture `in_a_folder`."""
 
+from dflash.planning.engines import Engines
 from dflash.planning.overlays import parse_config
 from dflash.planning.resolve import plan_experiment
 from dflash.target.spec import read_config, shape_of
@@ -26,5 +27,5 @@ def experiment(**changes):
 
 def as_if_validated(experiment, target_folder):
     shape = shape_of(read_config(target_folder))
-    vars(experiment).update(target_folder=target_folder, target_shape=shape)
+    vars(experiment).update(target_folder=target_folder, target_shape=shape, engines=Engines())
     return experiment

@@ -348,7 +348,7 @@ def test_the_card_names_no_server_that_would_fail(kind, adapter, said, unsaid, i
     config, spec = plans.config(target={"adapter": adapter}), tiny.spec(**tiny.DSPARK)
     paths, shape = (
         Paths("x", {"merged": "0"}, False),
-        SimpleNamespace(model_type=kind, model_impl=""),
+        SimpleNamespace(model_type=kind, model_impl="", recurrent_layers=0),
     )
     record = ExportRecord(parameters=1, target=config.target, spec=spec)
     write_card(Path(), config, Deployment.of(config, "abc", spec, paths, shape), record)

@@ -8,10 +8,10 @@ import pytest
 from huggingface_hub import constants
 from mocks import serving
 
+from dflash.checks.data import file_problems
 from dflash.data.reader import Tally, read_conversations
 from dflash.errors import UserError
 from dflash.sources import model_folder
-from dflash.validate import _file_problems
 
 pytestmark = pytest.mark.usefixtures("in_a_folder")
 
@@ -150,7 +150,7 @@ def test_a_missing_evaluation_set_leaves_the_keys_of_training():
 def test_a_large_split_is_listed_whole_and_validate_fetches_one_file(asked):
     experiment = planned(hub="us/large")
     assert len(experiment.sources[0].paths) == 1200
-    assert not _file_problems(experiment.sources, experiment.config.data, keeps=False)
+    assert not list(file_problems(experiment, images=False))
     assert len({path for path in asked if "/resolve/" in path}) == 1
 
 

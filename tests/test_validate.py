@@ -107,9 +107,8 @@ def test_the_supported_versions_are_the_projects():
 
 def test_validate_imports_or_looks_for_every_dependency():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    modules = {
-        re.split("[<>]", one)[0].replace("-", "_").replace("pyyaml", "yaml") for one in listed
-    }
+    names = (re.split("[<>]", one)[0].replace("-", "_") for one in listed)
+    modules = {{"pyyaml": "yaml", "pillow": "PIL"}.get(name, name) for name in names}
     code = "import sys, dflash.validate, snakemake.cli, transformers; print(*sys.modules)"
     imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     planning = {"datasets"}  # a config that needs it fails before any stage

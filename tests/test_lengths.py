@@ -114,7 +114,7 @@ def test_a_prompt_of_32000_tokens_costs_what_one_of_a_window_does(in_a_folder, t
 
 
 @pytest.mark.parametrize(
-    ("runs", "window"), [((40, 100), 96), ((3000, 100), 512), ((5, 9), 32), ((100, 200), 224)]
+    ("runs", "window"), [((40, 100), 128), ((3000, 100), 512), ((5, 9), 32), ((100, 200), 256)]
 )
 def test_an_automatic_window_is_one_that_training_fills(runs, window, tmp_path):
     assert trained_window(corpus_of(tmp_path, document(*runs)), 512) == window

@@ -18,7 +18,7 @@ import numpy as np
 
 from dflash.tokens.shards import Corpus, Document, reply_bounds
 
-FULL_SHARE = 0.25  # of the anchors, which must have a whole `auto` window of context before them
+FULL_SHARE = 0.1  # of the anchors, which must have a whole `auto` window of context before them
 WINDOW_STEP = 32  # tokens; an `auto` window is a multiple of it, as a server's blocks are
 
 

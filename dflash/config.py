@@ -219,6 +219,8 @@ class DataConfig(SamplingConfig):
     max_dropped_fraction: float = Field(default=0.5, ge=0, le=1)
     since: Annotated[str, BeforeValidator(_age_or_date)] = ""
     join_calls: bool = True
+    images: bool = True
+    image_folders: Texts = []
     fetch_images: bool = False
     max_copies: Count | None = None
     max_rows: Count | None = None

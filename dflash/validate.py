@@ -95,7 +95,7 @@ def validate(experiment: Experiment) -> ValidateRecord:
             target.check_embedding_and_head(folder, shape)
         if experiment.init_folder and not problems:
             problems += target.own_head_problems(experiment.init_folder, folder, shape)
-        _check_prompts(experiment, Template.load(folder, settings), fit)
+        _check_prompts(experiment, template := Template.load(folder, settings), fit)
     _refuse(problems)
     for line in experiment.start.overrides if experiment.start else []:
         log.warning("drafter.init has %s.", line)
@@ -105,7 +105,7 @@ def validate(experiment: Experiment) -> ValidateRecord:
         log.warning("Of drafter.init: %s", advice)
     with _noting(problems):
         engines = obtain(experiment, choose_engines(config, fit), fit, spec)
-        problems += data.prepared_image_problems(experiment, engines)
+        problems += data.image_problems(experiment, engines, template)
     _refuse(problems)
     _check_bench(experiment, shape, spec, folder)
     environment: dict[str, str | int] = {
@@ -180,7 +180,7 @@ def _check_prompts(experiment: Experiment, template: Template, fit: MemoryFit) -
         one.model_copy(update={"paths": one.paths[:1]}) for one in experiment.evaluation_sources
     ]
     config, tally = experiment.config, Tally(quiet=True)
-    images = ImageReader(config.data.fetch_images) if fit.has_images else None
+    images = ImageReader(config.data) if fit.has_images else None
     reader = PromptReader(config, template, fit.shape.max_positions, images=images)
     found = [reader.of_files(as_they_are([source]), tally) for source in firsts]
     if not any(found):

@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import os
+import sys
 from collections import Counter
 
 import numpy as np
@@ -12,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from chats import jsonl
-from folders import Folder
+from folders import ROOT, Folder
 from mocks import serving
 from pictures import call, png, url
 from PIL import Image
@@ -23,12 +24,15 @@ from dflash.data import images
 from dflash.data.conversations import ConversationParser
 from dflash.data.images import ImageReader
 from dflash.data.reader import Tally, read_conversations
+from dflash.data.values import MAX_EXAMPLE_CHARACTERS
 from dflash.engines.http import RequestFailure
 from dflash.engines.interface import Request
 from dflash.engines.llamacpp import LlamaCppServer
 from dflash.engines.vllm import VllmServer
 from dflash.errors import UserError
 from dflash.measure.workload import Workload
+from dflash.planning import privacy
+from dflash.planning.experiment import saved_experiments
 from dflash.planning.records import Decoded
 from dflash.tokens.dialogue import Dialogue
 from dflash.tokens.images import Collapsed
@@ -51,18 +55,19 @@ def template(seeing):
     return Template(seeing, thinking=False)
 
 
-def parsed(example, reader=None, **columns):
-    return ConversationParser(columns, {}, images=reader or ImageReader()).checked(example)
+def parsed(example):
+    return ConversationParser({}, {}, images=ImageReader(DataConfig())).checked(example)
 
 
 def user(*parts):
     return {"messages": [{"role": "user", "content": list(parts)}]}
 
 
-def prepared(template, folder, examples, fetches=False, **settings):
+def prepared(template, folder, examples, **settings):
     (path := folder / "log.jsonl").write_text(jsonl(examples))
-    reading = {"images": ImageReader(fetches), "image_folder": folder / "images"}
-    return Preparation([(path, None)], DataConfig(**settings), template, **reading)
+    data = DataConfig(**settings)
+    reading = {"images": ImageReader(data), "image_folder": folder / "images"}
+    return Preparation([(path, None)], data, template, **reading)
 
 
 def documents(preparation):
@@ -80,6 +85,10 @@ def documents(preparation):
         {"conversations": [{"from": "human", "value": "<image>\nWhat?"}], "image": "a b.png"},
         {"prompt": "What?", "image": {"bytes": png(0), "path": "elsewhere.png"}},
         {"prompt": "What?", "images": '["a b.png"]'},
+        {"prompt": "<image>What?<image>", "img": RAW, "image_path": "a b.png"},
+        {"messages": [{"role": "user", "content": "What?", "images": [RAW]}]},
+        user({"image": {"format": "png", "source": {"bytes": RAW}}}, {"text": "What?"}),
+        call("What?", url(0))["request"] | {"image_1": "a b.png"},
     ],
 )
 def test_every_form_gives_the_same_conversation(example, tmp_path, monkeypatch):
@@ -95,7 +104,7 @@ def test_a_column_may_be_named_and_a_path_starts_beside_its_file(tmp_path):
         (folder := tmp_path / str(seed)).mkdir()
         (folder / "a.png").write_bytes(png(seed))
         pq.write_table(pa.table({"question": ["What?"], "scan": ["a.png"]}), folder / "a.parquet")
-        parser = ConversationParser({"media": "scan"}, {}, images=ImageReader())
+        parser = ConversationParser({"media": "scan"}, {}, images=ImageReader(DataConfig()))
         found += read_conversations(folder / "a.parquet", lambda one: one.images, Tally(), parser)
     assert [[*one.values()] for one in found] == [[png(0)], [png(1)]]
 
@@ -155,8 +164,14 @@ def test_a_bad_image_drops_its_call_alone(template, tmp_path, monkeypatch):
     os.mkfifo(tmp_path / "pipe")
     forged = parsed(call("", url(5))).messages[0]["content"]
     bad = {
-        "a damaged image": [url(0)[:-200], "data:image/png;base64,aGVsbG8=", "log.jsonl"],
-        "a missing image": ["nowhere.png", "pipe", "data:image/png;base64,a", "a\0"],
+        "a damaged image": [
+            url(0)[:-200],
+            "data:image/png;base64,aGVsbG8=",
+            "log.jsonl",
+            "data:,a",
+        ],
+        "an image in another folder": ["../a.png", "file:///a.png"],
+        "a missing image": ["nowhere.png", "pipe", "a\0"],
         "too large an image": [url(0, size=(101, 100))],
     }
     examples = [call("What?", one) for own in bad.values() for one in own]
@@ -179,11 +194,33 @@ def test_a_url_is_fetched_only_if_a_setting_says_so_and_then_once(template, tmp_
 
     with serving(answer) as address:
         examples = [call("What?", f"{address}/{name}.png") for name in "ab"]
-        preparation = prepared(template, tmp_path, [*examples, call("Hello")], fetches)
+        preparation = prepared(template, tmp_path, [*examples, call("Hello")], fetch_images=fetches)
         count = len(documents(preparation))
     dropped = {"a missing image": 1} if fetches else {"an image at a URL": 2}
     assert (count, preparation.tally.dropped) == (1 + fetches, dropped)
     assert asked == ["/a.png", "/b.png"] * fetches
+
+
+def test_a_photo_does_not_count_as_text(template, tmp_path):
+    photo = url(0, size=(1200, 1000))
+    logged = {"request": json.dumps(call("And?", photo)["request"])}
+    assert len(photo) > MAX_EXAMPLE_CHARACTERS
+    preparation = prepared(
+        template, tmp_path, [call("What?", photo), logged, call("a" * len(photo))]
+    )
+    assert (len(documents(preparation)), preparation.tally.dropped) == (2, {"too large": 1})
+
+
+def test_another_folder_can_be_allowed_and_a_file_that_goes_costs_one_call(template, tmp_path):
+    for name in "data", "scans":
+        (tmp_path / name).mkdir()
+    for seed in range(2):
+        (tmp_path / f"scans/{seed}.png").write_bytes(png(seed))
+    examples = [call("What?", "0.png"), call("What?", str(tmp_path / "scans/1.png"))]
+    allowed = {"image_folders": str(tmp_path / "scans")}
+    preparation = prepared(template, tmp_path / "data", examples, **allowed)
+    (tmp_path / "scans/0.png").unlink()
+    assert (len(documents(preparation)), preparation.tally.dropped) == (1, {"a missing image": 1})
 
 
 def test_vllm_is_sent_the_stored_bytes_and_says_what_it_lacks(template, tmp_path):
@@ -212,9 +249,20 @@ def test_another_server_is_benched_on_the_calls_without_images():
     assert workload.taken_by(LlamaCppServer).datasets == {"mixed": [Decoded([2], []), calls[2]]}
 
 
-def test_without_vllm_they_are_dropped_and_counted(seeing, tmp_path):
+def test_without_vllm_they_are_dropped_and_counted(seeing, tmp_path, monkeypatch):
     folder = Folder.create(tmp_path, seeing)
     examples = [call(f"Count to {n}.", *[url(n)] * (n < 3)) for n in range(9)]
     (folder.path / "train.jsonl").write_text(jsonl(examples))
     assert "drops the calls that have images" in folder.run("prepare")
     assert folder.read("data.json")["dropped"] == {"image or other media": 3}
+
+    # With one, that is not silent. Its copies are closed, though the log is open to all.
+    command = [sys.executable, str(ROOT / "tests/fake_vllm.py")]
+    folder.configure(engines={"vllm": {"command": command}}, target={"allow_unserved": True})
+    folder.env["FAKE_VERSION"] = "0.36.0"
+    assert "prepared without its images" in folder.run("validate")
+    folder.run("prepare", "-R", "prepare")
+    assert len([*(folder.cache("prepare") / "images").iterdir()]) == 3
+    monkeypatch.chdir(folder.path)
+    monkeypatch.setattr(privacy, "is_public", lambda _: True)
+    assert privacy.is_private(next(saved_experiments()))

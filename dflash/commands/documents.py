@@ -81,7 +81,7 @@ def _documents(experiment: Experiment, template: Template) -> Iterator[Document]
         if shards := sorted(experiment.paths.folder(stage).glob("shard-*.arrow")):
             return itertools.chain.from_iterable(map(Shard, shards))
     files, data = as_they_are(experiment.sources), experiment.config.data
-    images = ImageReader(data.fetch_images) if _reads_images(experiment) else None
+    images = ImageReader(data) if data.images and _reads_images(experiment) else None
     return _from_files(
         Preparation(files, data, template, since=experiment.since, most=LOOKED_AT, images=images)
     )

@@ -71,7 +71,7 @@ def _of_sources(
 ) -> Guess:
     """Guess the text of data.sources. States are taken to be stored for the replies that are."""
     files, history = as_they_are(experiment.sources), history_of(experiment)
-    reader = ImageReader(data.fetch_images) if images else None
+    reader = ImageReader(data) if images else None
     sample = Preparation(
         files, data, earlier.template, history, experiment.since, quiet=True, images=reader
     )

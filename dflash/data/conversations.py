@@ -7,7 +7,7 @@ from typing import Any
 
 from dflash.data import logs
 from dflash.data.columns import TURN_KEYS, Cells, Columns
-from dflash.data.images import DAMAGED, MARKER, PLACE, ImageReader, Images, placed
+from dflash.data.images import COLUMN, DAMAGED, MARKER, PLACE, ImageReader, Images, placed
 from dflash.data.messages import Message, MessageParser, are_turns, assistant, says_something
 from dflash.data.requests import Stated, stated_sampling
 from dflash.data.tags import untagged
@@ -16,6 +16,7 @@ from dflash.data.transcripts import is_transcript, transcript_turns
 from dflash.data.values import (
     MAX_TURNS,
     MEDIA,
+    NEEDED_FOR_IMAGES,
     Unusable,
     check_limits,
     is_filled,
@@ -104,7 +105,7 @@ class ConversationParser:
         cells = _cells(example, search=columns.own.keys().isdisjoint(PROMPT_KINDS))
         for kind in list(columns.unmatched):
             columns.has_own(cells, kind)
-        column = self._image_column(cells)
+        media = self._image_columns(cells)
         if is_filled(cells.get("previous_response_id")):
             raise Unusable(
                 "earlier turns are missing", "it continues a response that the server kept"
@@ -114,7 +115,7 @@ class ConversationParser:
         if tools and (is_padded(tools) or _are_padded(turns)):
             tools, turns = without_nulls(tools), without_nulls(turns)
         turns, images, unplaced = (
-            self.images.marked(turns, column) if self.images else (turns, {}, [])
+            self.images.marked(turns, media) if self.images else (turns, {}, [])
         )
         messages = _with_images(self.turns.messages(turns), unplaced)
         if any(logs.is_redacted(message) for message in messages if message["role"] != "tool"):
@@ -145,16 +146,17 @@ class ConversationParser:
             images=images,
         )
 
-    def _image_column(self, cells: Cells) -> Any:
-        """The cell with the example's images. Raises if it has media that cannot be read."""
-        columns = self.columns
-        media = {name: cells.get(name) for name in columns.usual["media"]}
-        media |= {"image": columns.cell(cells, "media")} if columns.has_own(cells, "media") else {}
-        media = {name: cell for name, cell in media.items() if is_filled(cell) and cell != "[]"}
-        if media.keys() - ({"image", "images"} if self.images else set()):
+    def _image_columns(self, cells: Cells) -> list[Any]:
+        """The cells with the example's images. Raises if it has media that cannot be read."""
+        columns, is_own = self.columns, self.columns.has_own(cells, "media")
+        reads = self.images and not is_own and "media" not in columns.ignored
+        names = [name for name in cells.values if reads and COLUMN.fullmatch(name)]
+        images = [*map(cells.get, names), *([columns.cell(cells, "media")] if is_own else [])]
+        others = [cells.get(name) for name in columns.usual["media"] if name not in names]
+        if any(map(_has_media, others if self.images else [*others, *images])):
             advice = "to train on its text alone, set `columns: {media: none}` under data"
-            raise Unusable(MEDIA, advice)
-        return next(iter(media.values()), None)
+            raise Unusable(MEDIA, f"{NEEDED_FOR_IMAGES}; {advice}")
+        return [*filter(_has_media, images)]
 
     def _turns(self, cells: Cells) -> tuple[str, list[Any]]:
         """The kind of column that holds the prompt, and its turns. The user's names come first."""
@@ -273,8 +275,13 @@ class ConversationParser:
         return opening + messages[first:]
 
 
+def _has_media(cell: Any) -> bool:
+    return is_filled(cell) and cell != "[]"
+
+
 def _with_images(messages: list[Message], markers: list[str]) -> list[Message]:
     """The messages with a column's images: where the user's turns say, or else in the first."""
+    markers = [one for one in markers if not any(one in m["content"] for m in messages)]
     asked = [at for at, message in enumerate(messages) if markers and message["role"] == "user"]
     counts = [messages[at]["content"].count(PLACE) for at in asked]
     left, messages = iter(markers), [*messages]

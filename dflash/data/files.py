@@ -22,9 +22,11 @@ from dflash.data.tables import find_header, read_table
 from dflash.data.values import (
     DECODER,
     MAX_EXAMPLE_CHARACTERS,
+    MAX_LINE_CHARACTERS,
     Unusable,
     check_not_joined,
     parse,
+    text_length,
     too_deep,
     too_large,
     without_nulls,
@@ -201,9 +203,10 @@ def _opens_with_a_long_line(sample: str) -> bool:
 def _numbered_lines(text: IO[str]) -> Iterator[tuple[int, str | Unusable]]:
     """The lines that are not blank, with their numbers. None too large is ever held whole."""
     for number in itertools.count(1):
-        if not (line := text.readline(MAX_EXAMPLE_CHARACTERS + 1)):
+        if not (line := text.readline(MAX_LINE_CHARACTERS + 1)):
             return
-        if len(line) > MAX_EXAMPLE_CHARACTERS:
+        is_long = len(line) > MAX_EXAMPLE_CHARACTERS and text_length(line) > MAX_EXAMPLE_CHARACTERS
+        if is_long or len(line) > MAX_LINE_CHARACTERS:
             while line and not line.endswith("\n"):
                 line = text.readline(MAX_EXAMPLE_CHARACTERS)
             yield number, too_large()

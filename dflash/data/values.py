@@ -10,10 +10,18 @@ from typing import Any
 from dflash.errors import UserError
 
 MAX_EXAMPLE_CHARACTERS = 2**22  # about a million tokens
+MAX_LINE_CHARACTERS = 2**24  # of an example in JSONL, with its images
+IMAGE_BYTES = b"\x89PNG", b"\xff\xd8\xff", b"RIFF", b"GIF8"  # how PNG, JPEG, WebP and GIF begin
+IMAGE_TEXT = re.compile(
+    r"(?:iVBOR|\\?/9j\\?/|UklGR|R0lGOD)[A-Za-z0-9+/\\=]{32,}"
+)  # those, in base64
 MAX_DEPTH = 64
 MAX_TURNS = 2000
 TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
 MEDIA = "image or other media"
+NEEDED_FOR_IMAGES = (
+    "only images are read: by a target that can, in vLLM, and at URLs under data.fetch_images"
+)
 MAX_LITERAL_VALUES = 100_000  # Python's parser takes most of a kilobyte for each
 QUOTED = re.compile(r""""(?:[^"\\]++|\\.)*+"|'(?:[^'\\]++|\\.)*+'""")
 OBJECT_OR_LIST = re.compile(r"""\s*(\{\s*["']|\[\s*[{"'])""")
@@ -37,7 +45,17 @@ DECODER = json.JSONDecoder(
 
 
 def too_large() -> Unusable:
-    return Unusable("too large", f"over {MAX_EXAMPLE_CHARACTERS:,} characters; split it")
+    return Unusable(
+        "too large",
+        f"over {MAX_EXAMPLE_CHARACTERS:,} characters; split it, or give its images as files",
+    )
+
+
+def text_length(value: str | bytes) -> int:
+    """A value's length, without any images that it holds."""
+    if isinstance(value, bytes):
+        return 0 if value.startswith(IMAGE_BYTES) else len(value)
+    return len(IMAGE_TEXT.sub("", value) if len(value) > 2**16 else value)
 
 
 def too_deep() -> Unusable:
@@ -115,7 +133,7 @@ def check_limits(example: Any) -> None:
         below: list[Any] = []
         for value in level:
             if isinstance(value, str | bytes):
-                characters += len(value)
+                characters += text_length(value)
             elif isinstance(value, dict | list):
                 below += value.values() if isinstance(value, dict) else value
         if characters + len(below) > MAX_EXAMPLE_CHARACTERS:
@@ -167,9 +185,7 @@ def _part(part: dict[Any, Any]) -> str:
     if kind in TEXT_PARTS and key in named:
         return to_text(named[key])
     if re.search("image|audio|video|file|document", " ".join([kind, *named])):
-        raise Unusable(
-            MEDIA, "images need a target that reads them, vLLM, and for a URL data.fetch_images"
-        )
+        raise Unusable(MEDIA, NEEDED_FOR_IMAGES)
     raise Unusable(
         "content is not text", f"a part of type {kind[:40]}, with {', '.join(named)[:99]}"
     )

@@ -126,7 +126,7 @@ class Experiment(BaseModel):
     @property
     def image_reader(self) -> ImageReader | None:
         """A reader of the data's images, if this run has any that it can use."""
-        return ImageReader(self.config.data.fetch_images) if self.engines.images else None
+        return ImageReader(self.config.data) if self.engines.images else None
 
     @cached_property
     def target_folder(self) -> Path:

@@ -31,6 +31,8 @@ PREPARE: dict[str, Any] = {
     "max_rows": None,
     "share": 1.0,
     "join_calls": False,
+    "images": True,
+    "image_folders": [],
     "fetch_images": False,
 }
 GENERATE = PREPARE | {

@@ -13,6 +13,7 @@ from pathlib import Path
 from dflash.catalog.stages import stages_with
 from dflash.planning.experiment import Experiment
 from dflash.planning.paths import LEDGER, RESULTS
+from dflash.planning.records import ValidateRecord
 from dflash.sources import BUNDLED
 
 TEXT_STAGES = stages_with("holds_text")
@@ -20,7 +21,13 @@ OTHERS = stat.S_IRWXG | stat.S_IRWXO
 
 
 def is_private(experiment: Experiment) -> bool:
-    """Whether any data source is unreadable to some user. One on the hub is taken to be."""
+    """Whether any data source is unreadable to some user.
+
+    One on the hub is taken to be, and so are images, whose files any example may name.
+    """
+    validated = ValidateRecord.load(experiment.paths.record("validate"))
+    if validated and validated.engines.images:
+        return True
     sources = [*experiment.sources, *experiment.evaluation_sources]
     paths = (Path(path) for source in sources for path in source.paths)
     return any(source.hub for source in sources) or not all(map(is_public, paths))

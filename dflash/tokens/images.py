@@ -7,6 +7,7 @@ differ in their tokens, and share no hash, prefix, reply or states.
 
 import base64
 import itertools
+import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -36,9 +37,9 @@ class Expander:
             self.placeholder = str(self.processor.image_token)
         except Exception as error:  # each model's has its own
             raise UserError(
-                f"The data has images, and the image processor in {folder} does not load "
-                f"({' '.join(str(error).split())[:200]}). Most need `pip install torchvision`, and "
-                "the target's preprocessor_config.json."
+                f"The data has images, and the processor in {folder} does not load "
+                f"({textwrap.shorten(str(error), 160)}). Most need `pip install torchvision`. To "
+                "drop those calls instead, set `data: {images: false}`."
             ) from None
         self.token = int(self.processor.tokenizer.convert_tokens_to_ids(self.placeholder))
         self.options, self.length = options, cache(self._length)

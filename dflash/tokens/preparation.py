@@ -97,7 +97,8 @@ class Preparation:
         for index, _, example in self.index.examples(
             {i for i in self.chosen if sessions[i] in near}
         ):
-            fetched[sessions[index]].append(self._conversation(index, example))
+            with suppress(Unusable):  # an image has gone since it was indexed
+                fetched[sessions[index]].append(self._conversation(index, example))
 
         usable = (one for one in choice.candidates if all(map(self.fits, fetched.get(one, [])[:1])))
         new = list(itertools.islice(usable, choice.wanted))
@@ -130,8 +131,8 @@ class Preparation:
         for index, _, example in self.index.examples(
             {i for i, s in enumerate(sessions) if s in asked}
         ):
-            conversation = self.template.fitted(self.parser.conversation(example))
             with suppress(Unusable):
+                conversation = self.template.fitted(self.parser.conversation(example))
                 first = conversation.before(conversation.reply_turns()[0])
                 opening = prompt_hash(self.template.prompt(first, self.data.longest))
                 if opening in history.openings and sessions[index] in unseen:
@@ -172,8 +173,9 @@ class Preparation:
         for index, _, example in self.index.examples(set(self.chosen)):
             entry = draws.random(), index
             is_wanted = len(best) < size or entry > best[0]
-            if is_wanted and self.fits(self._conversation(index, example)):
-                (heapq.heappush if len(best) < size else heapq.heapreplace)(best, entry)
+            with suppress(Unusable):
+                if is_wanted and self.fits(self._conversation(index, example)):
+                    (heapq.heappush if len(best) < size else heapq.heapreplace)(best, entry)
         return {index for _, index in best}
 
     def _documents(self, wanted: set[int], repeated: set[int], every: int) -> Iterator[Document]:
@@ -206,12 +208,13 @@ class Preparation:
 
         A fault in the last call does not cost the earlier calls that it holds.
         """
-        conversation, call = self._conversation(index, example), self.index.calls[index]
+        call = self.index.calls[index]
         self.tokenized += 1
         for lost in range(2 if self.rows[index] and len(call.exchanges) > 1 else 1):
-            if lost:
-                conversation = conversation.before([*exchanges(conversation)][-2][0].stop)
             try:
+                conversation = self._conversation(index, example)
+                if lost:
+                    conversation = conversation.before([*exchanges(conversation)][-2][0].stop)
                 documents = to_documents(
                     self.template, self.data, conversation, lacking := Counter[str]()
                 )

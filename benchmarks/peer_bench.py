@@ -1,10 +1,11 @@
-"""Our load generator beside `vllm bench serve`, on a server that starts from serve.yaml.
+"""A server that starts from serve.yaml, beside `vllm bench serve` and vLLM's default settings.
 
-Both send the first turns of an experiment's evaluation, with one sampling and a cold prefix cache,
-and count tokens over the wall time. Prints a line of JSON for each load. Run it in the working
-folder, on an idle GPU.
+Our load generator and vLLM's send the first turns of an experiment's evaluation, with one sampling
+and a cold prefix cache, and count tokens over the wall time. Then all of bench's sessions are
+replayed, there and on a server that is told only of the drafter and its block. Prints lines of
+JSON. Run it in the working folder, on an idle GPU.
 
-    python benchmarks/peer_bench.py NAME --vllm ENV/bin/vllm [--loads 1 32]
+    python benchmarks/peer_bench.py NAME --vllm ENV/bin/vllm
 """
 
 import argparse
@@ -13,15 +14,23 @@ import subprocess
 import tempfile
 import time
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from dflash.config import EngineConfig
 from dflash.engines.address import keyed_port
+from dflash.engines.engine import Program
 from dflash.engines.interface import Request
 from dflash.engines.process import serving
 from dflash.engines.vllm import Vllm, VllmServer
-from dflash.measure.load import send_all
+from dflash.formats.config import read_spec
+from dflash.measure.intervals import interval, speedup
+from dflash.measure.load import measure, send_all
+from dflash.measure.workload import CHOOSING, CONFIRMING, Workload
 from dflash.planning.experiment import Experiment
 from dflash.planning.paths import RESULTS, SAVED
 from dflash.planning.records import Replies
@@ -64,35 +73,66 @@ def theirs(
         return json.loads(result.read_text())["output_throughput"]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description="Time a server with both load generators.")
-    parser.add_argument("name")
-    parser.add_argument("--vllm", required=True, help="its program")
-    parser.add_argument("--loads", type=int, nargs="+", default=[1, 32])
-    parser.add_argument("--temperature", type=float, default=0.0)
-    options = parser.parse_args()
-    experiment = Experiment.model_validate_json((RESULTS / options.name / SAVED).read_bytes())
-    paths, target = experiment.paths, experiment.target_folder
+@contextmanager
+def served(program: Program, words: list[str], log: Path) -> Iterator[VllmServer]:
+    with keyed_port("") as port:
+        command = [*program.command, "serve", *words]
+        with serving("vllm", command, replace(port, key=""), log, "", program.env):
+            yield VllmServer(port.url)
+
+
+def beside_their_client(
+    experiment: Experiment, server: VllmServer, workload: Workload, options: argparse.Namespace
+) -> None:
+    target = experiment.target_folder
     template = Template.load(target, experiment.config.target)
     sampling = Sampling.of(template.stop_tokens, options.temperature)
-    datasets = Replies.model_validate_json(paths.replies.read_bytes()).datasets
-    first = [one.prompt for own in datasets.values() for one in own if not one.follows]
-    requests = [Request(prompt, REPLY, sampling) for prompt in first]
+    first = [one.calls[0].prompt for own in workload.sessions.values() for one in own]
+    for load in workload.concurrency:
+        asked = [Request(prompt, REPLY, sampling) for prompt in first[: max(16, 8 * load)]]
+        texts = [template.decode_raw(list(one.prompt)) for one in asked]
+        rates = {"ours": ours(server.url, asked, load)}
+        rates["theirs"] = theirs(options.vllm, server.url, target, texts, load, sampling)
+        about = {"load": load, "requests": len(asked), "ratio": rates["ours"] / rates["theirs"]}
+        print(json.dumps(about | rates), flush=True)
 
+
+def replay(server: VllmServer, workload: Workload) -> dict[int, np.ndarray]:
+    """Each session's tokens and seconds, at each load."""
+    halves = measure(server, workload, [CHOOSING, CONFIRMING]).timings.values()
+    return {
+        load: np.array(
+            [np.sum([c[:2] for c in one], 0) for half in halves for one in half[load].sessions]
+        )
+        for load in workload.concurrency
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Time the server of serve.yaml.")
+    parser.add_argument("name")
+    parser.add_argument("--vllm", required=True, help="its program")
+    parser.add_argument("--temperature", type=float, default=0.0, help="for the two generators")
+    options = parser.parse_args()
+    experiment = Experiment.model_validate_json((RESULTS / options.name / SAVED).read_bytes())
+    config, paths = experiment.config, experiment.paths
+    replies = Replies.model_validate_json(paths.replies.read_bytes())
+    workload = Workload.of(config, replies, experiment.gpus)
     program = Vllm("vllm", EngineConfig(command=[options.vllm]), 1, Path()).find(None)
-    command = [options.vllm, "serve", "--config", str(paths.serve_file)]
-    with (
-        keyed_port("") as port,
-        serving("vllm", command, replace(port, key=""), paths.log("peer-bench"), "", program.env),
-    ):
-        for load in options.loads:
-            asked = requests[: max(16, 8 * load)]
-            texts = [template.decode_raw(list(one.prompt)) for one in asked]
-            ours(port.url, asked[:load], load)  # to warm it up
-            rates = {"ours": ours(port.url, asked, load)}
-            rates["theirs"] = theirs(options.vllm, port.url, target, texts, load, sampling)
-            about = {"load": load, "requests": len(asked), "ratio": rates["ours"] / rates["theirs"]}
-            print(json.dumps(about | rates), flush=True)
+    with served(program, ["--config", str(paths.serve_file)], paths.log("chosen")) as server:
+        chosen = replay(server, workload)
+        beside_their_client(experiment, server, workload, options)
+
+    spec = read_spec(paths.drafter)[0]
+    drafting = {"method": spec.kind.method, "model": str(paths.drafter)}
+    drafting["num_speculative_tokens"] = spec.block_size - 1
+    words = [str(experiment.target_folder), "--speculative-config", json.dumps(drafting)]
+    words += config.engines.named("vllm").args
+    with served(program, words, paths.log("defaults")) as server:
+        for load, default in replay(server, workload).items():
+            pairs = np.hstack([default, chosen[load]])
+            gain = {"gain": speedup(*pairs.sum(0)), "interval": interval(pairs, speedup)}
+            print(json.dumps({"load": load, "sessions": len(pairs)} | gain), flush=True)
 
 
 if __name__ == "__main__":

@@ -332,6 +332,9 @@ def test_a_replica_leaves_memory_free_and_gets_nothing_that_would_stop_it(
     assert flag(launch.for_states(Path()), "--gpu-memory-utilization") == "0.92"
     assert flag(launch.for_text(), "--attention-backend") == "FLASH_ATTN"
     assert "VLLM_USE_V2_MODEL_RUNNER" not in launch.env
+    assert flag(launch.for_text(), "--prefill-schedule-interval") == "16"
+    older = launch_of(validated(target_folder, Engines(vllm_version="0.26.0"), **ON_FAKE), cards)
+    assert "--prefill-schedule-interval" not in older.for_text()
 
 
 def test_every_package_of_vllms_environment_is_pinned():

@@ -28,6 +28,9 @@ SHARED_CACHE = 8 * GIB  # the largest KV cache on a GPU that other ranks use too
 BATCH_TOKENS = 16384
 TOKENS_WITH_IMAGES = "--enable-scale-out"  # it opens the route that takes both
 FOR_HYBRIDS = ["--gdn-prefill-backend", "triton"]  # Hopper's default needs FlashInfer and nvcc
+# Prompts wait for every so many steps, unless a queue has formed. A step with one has no full CUDA
+# graph, and its attention is slower for every reply.
+PREFILL_INTERVAL = 16
 OPENER_TOKENS = 1024  # room for what comes before a prompt that the target writes
 # With torchrun's variables, vLLM would look for that job's store.
 OF_TORCHRUN = ("TORCHELASTIC_", "MASTER_", "LOCAL_", "GROUP_", "ROLE_", "RANK", "WORLD_SIZE")
@@ -78,8 +81,7 @@ class Launch:
 
         Warmup checks that it does. Sliding and recurrent layers cache only a prefix's end.
         """
-        is_full = self.experiment.target_shape.is_all_full_attention
-        return is_full and release(self.program.version) >= Version("0.36")
+        return self.experiment.target_shape.is_all_full_attention and self._is_recent
 
     def for_text(self) -> list[str]:
         experiment, most = self.experiment, self.experiment.target_shape.max_positions
@@ -89,7 +91,9 @@ class Launch:
         fitted = ["--max-model-len", "auto"] * (context == model.max_position_embeddings)
         prepared = PrepareRecord.load(experiment.paths.record("prepare"))
         needs_tokenizer = experiment.engines.images or (prepared and prepared.schemas)
-        return self._command(context, ["--skip-tokenizer-init"] * (not needs_tokenizer), fitted)
+        advised = ["--skip-tokenizer-init"] * (not needs_tokenizer)
+        advised += ["--prefill-schedule-interval", str(PREFILL_INTERVAL)] * self._is_recent
+        return self._command(context, advised, fitted)
 
     def for_states(self, folder: Path) -> list[str]:
         """The command of a replica that writes each request's hidden states to `folder`."""
@@ -145,6 +149,10 @@ class Launch:
             *["--tensor-parallel-size", str(experiment.engines.tensor_parallel)],
             *required,
         ]
+
+    @property
+    def _is_recent(self) -> bool:
+        return release(self.program.version) >= Version("0.36")
 
     @property
     def _model(self) -> Any:

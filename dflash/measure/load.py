@@ -106,11 +106,8 @@ def measure(
     with Bar("bench", None, "token") as bar:
 
         def send(request: Request) -> Timed:
-            start = time.perf_counter()
-            tokens, first_at = server.time(request)
-            seconds = time.perf_counter() - start
-            bar.advance(tokens)
-            return Timed(tokens, seconds, first_at and first_at - start)
+            bar.advance((call := time_call(server, request)).tokens)
+            return call
 
         def answer(request: Request) -> list[int]:
             bar.advance(len(tokens := server.complete([request])[0].tokens))
@@ -120,17 +117,33 @@ def measure(
             warming = [_cut(session, WARM_UP_TOKENS) for session in itertools.islice(untimed, load)]
             send_all(lambda session: list(map(send, session.calls)), warming, load)
             for half in halves:
-                counted, weights = _counting(server), [one.weight for one in timed[half][load]]
-                sessions = steady_load(send, timed[half][load], untimed, load)
-                measured.timings[half][load] = Timing(
-                    sessions=sessions, weights=weights, **counted()
-                )
-        for name, own in workload.datasets.items() if scored else []:
+                own = timed[half][load]
+                measured.timings[half][load] = time_sessions(server, send, own, untimed, load)
+        for name, calls in workload.datasets.items() if scored else []:
             counted = _counting(server)
-            replies = send_all(answer, map(workload.request, own), workload.concurrency[-1])
+            replies = send_all(answer, map(workload.request, calls), workload.concurrency[-1])
             measured.datasets[name] = Answered(replies=replies, **counted())
     measured.kv_cache_tokens = server.kv_cache_tokens()
     return measured
+
+
+def time_call(server: Server, request: Request) -> Timed:
+    start = time.perf_counter()
+    tokens, first_at = server.time(request)
+    return Timed(tokens, time.perf_counter() - start, first_at and first_at - start)
+
+
+def time_sessions(
+    server: Server,
+    send: Callable[[Request], Timed],
+    timed: Sequence[Session],
+    untimed: Iterator[Session],
+    concurrency: int,
+) -> Timing:
+    """Time these sessions under a steady load, with what the server counted meanwhile."""
+    counted = _counting(server)
+    sessions = steady_load(send, timed, untimed, concurrency)
+    return Timing(sessions=sessions, weights=[one.weight for one in timed], **counted())
 
 
 def probe_draft_length(server: Server, workload: Workload) -> int:

@@ -1,8 +1,8 @@
 """`follow`, while a vLLM's traffic moves from maths to code to `rag`. Prints lines of JSON.
 
-The server answers each round's calls, and is restarted from serve.yaml after each promotion. After
-the last round of each move, a drafter is trained from scratch on the whole log, in as many passes
-as the first round made. All are scored on test prompts of each kind. Run it in a working folder.
+The server answers each round's calls. After the last round of each move it is restarted from
+serve.yaml, and a drafter is trained from scratch on the whole log, in as many passes as the first
+round made. All are scored on test prompts of that kind, and of maths. Run it in a working folder.
 
 GPU seconds are those of capture, the steps, judging and evaluate. The stages run in this process,
 so they leave out start-ups, and bench is off.
@@ -17,6 +17,7 @@ import json
 import random
 import sysconfig
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -45,7 +46,7 @@ from dflash.planning.records import EvaluateRecord
 from dflash.planning.resolve import plan_experiment
 from dflash.system.files import write_json
 
-KINDS, ROUNDS, TESTED = ("maths", "code", "rag"), 3, 128
+KINDS, ROUNDS, TESTED = ("maths", "code", "rag"), 3, 256
 HOME, LOG, SETTINGS = Home("drift"), Path("drift.jsonl"), Path("drift.json")
 Session = tuple[dict[str, Any], list[str]]  # a first request, and the later questions
 
@@ -108,32 +109,43 @@ class Service:
         return self.server.counters().since(before).acceptance_length
 
 
-def run_stages(experiment: Experiment, last: str) -> float:
-    """Gives the GPU seconds."""
+def run_stages(experiment: Experiment, last: str) -> dict[str, float]:
+    """Gives each stage's GPU seconds."""
     in_process.WORKED.clear()
     in_process.run_stages(experiment, last)
     evaluated = EvaluateRecord.read(experiment.paths).seconds if last == "report" else 0.0
-    return sum(in_process.WORKED.values()) + evaluated
+    return in_process.WORKED | {"evaluate": evaluated}
 
 
-def one_round(overlays: list[Path]) -> float:
-    """Gives the GPU seconds."""
-    seconds = []
+def timed_judge(job: Job) -> dict[str, float]:
+    start = time.perf_counter()
+    judge(job)
+    return {"judge": time.perf_counter() - start}
+
+
+def one_round(overlays: list[Path]) -> dict[str, float]:
+    """Gives each stage's GPU seconds."""
+    seconds = Counter[str]()
 
     def call(_: Workbench, module: str, words: Sequence[str]) -> int:
         if module == "snakemake":
             files = ["config/config.yaml", *words[words.index("--configfile") + 1 :]]
             experiment = plan_experiment(read_config([*map(Path, files)]))
-            seconds.append(run_stages(experiment, words[0].replace("all", "report")))
+            seconds.update(run_stages(experiment, words[0].replace("all", "report")))
         else:
-            start = time.perf_counter()
-            judge(Job.model_validate_json(words[0]))
-            seconds.append(time.perf_counter() - start)
+            seconds.update(timed_judge(Job.model_validate_json(words[0])))
         return 0
 
     with patch.object(Workbench, "_call", call):
         follow(overlays, once=True, cores="all")
-    return sum(seconds)
+    return seconds
+
+
+def show(figures: dict[str, Any], seconds: dict[str, float]) -> None:
+    seconds = {"all": sum(seconds.values()), **seconds}
+    print(
+        json.dumps(figures | {"seconds": {k: round(v, 1) for k, v in seconds.items()}}), flush=True
+    )
 
 
 def main() -> None:
@@ -141,7 +153,8 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="the folder of gsm8k_{train,test}.jsonl")
     parser.add_argument("overlays", type=Path, nargs="*", help="laid over smollm2-gpu.yaml")
     parser.add_argument("--vllm", required=True, help="its program")
-    parser.add_argument("--calls", type=int, default=2000, help="of a round; the first has thrice")
+    parser.add_argument("--first", type=int, default=6000, help="calls of maths")
+    parser.add_argument("--calls", type=int, default=1000, help="of each later round")
     parser.add_argument("--epochs", type=float, default=10, help="of a drafter from scratch")
     parser.add_argument("--limit", type=int, default=256, help="of a reply")
     options = parser.parse_args()
@@ -149,44 +162,40 @@ def main() -> None:
         "name": HOME.name,
         "data": {"sources": [str(LOG)], "self_prompts": 0, "replies": "keep"},
         "train": {"epochs": options.epochs},
-        "evaluate": {"sources": [], "held_out": 256, "timed_prompts": 0},
+        "evaluate": {"sources": [], "held_out": options.calls // 8, "timed_prompts": 0},
         "bench": {"engine": "none"},
         "follow": {"min_calls": max(8, options.calls // 2)},
     }
     write_json(SETTINGS, settings)
     overlays = [Path("config/smollm2-gpu.yaml"), SETTINGS, *options.overlays]
     config = read_config([Path("config/config.yaml"), *overlays])
-    service = Service(
-        options.vllm, config.target.model, config.engines.named("vllm").args, options.limit
-    )
-    tests = [Path(f"{kind}.jsonl") for kind in KINDS]
+    flags, tested = config.engines.named("vllm").args, min(TESTED, options.calls)
+    service = Service(options.vllm, config.target.model, flags, options.limit)
     bare = {"data": {"sources": [], "self_prompts": 1}, "evaluate": {"sources": ["bundled"]}}
-    judged = runs.run("judged", bare, overlays, "validate")  # it names the target
+    judged = runs.run("judged", bare, overlays, "warmup")  # it names the target
+
+    def test(kind: str, log: Path) -> float | None:
+        log.unlink(missing_ok=True)
+        return service.answer(kind, sessions(kind, options.data, True), tested, log)
+
     with service.running:
         service.restart()
-        for kind, path in zip(KINDS, tests, strict=True):
-            path.unlink(missing_ok=True)
-            service.answer(
-                kind, sessions(kind, options.data, True), min(TESTED, options.calls), path
-            )
         for kind in KINDS:
             source, is_first = sessions(kind, options.data, False), kind == KINDS[0]
-            for calls in [ROUNDS * options.calls] if is_first else [options.calls] * ROUNDS:
-                figures = {"kind": kind, "served": service.answer(kind, source, calls, LOG)}
-                figures["seconds"] = round(one_round(overlays), 1)
-                last = HOME.read().rounds[-1]
-                figures |= last.model_dump(include={"number", "before", "after", "promoted"})
-                scores = windows.score(judged, tests, False, HOME.path / "drafter")
-                print(json.dumps(figures | scores), flush=True)
-                if last.promoted:
-                    service.restart()
+            tests = [Path(f"{name}.jsonl") for name in dict.fromkeys([kind, KINDS[0]])]
+            stale = test(kind, tests[0])
+            for calls in [options.first] if is_first else [options.calls] * ROUNDS:
+                service.answer(kind, source, calls, LOG)
+                seconds, last = one_round(overlays), HOME.read().rounds[-1]
+                figures = last.model_dump(include={"number", "before", "after", "promoted"})
+                show(figures | windows.score(judged, tests, False, HOME.path / "drafter"), seconds)
+            service.restart()
+            served = {"before": stale, "after": test(kind, Path("again.jsonl"))}
+            print(json.dumps({"served": kind} | served), flush=True)
             if not is_first:
                 anew = runs.plan(f"scratch-{kind}", {}, overlays, afresh=True)
-                figures = {"kind": kind, "scratch_seconds": round(run_stages(anew, "report"), 1)}
-                figures["served"] = service.answer(
-                    kind, source, options.calls // 4, Path("last.jsonl")
-                )
-                print(json.dumps(figures | windows.score(anew, tests, False)), flush=True)
+                seconds = run_stages(anew, "report")
+                show({"scratch": kind} | windows.score(anew, tests, False), seconds)
 
 
 if __name__ == "__main__":

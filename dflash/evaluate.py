@@ -1,7 +1,7 @@
 """Stage evaluate: acceptance, speed-up and losslessness, from the exported files.
 
-All prompts are decoded in batches, with and without the drafter. A few are then timed one at a
-time, which is where speculative decoding pays: with whole blocks, and at the best draft length.
+All prompts are decoded in batches, and greedy ones also without the drafter. A few are timed one at
+a time, which is where speculative decoding pays: with whole blocks, and at the best draft length.
 Probes ask some again, after a long text and sampled.
 For a target that our engine cannot hold, and for images, vLLM gives the acceptance alone.
 """
@@ -29,6 +29,7 @@ from dflash.formats.weights import load_drafter
 from dflash.measure import scoring, timing
 from dflash.measure.breakdown import Slice, break_down, by_slice
 from dflash.measure.counters import answer_on_vllm, scores_of
+from dflash.measure.forcing import teacher_forced
 from dflash.measure.load import Answered
 from dflash.measure.ngram import ngram_acceptance
 from dflash.measure.probes import LONG, ProbeSet, choose_probes
@@ -55,6 +56,7 @@ from dflash.system import machine
 from dflash.system.device import open_device
 from dflash.system.files import write_text
 from dflash.system.progress import Bar
+from dflash.target.model import Target
 from dflash.tokens.images import store_images
 from dflash.tokens.prompts import Prompt, PromptReader
 from dflash.tokens.sampling import Sampling
@@ -62,6 +64,7 @@ from dflash.tokens.template import Template
 
 log = logging.getLogger("dflash")
 
+ASKED_AGAIN = 16  # sampled prompts of each data set, greedily
 SAMPLES = 2  # of each data set, for the report
 SHOWN_CHARACTERS = 600  # of a sample's prompt
 
@@ -74,6 +77,7 @@ class PromptResult:
     prompt: Prompt
     request: Request
     reply: Reply = field(default=Reply([], []), init=False)
+    is_compared: bool = False  # with plain decoding
     margin: float | None = None  # see scoring.divergence_margin
     timing: Sequence[float] = ()  # tokens and seconds: plain, and then with the drafter
 
@@ -117,7 +121,7 @@ def evaluate(experiment: Experiment) -> EvaluateRecord:
 
     decode = _in_our_engine if experiment.engines.evaluate == BUILTIN else _on_vllm
     record = decode(experiment, template, groups, probes)
-    record.prompts_digest = _digest([result.request for result in results])
+    record.prompts_digest = _digest(_requests(results))
     record.held_out_sessions = sum(map(bool, sessions))
     record.unknown_training = not trained.is_whole
     record.sampled = sum(result.request.sampling.temperature > 0 for result in results)
@@ -155,7 +159,7 @@ def _on_vllm(
     slices, lead = defaultdict[tuple[str, Slice], list[PromptResult]](list), _lead(groups)
     for result in _all(groups):
         slices[result.dataset, Slice.of(result.request)].append(result)
-    asked = [[result.request for result in own] for own in slices.values()]
+    asked = [_requests(own) for own in slices.values()]
     for probe in probes.values():
         asked.append([Request.of(prompt) for prompt in probe.prompts.values()])
         asked.append([lead[index].request for index in probe.prompts])
@@ -205,12 +209,12 @@ def _in_our_engine(
     with Bar("evaluate", None, "step") as bar:
         speculative = SpeculativeDecoder(target, Proposer(drafter, target), bar.advance)
         plain = replace(speculative, proposer=None)
-        _decode(results, plain, speculative)
+        _decode(groups, plain, speculative)
         slots = scoring.acceptance([t.reply for t in results], speculative.block).slot_acceptance
         lengths = timing.estimate_lengths(speculative, timed[0].request, slots) if timed else []
         best_length, best = _time(timed, plain, speculative, lengths)
         probed = {kind: _probe(probe, groups, speculative) for kind, probe in probes.items()}
-        gain = _gain(experiment, results, plain)
+        gain = _gain(experiment, results, target)
         shown = _to_show(experiment, template, groups, speculative)
 
     return EvaluateRecord(
@@ -275,34 +279,38 @@ def _first(groups: Groups, count: int) -> list[PromptResult]:
     return [result for group in groups.values() for result in group[:count]]
 
 
-def _decode(
-    results: list[PromptResult], plain: SpeculativeDecoder, speculative: SpeculativeDecoder
-) -> None:
-    requests = [result.request for result in results]
-    replies = speculative.decode(requests)
-    # Only greedy replies can be compared token by token.
-    sampled = [index for index, request in enumerate(requests) if request.sampling.temperature]
-    requests = [replace(r, sampling=Sampling.of(r.sampling.stop_tokens)) for r in requests]
-    again = dict(zip(sampled, speculative.decode([requests[i] for i in sampled]), strict=True))
-    greedy = [again.get(index, reply) for index, reply in enumerate(replies)]
-    for result, reply, ours, theirs in zip(
-        results, replies, greedy, plain.decode(requests), strict=True
-    ):
+def _decode(groups: Groups, plain: SpeculativeDecoder, speculative: SpeculativeDecoder) -> None:
+    """Decode every prompt with the drafter, and compare its text with plain decoding's.
+
+    Only greedy replies can be compared token by token, so a few sampled prompts are asked again.
+    """
+    results = _all(groups)
+    for result, reply in zip(results, speculative.decode(_requests(results)), strict=True):
         result.reply = reply
+    greedy = [one for one in results if not one.request.sampling.temperature]
+    sampled = ([one for one in own if one.request.sampling.temperature] for own in groups.values())
+    again = [one for own in sampled for one in own[:ASKED_AGAIN]]
+    asked = [replace(r, sampling=Sampling.of(r.sampling.stop_tokens)) for r in _requests(again)]
+    drafted = [one.reply for one in greedy] + speculative.decode(asked)
+    alone = plain.decode(_requests(greedy) + asked)
+    for result, ours, theirs in zip(greedy + again, drafted, alone, strict=True):
+        result.is_compared = True
         result.margin = scoring.divergence_margin(
             plain.target, result.request.prompt, ours.tokens, theirs.tokens
         )
 
 
-def _gain(
-    experiment: Experiment, results: list[PromptResult], plain: SpeculativeDecoder
-) -> Difference | None:
-    """The gain in acceptance length over a warm start at step 0, on this target and prompts."""
+def _requests(results: list[PromptResult]) -> list[Request]:
+    return [result.request for result in results]
+
+
+def _gain(experiment: Experiment, results: list[PromptResult], target: Target) -> Difference | None:
+    """The gain in acceptance length over a warm start at step 0, on the same replies."""
     if not (experiment.config.train.steps and (folder := experiment.init_folder)):
         return None
-    start = load_drafter(folder, plain.device, plain.target.dtype)
-    decoder = replace(plain, proposer=Proposer(start, plain.target))
-    before = decoder.decode([result.request for result in results])
+    start = load_drafter(folder, target.device, target.dtype)
+    texts = [(result.request.prompt, result.reply.tokens) for result in results]
+    (before,) = teacher_forced(target, [start], texts)
     return scoring.difference([result.reply for result in results], before)
 
 
@@ -322,7 +330,7 @@ def _time(
             speculative, proposer=replace(speculative.proposer, drafts=promising)
         )
     timings = timing.time_requests(
-        plain, [*decoders.values()], [t.request for t in results], [t.reply for t in results]
+        plain, [*decoders.values()], _requests(results), [t.reply for t in results]
     )
     for result, own in zip(results, timings, strict=True):
         result.timing = *own[0], *own[1]
@@ -336,13 +344,15 @@ def _time(
 def _score(results: list[PromptResult], decoder: SpeculativeDecoder) -> Scores:
     margins = [result.margin for result in results if result.margin is not None]
     timings = [result.timing for result in results if result.timing]
+    compared = sum(result.is_compared for result in results)
     return Scores(
         prompts=len(results),
         timed_prompts=len(timings),
         **dict(scoring.acceptance([result.reply for result in results], decoder.block)),
         **dict(timing.speed(timings)),
         lossless=max(margins, default=0.0) <= scoring.TIE[decoder.target.dtype],
-        identical=len(results) - len(margins),
+        compared=compared,
+        identical=compared - len(margins),
         widest_parting=max(margins, default=None),
     )
 
@@ -369,9 +379,7 @@ def _to_show(
         for prompt in reader.of_files(as_they_are([source]), Tally(quiet=True))[:1]:
             shown.append(PromptResult(source.name, prompt, Request.of(prompt)))
     undecoded = [result for result in shown if not result.reply.tokens]
-    for result, reply in zip(
-        undecoded, decoder.decode([t.request for t in undecoded]), strict=True
-    ):
+    for result, reply in zip(undecoded, decoder.decode(_requests(undecoded)), strict=True):
         result.reply = reply
     return shown
 

@@ -1,16 +1,17 @@
 """The engine, against transformers."""
 
+from copy import deepcopy
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import tiny
 import torch
-from trained import GREEDY, STOPS, engine, requests
+from trained import GREEDY, KINDS, STOPS, engine, requests
 
-from dflash.engines.decoder import SpeculativeDecoder
+from dflash.engines.decoder import Proposer, SpeculativeDecoder
 from dflash.engines.interface import Reply, Request
-from dflash.measure import scoring, timing
+from dflash.measure import forcing, scoring, timing
 from dflash.target.model import Target
 from dflash.tokens.sampling import Sampling
 
@@ -67,6 +68,20 @@ def test_a_shared_prefix_reaches_the_drafter(speculative):
     together = speculative.decode(asked)
     assert together == [speculative.decode([request])[0] for request in asked]
     assert max(together[0].commits) > 1
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_teacher_forcing_takes_the_steps_that_decoding_does(kind, target, export, monkeypatch):
+    monkeypatch.setattr(forcing, "MOST_TEXTS", 7)
+    decoder = engine(target, export(kind))
+    drafters = [decoder.proposer.drafter, deepcopy(decoder.proposer.drafter)]
+    drafters[1].spec = replace(drafters[1].spec, sliding_layers=[0, 1], sliding_window=3)
+    asked = requests(12) + requests(4, sampling=Sampling.of(STOPS, 0.1)) + requests(1, new=1)
+    decoded = [replace(decoder, proposer=Proposer(one, target)).decode(asked) for one in drafters]
+    texts = [(one.prompt, reply.tokens) for one, reply in zip(asked, decoded[0], strict=True)]
+    assert forcing.teacher_forced(target, drafters, texts) == decoded
+    assert forcing.teacher_forced(target, drafters[1:], texts) == decoded[1:]  # on excerpts
+    assert decoded[0] != decoded[1] and max(n for one in decoded[1] for n in one.commits) > 2
 
 
 def test_acceptance_figures():

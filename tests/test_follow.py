@@ -209,3 +209,5 @@ def test_replies_that_are_likely_under_their_sampling_are_kept(live):
     assert {tiny.tokenizer().decode(one.tokens[one.supervised][:-1]) for one in documents} == {
         "Logged."
     }
+    judged = live.folder.read("text/1/held_out.json")["datasets"]["new"]
+    assert {tiny.tokenizer().decode(reply[:-1]) for _, reply, *_ in judged} == {"Logged."}

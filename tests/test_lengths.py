@@ -218,7 +218,7 @@ def test_long_sampled_calls_are_trained_on_and_judged_with_no_setting(fresh, com
     unanswered = 300 * sum(data["left_out"].values())  # by a random target
     assert foretold["tokens"]["corpus"] == pytest.approx(data["tokens"] + unanswered, rel=0.1)
     assert data["lengths"]["max"] > 256 and summary["resolved"]["drafter.sliding_window"] == 64
-    assert summary["datasets"]["held_out"]["prompts"] == 3
+    assert [summary["datasets"]["held_out"][key] for key in ("prompts", "compared")] == [3, 3]
     assert list(summary["breakdown"]["temperature"]) == ["0.5"]
     assert summary["probes"]["context"]["setting"] == 384
     assert "a probe of" in (fresh.home / "report.html").read_text()

@@ -9,12 +9,11 @@ import heapq
 import itertools
 import random
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-
-import torch
 
 from dflash.catalog.engines import BUILTIN
 from dflash.corpus.held_out import read_held_out
@@ -23,16 +22,17 @@ from dflash.data.conversations import Conversation, ConversationParser
 from dflash.data.reader import Tally, read_conversations
 from dflash.data.values import Unusable
 from dflash.engines.builtin import load_target
-from dflash.engines.decoder import Proposer, SpeculativeDecoder
-from dflash.engines.interface import Request
+from dflash.engines.decoder import SpeculativeDecoder
+from dflash.engines.interface import Reply, Request
 from dflash.errors import UserError, explain
 from dflash.follow.scores import ASKED, Job, Judged, Samples
 from dflash.formats.weights import load_drafter
 from dflash.measure.counters import answer_on_vllm
-from dflash.measure.workload import Workload, to_decoded
+from dflash.measure.forcing import teacher_forced
+from dflash.measure.workload import shuffled_sessions, to_decoded, to_request
 from dflash.planning.experiment import Experiment
 from dflash.planning.privacy import closed_files, is_private
-from dflash.planning.records import Replies
+from dflash.planning.records import Decoded, Replies
 from dflash.stage import leave, lock_folder
 from dflash.system import machine
 from dflash.system.device import open_device
@@ -43,13 +43,14 @@ from dflash.target.model import Target
 from dflash.tokens.documents import to_documents
 from dflash.tokens.prompts import PromptReader
 from dflash.tokens.sampling import from_json
+from dflash.tokens.shards import prompt_hash, reply_bounds
 from dflash.tokens.template import Template
 
 CHECKED = 32  # calls
 LEAST_ANSWERED = 0.9  # of those, that must have a reply to keep
 COUNTED_GROUPS = 16  # of sessions, where a server gives only sums
 
-Sessions = list[list[Request]]
+Sessions = list[list[Decoded]]
 
 
 class Judge:
@@ -57,6 +58,7 @@ class Judge:
         self.job, self.experiment = job, Experiment.model_validate_json(job.experiment.read_bytes())
         self.template = Template.load(self.experiment.target_folder, self.experiment.config.target)
         self.has_target = self.experiment.engines.evaluate == BUILTIN
+        self.keeping = self.experiment.data.model_copy(update={"replies": "keep"})
 
     @cached_property
     def target(self) -> Target:
@@ -64,7 +66,7 @@ class Judge:
 
     def surprise(self) -> float | None:
         """How unlikely the logged replies are, beside the target's own. None if that is unknown."""
-        data = self.experiment.data.model_copy(update={"replies": "keep"})
+        data = self.keeping
         parser, draws = ConversationParser(data.columns, data.roles), random.Random(0)
         tally, sample = Tally(quiet=True), list[tuple[float, Conversation]]()
         for source in self.experiment.sources if self.has_target else ():
@@ -84,7 +86,7 @@ class Judge:
         is_usable = tokens and answered / len(sample) * tally.kept >= LEAST_ANSWERED * tally.read
         return excess / tokens if is_usable else None
 
-    def ask(self) -> None:
+    def ask(self, are_own_replies: bool) -> None:
         """Store the new held-out calls, without those that any of these drafters will know."""
         experiment = self.experiment
         trained = Trained.read(experiment.paths.folder("prepare") / TRAINED) or Trained()
@@ -92,15 +94,23 @@ class Judge:
             trained |= trained_by(drafter)
         known = trained.exchanges, trained.prompts, trained.openings
         context = experiment.target_shape.max_positions
-        reader = PromptReader(experiment.config, self.template, context, *known)
-        prompts = (
-            prompt
-            for session in read_held_out(experiment, self.template)
-            for prompt in reader.of_session(session, Tally(quiet=True))
-        )
-        calls = [to_decoded(Request.of(one), [], one.follows) for one in prompts]
+        reader, calls = PromptReader(experiment.config, self.template, context, *known), []
+        for session in read_held_out(experiment, self.template):
+            logged = dict(self._logged_replies(session)) if are_own_replies else {}
+            for one in reader.of_session(session, Tally(quiet=True)):
+                reply = logged.get(prompt_hash(one.tokens), [])[: one.max_new_tokens]
+                calls.append(to_decoded(Request.of(one), reply, one.follows))
         asked = Replies(stop_tokens=sorted(self.template.stop_tokens), datasets={"new": calls})
         write_text(self.job.text / ASKED, asked.model_dump_json())
+
+    def _logged_replies(self, session: list[Conversation]) -> Iterator[tuple[int, list[int]]]:
+        """Each reply's tokens, by the hash of its prompt."""
+        for conversation in session:
+            with suppress(Unusable):
+                for document in to_documents(self.template, self.keeping, conversation):
+                    for start, end in reply_bounds(document):
+                        tokens = document.tokens
+                        yield prompt_hash(tokens[:start]), tokens[start:end].tolist()
 
     @cached_property
     def sessions(self) -> tuple[Sessions, Sessions]:
@@ -109,39 +119,50 @@ class Judge:
         older = [one for folder in self.job.older for one in self._sessions(folder)[:each]]
         return self._sessions(self.job.text), older
 
-    def scores(self, drafter: Path) -> tuple[Samples, Samples]:
-        new, older = self.sessions
-        if self.has_target:
-            samples = self._in_our_engine(drafter, [*new, *older])
-            return samples[: len(new)], samples[len(new) :]
+    def scores(self, drafters: list[Path]) -> list[tuple[Samples, Samples]]:
+        """Each drafter's samples, of the new sessions and of the older ones."""
+        if not self.has_target:
+            return [self._on_vllm(folder) for folder in drafters]
+        (new, older), target = self.sessions, self.target
+        loaded = [load_drafter(folder, target.device, target.dtype) for folder in drafters]
+        texts = [(call.prompt, call.reply) for session in (*new, *older) for call in session]
+        with Bar("judge", len(texts), "call") as bar:
+            forced = teacher_forced(target, loaded, texts, bar.advance)
+
+        def samples(replies: Iterator[Reply], sessions: Sessions) -> Samples:
+            commits = ([n for _ in own for n in next(replies).commits] for own in sessions)
+            return [(sum(own), len(own)) for own in commits]
+
+        return [(samples(own, new), samples(own, older)) for own in map(iter, forced)]
+
+    def _on_vllm(self, drafter: Path) -> tuple[Samples, Samples]:
         groups = [
-            [[call for one in own[n::COUNTED_GROUPS] for call in one] for n in range(count)]
-            for own in (new, older)
+            [self._requests([*itertools.chain(*own[n::COUNTED_GROUPS])]) for n in range(count)]
+            for own in self.sessions
             for count in [min(len(own), COUNTED_GROUPS)]
         ]
         stops = self.template.stop_tokens
         answered = answer_on_vllm(self.experiment, stops, [*groups[0], *groups[1]], drafter)
         counted = (one.counters for one in answered)
-        samples = [(one.verify_steps + one.accepted, one.verify_steps) for one in counted]
+        samples: Samples = [(one.verify_steps + one.accepted, one.verify_steps) for one in counted]
         return samples[: len(groups[0])], samples[len(groups[0]) :]
 
-    def _in_our_engine(self, folder: Path, sessions: Sessions) -> Samples:
-        target = self.target
-        drafter = load_drafter(folder, target.device, getattr(torch, self.experiment.dtype))
-        target.taps = drafter.spec.target_layer_ids
-        with Bar("judge", None, "step") as bar:
-            decoder = SpeculativeDecoder(target, Proposer(drafter, target), bar.advance)
-            replies = iter(decoder.decode([call for session in sessions for call in session]))
-        commits = ([n for _ in session for n in next(replies).commits] for session in sessions)
-        return [(sum(own), len(own)) for own in commits]
-
     def _sessions(self, folder: Path) -> Sessions:
+        """A round's held-out sessions. The target writes the replies that they lack, once."""
         asked = Replies.model_validate_json((folder / ASKED).read_bytes())
-        workload = Workload(asked.datasets, frozenset(asked.stop_tokens), [], 0)
-        return [
-            [replace(call, seed=(number, turn)) for turn, call in enumerate(session.calls)]
-            for number, session in enumerate(workload.sessions["new"])
-        ]
+        calls = asked.datasets["new"]
+        if self.has_target and (lacking := [n for n, call in enumerate(calls) if not call.reply]):
+            with Bar("judge", None, "token") as bar:
+                decoder = SpeculativeDecoder(self.target, on_step=bar.advance)
+                replies = decoder.decode(self._requests([calls[n] for n in lacking]))
+            for index, reply in zip(lacking, replies, strict=True):
+                calls[index] = calls[index]._replace(reply=reply.tokens)
+            write_text(folder / ASKED, asked.model_dump_json())
+        return shuffled_sessions(calls)
+
+    def _requests(self, calls: list[Decoded]) -> list[Request]:
+        stops = frozenset(self.template.stop_tokens)
+        return [replace(to_request(one, stops), seed=(n,)) for n, one in enumerate(calls)]
 
 
 def judge(job: Job) -> None:
@@ -150,11 +171,13 @@ def judge(job: Job) -> None:
     start_log("judge", work.experiment.paths.log("judge"))
     with closed_files(is_private(work.experiment)):
         if not (judged := Judged.read(job.result)):
-            work.ask()
-            judged = Judged(surprise=work.surprise(), sessions=len(work.sessions[0]))
-        for name, drafter in job.drafters.items() if judged.sessions else ():
-            if name not in judged.new:
-                judged.new[name], judged.older[name] = work.scores(drafter)
+            judged = Judged(surprise=work.surprise(), sessions=0)
+            work.ask(judged.are_own_replies)
+            judged.sessions = len(work.sessions[0])
+        wanted = {name: path for name, path in job.drafters.items() if name not in judged.new}
+        if wanted and judged.sessions:
+            for name, scores in zip(wanted, work.scores([*wanted.values()]), strict=True):
+                judged.new[name], judged.older[name] = scores
         write_text(job.result, judged.model_dump_json())
 
 

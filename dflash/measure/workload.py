@@ -80,8 +80,7 @@ class Workload:
         )
 
     def request(self, decoded: Decoded) -> Request:
-        sampling = Sampling(stop_tokens=self.stop_tokens, **decoded.sampling or {})
-        return Request(decoded.prompt, decoded.max_new_tokens, sampling, (0,), self.image_folders)
+        return replace(to_request(decoded, self.stop_tokens), image_folders=self.image_folders)
 
     def timed(self, half: int) -> dict[int, list[Session]]:
         """The sessions to time at each load. None comes again until all of its half have come.
@@ -113,14 +112,20 @@ class Workload:
     @cached_property
     def sessions(self) -> dict[str, list[Session]]:
         """Each data set's sessions, shuffled."""
-        found: dict[str, list[Session]] = {name: [] for name in self.datasets}
-        for name, own in self.datasets.items():
-            for decoded in own:
-                if not decoded.follows:
-                    found[name].append(Session(name, []))
-                found[name][-1].calls.append(self.request(decoded))
-            random.Random(0).shuffle(found[name])
-        return found
+        return {
+            name: [Session(name, [*map(self.request, one)]) for one in shuffled_sessions(own)]
+            for name, own in self.datasets.items()
+        }
+
+
+def shuffled_sessions(calls: list[Decoded]) -> list[list[Decoded]]:
+    found: list[list[Decoded]] = []
+    for call in calls:
+        if not call.follows:
+            found.append([])
+        found[-1].append(call)
+    random.Random(0).shuffle(found)
+    return found
 
 
 def _without_images(calls: list[Decoded]) -> Iterator[Decoded]:
@@ -136,3 +141,8 @@ def to_decoded(request: Request, reply: list[int], follows: bool = False) -> Dec
     """A request and its reply, as `Workload` takes them."""
     stated = dict(request.sampling.stated)
     return Decoded(list(request.prompt), reply, request.max_new_tokens, stated, follows)
+
+
+def to_request(decoded: Decoded, stop_tokens: frozenset[int]) -> Request:
+    sampling = Sampling(stop_tokens=stop_tokens, **decoded.sampling or {})
+    return Request(decoded.prompt, decoded.max_new_tokens, sampling, (0,))

@@ -252,7 +252,8 @@ class Scores(Acceptance, Speed):
     timed_prompts: int
     ngram_acceptance_length: float | None = None  # on the same replies, with as many drafts
     lossless: bool | None  # None if a server decoded
-    identical: int  # replies that equal plain decoding's
+    compared: int | None = None  # replies, with plain decoding's; None means all
+    identical: int  # those that equal it
     widest_parting: float | None  # the largest scoring.divergence_margin
 
 

@@ -35,9 +35,9 @@ Read = tuple[Tensor, Tensor]  # a sequence's states: of the prefix that it share
 
 
 class Capturer(Capturing):
-    def __init__(self, target: Target, fp8: bool = False) -> None:
+    def __init__(self, target: Target, fp8: bool = False, may_pack: bool = True) -> None:
         super().__init__(target.dtype, fp8)
-        self.target, self.packs = target, can_pack(target)
+        self.target, self.packs = target, may_pack and can_pack(target)
         if self.packs:
             compile_layers(target)
 

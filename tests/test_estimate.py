@@ -175,6 +175,14 @@ def test_the_model_gives_the_rates_of_an_h100_with_a_full_batch(
     assert tokens / (3600 * costs[stage].hours) == pytest.approx(measured, rel=0.1)
 
 
+def test_long_shared_prompts_cost_what_they_did_on_an_h100(in_a_folder):
+    """The text is that of 300 sessions of `traffic.py rag`, and the card leaves a 32 GB cache."""
+    text = Text(300, 1_165_192, 145_935, 901_412, 304_206, 2.417e9, 5.353e8).scaled(1000)
+    experiment = plans.experiment(dtype="bfloat16", topology={"gpus": 1})
+    costs = Model(experiment, shape_of(DENSE), replace(card("h100"), gib=53.3), text).costs()
+    assert 3600 * costs["generate"].hours == pytest.approx(93_000, rel=0.25)
+
+
 def test_a_small_target_on_vllm_writes_no_faster_than_was_measured(in_a_folder):
     sizes = {"hidden_size": 2048, "intermediate_size": 8192, "vocab_size": 49152}
     smollm2 = shape_of(transformers.LlamaConfig(**sizes, num_hidden_layers=24))

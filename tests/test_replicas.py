@@ -332,9 +332,16 @@ def test_a_replica_leaves_memory_free_and_gets_nothing_that_would_stop_it(
     assert flag(launch.for_states(Path()), "--gpu-memory-utilization") == "0.92"
     assert flag(launch.for_text(), "--attention-backend") == "FLASH_ATTN"
     assert "VLLM_USE_V2_MODEL_RUNNER" not in launch.env
-    assert flag(launch.for_text(), "--prefill-schedule-interval") == "16"
-    older = launch_of(validated(target_folder, Engines(vllm_version="0.26.0"), **ON_FAKE), cards)
-    assert "--prefill-schedule-interval" not in older.for_text()
+
+
+@pytest.mark.parametrize(
+    ("version", "name", "waits"),
+    [("0.36.0", "", True), ("0.26.0", "", False), ("0.36.0", "8b", False)],
+)
+def test_only_a_small_targets_prompts_wait_for_a_common_step(target_folder, version, name, waits):
+    shape, cards = fit(name).shape if name else None, [machine.Gpu("0", "H100", bytes=H100)]
+    experiment = validated(target_folder, Engines(vllm_version=version), shape, **ON_FAKE)
+    assert ("--prefill-schedule-interval" in launch_of(experiment, cards).for_text()) == waits
 
 
 def test_every_package_of_vllms_environment_is_pinned():

@@ -28,9 +28,9 @@ SHARED_CACHE = 8 * GIB  # the largest KV cache on a GPU that other ranks use too
 BATCH_TOKENS = 16384
 TOKENS_WITH_IMAGES = "--enable-scale-out"  # it opens the route that takes both
 FOR_HYBRIDS = ["--gdn-prefill-backend", "triton"]  # Hopper's default needs FlashInfer and nvcc
-# Prompts wait for every so many steps, unless a queue has formed. A step with one has no full CUDA
-# graph, and its attention is slower for every reply.
-PREFILL_INTERVAL = 16
+# A step that reads a prompt has no CUDA graph. Below so many parameters, it then takes longer to
+# launch than to run, so prompts wait for every sixteenth step. A larger target loses by the wait.
+LAUNCH_BOUND, PREFILL_INTERVAL = 10**9, 16
 OPENER_TOKENS = 1024  # room for what comes before a prompt that the target writes
 # With torchrun's variables, vLLM would look for that job's store.
 OF_TORCHRUN = ("TORCHELASTIC_", "MASTER_", "LOCAL_", "GROUP_", "ROLE_", "RANK", "WORLD_SIZE")
@@ -92,7 +92,8 @@ class Launch:
         prepared = PrepareRecord.load(experiment.paths.record("prepare"))
         needs_tokenizer = experiment.engines.images or (prepared and prepared.schemas)
         advised = ["--skip-tokenizer-init"] * (not needs_tokenizer)
-        advised += ["--prefill-schedule-interval", str(PREFILL_INTERVAL)] * self._is_recent
+        if self._is_recent and experiment.target_shape.parameters < LAUNCH_BOUND:
+            advised += ["--prefill-schedule-interval", str(PREFILL_INTERVAL)]
         return self._command(context, advised, fitted)
 
     def for_states(self, folder: Path) -> list[str]:

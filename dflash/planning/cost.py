@@ -28,6 +28,7 @@ from dflash.target.spec import TargetShape
 
 # Shares of a device's peak: of its arithmetic, and for decoding of its memory's bandwidth.
 CAPTURE_SHARE, TRAIN_SHARE, DECODE_SHARE, VLLM_DECODE_SHARE = 0.54, 0.61, 0.25, 0.85
+VLLM_CACHE_SHARE = 0.7  # at which its attention reads the KV cache
 NARROW = 600  # a model of this width reaches half of those shares of a GPU's arithmetic
 PADDING = 1.75  # of capture, where documents cannot be packed
 EXPERTS = 0.73  # of that share, for an MoE target: each expert's matmuls are small
@@ -200,9 +201,9 @@ class Model:
         context = self.text.decoded / self.text.written
         held = 2 * target.cache_values * context * self.text.read / self.text.tokens
         batch = max(1, min(vllm_sequences(target, cache), CACHE_IN_FLIGHT * cache / held))
-        read = self._weight_bytes / batch + target.cache_values * self._itemsize * context
-        read += 2 * target.recurrent_bytes
-        return read / self.device.bandwidth / VLLM_DECODE_SHARE, VLLM_USABLE * memory
+        read = (self._weight_bytes / batch + 2 * target.recurrent_bytes) / VLLM_DECODE_SHARE
+        read += target.cache_values * self._itemsize * context / VLLM_CACHE_SHARE
+        return read / self.device.bandwidth, VLLM_USABLE * memory
 
     def _capture(self, loading: float) -> Cost:
         experiment = self.experiment

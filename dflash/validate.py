@@ -31,7 +31,7 @@ from dflash.measure.baselines import choose_baselines
 from dflash.planning.engines import MemoryFit, choose_engines
 from dflash.planning.experiment import Experiment
 from dflash.planning.records import ValidateRecord
-from dflash.planning.seals import as_they_are
+from dflash.planning.seals import first_files
 from dflash.sources import adapter_files, config_file, model_folder, split_revision
 from dflash.stage import run_stage
 from dflash.system import machine
@@ -176,13 +176,10 @@ def _check_prompts(experiment: Experiment, template: Template, fit: MemoryFit) -
                 "data.sources out with evaluate.held_out."
             )
         return
-    firsts = [
-        one.model_copy(update={"paths": one.paths[:1]}) for one in experiment.evaluation_sources
-    ]
     config, tally = experiment.config, Tally(quiet=True)
     images = ImageReader(config.data) if fit.has_images else None
     reader = PromptReader(config, template, fit.shape.max_positions, images=images)
-    found = [reader.of_files(as_they_are([source]), tally) for source in firsts]
+    found = [reader.of_files(first_files([one]), tally) for one in experiment.evaluation_sources]
     if not any(found):
         raise UserError(
             f"No prompt is left to evaluate:{tally.explain()}\nSet other evaluate.sources."

@@ -12,7 +12,7 @@ from dflash.errors import UserError
 from dflash.planning.engines import Engines
 from dflash.planning.experiment import Experiment
 from dflash.planning.records import PrepareRecord
-from dflash.planning.seals import as_they_are
+from dflash.planning.seals import as_they_are, first_files
 from dflash.target.spec import TargetShape
 from dflash.tokens.template import Template
 
@@ -26,8 +26,7 @@ def file_problems(experiment: Experiment, images: bool) -> Iterator[str]:
         keeps = sources is experiment.sources and data.replies == "keep"
         reader = ImageReader(data) if images and data.images else None
         parser = ConversationParser(data.columns, data.roles, keeps, reader)
-        firsts = [one.model_copy(update={"paths": one.paths[:1]}) for one in sources]
-        for path, _ in as_they_are(firsts):
+        for path, _ in first_files(sources):
             try:
                 with closing(read_conversations(path, id, Tally(quiet=True), parser)) as examples:
                     next(examples, None)

@@ -4,6 +4,7 @@ import io
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from PIL import Image
@@ -11,7 +12,6 @@ from torch import Tensor
 
 from dflash.catalog.engines import BUILTIN, ENGINES
 from dflash.data.conversations import Conversation, ConversationParser
-from dflash.data.images import MARKER
 from dflash.drafter.spec import choose_taps
 from dflash.engines.builtin import load_plain_model, trial_prompts
 from dflash.planning.experiment import Experiment
@@ -54,7 +54,7 @@ class Trial:
             example = {"prompt": PROMPTS[0], "image": _picture()}
             asked = ConversationParser({}, {}, images=reader).conversation(example)
             store_images(experiment.paths.images("warmup"), asked.images)
-            trial.with_image = asked, states(trial._template().prompt(asked))
+            trial.with_image = asked, states(trial._template.prompt(asked))
         return trial
 
     def check(self, device: torch.device) -> None:
@@ -69,19 +69,18 @@ class Trial:
             checked_target(model, taps, self.prompts)
         log.info("%s's states have a cosine of %.5f or more with transformers'.", title, cosine)
         if self.with_image:
-            (asked, states), template = self.with_image, self._template()
-            text = MARKER.sub(lambda _: template.images.placeholder, template.render(asked))
-            inputs = template.images.inputs(text, [Image.open(io.BytesIO(_picture()))])
-            theirs, in_image = (
-                layer_outputs(model, inputs),
-                torch.tensor(template.prompt(asked)) < 0,
-            )
+            (asked, states), template = self.with_image, self._template
+            text = template.images.unmarked(template.render(asked))
+            (picture,) = map(Image.open, map(io.BytesIO, asked.images.values()))
+            theirs = layer_outputs(model, template.images.inputs(text, [picture]))
+            in_image = torch.tensor(template.prompt(asked)) < 0
             within, beside = (
                 check_states(cosines_with(theirs[:, own], taps, states[own]), taps, title)
                 for own in (in_image, ~in_image)
             )
             log.info("In an image it is %.5f, and in the text beside it %.5f.", within, beside)
 
+    @cached_property
     def _template(self) -> Template:
         return Template.load(self.experiment.target_folder, self.experiment.config.target)
 

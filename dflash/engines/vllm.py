@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from packaging.version import Version
 
@@ -79,6 +79,7 @@ class VllmServer(Server):
 
 
 class Vllm(Engine):
+    _said: ClassVar[dict[str, str]] = {}  # to `--version`, which takes ten seconds
     server = VllmServer
     remedy = (
         "If memory ran out, lower bench.concurrency, raise target.tensor_parallel, or add "
@@ -148,8 +149,9 @@ class Vllm(Engine):
         return private_socket()
 
     def _own_version(self) -> str:
-        said = self.ask_program(self.own_command, "--version", os.environ)
-        if not (versions := re.findall(r"(?m)^(?:vllm )?(\d+\.\d+\S*)$", said)):
+        if (asked := short_hash(self.own_command, dict(os.environ))) not in self._said:
+            self._said[asked] = self.ask_program(self.own_command, "--version", os.environ)
+        if not (versions := re.findall(r"(?m)^(?:vllm )?(\d+\.\d+\S*)$", self._said[asked])):
             raise UserError(
                 f"`{shlex.join(self.own_command)} --version` prints no version. Set "
                 "engines.vllm.command to the program `vllm`, without `serve`."

@@ -23,8 +23,8 @@ class Slice(NamedTuple):
     has_images: bool
 
     @classmethod
-    def of(cls, request: Request, written: int = 0) -> "Slice":
-        context = bisect.bisect_right(CONTEXTS, len(request.prompt) + written)
+    def of(cls, request: Request) -> "Slice":
+        context = bisect.bisect_right(CONTEXTS, len(request.prompt))
         return cls(context, round(request.sampling.temperature, 1), request.has_images)
 
     @property
@@ -41,9 +41,11 @@ def break_down(template: Template, decoded: Iterable[tuple[Request, Reply]]) -> 
     steps = []
     for request, reply in decoded:
         answer, call = _bounds(template, list(request.prompt), reply.tokens)
+        start = Slice.of(request)
         for written, count in zip(accumulate([1, *reply.commits]), reply.commits, strict=False):
             part = 0 if written < answer else 1 if written >= call else 2
-            steps.append((Slice.of(request, written), part, count, 1))
+            context = bisect.bisect_right(CONTEXTS, len(request.prompt) + written)
+            steps.append((start._replace(context=context), part, count, 1))
     breakdown = by_slice((place, count, 1) for place, _, count, _ in steps)
     breakdown.part = _shares(PARTS.__getitem__, (step[1:] for step in steps))
     return breakdown

@@ -64,6 +64,11 @@ def as_they_are(sources: Sequence[Source]) -> Files:
     return [(path, None) for source in sources for path in source.files() if path.exists()]
 
 
+def first_files(sources: Sequence[Source]) -> Files:
+    """As `as_they_are`, but only those of each source's first path."""
+    return as_they_are([one.model_copy(update={"paths": one.paths[:1]}) for one in sources])
+
+
 @contextmanager
 def sealed_files(sources: Sequence[Source], scratch: Path) -> Iterator[list[Files]]:
     """Each source's files as they were sealed. Raises if one no longer is.

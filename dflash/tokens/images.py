@@ -52,6 +52,10 @@ class Expander:
             raise Unusable(UNSHOWN, cause)
         return "".join(itertools.chain(*zip(pieces, [*markers, ""], strict=True)))
 
+    def unmarked(self, text: str) -> str:
+        """A marked text with the target's placeholders again."""
+        return MARKER.sub(lambda _: self.placeholder, text)
+
     def expanded(self, tokens: Iterable[int], text: str) -> Iterator[int]:
         """The tokens of a marked text, from those that it has with placeholders."""
         markers = MARKER.finditer(text)

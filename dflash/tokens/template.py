@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -65,7 +65,7 @@ class Template:
     ) -> None:
         from transformers import AutoTokenizer
 
-        self._expander = cache(partial(Expander, folder, trusted, image_options or {}))
+        self._of_images = folder, trusted, image_options or {}
         try:
             self.tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
             # This first call also turns off any truncation or padding that the files ask for.
@@ -112,10 +112,10 @@ class Template:
         given = settings.thinking, settings.trust_remote_code, settings.template_variables
         return cls(folder, *given, own, settings.mm_processor_kwargs)
 
-    @property
+    @cached_property
     def images(self) -> Expander:
         """The target's image processor. It is loaded when first needed."""
-        return self._expander()
+        return Expander(*self._of_images)
 
     def rules(self, settings: SamplingConfig) -> SamplingRules:
         """The rules by which replies are sampled, under these settings and for this target."""
@@ -260,8 +260,7 @@ class Template:
 
     def encode(self, text: str) -> list[int]:
         if IMAGE.search(text):
-            plain = self.encode(IMAGE.sub(lambda _: self.images.placeholder, text))
-            return list(self.images.expanded(plain, text))
+            return list(self.images.expanded(self.encode(self.images.unmarked(text)), text))
         if self._core:  # transformers' wrapper would double the time of a short text
             return self._core.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]

@@ -7,11 +7,13 @@ import logging
 import math
 from collections import Counter
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 
 from dflash.corpus import on_ranks, writing
 from dflash.corpus.journal import clear_journals
+from dflash.corpus.openers import WIDE
 from dflash.corpus.store import write_prompt_hashes
 from dflash.errors import Damaged, UserError
 from dflash.planning.estimate import foreseen_lack_of_space
@@ -25,7 +27,7 @@ from dflash.tokens.shards import (
     Corpus,
     Document,
     Shard,
-    prompt_hashes,
+    prompt_hash,
     shard_path,
     write_shard,
 )
@@ -33,6 +35,8 @@ from dflash.tokens.survey import Survey
 from dflash.tokens.template import Template
 
 log = logging.getLogger("dflash")
+
+REPEATS = "repeats among the target's own prompts"
 
 
 def generate(experiment: Experiment) -> GenerateRecord:
@@ -53,13 +57,15 @@ def generate(experiment: Experiment) -> GenerateRecord:
         write = writing.on_users_servers if config.server.url else on_ranks.generate
         speed = write(experiment, missing)
     clear_journals(folder)
+    if WIDE in config.data.openers:
+        _drop_repeats([shard_path(folder, number) for number in range(prepared.shards, count)])
 
     corpus, template = Corpus(folder, count), Template.load(experiment.target_folder, config.target)
     survey = Survey(template.stop_tokens)
     used = _survey(corpus, survey, experiment.target_shape.vocab_size, experiment.engines.images)
     enforced = (sum(map(_has_schema, Shard(path))) for path in corpus.paths if prepared.schemas)
     own = (one for path in corpus.paths[prepared.shards :] for one in Shard(path))
-    asked = Counter(digest for one in own for digest in prompt_hashes(one)[:1])
+    asked = Counter(prompt_hash(one.first_prompt) for one in own)
     record = GenerateRecord(
         reading=TOKENIZATION_VERSION,
         shards=count,
@@ -81,6 +87,21 @@ def generate(experiment: Experiment) -> GenerateRecord:
     for heading, text in generate_warnings(record):
         log.warning("%s: %s", heading, text)
     return record
+
+
+def _drop_repeats(paths: list[Path]) -> None:
+    """Leave each document out of its shard if its first prompt has come before."""
+    firsts: dict[int, tuple[Path, int]] = {}
+    for path in paths:
+        shard, kept = Shard(path), []
+        for index, document in enumerate(shard):
+            if firsts.setdefault(prompt_hash(document.first_prompt), (path, index)) == (
+                path,
+                index,
+            ):
+                kept.append(document)
+        if dropped := len(shard) - len(kept):
+            write_shard(path, kept, left_out=shard.left_out + Counter({REPEATS: dropped}))
 
 
 def _has_schema(document: Document) -> bool:

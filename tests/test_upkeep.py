@@ -16,6 +16,7 @@ import torch
 from chats import INPUTS, chat, jsonl
 
 from dflash import sweep
+from dflash.corpus.openers import choose_opener
 from dflash.corpus.replies import Writer
 from dflash.corpus.states import States
 from dflash.engines.interface import Reply, Request
@@ -125,6 +126,36 @@ def test_repeats_among_the_targets_own_prompts_are_counted(count, warns, write, 
     distinct = {tuple(tokens[: supervised.index(True)]) for tokens, supervised, _ in corpus[3:]}
     assert write.record.repeated_own_prompts == count - len(distinct) > 0
     assert ("repeats its prompts" in caplog.text) == warns
+
+
+# It writes a reply otherwise once a turn follows, so each later turn is a document of its own.
+FORGETFUL = (
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}assistant: (thinks) {% endif %}"
+)
+
+
+@pytest.mark.parametrize("template", ["", FORGETFUL])
+def test_bundled_openers_give_later_turns_and_no_repeat_however_the_run_grew(template, write):
+    data = {"openers": ["bundled", "O"], "max_length": 400, "validation_fraction": 0.3}
+    _, first = write([chat("Q", "A")], template, self_prompts=500, **data)
+    warm, more = write([chat("Q", "A")], template, self_prompts=900, **data)
+    shutil.rmtree("results")
+    cold, asked = write([chat("Q", "A")], template, self_prompts=900, **data)
+    assert warm == cold and more <= asked - first
+
+    prompts = [tuple(tokens[: supervised.index(True)]) for tokens, supervised, _ in cold]
+    repeats = write.record.left_out["repeats among the target's own prompts"]
+    assert len(set(prompts)) == len(prompts) and repeats > 0
+    later = write.record.prompts + repeats - 1 - 900
+    assert later == pytest.approx(900 / 4, rel=0.15) and asked == 1 + 2 * 900 + later
+    assert (len(cold) > 901) == bool(template)
+
+
+def test_the_bundled_openers_are_many_and_all_text():
+    drawn = [choose_opener(["bundled"], index) for index in range(20_000)]
+    assert len({one.text for one in drawn}) > 2800
+    assert not any("{" in one.text or not isinstance(one.later, str) for one in drawn)
 
 
 def test_evaluate_stops_if_it_cannot_leave_out_the_trained_prompts(finished, monkeypatch):

@@ -11,6 +11,7 @@ import numpy as np
 
 from dflash.config import DataConfig
 from dflash.corpus.held_out import history_of
+from dflash.corpus.openers import replies_each
 from dflash.corpus.reuse import EarlierText
 from dflash.data.images import ImageReader
 from dflash.data.reader import Tally
@@ -143,7 +144,8 @@ def _of_own_prompts(data: DataConfig, earlier: EarlierText) -> Text:
     count, found = data.own_prompts, 0
     for shard, first in enumerate(range(0, count, SHARD_DOCUMENTS)):
         found += earlier.own_documents(shard, min(SHARD_DOCUMENTS, count - first))[1]
-    written = min(0.6 * data.self_prompt_tokens + mean_reply(earlier.rules.limit({})), data.longest)
+    replies = replies_each(data.openers) * mean_reply(earlier.rules.limit({}))
+    written = min(0.6 * data.self_prompt_tokens + replies, data.longest)
     length = written + FRAMING
     each = Text(1, length, written, length, length, length**2 / 2, 0.7 * length * written)
     return replace(each.scaled(count), reused_replies=found * written, reused_states=found * length)

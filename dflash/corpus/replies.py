@@ -1,5 +1,6 @@
 """Having the target write prompts for itself, and answer those and the user's, turn by turn."""
 
+import json
 import logging
 from collections import Counter
 from collections.abc import Iterator
@@ -9,8 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dflash.corpus.openers import choose_opener
 from dflash.corpus.reuse import EarlierText
 from dflash.data.conversations import Conversation
+from dflash.data.messages import assistant
 from dflash.engines.interface import Complete, Reply, Request
 from dflash.planning.experiment import Experiment
 from dflash.planning.records import PrepareRecord
@@ -112,8 +115,16 @@ class Writer:
         for number, (reused, entries) in batch.shards.items():
             written = (document for entry in entries for document in entry.dialogue.documents)
             left_out = sum((entry.dialogue.left_out for entry in entries), Counter[str]())
+            documents = [*reused, *written]
+            if number >= self.prepared:
+                documents = [*map(self._with_its_split, documents)]
             path = shard_path(self.paths.folder("generate"), number)
-            write_shard(path, [*reused, *written], left_out=left_out)
+            write_shard(path, documents, left_out=left_out)
+
+    def _with_its_split(self, document: Document) -> Document:
+        """One of the target's own documents, for training or for validation as its prompt draws."""
+        drawn = is_validation(document.first_prompt, self.data.validation_fraction, self.data.seed)
+        return replace(document, validation=drawn)
 
     def _catch_up(self, entry: PendingConversation) -> bool:
         """Give a conversation its stored replies, and return whether it needs another."""
@@ -182,18 +193,19 @@ class Writer:
             reused, count = self.earlier.own_documents(number - self.prepared, len(indices))
             shards[number] = PendingShard(reused, [])
             for index in indices[count:]:
-                opener = data.openers[index % len(data.openers)]
+                opener = choose_opener(data.openers, index)
                 origins.append((number, index, opener))
                 seed = data.seed, PROMPT, index
-                prompt = template.user_turn(opener)
+                prompt = template.user_turn(opener.text)
                 requests.append(Request(prompt, data.self_prompt_tokens, sampling, seed))
         for (number, index, opener), reply in zip(origins, complete(requests), strict=True):
-            text = (opener + template.decode(reply.tokens)).strip()
+            text = (opener.text + template.decode(reply.tokens)).strip()
             asked = Conversation([{"role": "user", "content": text}])
             tokens = np.array(template.prompt(asked), np.int32)
             if text and len(tokens) + 2 <= data.longest:
-                validation = is_validation(tokens, data.validation_fraction, data.seed)
-                opening = Document(tokens, np.zeros(len(tokens), bool), validation)
+                turns = [*asked.messages, assistant(""), {"role": "user", "content": opener.later}]
+                rest = json.dumps({"messages": turns}) * bool(opener.later)
+                opening = Document(tokens, np.zeros(len(tokens), bool), conversation=rest)
                 copy = OWN_COPIES + index if self._is_sampled(opening) else 0
                 shards[number].entries.append(self._entry(opening, copy))
         return shards

@@ -7,7 +7,6 @@ tokens, whatever file, position or turn they come from.
 import math
 from collections import defaultdict
 from contextlib import suppress
-from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dflash.config import DataConfig
+from dflash.corpus.openers import WIDE
 from dflash.data.requests import Stated
 from dflash.errors import Damaged
 from dflash.planning.experiment import Experiment
@@ -25,7 +25,6 @@ from dflash.tokens.shards import (
     SHARD_DOCUMENTS,
     Document,
     Shard,
-    is_validation,
     prompt_hash,
     reply_bounds,
     shard_path,
@@ -99,7 +98,7 @@ class EarlierText:
     def own_documents(self, shard: int, wanted: int) -> tuple[list[Document], int]:
         """The reusable first documents of a shard of the target's own prompts, and a prompt count.
 
-        The count exceeds the documents where an empty prompt was left out.
+        The two differ where a prompt was left out, or a later turn is a document of its own.
         """
         best: tuple[list[Document], int] = [], 0
         for folder, first, prompts in self._own:
@@ -108,20 +107,24 @@ class EarlierText:
                 continue
             with suppress(Damaged):
                 documents = list(self._open(shard_path(folder, first + shard)))
-                lines_up = asked <= wanted or len(documents) == asked
-                is_framed = all(map(self.template.frames, map(_prompt, documents[:1])))
-                if lines_up and is_framed and all(map(self._is_as_asked, documents)):
-                    best = documents[:wanted], min(asked, wanted)
-        fraction, seed = self.data.validation_fraction, self.data.seed
-        return [
-            replace(d, validation=is_validation(_prompt(d), fraction, seed)) for d in best[0]
-        ], best[1]
+                lines_up = len(documents) == asked and WIDE not in self.data.openers
+                is_framed = all(self.template.frames(one.first_prompt) for one in documents[:1])
+                if is_framed and all(map(self._is_as_asked, documents)):
+                    if asked <= wanted:
+                        best = documents, asked
+                    elif lines_up:
+                        best = documents[:wanted], wanted
+        return best
 
     def _is_as_asked(self, document: Document) -> bool:
-        """Whether the reply to one of the target's own prompts was sampled and cut as it is now."""
-        room, length = self.room(_prompt(document), {}), document.supervised.sum()
-        ended = length < room and document.tokens[-1] in self.template.stop_tokens
-        return (ended or length == room) and document.sampling == self.note(self.rules.sampling({}))
+        """Whether the replies in one of the target's own documents are sampled and cut as now."""
+
+        def is_whole(start: int, end: int) -> bool:
+            room, stops = self.room(document.tokens[:start], {}), self.template.stop_tokens
+            return end - start == room or (end - start < room and document.tokens[end - 1] in stops)
+
+        is_alike = document.sampling == self.note(self.rules.sampling({}))
+        return is_alike and all(is_whole(*bounds) for bounds in reply_bounds(document))
 
     def _index(self, folder: Path) -> None:
         found = defaultdict(list)
@@ -137,7 +140,3 @@ class EarlierText:
         for prompt, own in found.items():
             rival = self._replies.get(prompt, own)
             self._replies[prompt] = max(rival, own, key=lambda one: (len(one), one[0].length))
-
-
-def _prompt(document: Document) -> np.ndarray:
-    return document.tokens[~document.supervised]

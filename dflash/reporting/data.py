@@ -94,7 +94,7 @@ def generate_warnings(generated: GenerateRecord | None) -> Iterator[tuple[str, s
         yield (
             "The target repeats its prompts",
             f"{repeated:,} of the {own:,} prompts that it wrote repeat an earlier one, and teach "
-            "little. Give more data.openers, or prompts of your own in data.sources.",
+            "little. Set `data: {openers: [bundled]}`, or give your own prompts in data.sources.",
         )
     if generated.unenforced_schemas:
         yield (

@@ -53,8 +53,7 @@ def to_documents(
     if left_out is not None:
         left_out.update(+lacking)
     first = documents[0]
-    prompt = first.tokens[: first.supervised.argmax() or None]
-    identity = first.tokens if conversation.plain else prompt
+    identity = first.tokens if conversation.plain else first.first_prompt
     validation = is_validation(identity, data.validation_fraction, data.seed)
     sampling = to_json(conversation.sampling) if data.follows_requests else ""
     return [replace(document, validation=validation, sampling=sampling) for document in documents]

@@ -69,6 +69,10 @@ class Document:
             self.tokens[span], supervised, self.validation, states, "", "", self.text_hash(), start
         )
 
+    @property
+    def first_prompt(self) -> np.ndarray:
+        return self.tokens[: self.supervised.argmax() or None]
+
     def checksum(self) -> int:
         digest = xxhash.xxh3_64(bytes([self.validation]))
         for array in (self.tokens, self.supervised, self.states):

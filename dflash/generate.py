@@ -91,14 +91,12 @@ def generate(experiment: Experiment) -> GenerateRecord:
 
 def _drop_repeats(paths: list[Path]) -> None:
     """Leave each document out of its shard if its first prompt has come before."""
-    firsts: dict[int, tuple[Path, int]] = {}
+    seen = set[int]()
     for path in paths:
         shard, kept = Shard(path), []
-        for index, document in enumerate(shard):
-            if firsts.setdefault(prompt_hash(document.first_prompt), (path, index)) == (
-                path,
-                index,
-            ):
+        for document in shard:
+            if (prompt := prompt_hash(document.first_prompt)) not in seen:
+                seen.add(prompt)
                 kept.append(document)
         if dropped := len(shard) - len(kept):
             write_shard(path, kept, left_out=shard.left_out + Counter({REPEATS: dropped}))

@@ -24,7 +24,7 @@ class Slice(NamedTuple):
 
     @classmethod
     def of(cls, request: Request) -> "Slice":
-        context = bisect.bisect_right(CONTEXTS, len(request.prompt))
+        context = _context(len(request.prompt))
         return cls(context, round(request.sampling.temperature, 1), request.has_images)
 
     @property
@@ -44,7 +44,7 @@ def break_down(template: Template, decoded: Iterable[tuple[Request, Reply]]) -> 
         start = Slice.of(request)
         for written, count in zip(accumulate([1, *reply.commits]), reply.commits, strict=False):
             part = 0 if written < answer else 1 if written >= call else 2
-            context = bisect.bisect_right(CONTEXTS, len(request.prompt) + written)
+            context = _context(len(request.prompt) + written)
             steps.append((start._replace(context=context), part, count, 1))
     breakdown = by_slice((place, count, 1) for place, _, count, _ in steps)
     breakdown.part = _shares(PARTS.__getitem__, (step[1:] for step in steps))
@@ -61,6 +61,10 @@ def by_slice(counted: Iterable[tuple[Slice, float, float]]) -> Breakdown:
         context=_shares(names.__getitem__, ((one.context, *own) for one, *own in counted)),
         temperature=_shares("{:g}".format, ((one.temperature, *own) for one, *own in counted)),
     )
+
+
+def _context(tokens: int) -> int:
+    return bisect.bisect_right(CONTEXTS, tokens)
 
 
 def _shares(name: Callable[[Any], str], counted: Iterable[tuple[Any, ...]]) -> dict[str, Share]:

@@ -226,7 +226,7 @@ class Corpus:
         """
         if self._drawn.any() and not self._drawn.all():
             return self._drawn
-        prompts = np.array([prompt_hash(d.tokens[: d.supervised.argmax() or None]) for d in self])
+        prompts = np.array([prompt_hash(document.first_prompt) for document in self])
         alike = prompts == prompts[-1]
         return alike & ~alike.all()
 

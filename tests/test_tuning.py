@@ -40,7 +40,10 @@ SCORES = EvaluateRecord.model_construct(
 
 @dataclass
 class Simulation:
-    """A step takes 10 ms until its tokens fill the card, and a drafter's token counts a fifth."""
+    """A step takes 10 ms until its tokens fill the card, and a drafter's token counts a fifth.
+
+    Steps also read the prompts: 440 tokens for each 101 that they write.
+    """
 
     loads: tuple = (1, 8, 32, 128, 256)
     right: float = 0.75  # the chance of each draft, given those before it
@@ -66,8 +69,9 @@ class Simulation:
         """For each token."""
         drafts = self.drafts(d, load)
         drafting = 0.2 * (d.baseline is None and drafts > 0)
-        tokens = load * (drafts + 1 + drafting * (d.draft_length + 1))
-        return 0.01 * max(1 + drafting, tokens / 250) / (1 + self.slots(d, load, is_long).sum())
+        written = 1 + self.slots(d, load, is_long).sum()
+        tokens = load * (drafts + 1 + drafting * (d.draft_length + 1) + written * 440 / 101)
+        return 0.01 * max(1 + drafting, tokens / 250) / written
 
     def measure_server(self, engine, program, d, workload, log_file, halves, scored):
         self.started.append(d)
@@ -103,7 +107,7 @@ def bench(tmp_path, monkeypatch):
         monkeypatch.setattr(servers_module, "measure_server", simulation.measure_server)
         stated = {"temperature": simulation.temperature}
         datasets = {
-            name: [Decoded([n] * length, [7] * 8, 101, stated) for n in range(count)]
+            name: [Decoded([n + length] * length, [7] * 8, 101, stated) for n in range(count)]
             for name, length, count in [("short", 50, 32), ("long", 2000, 8)]
         }
         workload = Workload(datasets, frozenset(), list(simulation.loads), 4)
@@ -140,6 +144,8 @@ def test_eight_starts_come_near_the_best_that_any_settings_give(bench, right, mt
         scheduled = (own.tuned(schedule=[(1, load, drafts)]) for drafts in range(block + 1))
         return load / min(simulation.seconds(one, load) for one in scheduled)
 
+    for run in served.chosen.runs:
+        assert run.tokens_per_s > 0.98 * best_with(served.chosen.draft_length, run.concurrency)
     best = max(np.prod([best_with(n, load) for load in simulation.loads]) for n in range(1, 16))
     assert (np.prod([run.tokens_per_s for run in served.chosen.runs]) / best) ** (1 / 5) > 0.97
 

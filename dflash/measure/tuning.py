@@ -90,9 +90,10 @@ class Search:
     def _by_the_model(self, plain: Tried, fixed: list[Tried]) -> Deployment:
         spec, given = self.spec, self.settings.draft_lengths
         weights = spec.parameters + spec.vocab_size * self.target.hidden_size  # with the head
-        model = SpeedModel(plain, fixed, weights / self.target.active_parameters)
+        workload, weight = self.servers.workload, weights / self.target.active_parameters
+        model = SpeedModel(plain, fixed, weight, workload.uncached_tokens)
         lengths = range(1, spec.block_size) if given == "auto" else given
-        loads = self.servers.workload.concurrency
+        loads = workload.concurrency
         drafts = model.best_drafts(loads, lengths, "schedule" in self.servers.abilities)
         own = replace(fixed[0].deployment, draft_length=max(drafts))
         return own.tuned(schedule=_schedule(loads, drafts) if len(set(drafts)) > 1 else ())
@@ -119,11 +120,14 @@ class SpeedModel:
     """The seconds for each token at any draft length, from servers with two or more fixed ones.
 
     A step's cost is linear in the tokens that it computes, but never below a plain step's and the
-    drafter's. One token of the drafter counts as `weight` of the target's.
+    drafter's. One token of the drafter counts as `weight` of the target's. A step also computes its
+    share of the `prompt` tokens that a call brings, which grows with what the step accepts.
     """
 
-    def __init__(self, plain: Tried, fixed: Sequence[Tried], weight: float) -> None:
+    def __init__(self, plain: Tried, fixed: Sequence[Tried], weight: float, prompt: float) -> None:
         self.plain, self.fixed, self.weight = plain, fixed, weight
+        calls = [call for one in plain.measured.timings[CHOOSING].values() for call in one.calls]
+        self.read_per_written = prompt / statistics.fmean(call.tokens for call in calls)
         longest = max(fixed, key=lambda one: one.deployment.draft_length)
         self.acceptance = np.cumsum([1, *_slots(longest)])  # by draft length
 
@@ -158,7 +162,8 @@ class SpeedModel:
         return min((within(n) for n in lengths if n < len(self.acceptance)), key=cost)
 
     def _size(self, drafts: int, block: int) -> float:
-        return drafts + 1 + self.weight * (block + 1)
+        read = self.read_per_written * float(self.acceptance[drafts])
+        return drafts + 1 + self.weight * (block + 1) + read
 
 
 def _speed(tried: Tried) -> float:

@@ -35,6 +35,9 @@ def parser() -> argparse.ArgumentParser:
     estimate = command("estimate", "estimate.estimate", "price a run, without fetching weights")
     estimate.add_argument("overlays", nargs="*", type=Path, metavar="OVERLAY")
     estimate.add_argument("--gpu", type=str.lower, choices=GPUS, help="by default this machine's")
+    estimate.add_argument(
+        "--budget", type=float, metavar="GPU_HOURS", help="print the overlay that spends these best"
+    )
     estimate.add_argument("--json", action="store_true", dest="as_json")
     status = command("status", "status.status", "show how far a run has come, or how it ended")
     status.add_argument("--name", help="of the experiment; by default the latest")

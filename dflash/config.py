@@ -38,7 +38,7 @@ def _one_of(*names: str) -> GetPydanticSchema:
 
 Texts = Annotated[list[str], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]
 # Every size has an upper limit, far above real use. config/README.md lists them.
-MOST_TOKENS, MOST_COUNT = 2**22, 10**9
+MOST_TOKENS, MOST_PROMPTS, MOST_COUNT = 2**22, 10**8, 10**9
 AUTO_WINDOW = 512  # the longest that `sliding_window: auto` gives: see docs/recipes.md
 Tokens = Annotated[int, Field(gt=0, le=MOST_TOKENS)]
 ReplyTokens = Annotated[int, Field(ge=2, le=MOST_TOKENS)]
@@ -210,7 +210,7 @@ class DataConfig(SamplingConfig):
         str, Literal["system", "user", "assistant", "tool", "call", "reasoning", "none"]
     ] = {}
     documents: str = ""
-    self_prompts: int = Field(default=0, ge=0, le=10**8)
+    self_prompts: int = Field(default=0, ge=0, le=MOST_PROMPTS)
     openers: Texts = Field(default=[""], min_length=1)
     self_prompt_tokens: Tokens = 64
     replies: Literal["generate", "keep"] = "generate"

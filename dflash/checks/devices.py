@@ -84,8 +84,7 @@ def gpu_problems(
 
 
 def warn_of_a_rounded_head(config: Config) -> None:
-    recipe = choose_schedule(config).recipe
-    if config.train.fp8 and recipe.fp8_head and not recipe.curriculum:
+    if config.train.fp8 and choose_schedule(config).recipe.always_rounds_the_head:
         log.warning(
             "Under this recipe, train.fp8 also rounds the target's head in every step, which may "
             "cost acceptance length. Set `train: {fp8: false}`, or another train.recipe."

@@ -10,14 +10,16 @@ from huggingface_hub.utils import disable_progress_bars
 from tabulate import tabulate
 
 from dflash.catalog.engines import BUILTIN
-from dflash.catalog.gpus import GPUS, gpu_named
+from dflash.catalog.gpus import gpu_named
 from dflash.catalog.stages import STAGES
 from dflash.checks.data import has_images
 from dflash.checks.fit import fit_problems, serving_problems
+from dflash.commands.budget import print_plan
 from dflash.commands.folder import experiments
-from dflash.commands.guess import guess_text
-from dflash.drafter.recipe import RECIPES
+from dflash.commands.guess import NO_TEXT, guess_text
+from dflash.drafter.recipe import choose_schedule
 from dflash.errors import UserError
+from dflash.planning.budget import MOST_PASSES
 from dflash.planning.cost import Cost, Device, Model, Text, card, count_steps, processor
 from dflash.planning.engines import choose_engines
 from dflash.planning.experiment import Experiment
@@ -31,38 +33,18 @@ from dflash.system.progress import duration
 from dflash.target.spec import read_config as read_target_config
 from dflash.target.spec import shape_of
 
-MANY_PASSES = 10
 
-
-def estimate(overlays: list[Path], gpu: str | None, as_json: bool) -> None:
-    experiments()  # it says so if this is no working folder
-    disable_progress_bars()
-    config = read_config([Path("config/config.yaml"), *overlays])
-    if gpu and config.topology.gpus in ("auto", 0):
-        config = config.changed(topology={"gpus": max(1, len(machine.visible_gpus()))})
-    experiment = plan_run(config)
-    if problem := experiment.unresolved.get("target"):
-        raise UserError(f"{problem} To be priced, a folder needs no weights: only the small files.")
-    if problem := experiment.unresolved.get("data"):
-        raise UserError(problem)
-    name, device = find_device(experiment, gpu)
-    settings = config.target
-    folder = config_file(settings.model, experiment.revision).parent
-    model_config = read_target_config(folder, settings.trust_remote_code)
-    shape = shape_of(model_config, settings.trust_remote_code)
-    warmup = None if gpu else WarmupRecord.load(experiment.paths.record("warmup"))
-    fit = Model(experiment, shape, device, Text(), None, has_images(experiment, shape)).fit
-    if problems := [
-        *fit_problems(experiment, model_config, fit),
-        *serving_problems(experiment, fit),
-    ]:
-        raise UserError(
-            "".join(["Validate would refuse this run.", *map("\n  - {}".format, problems)])
-        )
-    guess = guess_text(experiment, shape.max_positions, choose_engines(config, fit).images)
+def estimate(overlays: list[Path], gpu: str | None, budget: float | None, as_json: bool) -> None:
+    name, model = model_without_text(overlays, gpu)
+    experiment, context = model.experiment, model.target.max_positions
+    config, images = experiment.config, choose_engines(experiment.config, model.fit).images
+    if budget is not None:
+        return print_plan(budget, name, model, images, as_json)
+    guess = guess_text(experiment, context, images)
     if not (text := guess.text).kept and config.train.steps:
-        raise UserError(guess.refusal or "There is no text to train on. Check data.sources.")
-    model = Model(experiment, shape, device, text, warmup.rates if warmup else None, fit.has_images)
+        raise UserError(guess.refusal or NO_TEXT)
+    warmup = None if gpu else WarmupRecord.load(experiment.paths.record("warmup"))
+    model = replace(model, text=text, measured=warmup.rates if warmup else None)
     costs, train = remaining(model), experiment.config.train
     trained = count_steps(experiment.config, text) * train.rows_per_step * train.row_tokens
     figures: dict[str, Any] = {
@@ -86,7 +68,35 @@ def estimate(overlays: list[Path], gpu: str | None, as_json: bool) -> None:
         "stages": {stage: asdict(cost) for stage, cost in costs.items()},
     }
     figures["savings"] = _savings(model, figures["epochs"])
-    print(json.dumps(figures, indent=2) if as_json else _table(config.name, figures, device))
+    print(json.dumps(figures, indent=2) if as_json else _table(config.name, figures, model.device))
+
+
+def model_without_text(overlays: list[Path], gpu: str | None) -> tuple[str, Model]:
+    """The device's name, and the run's cost model. Raises what validate would."""
+    experiments()  # it says so if this is no working folder
+    disable_progress_bars()
+    config = read_config([Path("config/config.yaml"), *overlays])
+    if gpu and config.topology.gpus in ("auto", 0):
+        config = config.changed(topology={"gpus": max(1, len(machine.visible_gpus()))})
+    experiment = plan_run(config)
+    if problem := experiment.unresolved.get("target"):
+        raise UserError(f"{problem} To be priced, a folder needs no weights: only the small files.")
+    if problem := experiment.unresolved.get("data"):
+        raise UserError(problem)
+    name, device = find_device(experiment, gpu)
+    settings = config.target
+    folder = config_file(settings.model, experiment.revision).parent
+    model_config = read_target_config(folder, settings.trust_remote_code)
+    shape = shape_of(model_config, settings.trust_remote_code)
+    model = Model(experiment, shape, device, Text(), None, has_images(experiment, shape))
+    if problems := [
+        *fit_problems(experiment, model_config, model.fit),
+        *serving_problems(experiment, model.fit),
+    ]:
+        raise UserError(
+            "".join(["Validate would refuse this run.", *map("\n  - {}".format, problems)])
+        )
+    return name, model
 
 
 def find_device(experiment: Experiment, gpu: str | None) -> tuple[str, Device]:
@@ -129,15 +139,14 @@ def _savings(model: Model, epochs: float) -> list[dict[str, Any]]:
             {"topology": {"targets": "auto", "drafters": "auto"}},
         ),
         (
-            bool(RECIPES[config.train.recipe].curriculum)
-            and model.device.flops > GPUS["a100"].flops,
+            model.device.has_fp8 and not choose_schedule(config).recipe.always_rounds_the_head,
             "Train in FP8: `train: {fp8: true}`",
             {"train": {"fp8": True}},
         ),
         (
-            epochs > MANY_PASSES,
-            f"Make {MANY_PASSES} passes and not {epochs:.0f}: `train: {{epochs: {MANY_PASSES}}}`",
-            {"train": {"epochs": MANY_PASSES}},
+            epochs > MOST_PASSES,
+            f"Make {MOST_PASSES} passes and not {epochs:.0f}: `train: {{epochs: {MOST_PASSES}}}`",
+            {"train": {"epochs": MOST_PASSES}},
         ),
     ]
     modelled, found = replace(model, measured=None), list[dict[str, Any]]()

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from dflash.config import DataConfig
 from dflash.corpus.held_out import history_of
 from dflash.corpus.openers import replies_each
 from dflash.corpus.reuse import EarlierText
 from dflash.data.images import ImageReader
 from dflash.data.reader import Tally
 from dflash.errors import Damaged, UserError
+from dflash.planning.budget import Supply
 from dflash.planning.cost import Text, mean_reply
 from dflash.planning.experiment import Experiment
 from dflash.planning.origins import reusable_caches
@@ -33,6 +33,7 @@ from dflash.tokens.template import Template
 
 SAMPLED = 1024  # examples
 FRAMING = 30  # tokens of a template around a prompt
+NO_TEXT = "There is no text to train on. Check data.sources."
 
 
 @dataclass
@@ -54,24 +55,37 @@ def guess_text(experiment: Experiment, context: int, images: bool = False) -> Gu
             sized = replace(_size(spread, config.window, 0.0), written=0.0)
             return Guess(sized.scaled(generated.tokens / sized.tokens))
 
-    settings, data = config.target, config.data_for(context)
-    template = Template.load(
-        model_folder(settings.model, experiment.revision, weights=False), settings
-    )
-    earlier, guess = EarlierText(experiment, data, template), Guess(Text())
-    if experiment.sources:
-        guess = _of_sources(experiment, data, earlier, images)
-    guess.text += _of_own_prompts(data, earlier)
+    earlier = _earlier_text(experiment, context)
+    guess = _of_sources(experiment, earlier, images)
+    guess.text += _of_own_prompts(earlier)
     if not any(any(one.glob("shard-*.arrow")) for one in reusable_caches(experiment, "capture")):
         guess.text = replace(guess.text, reused_states=0.0)
     return guess
 
 
-def _of_sources(
-    experiment: Experiment, data: DataConfig, earlier: EarlierText, images: bool
-) -> Guess:
+def guess_supply(experiment: Experiment, context: int, images: bool) -> Supply:
+    """Guess all the text that an experiment could have, as if none were written yet."""
+    earlier = _earlier_text(experiment := experiment.changed(data={"share": 1.0}), context)
+    guess = _of_sources(experiment, earlier, images)
+    own_prompt = _of_own_prompt(earlier).scaled(bool(earlier.data.self_prompts))
+    if guess.refusal or not (guess.text.kept or own_prompt.kept):
+        raise UserError(guess.refusal or NO_TEXT)
+    return Supply(replace(guess.text, reused_replies=0.0, reused_states=0.0), own_prompt)
+
+
+def _earlier_text(experiment: Experiment, context: int) -> EarlierText:
+    settings = experiment.config.target
+    folder = model_folder(settings.model, experiment.revision, weights=False)
+    return EarlierText(
+        experiment, experiment.config.data_for(context), Template.load(folder, settings)
+    )
+
+
+def _of_sources(experiment: Experiment, earlier: EarlierText, images: bool) -> Guess:
     """Guess the text of data.sources. States are taken to be stored for the replies that are."""
-    files, history = as_they_are(experiment.sources), history_of(experiment)
+    if not experiment.sources:
+        return Guess(Text())
+    data, files, history = earlier.data, as_they_are(experiment.sources), history_of(experiment)
     reader = ImageReader(data) if images else None
     sample = Preparation(
         files, data, earlier.template, history, experiment.since, quiet=True, images=reader
@@ -140,12 +154,17 @@ def _size(documents: list[Document], window: int, answered: float) -> Text:
     )
 
 
-def _of_own_prompts(data: DataConfig, earlier: EarlierText) -> Text:
-    count, found = data.own_prompts, 0
+def _of_own_prompts(earlier: EarlierText) -> Text:
+    count, found, each = earlier.data.own_prompts, 0, _of_own_prompt(earlier)
     for shard, first in enumerate(range(0, count, SHARD_DOCUMENTS)):
         found += earlier.own_documents(shard, min(SHARD_DOCUMENTS, count - first))[1]
+    reused = each.scaled(found)
+    return replace(each.scaled(count), reused_replies=reused.written, reused_states=reused.kept)
+
+
+def _of_own_prompt(earlier: EarlierText) -> Text:
+    data = earlier.data
     replies = replies_each(data.openers) * mean_reply(earlier.rules.limit({}))
     written = min(0.6 * data.self_prompt_tokens + replies, data.longest)
     length = written + FRAMING
-    each = Text(1, length, written, length, length, length**2 / 2, 0.7 * length * written)
-    return replace(each.scaled(count), reused_replies=found * written, reused_states=found * length)
+    return Text(1, length, written, length, length, length**2 / 2, 0.7 * length * written)

@@ -49,6 +49,11 @@ class Recipe:
     curriculum: tuple[tuple[float, int], ...] = ()
     lr_growth: float = 1.0  # the most by which a large step raises the rate
 
+    @property
+    def always_rounds_the_head(self) -> bool:
+        """Whether train.fp8 rounds the target's head in every step, and not only in the last."""
+        return self.fp8_head and not self.curriculum
+
     def for_fine_tuning(self) -> "Recipe":
         """This recipe without the parts that only a new drafter needs.
 

@@ -3,12 +3,12 @@
 import math
 import operator
 from dataclasses import astuple, dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from statistics import NormalDist, fmean
 
 from dflash.catalog.engines import VLLM
-from dflash.catalog.gpus import GPUS, HOPPER
-from dflash.config import Config
+from dflash.catalog.gpus import FP8_FROM, GPUS, HOPPER
+from dflash.config import Config, TrainConfig
 from dflash.drafter.recipe import SHORTLIST_SHARE, choose_schedule
 from dflash.drafter.spec import DrafterSpec, row_flops
 from dflash.planning.engines import (
@@ -52,17 +52,21 @@ class Device:
     gib: float
     start_seconds: float = 11.0  # of a stage: imports, and its ranks' start
     compile_seconds: float = 90.0
-    is_hopper: bool = False
+    capability: tuple[int, int] = (0, 0)
 
     @property
     def is_gpu(self) -> bool:
         return self.compile_seconds > 0
 
+    @property
+    def has_fp8(self) -> bool:
+        return self.capability >= FP8_FROM
+
 
 def card(name: str) -> Device:
     """The cost model's device for a GPU named in catalog/gpus.py."""
     gpu = GPUS[name]
-    return Device(gpu.flops, gpu.bandwidth, gpu.gib, is_hopper=gpu.capability == HOPPER)
+    return Device(gpu.flops, gpu.bandwidth, gpu.gib, capability=gpu.capability)
 
 
 def processor(cores: int, dtype: str, gib: float) -> Device:
@@ -104,6 +108,7 @@ def flops_by_step(config: Config, spec: DrafterSpec, length: float) -> list[floa
     train, schedule = config.train, replace(choose_schedule(config), steps=100)
     listed = min(spec.vocab_size, max(train.row_tokens, int(spec.vocab_size * SHORTLIST_SHARE)))
 
+    @cache
     def flops(size: int, shortlist: bool) -> float:
         contexts = [min(int(length / 2), spec.reach)] * (train.row_slots // size)
         vocabulary = listed if shortlist else spec.vocab_size
@@ -122,10 +127,13 @@ def _start(engine: str, after_warmup: bool = False) -> float:
     return seconds if engine == VLLM else 0.0
 
 
+def step_tokens(train: TrainConfig) -> float:
+    return ROW_FILL * train.rows_per_step * train.row_tokens
+
+
 def count_steps(config: Config, text: Text) -> int:
     train = config.train
-    step_tokens = ROW_FILL * train.rows_per_step * train.row_tokens
-    return math.ceil(train.epochs * text.kept / step_tokens) if train.epochs else train.steps
+    return math.ceil(train.epochs * text.kept / step_tokens(train)) if train.epochs else train.steps
 
 
 @dataclass(frozen=True)
@@ -213,7 +221,7 @@ class Model:
         rows = tokens / experiment.config.train.row_tokens
         disk = tokens * bytes_per_token(experiment.config, experiment.dtype, self.target)
         engine = self._engines.capture
-        ranks = max(1, self._devices // self._engines.gpus_each(engine))
+        ranks = max(1, self._devices // self.gpus_of_a_target)
         seconds = rows * self._rates(whole_blocks=True).capture_row / ranks
         seconds += _start(engine, after_warmup=True)
         return self._cost(loading + seconds, disk / GIB, self._target_gib(engine), shared=True)
@@ -221,7 +229,7 @@ class Model:
     def _train(self, loading: float) -> Cost:
         experiment, train = self.experiment, self.experiment.config.train
         rows, topology = train.rows_per_step, experiment.config.topology
-        each = self._engines.gpus_each(engine := self._engines.capture)
+        engine, each = self._engines.capture, self.gpus_of_a_target
         layout = training_layout(
             topology, experiment.gpus, experiment.streams, rows, self._rates(True), each
         )
@@ -302,8 +310,13 @@ class Model:
 
     @cached_property
     def fit(self) -> MemoryFit:
-        node = self.experiment.gpus, int(self.device.gib * GIB), self.device.is_hopper
+        node = self.experiment.gpus, int(self.device.gib * GIB), self.device.capability == HOPPER
         return MemoryFit(self.target, self._itemsize, *node, self._spec.parameters, self.has_images)
+
+    @property
+    def gpus_of_a_target(self) -> int:
+        """The GPUs of one rank that captures."""
+        return self._engines.gpus_each(self._engines.capture)
 
     @cached_property
     def _engines(self) -> Engines:
@@ -327,7 +340,7 @@ class Model:
         values += 2 * spec.vocab_size * spec.hidden_size + 6 * train.row_tokens * spec.context_width
         return (18 * self._spec.parameters + self._itemsize * values) / GIB
 
-    @property
+    @cached_property
     def _spec(self) -> DrafterSpec:
         return self.experiment.drafter_spec(self.target)
 

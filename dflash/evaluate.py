@@ -10,14 +10,12 @@ import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate, pairwise
 
 import torch
 
 from dflash.catalog.engines import BUILTIN
 from dflash.corpus.held_out import read_held_out
 from dflash.corpus.ledger import trained_in
-from dflash.data.hub import list_split
 from dflash.data.reader import Tally
 from dflash.engines.builtin import load_target
 from dflash.engines.decoder import Proposer, SpeculativeDecoder
@@ -33,24 +31,23 @@ from dflash.measure.forcing import teacher_forced
 from dflash.measure.load import Answered
 from dflash.measure.ngram import ngram_acceptance
 from dflash.measure.probes import LONG, ProbeSet, choose_probes
+from dflash.measure.samples import choose_samples
 from dflash.measure.workload import to_decoded
 from dflash.planning.experiment import Experiment
 from dflash.planning.hashes import short_hash
 from dflash.planning.paths import Paths
 from dflash.planning.records import (
-    Commit,
     DatasetScores,
     Difference,
     DraftLength,
     EvaluateRecord,
     Probe,
     Replies,
-    Sample,
     Scores,
     Speed,
 )
-from dflash.planning.seals import as_they_are, sealed_files
-from dflash.sources import HELD_OUT, find_sources
+from dflash.planning.seals import sealed_files
+from dflash.sources import HELD_OUT
 from dflash.stage import run_stage
 from dflash.system import machine
 from dflash.system.device import open_device
@@ -65,8 +62,6 @@ from dflash.tokens.template import Template
 log = logging.getLogger("dflash")
 
 ASKED_AGAIN = 16  # sampled prompts of each data set, greedily
-SAMPLES = 2  # of each data set, for the report
-SHOWN_CHARACTERS = 600  # of a sample's prompt
 
 
 @dataclass
@@ -215,7 +210,8 @@ def _in_our_engine(
         best_length, best = _time(timed, plain, speculative, lengths)
         probed = {kind: _probe(probe, groups, speculative) for kind, probe in probes.items()}
         gain = _gain(experiment, results, target)
-        shown = _to_show(experiment, template, groups, speculative)
+        answered = {n: [(one.prompt, one.reply) for one in own] for n, own in groups.items()}
+        samples = choose_samples(experiment, template, answered, speculative)
 
     return EvaluateRecord(
         **dict(_score(results, speculative)),
@@ -231,7 +227,7 @@ def _in_our_engine(
         best_draft_length=best_length if best.speedup else None,
         best_speedup=best.speedup,
         best_speedup_interval=best.speedup_interval,
-        samples=[_sample(result, template) for result in shown],
+        samples=samples,
         device=machine.device_name(experiment.gpus),
     )
 
@@ -354,46 +350,6 @@ def _score(results: list[PromptResult], decoder: SpeculativeDecoder) -> Scores:
         compared=compared,
         identical=compared - len(margins),
         widest_parting=max(margins, default=None),
-    )
-
-
-def _to_show(
-    experiment: Experiment,
-    template: Template,
-    groups: Groups,
-    decoder: SpeculativeDecoder,
-) -> list[PromptResult]:
-    """The prompts and replies that the report shows as samples.
-
-    A report gets forwarded, so they are the bundled ones, unless evaluate.show_own_prompts is set.
-    """
-    config = experiment.config
-    if config.evaluate.show_own_prompts:
-        return _first(groups, SAMPLES)
-    reader, shown = PromptReader(config, template, experiment.target_shape.max_positions), []
-    reader = replace(reader, config=config.changed(data={"columns": {}, "roles": {}}))
-    for source in find_sources("evaluate.sources", ["bundled"], list_split):
-        if source.paths in (one.paths for one in experiment.evaluation_sources):
-            shown += groups[source.name][:SAMPLES]
-            continue
-        for prompt in reader.of_files(as_they_are([source]), Tally(quiet=True))[:1]:
-            shown.append(PromptResult(source.name, prompt, Request.of(prompt)))
-    undecoded = [result for result in shown if not result.reply.tokens]
-    for result, reply in zip(undecoded, decoder.decode(_requests(undecoded)), strict=True):
-        result.reply = reply
-    return shown
-
-
-def _sample(result: PromptResult, template: Template) -> Sample:
-    """The reply's text, cut where each verify step began."""
-    counts, asked = [1, *result.reply.commits], result.prompt.text
-    text = template.decode(result.reply.tokens)
-    ends = [len(template.settled(result.reply.tokens[:end])) for end in accumulate(counts[:-1])]
-    spans = pairwise([0, *accumulate(ends, max), len(text)])
-    return Sample(
-        dataset=result.dataset,
-        prompt=asked[:SHOWN_CHARACTERS] + "…" * (len(asked) > SHOWN_CHARACTERS),
-        blocks=[Commit(text=text[a:b], tokens=n) for (a, b), n in zip(spans, counts, strict=True)],
     )
 
 

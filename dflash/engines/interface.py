@@ -4,6 +4,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,7 +30,7 @@ class Request:
     def of(cls, prompt: Prompt, seed: int = 0) -> "Request":
         return cls(prompt.tokens, prompt.max_new_tokens, prompt.sampling, (seed,))
 
-    @property
+    @cached_property
     def has_images(self) -> bool:
         return has_images(self.prompt)
 

@@ -23,18 +23,16 @@ from dflash.data.values import Unusable
 from dflash.errors import UserError
 from dflash.sources import template_text
 from dflash.system.files import read_json
+from dflash.tokens.habits import ASKED, ToolSupport, call_opening, late_stops
 from dflash.tokens.images import Collapsed, Expander
 from dflash.tokens.sampling import SamplingRules
 from dflash.tokens.thoughts import (
-    ANSWER,
-    CALL,
     MARK,
     MARKER,
     QUESTION,
     Thought,
     find_inline,
     learn_thought,
-    turn_text,
 )
 
 # For a target without a template: the turns are lines of one text, and a reply ends it.
@@ -43,13 +41,6 @@ NO_TEMPLATE = (
     "{% if m.role == 'assistant' %}{{ eos_token }}"
     "{% elif not loop.last and not m.content[-1:].isspace() %}{{ '\\n' }}{% endif %}{% endfor %}"
 )
-SCHEMA = {"type": "object", "properties": {"a": {"type": "string", "description": "a"}}}
-TOOL = {
-    "type": "function",
-    "function": {"name": "f", "description": f"{MARK}tool", "parameters": SCHEMA},
-}
-RESULT = {"role": "tool", "content": f"{MARK}result", "tool_call_id": CALL["id"]}
-ASKED = {"role": "user", "content": QUESTION}
 DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
@@ -103,7 +94,7 @@ class Template:
             for index, token in added.items()
             if not (token.normalized or token.single_word or index == self.tokenizer.unk_token_id)
         }
-        self._wants_parts = False
+        self._wants_parts, self._tools = False, ToolSupport(self._try)
         self._find_content_form()
 
     @classmethod
@@ -144,18 +135,7 @@ class Template:
             return self.start + messages[0]["content"].removeprefix(self.start)
         if conversation.plain and self.chats:
             raise Unusable("plain text", self._plain_text_advice(messages[-1]["content"]))
-        calls = [
-            len(m.get("tool_calls", ()))
-            for m in messages
-            if m["role"] == "tool" or "tool_calls" in m
-        ]
-        if (calls and self._tool_arguments is None) or (
-            conversation.tools and not self._lists_tools
-        ):
-            raise Unusable("uses tools", "the target's chat template would leave them out")
-        if max(calls, default=0) > 1 and not self._shows_parallel_calls:
-            raise Unusable("parallel calls", "the target's chat template shows only one in a turn")
-        text = self._apply(conversation, open_reply, bool(calls) and self._tool_arguments == "text")
+        text = self._apply(conversation, open_reply, self._tools.wants_text(conversation))
         markers = [found[0] for m in messages for found in IMAGE.finditer(m["content"])]
         return self.images.marked(text, markers) if markers else text
 
@@ -206,29 +186,12 @@ class Template:
 
         The first follows an answer and the second a tool call. Each is empty if there is none.
         """
-        found, like = [], Conversation([])
-        for turn, following in ((assistant(ANSWER), ASKED), (assistant("", None, [CALL]), RESULT)):
-            alone, followed = self.sample([turn], like), self.sample([turn, following], like)
-            ending = alone[alone.rfind(MARK) :]
-            rest = followed[followed.rfind(ending) + len(ending) :] if ending in followed else ""
-            stop = self.stop_pattern.match(rest, len(rest) - len(rest.lstrip()))
-            found.append(rest[: stop.end()] if stop else "")
-        return found[0], found[1]
+        return late_stops(partial(self.sample, like=Conversation([])), self.stop_pattern)
 
     @cached_property
     def call_opening(self) -> str:
         """What the target writes as it begins a tool call, if that is distinct enough to tell."""
-        sample, name = partial(self.sample, like=Conversation([])), f"{MARK}name"
-        call = CALL | {"function": CALL["function"] | {"name": name}}
-        text, answer = (
-            turn_text(sample, t) for t in (assistant("", None, [call]), assistant(ANSWER))
-        )
-        before, found, _ = (self.thought.without_empty(text) if self.thought else text).partition(
-            name
-        )
-        markers = [marker for marker in MARKER.findall(before) if marker not in answer]
-        opening = markers[0] if markers else before.strip()
-        return opening if found and len(opening) > 3 else ""
+        return call_opening(partial(self.sample, like=Conversation([])), self.thought)
 
     def frames(self, prompt: np.ndarray) -> bool:
         """Whether `prompt` is one message of the user's, as this template renders it."""
@@ -287,28 +250,6 @@ class Template:
     @cached_property
     def _words(self) -> set[str]:
         return set(re.findall(r"\w+", self.source))
-
-    @cached_property
-    def _tool_arguments(self) -> str | None:
-        """How the template takes a call's arguments, found by trial; None if it ignores calls."""
-        for form in ("object", "text"):
-            text = self._try([ASKED, assistant("", None, [CALL]), RESULT], [TOOL], form == "text")
-            printed = str(CALL["function"]["arguments"]) in text  # as a Python object
-            if f"{MARK}call" in text and f"{MARK}result" in text and not printed:
-                return form
-        return None
-
-    @cached_property
-    def _lists_tools(self) -> bool:
-        return f"{MARK}tool" in self._try([ASKED], [TOOL])
-
-    @cached_property
-    def _shows_parallel_calls(self) -> bool:
-        second = {"id": "c00000001", "function": {"name": "f", "arguments": {"a": f"{MARK}more"}}}
-        turns = [ASKED, assistant("", None, [CALL, CALL | second]), RESULT]
-        turns.append(RESULT | {"tool_call_id": second["id"]})
-        text = self._try(turns, [TOOL], self._tool_arguments == "text")
-        return f"{MARK}call" in text and f"{MARK}more" in text
 
     def _find_content_form(self) -> None:
         """Find by trial whether the template takes content as a string or as a list of parts.

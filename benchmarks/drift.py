@@ -21,7 +21,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -33,9 +32,7 @@ import windows
 
 from dflash.commands.follow import follow
 from dflash.config import EngineConfig
-from dflash.engines.address import keyed_port
-from dflash.engines.process import serving
-from dflash.engines.vllm import Vllm, VllmServer
+from dflash.engines.vllm import Vllm
 from dflash.follow.judge import judge
 from dflash.follow.scores import Job
 from dflash.follow.state import Home
@@ -79,18 +76,17 @@ class Service:
     """The server, with whichever drafter is in service."""
 
     def __init__(self, vllm: str, target: str, flags: Sequence[str], limit: int) -> None:
-        self.vllm, self.target, self.flags, self.limit = vllm, target, flags, limit
-        self.env = Vllm("vllm", EngineConfig(command=[vllm]), 1, Path()).find(None).env
+        self.target, self.flags, self.limit = target, flags, limit
+        self.program = Vllm("vllm", EngineConfig(command=[vllm]), 1, Path()).find(None)
         self.running = ExitStack()
 
     def restart(self) -> None:
         self.running.close()
         file = HOME.path / "serve.yaml"
         given = ["--config", str(file)] if file.exists() else [self.target, *self.flags]
-        command = [self.vllm, "serve", *given, "--served-model-name", "target"]
-        port = replace(self.running.enter_context(keyed_port("")), key="")
-        self.running.enter_context(serving("vllm", command, port, Path("drift.log"), "", self.env))
-        self.server = VllmServer(port.url)
+        words = [*given, "--served-model-name", "target"]
+        served = runs.served(self.program, words, Path("drift.log"))
+        self.server = self.running.enter_context(served)
 
     def answer(self, kind: str, source: Iterator[Session], calls: int, log: Path) -> float | None:
         """Play sessions of about so many calls into a log. Gives the server's acceptance length."""

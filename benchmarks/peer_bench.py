@@ -14,18 +14,13 @@ import subprocess
 import tempfile
 import time
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import runs
 
 from dflash.config import EngineConfig
-from dflash.engines.address import keyed_port
-from dflash.engines.engine import Program
 from dflash.engines.interface import Request
-from dflash.engines.process import serving
 from dflash.engines.vllm import Vllm, VllmServer
 from dflash.formats.config import read_spec
 from dflash.measure.intervals import interval, speedup
@@ -73,14 +68,6 @@ def theirs(
         return json.loads(result.read_text())["output_throughput"]
 
 
-@contextmanager
-def served(program: Program, words: list[str], log: Path) -> Iterator[VllmServer]:
-    with keyed_port("") as port:
-        command = [*program.command, "serve", *words]
-        with serving("vllm", command, replace(port, key=""), log, "", program.env):
-            yield VllmServer(port.url)
-
-
 def beside_their_client(
     experiment: Experiment, server: VllmServer, workload: Workload, options: argparse.Namespace
 ) -> None:
@@ -119,7 +106,7 @@ def main() -> None:
     replies = Replies.model_validate_json(paths.replies.read_bytes())
     workload = Workload.of(config, replies, experiment.gpus)
     program = Vllm("vllm", EngineConfig(command=[options.vllm]), 1, Path()).find(None)
-    with served(program, ["--config", str(paths.serve_file)], paths.log("chosen")) as server:
+    with runs.served(program, ["--config", str(paths.serve_file)], paths.log("chosen")) as server:
         chosen = replay(server, workload)
         beside_their_client(experiment, server, workload, options)
 
@@ -128,7 +115,7 @@ def main() -> None:
     drafting["num_speculative_tokens"] = spec.block_size - 1
     words = [str(experiment.target_folder), "--speculative-config", json.dumps(drafting)]
     words += config.engines.named("vllm").args
-    with served(program, words, paths.log("defaults")) as server:
+    with runs.served(program, words, paths.log("defaults")) as server:
         for load, default in replay(server, workload).items():
             pairs = np.hstack([default, chosen[load]])
             gain = {"gain": speedup(*pairs.sum(0)), "interval": interval(pairs, speedup)}

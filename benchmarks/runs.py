@@ -1,10 +1,12 @@
-"""An experiment, run in the current folder, and what it is charged."""
+"""An experiment, run and served in the current folder, and what it is charged."""
 
 import json
 import statistics
 import subprocess
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,10 @@ import shapes
 
 from dflash.config import DrafterConfig
 from dflash.drafter.spec import DrafterSpec, design_drafter
+from dflash.engines.address import keyed_port
+from dflash.engines.engine import Program
+from dflash.engines.process import serving
+from dflash.engines.vllm import VllmServer
 from dflash.planning.cost import flops_by_step
 from dflash.planning.experiment import Experiment
 from dflash.planning.overlays import read_config
@@ -56,6 +62,15 @@ def _overlay(name: str, settings: dict[str, Any]) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(settings | {"name": name}))
     return path
+
+
+@contextmanager
+def served(program: Program, words: list[str], log: Path) -> Iterator[VllmServer]:
+    """`vllm serve` with these words, on a loopback port that other clients can reach too."""
+    with keyed_port("") as port:
+        command = [*program.command, "serve", *words]
+        with serving("vllm", command, replace(port, key=""), log, "", program.env):
+            yield VllmServer(port.url)
 
 
 def corpus(experiment: Experiment) -> Iterator[Document]:

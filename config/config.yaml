@@ -35,13 +35,13 @@ data:
 
 drafter:
   architecture: dflash
-  layers: 2
-  block_size: 8
+  layers: 1 # on a CPU, a deeper drafter or a longer block costs more than it gains
+  block_size: 4
 
 train:
   recipe: fast
-  steps: 280
-  validate_every: 70
+  steps: 480
+  validate_every: 120
   rows_per_step: 3
   row_tokens: 512
   row_slots: 384

@@ -2,6 +2,7 @@
 # With fewer than eight GPUs the ranks share them; with none they run on the CPU.
 name: five-plus-three
 data: {self_prompts: 48, self_prompt_tokens: 24, max_new_tokens: 48, max_length: 256}
+drafter: {layers: 2, block_size: 8}
 train:
   steps: 20
   rows_per_step: 6

@@ -2,7 +2,7 @@
 name: smoke
 dtype: float32
 data: {self_prompts: 24, self_prompt_tokens: 16, max_new_tokens: 24, max_length: 256}
-drafter: {layers: 1}
+drafter: {layers: 1, block_size: 8}
 train:
   steps: 8
   row_tokens: 256

@@ -50,6 +50,7 @@ class Folder:
                 "max_new_tokens": 32,
                 "max_length": 128,
             },
+            drafter={"layers": 2, "block_size": 8},
             train={
                 "steps": 24,
                 "rows_per_step": 4,

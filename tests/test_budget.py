@@ -55,7 +55,12 @@ def test_no_other_settings_within_the_budget_train_on_more(in_a_folder):
 
 @pytest.mark.parametrize(
     ("gpu", "recipe", "fp8"),
-    [("h100", "fast", True), ("a100", "fast", False), ("h100", "paper", False)],
+    [
+        ("h100", "fast", True),
+        ("h100", "muon", True),
+        ("a100", "fast", False),
+        ("h100", "paper", False),
+    ],
 )
 def test_fp8_is_chosen_only_where_it_runs_and_does_no_harm(in_a_folder, gpu, recipe, fp8):
     assert plans_within(2, at_8b(gpu, recipe=recipe), OWN)[0].overlay["train"]["fp8"] == fp8
@@ -75,7 +80,13 @@ def test_the_users_text_comes_first_and_none_is_invented_unasked(in_a_folder):
 
 
 def test_states_that_outgrow_the_disk_are_priced_as_streamed(in_a_folder):
-    assert plans_within(1000, at_8b(gpus=2), OWN)[0].overlay["topology"]["mode"] == "streaming"
+    roomy = replace(at_8b(gpus=2, steps=20_000), text=PROMPT.scaled(100_000))
+    tight = replace(roomy, disk=1e12)
+    assert roomy.costs()["capture"].disk_gib == 730e5 * 5 * 4096 * 2 / 2**30
+    assert not tight.costs()["capture"].disk_gib
+    assert tight.costs()["train"].hours > roomy.costs()["train"].hours
+    assert plans_within(100, tight, OWN)[0].overlay["topology"]["mode"] == "streaming"
+    assert "mode" not in plans_within(100, roomy, OWN)[0].overlay["topology"]
 
 
 def test_the_overlay_costs_the_budget_and_a_bad_budget_is_explained(command, untrained):

@@ -65,9 +65,11 @@ def drafter_problems(config: Config, spec: DrafterSpec, shape: TargetShape) -> I
         )
     if config.bench.draft_lengths != "auto" and config.bench.draft_lengths[-1] >= spec.block_size:
         yield f"A block has {spec.block_size - 1} drafts. Set no more in bench.draft_lengths."
-    sizes = spec.hidden_size, spec.intermediate_size, spec.head_dim, spec.vocab_size
-    if config.train.fp8 and any(size % 16 for size in sizes):
-        yield f"FP8 needs sizes in multiples of 16, not {sizes}. Set `train: {{fp8: false}}`."
+    if config.train.fp8 and not spec.has_sizes_for_fp8:
+        yield (
+            "FP8 needs the drafter's widths and the vocabulary in multiples of 16. "
+            "Set `train: {fp8: false}`."
+        )
 
 
 def weight_problems(folder: Path) -> Iterator[str]:

@@ -9,12 +9,12 @@ import yaml
 from dflash.commands.guess import guess_supply
 from dflash.errors import UserError
 from dflash.planning.budget import plans_within
-from dflash.planning.cost import Model
+from dflash.planning.cost import Cost, Model
 from dflash.system.progress import duration
 
 BASIS = (
     "Times are modelled, as if nothing were cached. The worth of a further pass is from a curve "
-    "that was fitted to short runs on a small target, SmolLM2-135M."
+    "that is known roughly, from short runs on a small target, SmolLM2-135M."
 )
 SPENT = 0.9  # of a budget; below it, the text has run out
 
@@ -29,7 +29,7 @@ def print_plan(budget: float, device: str, model: Model, images: bool, as_json: 
     plan = plans_within(budget, model, supply)[0]
     costs, gpus = plan.model.costs(), experiment.gpus * experiment.config.topology.nodes
     by_stage = {stage: cost.gpu_hours for stage, cost in costs.items()}
-    hours, spent = sum(cost.hours for cost in costs.values()), sum(by_stage.values())
+    hours, spent = (total := Cost.total(costs)).hours, total.gpu_hours
     if as_json:
         figures = {"version": 1, "overlay": plan.overlay, "hours": hours, "gpu_hours": spent}
         figures |= {"tokens": round(plan.model.text.kept), "epochs": plan.passes}

@@ -17,11 +17,11 @@ from dflash.checks.fit import fit_problems, serving_problems
 from dflash.commands.budget import print_plan
 from dflash.commands.folder import experiments
 from dflash.commands.guess import NO_TEXT, guess_text
-from dflash.drafter.recipe import choose_schedule
 from dflash.errors import UserError
 from dflash.planning.budget import MOST_PASSES
 from dflash.planning.cost import Cost, Device, Model, Text, card, count_steps, processor
-from dflash.planning.engines import choose_engines
+from dflash.planning.engines import GIB, choose_engines
+from dflash.planning.estimate import free_disk
 from dflash.planning.experiment import Experiment
 from dflash.planning.overlays import read_config
 from dflash.planning.records import WarmupRecord
@@ -46,13 +46,14 @@ def estimate(overlays: list[Path], gpu: str | None, budget: float | None, as_jso
     warmup = None if gpu else WarmupRecord.load(experiment.paths.record("warmup"))
     model = replace(model, text=text, measured=warmup.rates if warmup else None)
     costs, train = remaining(model), experiment.config.train
+    total = Cost.total(costs)
     trained = count_steps(experiment.config, text) * train.rows_per_step * train.row_tokens
     figures: dict[str, Any] = {
         "version": 1,
         "device": name,
         "gpus": experiment.gpus * config.topology.nodes,
         "rates": "measured by warmup" if warmup else "modelled",
-        **{key: _total(costs, key) for key in ("hours", "gpu_hours", "disk_gib")},
+        **{key: getattr(total, key) for key in ("hours", "gpu_hours", "disk_gib")},
         "tokens": {
             "corpus": round(text.tokens),
             "generated": round(text.written - text.reused_replies),
@@ -88,7 +89,9 @@ def model_without_text(overlays: list[Path], gpu: str | None) -> tuple[str, Mode
     folder = config_file(settings.model, experiment.revision).parent
     model_config = read_target_config(folder, settings.trust_remote_code)
     shape = shape_of(model_config, settings.trust_remote_code)
-    model = Model(experiment, shape, device, Text(), None, has_images(experiment, shape))
+    model = Model(
+        experiment, shape, device, Text(), None, has_images(experiment, shape), free_disk()
+    )
     if problems := [
         *fit_problems(experiment, model_config, model.fit),
         *serving_problems(experiment, model.fit),
@@ -134,12 +137,17 @@ def _savings(model: Model, epochs: float) -> list[dict[str, Any]]:
             {"target": {"engine": "auto"}},
         ),
         (
-            model.experiment.streams,
+            model.streams,
             "Let warmup split the GPUs: `topology: {targets: auto, drafters: auto}`",
             {"topology": {"targets": "auto", "drafters": "auto"}},
         ),
         (
-            model.device.has_fp8 and not choose_schedule(config).recipe.always_rounds_the_head,
+            model.streams and not model.experiment.streams,
+            f"Free the disk for {model.state_bytes / GIB:,.0f} GiB of hidden states",
+            {"topology": {"mode": "cached"}},
+        ),
+        (
+            model.suits_fp8,
             "Train in FP8: `train: {fp8: true}`",
             {"train": {"fp8": True}},
         ),
@@ -150,18 +158,14 @@ def _savings(model: Model, epochs: float) -> list[dict[str, Any]]:
         ),
     ]
     modelled, found = replace(model, measured=None), list[dict[str, Any]]()
-    before = remaining(modelled)
+    before = Cost.total(remaining(modelled))
     for text, change in ((text, change) for applies, text, change in changes if applies):
         changed = model.experiment.changed(**change)
-        after = remaining(replace(modelled, experiment=changed))
-        saved = {key: _total(before, key) - _total(after, key) for key in ("hours", "gpu_hours")}
-        if saved["hours"] > 0.03 * _total(before, "hours"):
-            found.append({"change": text, **saved})
+        after = Cost.total(remaining(replace(modelled, experiment=changed)))
+        hours, gpu_hours = before.hours - after.hours, before.gpu_hours - after.gpu_hours
+        if hours > 0.03 * before.hours:
+            found.append({"change": text, "hours": hours, "gpu_hours": gpu_hours})
     return sorted(found, key=lambda one: -one["hours"])[:2]
-
-
-def _total(costs: dict[str, Cost], key: str) -> float:
-    return sum(getattr(cost, key) for cost in costs.values())
 
 
 def _table(name: str, figures: dict[str, Any], device: Device) -> str:

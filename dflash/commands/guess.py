@@ -19,7 +19,7 @@ from dflash.planning.budget import Supply
 from dflash.planning.cost import Text, mean_reply
 from dflash.planning.experiment import Experiment
 from dflash.planning.origins import reusable_caches
-from dflash.planning.records import GenerateRecord
+from dflash.planning.records import CaptureRecord, GenerateRecord
 from dflash.planning.seals import as_they_are
 from dflash.reporting.data import unread_advice
 from dflash.sources import model_folder
@@ -28,7 +28,7 @@ from dflash.tokens.excerpts import kept_tokens
 from dflash.tokens.preparation import Preparation, check_dropped
 from dflash.tokens.sampling import from_json
 from dflash.tokens.shards import SHARD_DOCUMENTS, Corpus, Document, reply_bounds
-from dflash.tokens.sharing import by_prefix, shared_length
+from dflash.tokens.sharing import unshared_tokens
 from dflash.tokens.template import Template
 
 SAMPLED = 1024  # examples
@@ -52,7 +52,9 @@ def guess_text(experiment: Experiment, context: int, images: bool = False) -> Gu
             corpus = Corpus(paths.folder("generate"), generated.shards)
             step = max(1, generated.conversations // SAMPLED)
             spread = [corpus[index] for index in range(0, generated.conversations, step)]
-            sized = replace(_size(spread, config.window, 0.0), written=0.0)
+            captured = CaptureRecord.load(paths.record("capture"))
+            stored = float(captured is not None and captured.mode == "cached")
+            sized = replace(_size(spread, config.window, stored), written=0.0, reused_replies=0.0)
             return Guess(sized.scaled(generated.tokens / sized.tokens))
 
     earlier = _earlier_text(experiment, context)
@@ -66,11 +68,11 @@ def guess_text(experiment: Experiment, context: int, images: bool = False) -> Gu
 def guess_supply(experiment: Experiment, context: int, images: bool) -> Supply:
     """Guess all the text that an experiment could have, as if none were written yet."""
     earlier = _earlier_text(experiment := experiment.changed(data={"share": 1.0}), context)
-    guess = _of_sources(experiment, earlier, images)
+    guess = _of_sources(experiment, earlier, images, reuses=False)
     own_prompt = _of_own_prompt(earlier).scaled(bool(earlier.data.self_prompts))
     if guess.refusal or not (guess.text.kept or own_prompt.kept):
         raise UserError(guess.refusal or NO_TEXT)
-    return Supply(replace(guess.text, reused_replies=0.0, reused_states=0.0), own_prompt)
+    return Supply(guess.text, own_prompt)
 
 
 def _earlier_text(experiment: Experiment, context: int) -> EarlierText:
@@ -81,7 +83,9 @@ def _earlier_text(experiment: Experiment, context: int) -> EarlierText:
     )
 
 
-def _of_sources(experiment: Experiment, earlier: EarlierText, images: bool) -> Guess:
+def _of_sources(
+    experiment: Experiment, earlier: EarlierText, images: bool, reuses: bool = True
+) -> Guess:
     """Guess the text of data.sources. States are taken to be stored for the replies that are."""
     if not experiment.sources:
         return Guess(Text())
@@ -98,7 +102,9 @@ def _of_sources(experiment: Experiment, earlier: EarlierText, images: bool) -> G
 
     left_out, answered = sample.left_out, 0.0
     if data.replies == "generate" and documents:
-        answered = float(np.mean([_is_answered(earlier, opening) for opening in documents]))
+        answered = float(
+            np.mean([reuses and _is_answered(earlier, opening) for opening in documents])
+        )
         dialogues = [_played(earlier, opening) for opening in documents]
         documents = [document for dialogue in dialogues for document in dialogue.documents]
         left_out |= sum((dialogue.left_out for dialogue in dialogues), Counter[str]())
@@ -137,15 +143,15 @@ def _played(earlier: EarlierText, opening: Document) -> Dialogue:
 
 
 def _size(documents: list[Document], window: int, answered: float) -> Text:
-    tokens = [documents[index].tokens for index in by_prefix([one.tokens for one in documents])]
+    tokens = [document.tokens for document in documents]
     replies = [bounds for document in documents for bounds in reply_bounds(document)]
     written = sum(end - start for start, end in replies)
     kept = sum(kept_tokens(document, window) for document in documents)
     return Text(
         documents=len(documents),
-        tokens=(total := sum(map(len, tokens))),
+        tokens=sum(map(len, tokens)),
         written=written,
-        read=total - sum(map(shared_length, tokens, tokens[1:])),
+        read=unshared_tokens(tokens),
         kept=kept,
         attended=sum(len(own) ** 2 / 2 for own in tokens),
         decoded=sum((end**2 - start**2) / 2 for start, end in replies),

@@ -80,6 +80,11 @@ class DrafterSpec:
         return [sliding if i in self.sliding_layers else full for i in range(self.layers)]
 
     @property
+    def has_sizes_for_fp8(self) -> bool:
+        sizes = self.hidden_size, self.intermediate_size, self.head_dim, self.vocab_size
+        return not any(size % 16 for size in sizes)
+
+    @property
     def context_width(self) -> int:
         return len(self.target_layer_ids) * self.hidden_size
 

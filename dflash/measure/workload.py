@@ -22,7 +22,7 @@ from dflash.errors import UserError
 from dflash.planning.records import Decoded, Replies
 from dflash.tokens.images import has_images
 from dflash.tokens.sampling import Sampling
-from dflash.tokens.sharing import by_prefix, shared_length
+from dflash.tokens.sharing import unshared_tokens
 
 CONCURRENCY = {"gpu": [1, 8, 32, 128], "cpu": [1, 4]}
 PROMPTS = {"gpu": 8, "cpu": 4}  # sessions of each data set, at least, for each timing
@@ -75,9 +75,7 @@ class Workload:
     def uncached_tokens(self) -> float:
         """The mean number of a prompt's tokens that a server does not find in its prefix cache."""
         prompts = [np.array(call.prompt) for call in self.calls]
-        neighbours = itertools.pairwise(prompts[index] for index in by_prefix(prompts))
-        cached = sum(itertools.starmap(shared_length, neighbours))
-        return (sum(map(len, prompts)) - cached) / len(prompts)
+        return unshared_tokens(prompts) / len(prompts)
 
     def fit(self, deployment: Deployment, spec: DrafterSpec, engine: Engine) -> Deployment:
         """The deployment, with the context length and the concurrency that this load needs."""

@@ -7,16 +7,15 @@ the best plan is the one with the most effective tokens, whatever the target mak
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dflash.config import MOST_PROMPTS
-from dflash.drafter.recipe import choose_schedule
 from dflash.errors import UserError
-from dflash.planning.cost import Model, Text, step_tokens
-from dflash.planning.engines import GIB
-from dflash.planning.estimate import lack_of_space
+from dflash.planning.cost import Cost, Model, Text, step_tokens
+from dflash.planning.topology import streaming_splits
 
 FADING = 8.0  # passes, over which the worth of another falls by a factor of e
 MOST_PASSES = 10
@@ -62,11 +61,10 @@ def plans_within(gpu_hours: float, model: Model, supply: Supply) -> list[Plan]:
     """A plan for each amount of text that the budget can pay for, the best first."""
     plans = []
     typical = replace(model, text=supply.sources + supply.own_prompt.scaled(1000))
-    cached, streamed = (_quickest(typical, streams) for streams in (False, True))
+    quickest = cache(partial(_quickest, replace(typical, disk=math.inf)))
     for data, text in supply.amounts():
-        plan = _planned(replace(model, text=text), {"data": data, **cached}, steps=1)
-        if model.experiment.streams or _outgrows_the_disk(plan.model):
-            plan = _planned(plan.model, {"data": data, **streamed}, steps=1)
+        own = replace(model, text=text)
+        plan = _planned(own, {"data": data, **quickest(own.streams)}, steps=1)
         if (left := gpu_hours - (least := _gpu_hours(plan.model))) < 0:
             break
         steps = 1 + min(left / _gpu_hours_a_step(plan.model), MOST_PASSES / plan.passes - 1)
@@ -81,18 +79,12 @@ def plans_within(gpu_hours: float, model: Model, supply: Supply) -> list[Plan]:
 
 def _quickest(model: Model, streams: bool) -> Overlay:
     """The precision and the split of the GPUs with which a step costs least."""
-    gpus, each = model.experiment.gpus, model.gpus_of_a_target
-    splits: list[dict[str, Any]] = [
-        {"targets": count, "drafters": gpus - count * each}
-        for count in range(1, (gpus - 1) // each + 1)
-        if streams
-    ]
-    recipe = choose_schedule(model.experiment.config).recipe
-    may_round = model.device.has_fp8 and model.experiment.dtype == "bfloat16"
+    splits = streaming_splits(model.experiment.gpus, model.gpus_of_a_target)
+    streamed = [{"mode": "streaming", "targets": one, "drafters": other} for one, other in splits]
     choices = (
-        {"train": {"fp8": fp8}, "topology": {"mode": "streaming"} | split if streams else split}
-        for fp8 in {False, may_round and not recipe.always_rounds_the_head}
-        for split in splits or [{"targets": "auto", "drafters": "auto"}]
+        {"train": {"fp8": fp8}, "topology": topology}
+        for fp8 in {False, model.suits_fp8}
+        for topology in (streamed if streams else [{"targets": "auto", "drafters": "auto"}])
     )
     return min(choices, key=lambda one: _gpu_hours_a_step(_planned(model, one, 1).model))
 
@@ -102,13 +94,8 @@ def _planned(model: Model, overlay: Overlay, steps: int) -> Plan:
     return Plan(overlay, replace(model, experiment=model.experiment.changed(**overlay)))
 
 
-def _outgrows_the_disk(model: Model) -> bool:
-    costs = model.costs()
-    return bool(lack_of_space(*(int(GIB * costs[s].disk_gib) for s in ("capture", "train"))))
-
-
 def _gpu_hours(model: Model) -> float:
-    return sum(cost.gpu_hours for cost in model.costs().values())
+    return Cost.total(model.costs()).gpu_hours
 
 
 def _gpu_hours_a_step(model: Model) -> float:

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Mapping
 from dataclasses import astuple, dataclass, replace
 from functools import cache, cached_property
 from statistics import NormalDist, fmean
@@ -21,7 +22,7 @@ from dflash.planning.engines import (
     vllm_cache_bytes,
     vllm_sequences,
 )
-from dflash.planning.estimate import bytes_per_token
+from dflash.planning.estimate import bytes_per_token, lack_of_space
 from dflash.planning.experiment import Experiment
 from dflash.planning.topology import Rates, training_layout
 from dflash.target.spec import TargetShape
@@ -102,6 +103,11 @@ class Cost:
     peak_gib: float = 0.0  # on one device
     cached: bool = False
 
+    @classmethod
+    def total(cls, by_stage: Mapping[str, "Cost"]) -> "Cost":
+        hours, gpu_hours, disk, peak, _ = zip(*map(astuple, by_stage.values()), strict=True)
+        return cls(sum(hours), sum(gpu_hours), sum(disk), max(peak))
+
 
 def flops_by_step(config: Config, spec: DrafterSpec, length: float) -> list[float]:
     """The training FLOPs of a row of documents this long, in each hundredth of a run."""
@@ -144,6 +150,7 @@ class Model:
     text: Text
     measured: Rates | None = None  # by warmup
     has_images: bool = False  # the data does, and the target reads them
+    disk: float = math.inf  # free, in bytes
 
     def costs(self) -> dict[str, Cost]:
         """The cost of each stage, as if none were finished."""
@@ -214,34 +221,31 @@ class Model:
         return read / self.device.bandwidth, VLLM_USABLE * memory
 
     def _capture(self, loading: float) -> Cost:
-        experiment = self.experiment
-        if experiment.streams:
+        if self.streams:
             return Cost()
-        tokens = self.text.kept - self.text.reused_states
-        rows = tokens / experiment.config.train.row_tokens
-        disk = tokens * bytes_per_token(experiment.config, experiment.dtype, self.target)
+        rows = (self.text.kept - self.text.reused_states) / self.experiment.config.train.row_tokens
         engine = self._engines.capture
         ranks = max(1, self._devices // self.gpus_of_a_target)
         seconds = rows * self._rates(whole_blocks=True).capture_row / ranks
         seconds += _start(engine, after_warmup=True)
-        return self._cost(loading + seconds, disk / GIB, self._target_gib(engine), shared=True)
+        disk = self.state_bytes / GIB
+        return self._cost(loading + seconds, disk, self._target_gib(engine), shared=True)
 
     def _train(self, loading: float) -> Cost:
         experiment, train = self.experiment, self.experiment.config.train
         rows, topology = train.rows_per_step, experiment.config.topology
         engine, each = self._engines.capture, self.gpus_of_a_target
         layout = training_layout(
-            topology, experiment.gpus, experiment.streams, rows, self._rates(True), each
+            topology, experiment.gpus, self.streams, rows, self._rates(True), each
         )
-        steps, checkpoint = count_steps(experiment.config, self.text), 10 * self._spec.parameters
+        steps, checkpoint = count_steps(experiment.config, self.text), self._checkpoint_bytes
         seconds = steps * self._rates(False).step_seconds(layout, rows)
         seconds += (math.ceil(steps / train.checkpoint_every) + 1) * checkpoint / DISK_RATE
         targets_start = loading + _start(engine, after_warmup=True)
         drafters_start = self.device.start_seconds + TRACE_SECONDS * self.device.is_gpu
-        seconds += max(drafters_start, targets_start * experiment.streams)
-        disk = (train.keep_checkpoints + 1) * checkpoint / GIB
-        peak = max(self._train_gib, self._target_gib(engine) * experiment.streams)
-        return self._cost(seconds, disk, peak, shared=True)
+        seconds += max(drafters_start, targets_start * self.streams)
+        peak = max(self._train_gib, self._target_gib(engine) * self.streams)
+        return self._cost(seconds, self._kept_checkpoint_bytes / GIB, peak, shared=True)
 
     def _evaluate(self, loading: float) -> Cost:
         """The cost of evaluate, which makes two passes over the prompts in batches.
@@ -314,6 +318,26 @@ class Model:
         return MemoryFit(self.target, self._itemsize, *node, self._spec.parameters, self.has_images)
 
     @property
+    def streams(self) -> bool:
+        """Whether hidden states are streamed, as `auto` does too if they do not fit the disk."""
+        is_auto = self.experiment.config.topology.mode == "auto"
+        lack = lack_of_space(self.state_bytes, self._kept_checkpoint_bytes, self.disk)
+        return self.experiment.streams or (is_auto and bool(lack))
+
+    @property
+    def state_bytes(self) -> float:
+        """The bytes of the hidden states that no cache holds yet."""
+        each = bytes_per_token(self.experiment.config, self.experiment.dtype, self.target)
+        return (self.text.kept - self.text.reused_states) * each
+
+    @property
+    def suits_fp8(self) -> bool:
+        """Whether validate would neither refuse train.fp8 nor warn of it."""
+        recipe = choose_schedule(self.experiment.config).recipe
+        can = self.device.has_fp8 and self.experiment.dtype == "bfloat16"
+        return can and self._spec.has_sizes_for_fp8 and not recipe.always_rounds_the_head
+
+    @property
     def gpus_of_a_target(self) -> int:
         """The GPUs of one rank that captures."""
         return self._engines.gpus_each(self._engines.capture)
@@ -339,6 +363,14 @@ class Model:
         values = train.row_slots * slot / (spec.layers if train.recompute else 1) / 2
         values += 2 * spec.vocab_size * spec.hidden_size + 6 * train.row_tokens * spec.context_width
         return (18 * self._spec.parameters + self._itemsize * values) / GIB
+
+    @property
+    def _checkpoint_bytes(self) -> int:
+        return 10 * self._spec.parameters
+
+    @property
+    def _kept_checkpoint_bytes(self) -> int:
+        return (self.experiment.config.train.keep_checkpoints + 1) * self._checkpoint_bytes
 
     @cached_property
     def _spec(self) -> DrafterSpec:

@@ -28,9 +28,13 @@ def checkpoint_bytes(config: Config, spec: DrafterSpec, paths: Paths) -> int:
     return max(0, each * spec.parameters - folder_bytes(paths.folder("train")))
 
 
-def lack_of_space(needed: int, reserved: int) -> str | None:
+def free_disk() -> int:
+    return shutil.disk_usage(RESULTS).free
+
+
+def lack_of_space(needed: float, reserved: float, disk: float | None = None) -> str | None:
     """An error message if `needed` bytes of hidden states do not fit beside those `reserved`."""
-    free = max(0, shutil.disk_usage(RESULTS).free - reserved)
+    free = max(0, (free_disk() if disk is None else disk) - reserved)
     if needed <= USABLE_DISK * free:
         return None
     return (

@@ -119,13 +119,16 @@ def training_layout(
         return layout(targets, max(1, gpus - targets * each) if drafters == "auto" else drafters)
     if drafters != "auto":
         return layout(max(1, (gpus - drafters) // each), drafters)
-    splits = [layout(count, gpus - count * each) for count in range(1, (gpus - 1) // each + 1)]
-    if not splits:
-        return layout(1, 1)
+    splits = [layout(*split) for split in streaming_splits(gpus, each)]
     seconds = partial(rates.step_seconds, rows_per_step=rows_per_step)
     usual = min(splits, key=lambda split: abs(split.targets * each - gpus * 5 / 8))
     best = min(splits, key=seconds)
     return best if seconds(usual) / seconds(best) >= WORTH_DEPARTING else usual
+
+
+def streaming_splits(gpus: int, each: int) -> list[tuple[int, int]]:
+    """The numbers of target and drafter ranks that fill the GPUs, or a pair that shares them."""
+    return [(count, gpus - count * each) for count in range(1, (gpus - 1) // each + 1)] or [(1, 1)]
 
 
 def _layout(

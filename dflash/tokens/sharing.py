@@ -28,6 +28,12 @@ def shared_length(one: np.ndarray, other: np.ndarray) -> int:
     return int(differs[0]) if len(differs) else length
 
 
+def unshared_tokens(sequences: Sequence[np.ndarray]) -> int:
+    """The tokens of the sequences, if each prefix that they share counts once."""
+    ordered = [sequences[index] for index in by_prefix(sequences)]
+    return sum(map(len, ordered)) - sum(map(shared_length, ordered, ordered[1:]))
+
+
 def readings(sequences: Sequence[np.ndarray]) -> list[list[int]]:
     """Group the sequences that one reading serves, in the order of `by_prefix`.
 

@@ -61,6 +61,7 @@ if __name__ == "__main__":
     options, _ = parser.parse_known_args()
     print("Arguments:", sys.argv[1:], os.getenv("HF_TOKEN"), flush=True)  # vLLM logs its own
     print("Private:", not Path(options.uds).parent.stat().st_mode & 0o077, flush=True)
+    print("Threads:", os.getenv("OMP_NUM_THREADS"), flush=True)
     subprocess.Popen(["sleep", "999"])  # as vLLM's engine core is a child
     if options.fault in ("start", options.speculative_config.get("method")):
         sys.exit("ValueError: No available memory for the cache blocks.")

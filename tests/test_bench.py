@@ -22,13 +22,13 @@ from mocks import serving
 
 from dflash import bench
 from dflash.catalog.families import family
-from dflash.config import BenchConfig
+from dflash.config import BenchConfig, EngineConfig
 from dflash.engines import install, process
 from dflash.engines.address import private_socket
 from dflash.engines.deployment import Deployment
 from dflash.engines.interface import Request
 from dflash.engines.lookup import find_bench_engine
-from dflash.engines.vllm import VllmServer
+from dflash.engines.vllm import Vllm, VllmServer
 from dflash.errors import UserError
 from dflash.measure.load import measure, steady_load
 from dflash.measure.ngram import ngram_acceptance
@@ -368,3 +368,11 @@ def test_a_server_that_fails_costs_no_report_and_is_tried_again(finished):
         "A server failed" in finished.read("summary.json")["warnings"]["Not measured on a server"]
     )
     assert ": 7 drafts." in finished.run(fails=True)
+
+
+@pytest.mark.parametrize(("gpus", "threads"), [(1, None), (0, 16)])
+def test_a_server_on_a_gpu_does_not_get_snakemakes_threads(gpus, threads, tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "16")
+    engine, log = Vllm("vllm", EngineConfig(command=FAKE), gpus, tmp_path), tmp_path / "log"
+    with engine.serve(engine.find(None), Deployment("m", None, False, tmp_path, tmp_path, 0), log):
+        assert f"Threads: {threads}" in log.read_text()

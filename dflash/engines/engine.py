@@ -123,10 +123,12 @@ class Engine:
     @contextmanager
     def serve(self, program: Program, deployment: Deployment, log_file: Path) -> Iterator[Server]:
         """Run a server for as long as the block lasts."""
-        command = self.command(program, deployment)
+        command, env = self.command(program, deployment), dict(program.env)
+        if self.gpus:  # Snakemake sets it, and vLLM would then keep that many threads spinning
+            env.pop("OMP_NUM_THREADS", None)
         with (
             self.address() as address,
-            serving(self.name, command, address, log_file, self.remedy, program.env),
+            serving(self.name, command, address, log_file, self.remedy, env),
         ):
             yield self.server(address.url, address.key)
 

@@ -170,6 +170,7 @@ def test_a_run_with_a_server_reports_it_and_measures_only_what_changed(finished)
     assert ": 2 drafts." in screen and ": plain." not in screen and ": ngram." not in screen
 
 
+@pytest.mark.full
 def test_a_baseline_that_fails_costs_only_its_own_figures(finished):
     named = {"method": "eagle3", "model": str(finished.path), "num_speculative_tokens": 2}
     on_fake_vllm(finished, "--fault", "eagle3", baselines=[named, "ngram"], concurrency=[1])

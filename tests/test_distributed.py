@@ -98,6 +98,7 @@ def test_validate_explains_an_all_reduce_that_hangs(untrained):
     untrained.assert_tidy()
 
 
+@pytest.mark.full
 def test_sigkill_to_everything_in_each_stage(untrained, unbroken):
     folder, kept = untrained, {}
     folder.forget("generate", "capture")

@@ -249,6 +249,7 @@ def test_another_server_is_benched_on_the_calls_without_images():
     assert workload.taken_by(LlamaCppServer).datasets == {"mixed": [Decoded([2], []), calls[2]]}
 
 
+@pytest.mark.full
 def test_without_vllm_they_are_dropped_and_counted(seeing, tmp_path, monkeypatch):
     folder = Folder.create(tmp_path, seeing)
     examples = [call(f"Count to {n}.", *[url(n)] * (n < 3)) for n in range(9)]

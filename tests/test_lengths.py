@@ -208,6 +208,7 @@ def write_long_log(folder):
     folder.configure(train={"steps": 4}, evaluate={"held_out": 3, "max_new_tokens": "auto"})
 
 
+@pytest.mark.full
 def test_long_sampled_calls_are_trained_on_and_judged_with_no_setting(fresh, command):
     write_long_log(fresh)
     foretold = json.loads(command(fresh.path, "estimate", "--json").out)

@@ -289,6 +289,7 @@ def test_replies_are_reused_only_for_the_same_sampling_and_schemas_are_counted(f
         assert [one["temperature"] for one in asked] == [1]
 
 
+@pytest.mark.full
 def test_generation_by_a_server_resumes_and_stores_no_key(finished):
     first, bodies, broken = finished.cache("generate"), [], [True]
 

@@ -257,6 +257,7 @@ def test_an_unfinished_run_keeps_its_data_unless_that_or_the_training_is_changed
     assert digest() != sealed
 
 
+@pytest.mark.full
 def test_a_run_on_a_log_that_is_written_and_rotated_ends_though_it_is_killed(fresh):
     log, done = fresh.path / "calls.jsonl", threading.Event()
     lines = [json.dumps(row) + "\n" for row in random_log(random.Random(1), 3000)]

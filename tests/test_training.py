@@ -71,7 +71,7 @@ def test_the_paper_recipe_equals_a_plain_implementation():
 
 
 @pytest.mark.parametrize("kind", [{}, tiny.DFLASH2])
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.full)])
 def test_recomputed_activations_give_the_same_gradients(kind, compiled, monkeypatch):
     monkeypatch.setattr(
         torch, "compile", partial(torch.compile, backend="aot_eager_decomp_partition")

@@ -85,6 +85,7 @@ def test_a_new_rate_trains_again_and_going_back_trains_nothing(finished, unbroke
     assert len({path.read_bytes() for path in weights}) == 1
 
 
+@pytest.mark.full
 def test_new_evaluation_prompts_are_validated_and_rerun_no_training(finished):
     finished.write_prompts("held.jsonl", ["Something else."])
     finished.configure(evaluate={"temperature": 0.7, "timed_prompts": 0})

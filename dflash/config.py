@@ -302,7 +302,7 @@ class TrainConfig(Section):
     rows_per_step: Annotated[int, Field(gt=0, le=65536)] = 1
     row_tokens: Tiled = 12288
     row_slots: Tiled = 32768
-    fp8: bool = False
+    fp8: Auto | bool = "auto"
     recompute: bool = False
     compile: Auto | bool = "auto"
     log_every: Count = 10

@@ -10,6 +10,7 @@ RELEASED = {
     "data": {"max_length": 3072, "max_new_tokens": 256, "schemas": False, "join_calls": False}
     | {"temperature": 0, "top_p": 1, "top_k": 0},
     "drafter": {"sliding_window": 0},
+    "train": {"fp8": False},
 }
 
 

@@ -16,6 +16,7 @@ from folders import wait_until
 
 from dflash.commands.status import time_left
 from dflash.config import DrafterConfig
+from dflash.drafter.precision import trains_in_fp8
 from dflash.drafter.spec import design_drafter
 from dflash.errors import explain
 from dflash.planning.cost import Model, Text, card
@@ -189,3 +190,22 @@ def test_a_small_target_on_vllm_writes_no_faster_than_was_measured(in_a_folder):
     experiment = plans.experiment(dtype="bfloat16", topology={"gpus": 1})
     costs = Model(experiment, smollm2, card("h100"), corpus(1e6, 2.5e8, 1.8e8)).costs()
     assert 1.8e8 / (3600 * costs["generate"].hours) == pytest.approx(20_000, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("changes", "hidden_size", "on_hopper", "fp8"),
+    [
+        ({}, 4096, True, True),
+        ({}, 4096, False, False),
+        ({}, 576, True, False),
+        ({}, 4104, True, False),
+        ({"train": {"recipe": "paper"}}, 4096, True, False),
+        ({"drafter": {"init": "earlier"}}, 4096, True, False),
+        ({"train": {"fp8": False}}, 4096, True, False),
+        ({"train": {"fp8": True}}, 576, False, True),
+    ],
+)
+def test_fp8_is_taken_by_default_only_where_it_pays(changes, hidden_size, on_hopper, fp8):
+    spec = design_drafter(DrafterConfig(), shape_of(shapes.config("8b")), 0)
+    spec = replace(spec, hidden_size=hidden_size)
+    assert trains_in_fp8(plans.config(**changes), spec, on_hopper) is fp8

@@ -41,7 +41,7 @@ def peak_lr(config):
         ({"topology": {"gpus": True}}, "topology.gpus: should not be true or false"),
         ({"topology": {"node_command": "ssh 'a"}}, "topology.node_command: No closing quotation"),
         ({"train": {"row_slots": 100}}, "multiple of 128"),
-        ({"train": {"row_tokens": 128}, **plans.RELEASED}, "must fit in a row"),
+        ({**plans.RELEASED, "train": {"row_tokens": 128}}, "must fit in a row"),
         ({"data": {"sources": []}}, "there is no data"),
         ({"train": {"steps": 0}}, "set drafter.init"),
         ({"Train ": {}}, "the nearest known one is train"),
@@ -234,7 +234,8 @@ def test_a_module_that_has_moved_cannot_drop_out_of_a_hash(source):
 
 def test_released_keys_never_change():
     """If they did, users' finished work would no longer be found."""
-    assert [experiment(train={"lr": 5e-3}, **plans.RELEASED).keys[stage] for stage in WORK[:4]] == [
+    released = plans.RELEASED | {"train": plans.RELEASED["train"] | {"lr": 5e-3}}
+    assert [experiment(**released).keys[stage] for stage in WORK[:4]] == [
         "fb2f6d78fd3a",
         "16a15055a0f6",
         "ba8e4963ee2d",

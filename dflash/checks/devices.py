@@ -77,14 +77,14 @@ def gpu_problems(
         )
     elif wanted and torch.capability < [8, 0]:
         yield f"This GPU is too old for bf16, which needs an A100 or later: {USE_CPU}."
-    if train.fp8 and not (torch.capability >= [8, 9] and dtype == "bfloat16"):
+    if train.fp8 is True and not (torch.capability >= [8, 9] and dtype == "bfloat16"):
         yield "FP8 training needs bfloat16, on an L40, H100 or later. Set `train: {fp8: false}`."
     if wanted and train.compile is False:
         yield "Uncompiled attention runs out of memory on a GPU. Set `train: {compile: auto}`."
 
 
 def warn_of_a_rounded_head(config: Config) -> None:
-    if config.train.fp8 and choose_schedule(config).recipe.always_rounds_the_head:
+    if config.train.fp8 is True and choose_schedule(config).recipe.always_rounds_the_head:
         log.warning(
             "Under this recipe, train.fp8 also rounds the target's head in every step, which may "
             "cost acceptance length. Set `train: {fp8: false}`, or another train.recipe."

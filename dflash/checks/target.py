@@ -65,7 +65,7 @@ def drafter_problems(config: Config, spec: DrafterSpec, shape: TargetShape) -> I
         )
     if config.bench.draft_lengths != "auto" and config.bench.draft_lengths[-1] >= spec.block_size:
         yield f"A block has {spec.block_size - 1} drafts. Set no more in bench.draft_lengths."
-    if config.train.fp8 and not spec.has_sizes_for_fp8:
+    if config.train.fp8 is True and not spec.has_sizes_for_fp8:
         yield (
             "FP8 needs the drafter's widths and the vocabulary in multiples of 16. "
             "Set `train: {fp8: false}`."

@@ -10,6 +10,7 @@ from statistics import NormalDist, fmean
 from dflash.catalog.engines import VLLM
 from dflash.catalog.gpus import FP8_FROM, GPUS, HOPPER
 from dflash.config import Config, TrainConfig
+from dflash.drafter.precision import FP8_WIDTH, suits_fp8, trains_in_fp8
 from dflash.drafter.recipe import SHORTLIST_SHARE, choose_schedule
 from dflash.drafter.spec import DrafterSpec, row_flops
 from dflash.planning.engines import (
@@ -278,11 +279,13 @@ class Model:
         else:
             passes = (spec.target_layer_ids[-1] + 1) / target.layers
             passes *= PADDING if self.device.is_gpu and not target.packs else 1
-        is_wide = train.fp8 and target.hidden_size >= 2048
+        on_hopper = self.device.capability == HOPPER and self._itemsize == 2
+        fp8 = trains_in_fp8(self.experiment.config, spec, on_hopper)
+        gain = FP8_GAIN if fp8 and spec.hidden_size >= FP8_WIDTH else 1
         muon = 25 * target.hidden_size * bool(recipe.muon) / self._flops(1)
         rates = self.measured or Rates(
             capture_row=2 * body * passes * train.row_tokens / self._target_flops,
-            train_row=flops[-1] / self._flops(TRAIN_SHARE) / (FP8_GAIN if is_wide else 1),
+            train_row=flops[-1] / self._flops(TRAIN_SHARE) / gain,
             update=STEP_SECONDS + self._spec.parameters * (40 / self.device.bandwidth + muon),
         )
         share = 1 if whole_blocks else fmean(flops) / flops[-1]
@@ -333,9 +336,8 @@ class Model:
     @property
     def suits_fp8(self) -> bool:
         """Whether validate would neither refuse train.fp8 nor warn of it."""
-        recipe = choose_schedule(self.experiment.config).recipe
         can = self.device.has_fp8 and self.experiment.dtype == "bfloat16"
-        return can and self._spec.has_sizes_for_fp8 and not recipe.always_rounds_the_head
+        return can and suits_fp8(self.experiment.config, self._spec)
 
     @property
     def gpus_of_a_target(self) -> int:

@@ -4,6 +4,7 @@ Gradients are summed over rows and ranks, and divided once by the sum of the slo
 step is the same however its rows are spread over ranks.
 """
 
+import logging
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from functools import partial
@@ -21,15 +22,18 @@ from dflash.drafter.layer import Attend
 from dflash.drafter.loss import chunk_size, row_loss
 from dflash.drafter.mask import Blocks, apply_window
 from dflash.drafter.model import Drafted, Drafter, Probe, init_from_head
+from dflash.drafter.precision import trains_in_fp8
 from dflash.drafter.recipe import Recipe, choose_schedule
 from dflash.drafter.spec import DrafterSpec, MaskSpec, row_flops
 from dflash.formats.weights import load_drafter
-from dflash.system.device import can_capture_cuda_graph, capture_cuda_graph
+from dflash.system.device import can_capture_cuda_graph, capture_cuda_graph, is_hopper
 from dflash.target.head import EmbeddingAndHead
 from dflash.training.backends import WIDE, choose_backends, compile_drafter, save_memory, use_fp8
 from dflash.training.loader import Batch, Collator
 from dflash.training.metrics import StepResult
 from dflash.training.optimizer import Optimizer
+
+log = logging.getLogger("dflash")
 
 MAX_GRADIENT_NORM = 1.0
 CUDA_GRAPH_FLOPS = 20e12  # a larger row takes over 50 ms on an H100, which hides kernel launches
@@ -228,8 +232,12 @@ def build_trainer(
     contexts = [0] * (train.row_slots // spec.block_size)
     flops = row_flops(spec, train.row_tokens, contexts, spec.block_size, spec.vocab_size)
     launch_bound = device.type == "cuda" and flops < CUDA_GRAPH_FLOPS
+    on_hopper = device.type == "cuda" and is_hopper()
+    fp8 = trains_in_fp8(config, spec, on_hopper and dtype == torch.bfloat16)
+    if fp8:
+        log.info("The drafter trains in FP8.")
     if not (cuda_graphs and launch_bound) or train.recompute:
-        return Trainer(drafter, shared, schedule.recipe, compiled, train.fp8, node_peers), collator
-    trainer = CudaGraphTrainer(drafter, shared, schedule.recipe, compiled, train.fp8)
+        return Trainer(drafter, shared, schedule.recipe, compiled, fp8, node_peers), collator
+    trainer = CudaGraphTrainer(drafter, shared, schedule.recipe, compiled, fp8)
     trainer.capture_cuda_graphs(collator.batch([], phase, (0,)) for phase in schedule.phases)
     return trainer, collator

@@ -340,6 +340,7 @@ class EvaluateConfig(SamplingConfig):
     sources: Sources = Field(default=["bundled"])
     max_prompts: Count = 200
     held_out: int = Field(default=0, ge=0, le=10**6)
+    replies: Literal["generate", "keep"] = "generate"
     default_new_tokens: ReplyTokens = 128
     timed_prompts: int = Field(default=2, ge=0, le=MOST_COUNT)
     show_own_prompts: bool = False

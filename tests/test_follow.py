@@ -211,3 +211,10 @@ def test_replies_that_are_likely_under_their_sampling_are_kept(live):
     }
     judged = live.folder.read("text/1/held_out.json")["datasets"]["new"]
     assert {tiny.tokenizer().decode(reply[:-1]) for _, reply, *_ in judged} == {"Logged."}
+
+    live.log(160, OTHER, response="Another reply, at more length.")
+    assert "Reading 20 logged replies" in live.once() and live.in_service == 2
+    summary = live.folder.read("summary.json")
+    assert summary["datasets"]["held_out"]["acceptance_length"] == live.rounds[1]["after"]
+    assert summary["lossless"] is None and "Not lossless" not in summary["warnings"]
+    assert "20 calls were scored on their logged" in (live.home / "current/report.html").read_text()

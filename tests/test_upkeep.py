@@ -24,14 +24,19 @@ from dflash.errors import UserError
 from dflash.evaluate import evaluate
 from dflash.generate import generate
 from dflash.measure.breakdown import break_down
+from dflash.measure.decoding import score_by_forcing
+from dflash.measure.results import Groups, PromptResult
+from dflash.measure.workload import to_request
 from dflash.planning.engines import Engines
 from dflash.planning.experiment import Experiment
 from dflash.planning.origins import remember_origins
+from dflash.planning.records import EvaluateRecord, Replies
 from dflash.planning.sweep import plan_sweep
 from dflash.prepare import prepare
 from dflash.reporting.sweeps import _rank
 from dflash.stage import lock_folder
 from dflash.tokens.excerpts import Span
+from dflash.tokens.prompts import Prompt
 from dflash.tokens.sampling import Sampling
 from dflash.tokens.shards import Corpus, Shard
 from dflash.tokens.template import Template
@@ -163,6 +168,26 @@ def test_evaluate_stops_if_it_cannot_leave_out_the_trained_prompts(finished, mon
     (finished.cache("train") / "prompts.u64").write_bytes(b"")
     with pytest.raises(UserError, match="snakemake generate"):
         evaluate(saved(finished))
+
+
+def test_the_targets_logged_replies_score_as_decoding_them_does(finished, monkeypatch):
+    monkeypatch.chdir(finished.path)
+    experiment = saved(finished)
+    template = Template.load(experiment.target_folder, experiment.config.target)
+    workload = Replies.model_validate_json(experiment.paths.replies.read_bytes())
+    results = []
+    for index, call in enumerate(workload.datasets["held"]):
+        request, logged = (
+            to_request(call, frozenset(workload.stop_tokens)),
+            call.reply * bool(index),
+        )
+        prompt = Prompt(call.prompt, "", request.sampling, call.max_new_tokens, None, False, logged)
+        results.append(PromptResult("held", prompt, request))
+    forced = score_by_forcing(experiment, template, Groups(held=results))
+    decoded = EvaluateRecord.read(experiment.paths)
+    assert (forced.logged, forced.lossless) == (len(results) - 1, None)
+    assert forced.slot_acceptance == decoded.slot_acceptance and forced.acceptance_length > 1
+    assert forced.breakdown == decoded.breakdown
 
 
 @pytest.mark.full

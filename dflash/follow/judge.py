@@ -43,7 +43,6 @@ from dflash.target.model import Target
 from dflash.tokens.documents import to_documents
 from dflash.tokens.prompts import PromptReader
 from dflash.tokens.sampling import from_json
-from dflash.tokens.shards import prompt_hash, reply_bounds
 from dflash.tokens.template import Template
 
 CHECKED = 32  # calls
@@ -58,7 +57,6 @@ class Judge:
         self.job, self.experiment = job, Experiment.model_validate_json(job.experiment.read_bytes())
         self.template = Template.load(self.experiment.target_folder, self.experiment.config.target)
         self.has_target = self.experiment.engines.evaluate == BUILTIN
-        self.keeping = self.experiment.data.model_copy(update={"replies": "keep"})
 
     @cached_property
     def target(self) -> Target:
@@ -66,7 +64,7 @@ class Judge:
 
     def surprise(self) -> float | None:
         """How unlikely the logged replies are, beside the target's own. None if that is unknown."""
-        data = self.keeping
+        data = self.experiment.data.model_copy(update={"replies": "keep"})
         parser, draws = ConversationParser(data.columns, data.roles), random.Random(0)
         tally, sample = Tally(quiet=True), list[tuple[float, Conversation]]()
         for source in self.experiment.sources if self.has_target else ():
@@ -94,23 +92,15 @@ class Judge:
             trained |= trained_by(drafter)
         known = trained.exchanges, trained.prompts, trained.openings
         context = experiment.target_shape.max_positions
-        reader, calls = PromptReader(experiment.config, self.template, context, *known), []
-        for session in read_held_out(experiment, self.template):
-            logged = dict(self._logged_replies(session)) if are_own_replies else {}
-            for one in reader.of_session(session, Tally(quiet=True)):
-                reply = logged.get(prompt_hash(one.tokens), [])[: one.max_new_tokens]
-                calls.append(to_decoded(Request.of(one), reply, one.follows))
+        given = experiment.config, self.template, context, *known
+        reader = PromptReader(*given, keeps=are_own_replies)
+        calls = [
+            to_decoded(Request.of(one), [*one.logged], one.follows)
+            for session in read_held_out(experiment, self.template)
+            for one in reader.of_session(session, Tally(quiet=True))
+        ]
         asked = Replies(stop_tokens=sorted(self.template.stop_tokens), datasets={"new": calls})
         write_text(self.job.text / ASKED, asked.model_dump_json())
-
-    def _logged_replies(self, session: list[Conversation]) -> Iterator[tuple[int, list[int]]]:
-        """Each reply's tokens, by the hash of its prompt."""
-        for conversation in session:
-            with suppress(Unusable):
-                for document in to_documents(self.template, self.keeping, conversation):
-                    for start, end in reply_bounds(document):
-                        tokens = document.tokens
-                        yield prompt_hash(tokens[:start]), tokens[start:end].tolist()
 
     @cached_property
     def sessions(self) -> tuple[Sessions, Sessions]:

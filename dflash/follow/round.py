@@ -148,16 +148,21 @@ class RoundRun:
     def _report(self, settings: dict[str, Any]) -> bool:
         """Run the rest of the workflow, and give whether it found the drafter sound.
 
-        A server is tuned again only if its settings have changed.
+        A server is tuned again only if its settings have changed. Otherwise nothing is timed, and
+        the report is of the logged replies, if those are kept.
         """
         rounds = {one.number: one for one in self.state.rounds}
         is_tuned = self.start in rounds and rounds[self.start].serving == self.record.serving
         unbenched = {"bench": {"engine": "none", "url": "", "plain_url": ""}}
         is_skipped = is_tuned or self.config.bench.url
+        cheap = {"replies": self.record.replies, "timed_prompts": 0}
+        judging = settings["evaluate"] | (cheap if is_tuned else {"replies": "generate"})
+        settings = settings | {"evaluate": judging}
         paths = self.bench.run("all", settings | (unbenched if is_skipped else {})).paths
         if is_tuned:
             shutil.copy(self.home.path / "serve.yaml", paths.serve_file)
-        self.record.verdict = read_json(paths.home / "summary.json")["decision"]["headline"]
+        decision = read_json(paths.home / "summary.json")["decision"]
+        self.record.verdict = "" if decision["deploy"] is None else decision["headline"]
         if EvaluateRecord.read(paths).lossless is False:
             self.record.reason += " But our engine's text with it is not the target's."
             return False

@@ -1,5 +1,6 @@
 """Evaluation by vLLM's own counters, for a target that our engine cannot hold."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,15 +9,63 @@ import numpy as np
 
 from dflash.catalog.engines import VLLM
 from dflash.engines.deployment import Deployment
-from dflash.engines.interface import Counters, Request
+from dflash.engines.interface import Counters, Reply, Request
 from dflash.engines.vllm import Vllm
 from dflash.formats.config import read_spec
+from dflash.measure.breakdown import Slice, by_slice
 from dflash.measure.load import Answered, measure_server
+from dflash.measure.probes import ProbeSet
+from dflash.measure.results import Groups, PromptResult, requests_of
 from dflash.measure.scoring import is_looping
 from dflash.measure.timing import speed
 from dflash.measure.workload import Workload, to_decoded
 from dflash.planning.experiment import Experiment
-from dflash.planning.records import Replies, Scores
+from dflash.planning.records import DatasetScores, EvaluateRecord, Probe, Replies, Scores
+from dflash.system import machine
+from dflash.tokens.template import Template
+
+
+def score_on_vllm(
+    experiment: Experiment, template: Template, groups: Groups, probes: dict[str, ProbeSet]
+) -> EvaluateRecord:
+    """Score by vLLM's counters, which are sums: so each slice of a data set is asked on its own."""
+    slices, lead = defaultdict[tuple[str, Slice], list[PromptResult]](list), groups.lead
+    for result in groups.all:
+        slices[result.dataset, Slice.of(result.request)].append(result)
+    asked = [requests_of(own) for own in slices.values()]
+    for probe in probes.values():
+        asked.append([Request.of(prompt) for prompt in probe.prompts.values()])
+        asked.append([lead[index].request for index in probe.prompts])
+    answers = iter(answer_on_vllm(experiment, template.stop_tokens, asked))
+    answered = dict(zip(slices, answers, strict=False))
+    for key, own in slices.items():
+        for result, tokens in zip(own, answered[key].replies, strict=True):
+            result.reply = Reply(tokens)
+
+    def of_dataset(name: str) -> list[Answered]:
+        return [one for (dataset, _), one in answered.items() if dataset == name]
+
+    leading = {result.dataset for result in lead}
+    return EvaluateRecord(
+        **dict(_scores_of([*answered.values()])),
+        datasets={name: DatasetScores(**dict(_scores_of(of_dataset(name)))) for name in groups},
+        breakdown=by_slice(
+            (place, one.counters.verify_steps + one.counters.accepted, one.counters.verify_steps)
+            for (dataset, place), one in answered.items()
+            if dataset in leading
+        ),
+        probes={
+            kind: Probe(
+                setting=probe.setting,
+                prompts=len(probe.prompts),
+                acceptance_length=next(answers).counters.acceptance_length,
+                without=next(answers).counters.acceptance_length,
+            )
+            for kind, probe in probes.items()
+        },
+        device=machine.device_name(experiment.gpus),
+        engine=experiment.engines.evaluate,
+    )
 
 
 def answer_on_vllm(
@@ -48,7 +97,7 @@ def answer_on_vllm(
     return list(answered.values())
 
 
-def scores_of(answered: list[Answered]) -> Scores:
+def _scores_of(answered: list[Answered]) -> Scores:
     """The scores from a server's counters, which are sums over prompts and so give no interval."""
     replies = [reply for one in answered for reply in one.replies]
     total = Counters.total(one.counters for one in answered)

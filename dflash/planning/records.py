@@ -251,7 +251,7 @@ class Scores(Acceptance, Speed):
     prompts: int
     timed_prompts: int
     ngram_acceptance_length: float | None = None  # on the same replies, with as many drafts
-    lossless: bool | None  # None if a server decoded
+    lossless: bool | None  # None if no reply was compared
     compared: int | None = None  # replies, with plain decoding's; None means all
     identical: int  # those that equal it
     widest_parting: float | None  # the largest scoring.divergence_margin
@@ -322,6 +322,7 @@ class EvaluateRecord(Record, Scores):
     unknown_training: bool = False  # of a drafter that this one started from
     held_out_sessions: int = 0  # that were judged
     sampled: int = 0  # prompts whose replies were
+    logged: int = 0  # prompts that were scored on their logged replies
     unenforced_schemas: int = 0  # prompts that were answered without theirs
     gain: Difference | None = None  # over the drafter that training started from
     datasets: dict[str, DatasetScores]

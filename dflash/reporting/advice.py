@@ -101,7 +101,7 @@ def _of_evaluation(scores: EvaluateRecord) -> Iterator[tuple[str, str]]:
             "losslessness, samples, a warm start's gain, and the target's agreement with text that "
             "it did not write. Speed comes from bench alone.",
         )
-    elif not scores.lossless:
+    elif scores.lossless is False:
         yield (
             "Not lossless",
             "Some replies diverge from plain decoding by more than rounding explains.",

@@ -1,6 +1,7 @@
 """Reading an evaluation source into prompts that were not trained on."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -13,8 +14,9 @@ from dflash.data.messages import says_something
 from dflash.data.reader import Tally, read_conversations
 from dflash.data.requests import Stated
 from dflash.data.values import Unusable
+from dflash.tokens.documents import to_documents
 from dflash.tokens.sampling import Sampling
-from dflash.tokens.shards import prompt_hash
+from dflash.tokens.shards import prompt_hash, reply_bounds
 from dflash.tokens.template import Template
 
 TRAINED = "in the training data"
@@ -28,6 +30,7 @@ class Prompt:
     max_new_tokens: int
     asked: Conversation
     follows: bool = False  # it is the next call of the session before it
+    logged: Sequence[int] = ()  # its reply in the data, if the reader keeps those
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class PromptReader:
     prompts: Collection[int] = ()
     openings: Collection[int] = ()
     images: ImageReader | None = None
+    keeps: bool = False  # a session's logged replies
 
     def of_files(self, files: Files, tally: Tally) -> list[Prompt]:
         """A source's prompts, or an even spread of them if they exceed evaluate.max_prompts."""
@@ -58,8 +62,12 @@ class PromptReader:
                 found.append(self._convert(conversation, turn))
             except Unusable as problem:
                 tally.drop("a held-out session", problem)
-        distinct = {prompt_hash(prompt.tokens): prompt for prompt in found}.values()
-        return [replace(prompt, follows=index > 0) for index, prompt in enumerate(distinct)]
+        distinct = {prompt_hash(prompt.tokens): prompt for prompt in found}
+        logged = dict(self._logged_replies(conversations)) if self.keeps else {}
+        return [
+            replace(prompt, follows=index > 0, logged=logged.get(key, [])[: prompt.max_new_tokens])
+            for index, (key, prompt) in enumerate(distinct.items())
+        ]
 
     def preceded(self, prompt: Prompt, text: str) -> Prompt:
         """The prompt, with a text before the user's first words."""
@@ -70,6 +78,16 @@ class PromptReader:
         messages[first] = messages[first] | {"content": text + messages[first]["content"]}
         tokens = self.template.prompt(replace(prompt.asked, messages=messages))
         return self._within_context(prompt, tokens)
+
+    def _logged_replies(self, session: list[Conversation]) -> Iterator[tuple[int, list[int]]]:
+        """Each reply's tokens, by the hash of its prompt."""
+        data = self.config.data_for(self.max_positions).model_copy(update={"replies": "keep"})
+        for conversation in session:
+            with suppress(Unusable):
+                for document in to_documents(self.template, data, conversation):
+                    for start, end in reply_bounds(document):
+                        tokens = document.tokens
+                        yield prompt_hash(tokens[:start]), tokens[start:end].tolist()
 
     def _last(self, conversation: Conversation) -> Prompt:
         return self._convert(conversation, _calls(conversation)[-1])

@@ -16,7 +16,7 @@ import psutil
 from dflash.catalog.gpus import HOPPER
 from dflash.checks import data, devices, packages, target
 from dflash.checks.devices import probe_torch
-from dflash.checks.engines import asked_of_vllm, obtain
+from dflash.checks.engines import asked_of_vllm, check_warmup_covers, obtain
 from dflash.checks.fit import fit_problems, serving_problems
 from dflash.checks.network import all_reduce_bandwidth
 from dflash.checks.space import space_problems
@@ -107,6 +107,7 @@ def validate(experiment: Experiment) -> ValidateRecord:
         engines = obtain(experiment, choose_engines(config, fit), fit, spec)
         problems += data.image_problems(experiment, engines, template)
     _refuse(problems)
+    check_warmup_covers(experiment, engines)
     _check_bench(experiment, shape, spec, folder)
     environment: dict[str, str | int] = {
         "host": socket.gethostname(),

@@ -79,6 +79,7 @@ def warmup(experiment: Experiment) -> WarmupRecord:
     if peak := peak_gib(device):
         log.info("A drafter rank will take about %.1f GiB of its GPU.", peak)
     compiled = compile_counts()["graphs"]
+    experiment.trial_marker(experiment.engines).touch()
     return WarmupRecord(
         rates=rates,
         graphs={"target": target_graphs, "drafter": compiled - target_graphs},

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import tomllib
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -19,10 +20,12 @@ from folders import ROOT
 from dflash import validate
 from dflash.checks import devices, packages
 from dflash.checks.devices import Torch
+from dflash.checks.engines import check_warmup_covers
 from dflash.config import TrainConfig
 from dflash.drafter.recipe import RECIPES
 from dflash.errors import UserError
 from dflash.planning.estimate import foreseen_lack_of_space
+from dflash.planning.experiment import Experiment
 from dflash.planning.records import PrepareRecord
 from dflash.prepare import prepare
 from dflash.system import machine
@@ -335,3 +338,15 @@ def test_a_column_that_seems_to_matter_stops_prepare_until_it_is_named(target_fo
     with pytest.raises(UserError, match=r"columns: \{system: sys_prompt\}"):
         prepared()
     assert prepared(system="sys_prompt").tokens > prepared(system="none").tokens
+
+
+def test_a_warmup_that_did_not_check_the_runs_engines_is_done_again(untrained, monkeypatch):
+    monkeypatch.chdir(untrained.path)
+    saved = (untrained.home / "stages/experiment.json").read_bytes()
+    experiment = Experiment.model_validate_json(saved)
+    check_warmup_covers(experiment, experiment.engines)
+    with_images = replace(experiment.engines, images=True)
+    with pytest.raises(UserError, match="Run the same command again"):
+        check_warmup_covers(experiment, with_images)
+    check_warmup_covers(experiment, with_images)
+    assert "warmup" in untrained.rules("-n")

@@ -140,3 +140,19 @@ def _without_vllm(fit: MemoryFit) -> str:
         return "Or set `target: {model: ...}` to its bf16 original; a drafter serves beside either."
     smaller = ", set `dtype: bfloat16`" if fit.itemsize > 2 else ""
     return f"Or use a larger device{smaller}, or set `target: {{model: ...}}` to a smaller model."
+
+
+def check_warmup_covers(experiment: Experiment, engines: Engines) -> None:
+    """Stop, and reopen warmup, if it finished with other engines than this run will train with.
+
+    The data decides on them too, as by its images, and Snakemake has planned its jobs by now.
+    """
+    paths = experiment.paths
+    trains = experiment.config.train.steps and not paths.record("train").exists()
+    is_skipped = paths.marker("warmup").exists() and "warmup" not in experiment.forced
+    if trains and is_skipped and not experiment.trial_marker(engines).exists():
+        paths.reopen("warmup")
+        raise UserError(
+            "An earlier warmup did not check the target as this run will use it: with images, or "
+            "on another engine. Run the same command again, and it will."
+        )

@@ -122,7 +122,7 @@ def main() -> None:
     search, ours, alone = set_up(options.folder, settings)
     servers = search.servers
     search.measure_lengths(ours)
-    if not (search.tried and (plain := servers.measure(alone))):
+    if not (search.tried and (plain := servers.measure(search.with_our_graphs(alone)))):
         raise SystemExit(f"These servers failed: {', '.join(servers.failures)}.")
     search.improve(plain, search.settings.max_servers - servers.starts)
     for tried in [plain, *search.tried]:

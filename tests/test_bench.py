@@ -377,3 +377,9 @@ def test_a_server_on_a_gpu_does_not_get_snakemakes_threads(gpus, threads, tmp_pa
     engine, log = Vllm("vllm", EngineConfig(command=FAKE), gpus, tmp_path), tmp_path / "log"
     with engine.serve(engine.find(None), Deployment("m", None, False, tmp_path, tmp_path, 0), log):
         assert f"Threads: {threads}" in log.read_text()
+
+
+@pytest.mark.parametrize(("version", "sampler"), [("0.26.0", "0"), ("0.36.0", None)])
+def test_a_users_own_vllm_keeps_its_sampler_if_it_can_do_without_nvcc(version, sampler, tmp_path):
+    program = Vllm("vllm", EngineConfig(command=FAKE), 1, tmp_path).program(version)
+    assert program.env.get("VLLM_USE_FLASHINFER_SAMPLER") == sampler

@@ -14,6 +14,7 @@ from dflash.engines.deployment import Deployment
 from dflash.engines.engine import Program
 from dflash.engines.interface import Counters
 from dflash.engines.vllm import Vllm
+from dflash.engines.vllm_options import serving_options
 from dflash.errors import UserError
 from dflash.measure import servers as servers_module
 from dflash.measure.baselines import choose_baselines
@@ -29,6 +30,7 @@ from dflash.reporting.verdict import Cost
 SPEC = tiny.spec(block_size=16, sliding_layers=[0, 1], sliding_window=512)
 TARGET = SimpleNamespace(
     hidden_size=0,
+    layers=2,
     active_parameters=5 * SPEC.parameters,
     cache_values=10**3,
     is_all_full_attention=True,
@@ -170,9 +172,24 @@ def test_an_older_or_eager_vllm_gets_the_settings_that_it_has(bench):
         return {key for d in started for key, on in d.tuning if on} | {d.method for d in started}
 
     assert used(version="0.26.0") == {"schedule", "sampled_drafts", "dflash", "plain", "ngram"}
-    assert used() - used(args=["--enforce_eager"]) == {"adaptive", "all_graphs"}
+    assert used() - used(args=["--enforce_eager"]) == {"adaptive", "all_graphs", "prefill_graphs"}
     with pytest.raises(UserError, match="no method suffix"):
         bench("0.26.0", {"baselines": "suffix"})
+
+
+@pytest.mark.parametrize(
+    ("layers", "active", "tokens"),
+    [(30, 135e6, 8192), (24, 1.7e9, 2048), (48, 3.3e9, 2048), (36, 8.2e9, 0), (64, 27e9, 0)],
+)
+def test_all_servers_of_a_launch_bound_target_get_graphs_for_prompts(
+    bench, monkeypatch, layers, active, tokens
+):
+    monkeypatch.setattr(TARGET, "layers", layers)
+    monkeypatch.setattr(TARGET, "active_parameters", active)
+    bench(loads=(1, 32))
+    graphs = [serving_options(one)["compilation-config"] for one in bench.simulation.started]
+    assert len(graphs) > 5
+    assert {one.get("max_prefill_cudagraph_capture_tokens", 0) for one in graphs} == {tokens}
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from dflash.engines.deployment import Deployment
 from dflash.engines.engine import Engine, Placement, Program
 from dflash.engines.http import Server, Streamed
 from dflash.engines.interface import Completer, Request
-from dflash.engines.vllm_launch import FOR_HYBRIDS, TOKENS_WITH_IMAGES, Launch, release
+from dflash.engines.vllm_launch import FOR_HYBRIDS, OWN_SAMPLER, TOKENS_WITH_IMAGES, Launch, release
 from dflash.engines.vllm_options import DRAFTING, Options, as_words, serving_options, with_flags
 from dflash.engines.vllm_replica import Replica, ReplicaPool
 from dflash.errors import UserError
@@ -36,7 +36,8 @@ LOCK = Path(__file__).with_name("vllm.lock")
 OLDEST = "0.26"
 # The first release of those that we know with each method and each field of `Tuning`.
 SINCE = dict.fromkeys([NGRAM, MTP, "schedule", "sampled_drafts"], OLDEST)
-SINCE |= dict.fromkeys([SUFFIX, "adaptive", "fp8", "all_graphs", "flat_cache"], "0.36")
+WITH_GRAPHS = "adaptive", "all_graphs", "prefill_graphs"
+SINCE |= dict.fromkeys([SUFFIX, "fp8", "flat_cache", *WITH_GRAPHS], "0.36")
 
 
 def attention_flags(model_type: str, adaptive: bool = False) -> list[str]:
@@ -131,10 +132,10 @@ class Vllm(Engine):
             venv = self._install()
             command, env = [str(venv / "bin/vllm")], install.isolated(venv)
         env.pop("VLLM_API_KEY", None)
-        if release(version) >= Version("0.36"):  # it has one runner, and refuses another
+        if is_recent := release(version) >= Version("0.36"):  # it refuses any other runner
             env.pop("VLLM_USE_V2_MODEL_RUNNER", None)
-        # That sampler is compiled with nvcc at the start. vLLM has another.
-        env.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")
+        if not (is_recent and self.own_command):  # that one is to sample as it does in service
+            env = OWN_SAMPLER | env
         # Or each command line would tune a hybrid target's kernels anew, for over a minute.
         env.setdefault("TRITON_CACHE_DIR", str(install.home("vllm-compiled") / "triton"))
         # Its inner sockets would otherwise listen on the network.
@@ -163,7 +164,7 @@ class Vllm(Engine):
             name for name, since in SINCE.items() if release(program.version) >= Version(since)
         }
         if "enforce-eager" in with_flags({}, self.own_arguments)[0]:
-            found -= {"adaptive", "all_graphs"}
+            found -= {*WITH_GRAPHS}
         if not self.gpus or (_capability() or FP8_FROM) < FP8_FROM:
             found.discard("fp8")
         return found

@@ -27,9 +27,10 @@ MODEL = "target"  # its name on a replica
 SHARED_CACHE = 8 * GIB  # the largest KV cache on a GPU that other ranks use too
 BATCH_TOKENS = 16384
 TOKENS_WITH_IMAGES = "--enable-scale-out"  # it opens the route that takes both
+OWN_SAMPLER = {"VLLM_USE_FLASHINFER_SAMPLER": "0"}  # FlashInfer's is compiled, and needs nvcc
 FOR_HYBRIDS = ["--gdn-prefill-backend", "triton"]  # Hopper's default needs FlashInfer and nvcc
-# A step that reads a prompt has no CUDA graph. Below so many parameters, it then takes longer to
-# launch than to run, so prompts wait for every sixteenth step. A larger target loses by the wait.
+# By default a step that reads a prompt has no CUDA graph. Below so many parameters, it then takes
+# longer to launch than to run, so prompts wait for every sixteenth step. A larger one loses by it.
 LAUNCH_BOUND, PREFILL_INTERVAL = 10**9, 16
 OPENER_TOKENS = 1024  # room for what comes before a prompt that the target writes
 # With torchrun's variables, vLLM would look for that job's store.
@@ -59,6 +60,7 @@ class Launch:
     @property
     def env(self) -> dict[str, str]:
         env = {k: v for k, v in self.program.env.items() if not k.startswith(OF_TORCHRUN)}
+        env = OWN_SAMPLER | env
         env["VLLM_ALLOW_LONG_MAX_MODEL_LEN"] = "1"  # for the one token that capture must ask for
         if self.place.gpus:
             env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.id for gpu in self.place.gpus)

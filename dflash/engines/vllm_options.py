@@ -52,8 +52,12 @@ def serving_options(deployment: Deployment) -> Options:
         options["mm-processor-kwargs"] = dict(d.image_options)
     if d.tensor_parallel > 1:
         options["tensor-parallel-size"] = d.tensor_parallel
-    if d.tuning.all_graphs:  # they would stop at 512 tokens
-        options["compilation-config"] = {"max_decode_cudagraph_capture_requests": sequences}
+    graphs = {  # both kinds would stop at 512 tokens
+        "max_decode_cudagraph_capture_requests": sequences * d.tuning.all_graphs,
+        "max_prefill_cudagraph_capture_tokens": d.tuning.prefill_graphs,
+    }
+    if any(graphs.values()):
+        options["compilation-config"] = {key: most for key, most in graphs.items() if most}
     if d.tuning.flat_cache:
         options["disable-hybrid-kv-cache-manager"] = True
     if d.draft_length:

@@ -7,7 +7,7 @@ from typing import Any
 from dflash.config import BaselineConfig, BenchConfig
 from dflash.engines.deployment import Deployment
 from dflash.errors import UserError
-from dflash.planning.served import MTP, NGRAM, PLAIN, SUFFIX, Tuning
+from dflash.planning.served import MTP, NGRAM, PLAIN, SUFFIX
 from dflash.sources import config_file, is_local, split_revision
 from dflash.system.files import read_json, user_path
 
@@ -37,10 +37,7 @@ def choose_baselines(
         own |= _located(one.model) if one.model else {}
         drafts = one.num_speculative_tokens or DRAFTS.get(one.method)
         drafts = _drafts_of(one.model) if drafts is None else drafts
-        tuning = Tuning(all_graphs="all_graphs" in abilities)
-        found.append(
-            replace(ours, method=one.method, draft_length=drafts, baseline=own, tuning=tuning)
-        )
+        found.append(replace(ours, method=one.method, draft_length=drafts, baseline=own))
     return list({one.name: one for one in found}.values())
 
 

@@ -17,11 +17,12 @@ def contest(
 
     Raises if no server with the drafter gave figures.
     """
-    servers, (alone, *others) = search.servers, baselines
+    servers = search.servers
     servers.engine.prepare_drafter(deployment)
     search.measure_lengths(deployment)
     if not any(one.measured.timings for one in search.tried):
         raise UserError(f"Every server with the drafter failed: {', '.join(servers.failures)}.")
+    alone, *others = map(search.with_our_graphs, baselines)
     plain = servers.measure(alone)
     search.improve(plain, search.settings.max_servers - servers.starts - len(others))
 

@@ -25,6 +25,8 @@ from dflash.target.spec import TargetShape
 
 MARGIN = 1.01  # by which settings must beat simpler ones
 SAMPLED_SHARE = 0.1  # of the calls, from which sampled drafts are tried
+LAUNCH_FLOPS = 5e11  # that an H100 does in the 0.8 ms in which its host launches a layer's kernels
+PREFILL_GRAPHS = 8192, 4096, 2048  # tokens; below those, vLLM's finer sizes are worth more
 
 
 @dataclass
@@ -68,6 +70,10 @@ class Search:
             if is_new and is_served and self.servers.starts < last:
                 self.tried += filter(None, [self.servers.measure(deployment)])
 
+    def with_our_graphs(self, baseline: Deployment) -> Deployment:
+        ours = self.tried[0].deployment.tuning
+        return baseline.tuned(all_graphs=ours.all_graphs, prefill_graphs=ours.prefill_graphs)
+
     def _candidates(self, plain: Tried | None) -> Iterator[Deployment]:
         abilities, fixed = (
             self.servers.abilities,
@@ -104,6 +110,7 @@ class Search:
         is_flat = "flat_cache" in abilities and _flat_is_smaller(self.spec, self.target, workload)
         return Tuning(
             all_graphs="all_graphs" in abilities,
+            prefill_graphs=_launch_bound_tokens(self.target) * ("prefill_graphs" in abilities),
             quantized="quantized" in abilities,
             flat_cache=is_flat,
         )
@@ -199,6 +206,12 @@ def _schedule(loads: Sequence[int], drafts: Sequence[int]) -> tuple[tuple[int, i
     last = dict(zip(drafts, ends, strict=True))  # equal lengths are neighbours
     starts = [1, *(end + 1 for end in last.values())]
     return tuple((start, end, n) for start, (n, end) in zip(starts, last.items(), strict=False))
+
+
+def _launch_bound_tokens(target: TargetShape) -> int:
+    """The tokens up to which a step without a CUDA graph waits for the host. 0 if they are few."""
+    most = LAUNCH_FLOPS * target.layers / (2 * target.active_parameters)
+    return next((tokens for tokens in PREFILL_GRAPHS if tokens <= most), 0)
 
 
 def _flat_is_smaller(spec: DrafterSpec, target: TargetShape, workload: Workload) -> bool:

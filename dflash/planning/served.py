@@ -18,6 +18,7 @@ class Tuning(BaseModel):
     quantized: bool = False  # llama.cpp's copy of the drafter
     sampled_drafts: bool = False  # and verified as a block
     all_graphs: bool = False  # CUDA graphs up to the highest load
+    prefill_graphs: int = 0  # and for steps with prompts, up to so many tokens; 0 is the engine's
     flat_cache: bool = False  # sliding layers keep every token, and are not padded
 
     def but(self, **changes: Any) -> "Tuning":

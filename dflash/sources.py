@@ -4,7 +4,7 @@ import glob
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -223,6 +223,11 @@ def find_sources(key: str, listed: list[str | HubData], listing: Listing) -> lis
             stem = Path(plain_file_name(path)).stem
             found.setdefault(str(path.resolve()), Source(name=stem, paths=[str(path)]))
     return list(found.values())
+
+
+def bundled_names(sources: Sequence[str | HubData]) -> set[str]:
+    """The names of the bundled data sets, if these evaluate.sources include them."""
+    return {path.stem for path in BUNDLED.glob("*.jsonl") if "bundled" in sources}
 
 
 def check_names(sources: list[Source], holds_out: bool = False) -> None:

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from dataclasses import replace
-from itertools import cycle, pairwise
+from itertools import cycle, islice, pairwise
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -34,7 +34,7 @@ from dflash.measure.load import measure, steady_load
 from dflash.measure.ngram import ngram_acceptance
 from dflash.measure.workload import CHOOSING, CONFIRMING, Session, Workload
 from dflash.planning.paths import Paths
-from dflash.planning.records import Decoded, ExportRecord
+from dflash.planning.records import Decoded, ExportRecord, Replies
 from dflash.reporting.advice import ALARM
 from dflash.reporting.card import serve_commands, write_card
 from dflash.tokens.sampling import Sampling
@@ -383,3 +383,21 @@ def test_a_server_on_a_gpu_does_not_get_snakemakes_threads(gpus, threads, tmp_pa
 def test_a_users_own_vllm_keeps_its_sampler_if_it_can_do_without_nvcc(version, sampler, tmp_path):
     program = Vllm("vllm", EngineConfig(command=FAKE), 1, tmp_path).program(version)
     assert program.env.get("VLLM_USE_FLASHINFER_SAMPLER") == sampler
+
+
+@pytest.mark.parametrize(
+    ("sources", "datasets", "timed"),
+    [
+        (["bundled"], "code chat", "code chat"),
+        (["bundled", "mine.jsonl"], "held_out code chat mine", "held_out mine"),
+        (["code.jsonl"], "held_out code", "held_out code"),
+    ],
+)
+def test_bundled_prompts_are_timed_only_for_want_of_the_users_own(sources, datasets, timed):
+    asked = {name: [Decoded([1, 2], [7], 8)] for name in datasets.split()}
+    config = plans.config(evaluate={"sources": sources})
+    workload = Workload.of(config, Replies(stop_tokens=[0], datasets=asked), 1)
+    loads = workload.timed(CONFIRMING).values()
+    assert {session.dataset for own in loads for session in own} == {*timed.split()}
+    assert {one.dataset for one in islice(workload.untimed(), 9)} == {*timed.split()}
+    assert [*workload.datasets] == datasets.split()

@@ -143,8 +143,9 @@ def _run(load: int, tried: Tried, plain: Tried | None, sessions: list[Session]) 
 
 def _compared(ours: Tried, rival: Tried, workload: Workload) -> Iterator[Comparison]:
     """Our speed over a baseline's at each load: on all calls, and on each slice of them."""
-    calls = [(name, one) for name, own in workload.datasets.items() for one in own]
-    counts = Counter(own for name, one in calls for own in _slices(name, workload.request(one)))
+    everything = itertools.chain(*workload.sessions.values())
+    calls = [(session.dataset, call) for session in everything for call in session.calls]
+    counts = Counter(own for name, call in calls for own in _slices(name, call))
     slices = [own for own, count in counts.items() if count < len(calls) or own == ALL]
     for load, sessions in workload.timed(CONFIRMING).items():
         timings = [one.measured.timings[CONFIRMING][load] for one in (rival, ours)]

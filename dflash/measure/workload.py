@@ -20,6 +20,7 @@ from dflash.engines.http import Server
 from dflash.engines.interface import Request
 from dflash.errors import UserError
 from dflash.planning.records import Decoded, Replies
+from dflash.sources import HELD_OUT, bundled_names
 from dflash.tokens.images import has_images
 from dflash.tokens.sampling import Sampling
 from dflash.tokens.sharing import unshared_tokens
@@ -44,6 +45,7 @@ class Workload:
     concurrency: list[int]
     least_sessions: int  # to time, of each data set
     image_folders: tuple[Path, ...] = ()
+    stand_ins: frozenset[str] = frozenset()  # data sets that are not timed beside held-out calls
 
     @classmethod
     def of(
@@ -56,6 +58,7 @@ class Workload:
             CONCURRENCY[device] if settings.concurrency == "auto" else settings.concurrency,
             PROMPTS[device] if settings.prompts == "auto" else settings.prompts,
             image_folders,
+            frozenset(bundled_names(config.evaluate.sources)),
         )
 
     def taken_by(self, server: type[Server]) -> "Workload":
@@ -79,7 +82,8 @@ class Workload:
 
     def fit(self, deployment: Deployment, spec: DrafterSpec, engine: Engine) -> Deployment:
         """The deployment, with the context length and the concurrency that this load needs."""
-        longest = max(len(call.prompt) + call.max_new_tokens for call in self.calls)
+        asked = itertools.chain(*self.datasets.values())
+        longest = max(len(call.prompt) + call.max_new_tokens for call in asked)
         needed = min(spec.max_positions, longest + spec.block_size)
         return replace(
             deployment,
@@ -120,10 +124,11 @@ class Workload:
 
     @cached_property
     def sessions(self) -> dict[str, list[Session]]:
-        """Each data set's sessions, shuffled."""
+        """The sessions of each data set that is timed, shuffled."""
         return {
             name: [Session(name, [*map(self.request, one)]) for one in shuffled_sessions(own)]
             for name, own in self.datasets.items()
+            if not (name in self.stand_ins and HELD_OUT in self.datasets)
         }
 
 

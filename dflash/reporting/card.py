@@ -29,7 +29,7 @@ from dflash.planning.records import (
 )
 from dflash.reporting.templates import render
 from dflash.reporting.verdict import Decision
-from dflash.sources import BUNDLED, HELD_OUT, is_local, public_name
+from dflash.sources import HELD_OUT, bundled_names, is_local, public_name
 from dflash.system.files import user_path, write_text
 
 log = logging.getLogger(__name__)
@@ -94,8 +94,7 @@ def _seal(card: str) -> str:
 
 def public_names(datasets: Iterable[str], config: Config) -> dict[str, str]:
     """Names with the user's data sets numbered, since a file's name may be a customer's."""
-    bundled = BUNDLED.glob("*.jsonl") if "bundled" in config.evaluate.sources else []
-    public, numbers = {HELD_OUT, *(path.stem for path in bundled)}, itertools.count(1)
+    public, numbers = {HELD_OUT, *bundled_names(config.evaluate.sources)}, itertools.count(1)
     return {name: name if name in public else f"own set {next(numbers)}" for name in datasets}
 
 

@@ -24,6 +24,8 @@ from PIL import Image, ImageDraw
 from dflash.system.files import read_json
 
 SIDE = 512  # pixels: one of SmolVLM's tiles
+# Without the size, its processor first enlarges each image, which takes 14 times as long.
+AS_ONE_TILE = {"do_image_splitting": False, "size": {"longest_edge": SIDE}}
 MEASURES = ["Sales", "Visitors", "Rainfall", "Profit", "Orders", "Exports", "Costs", "Students"]
 GROUPS = {
     "month": ["January", "March", "April", "June", "July", "August", "October"],
@@ -101,10 +103,7 @@ def main() -> None:
     data = {"images": {"self_prompts": 0}, "text": {"max_copies": 1}}
     for arm in options.arms:
         settings = {
-            "target": {
-                "model": options.model,
-                "mm_processor_kwargs": {"do_image_splitting": False},
-            },
+            "target": {"model": options.model, "mm_processor_kwargs": AS_ONE_TILE},
             "data": {"sources": [f"{arm}.jsonl"], **data[arm]},
             "evaluate": {"sources": ["held.jsonl", "bundled"], "held_out": 0},
         }

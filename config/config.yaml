@@ -35,7 +35,7 @@ data:
 
 drafter:
   architecture: dflash
-  layers: 1 # on a CPU, a deeper drafter or a longer block costs more than it gains
+  layers: 1 # on a CPU, this serves faster than two layers with blocks of 8
   block_size: 4
 
 train:

@@ -41,11 +41,13 @@ def hub_failure(what: str, revision: str, error: Exception) -> UserError:
     kinds = {kind.__name__ for cause in (error, error.__cause__) for kind in type(cause).__mro__}
     if explain(error):
         return UserError(explain(error))
+    if "HFValidationError" in kinds:
+        return HubFailure(f"{what} is no id on the hub. Check the path or the name.")
     if "GatedRepoError" in kinds:
         advice = "It is gated: accept its terms on its page, and run `hf auth login`."
     elif "RevisionNotFoundError" in kinds:
         advice = "It has no such revision: name a branch, a tag or a commit that it has."
-    elif kinds & {"RepositoryNotFoundError", "HFValidationError"}:
+    elif "RepositoryNotFoundError" in kinds:
         advice = "Check the name. If it is private, run `hf auth login`."
     else:
         advice = "Check the name and the network. If it is gated or private, run `hf auth login`."

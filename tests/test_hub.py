@@ -131,6 +131,7 @@ def test_a_wrong_split_or_subset_lists_the_right_ones():
     ("changes", "remedy"),
     [
         ({"target": {"model": "us/gated"}}, "It is gated: accept its terms.*hf auth login"),
+        ({"target": {"model": "/models/mistyped"}}, "is no id on the hub. Check the path"),
         ({"target": {"model": "us/gone"}}, "target.model: us/gone.*Check the name.*hf auth login"),
         ({"drafter": {"init": "us/gone@v2"}}, "drafter.init: us/gone.*revision v2"),
         ({"data": {"sources": {"hub": "us/named", "revision": "new"}}}, "no such revision"),

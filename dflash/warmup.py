@@ -79,12 +79,12 @@ def warmup(experiment: Experiment) -> WarmupRecord:
     if peak := peak_gib(device):
         log.info("A drafter rank will take about %.1f GiB of its GPU.", peak)
     compiled = compile_counts()["graphs"]
-    experiment.trial_marker(experiment.engines).touch()
     return WarmupRecord(
         rates=rates,
         graphs={"target": target_graphs, "drafter": compiled - target_graphs},
         peak_gib=peak,
         peak_flops=_peak_flops(device, dtype),
+        engines=experiment.engines,
     )
 
 

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from operator import attrgetter
 from pathlib import Path
 
 from packaging.version import Version
@@ -17,6 +18,7 @@ from dflash.engines.vllm_taps import tapping_impl
 from dflash.errors import UserError
 from dflash.planning.engines import GIB, Engines, MemoryFit, choose_engines
 from dflash.planning.experiment import Experiment
+from dflash.planning.records import WarmupRecord
 from dflash.target.spec import TargetShape
 
 log = logging.getLogger(__name__)
@@ -149,8 +151,9 @@ def check_warmup_covers(experiment: Experiment, engines: Engines) -> None:
     """
     paths = experiment.paths
     trains = experiment.config.train.steps and not paths.record("train").exists()
-    is_skipped = paths.marker("warmup").exists() and "warmup" not in experiment.forced
-    if trains and is_skipped and not experiment.trial_marker(engines).exists():
+    warmed = "warmup" not in experiment.forced and WarmupRecord.load(paths.record("warmup"))
+    checked = attrgetter("capture", "evaluate", "images")
+    if trains and warmed and warmed.engines and checked(warmed.engines) != checked(engines):
         paths.reopen("warmup")
         raise UserError(
             "An earlier warmup did not check the target as this run will use it: with images, or "

@@ -123,11 +123,6 @@ class Experiment(BaseModel):
     def engines(self) -> Engines:
         return ValidateRecord.read(self.paths).engines
 
-    def trial_marker(self, engines: Engines) -> Path:
-        """The file that says that warmup has checked these engines, which its key cannot hold."""
-        tried = short_hash(engines.capture, engines.evaluate, engines.images)
-        return self.paths.folder("warmup") / f"tried-{tried}"
-
     @property
     def image_reader(self) -> ImageReader | None:
         """A reader of the data's images, if this run has any that it can use."""

@@ -96,6 +96,7 @@ class WarmupRecord(Record):
     graphs: dict[str, int]  # how many were compiled, by role
     peak_gib: float | None
     peak_flops: PeakFlops
+    engines: Engines | None = None  # that it checked, which its key cannot hold
 
 
 class PrepareRecord(Record):

@@ -34,9 +34,9 @@ if TYPE_CHECKING:
 PINNED, CUDA = "0.36.0", "13"  # that its wheel is built for
 LOCK = Path(__file__).with_name("vllm.lock")
 OLDEST = "0.26"
+WITH_GRAPHS = "adaptive", "all_graphs", "prefill_graphs"  # which an eager server lacks
 # The first release of those that we know with each method and each field of `Tuning`.
 SINCE = dict.fromkeys([NGRAM, MTP, "schedule", "sampled_drafts"], OLDEST)
-WITH_GRAPHS = "adaptive", "all_graphs", "prefill_graphs"
 SINCE |= dict.fromkeys([SUFFIX, "fp8", "flat_cache", *WITH_GRAPHS], "0.36")
 
 

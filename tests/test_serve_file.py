@@ -17,6 +17,7 @@ from dflash.planning.served import Tuning
 
 EVERYTHING = Tuning(
     schedule=((1, 8, 7), (9, 64, 0)),
+    prefill_graphs=2048,
     **dict.fromkeys(["adaptive", "fp8", "sampled_drafts", "all_graphs", "flat_cache"], True),
 )
 OURS = Deployment(
@@ -50,7 +51,11 @@ for words in json.load(sys.stdin):
 def test_a_users_flags_win_key_by_key_and_secrets_stay_out():
     own = """-cc.mode=0 --max_num_seqs 9 -sc '{"quantization": null}' --x=${DFLASH_SECRET_1} -z 1"""
     options, rest = with_flags(serving_options(OURS), shlex.split(own))
-    assert options["compilation-config"] == {"max_decode_cudagraph_capture_requests": 64, "mode": 0}
+    assert options["compilation-config"] == {
+        "max_decode_cudagraph_capture_requests": 64,
+        "max_prefill_cudagraph_capture_tokens": 2048,
+        "mode": 0,
+    }
     drafting = options["speculative-config"]
     assert (options["max-num-seqs"], drafting["quantization"]) == (9, None)
     assert drafting["rejection_sample_method"] == "block"

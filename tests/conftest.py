@@ -25,6 +25,13 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: "unbroken" not in item.fixturenames)
 
 
+@pytest.fixture(autouse=True)
+def one_thread():
+    """A stage that runs in this process takes every core, and would then fight the other worker."""
+    yield
+    torch.set_num_threads(1)
+
+
 @pytest.fixture(scope="session")
 def once(tmp_path_factory):
     """Builds a folder once for all of pytest's workers."""

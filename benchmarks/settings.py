@@ -115,7 +115,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="for the configs, logs and measurements")
     parser.add_argument("--vllm", required=True, help="its program")
     parser.add_argument("--args", type=shlex.split, default=[], help="more for `vllm serve`")
-    parser.add_argument("--fixed", type=int, nargs="*", default=[3], help="beside 15 and 7")
+    parser.add_argument("--fixed", type=int, nargs="*", default=[2, 3], help="beside 15 and 7")
     parser.add_argument("--defaults", type=int, nargs="*", default=[7], help="lengths, untuned")
     options = parser.parse_args()
     settings = EngineConfig(command=[options.vllm], args=options.args)
@@ -127,12 +127,12 @@ def main() -> None:
     search.improve(plain, search.settings.max_servers - servers.starts)
     for tried in [plain, *search.tried]:
         show("chosen" if tried is search.best else "tried", tried, plain)
-    for length in options.fixed:
-        if one := servers.measure(replace(search.tried[0].deployment, draft_length=length)):
-            show("fixed", one, plain)
     for length in options.defaults:
         if one := servers.measure(replace(ours, draft_length=length), [SHORT]):
             show("defaults", one, plain)
+    for length in options.fixed:
+        if one := servers.measure(replace(search.tried[0].deployment, draft_length=length)):
+            show("fixed", one, plain)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -56,6 +57,7 @@ class Simulation:
     lucky: str = ""  # settings that are twice as fast on the requests that choose
     fails: str = "nothing"  # a word of a command
     mtp: bool = False
+    uneven: tuple = ("", 0, 1)  # a method, and a load at which it is so many times as fast
 
     def drafts(self, d, load):
         tiers = d.tuning.schedule or [(1, load, d.draft_length)]
@@ -82,6 +84,8 @@ class Simulation:
 
         def timing(half, load, sessions):
             luck = 2 if half == CHOOSING and self.lucky and self.lucky in d.name else 1
+            luck *= self.uneven[2] if (d.method, load) == self.uneven[:2] else 1
+            luck *= 0.9 if d.method == self.uneven[0] and load != self.uneven[1] else 1
             each = [self.seconds(d, load, one.dataset == "long") / luck for one in sessions]
             slots, steps = self.slots(d, load), 100 * bool(self.drafts(d, load))
             return Timing(
@@ -179,7 +183,7 @@ def test_an_older_or_eager_vllm_gets_the_settings_that_it_has(bench):
 
 @pytest.mark.parametrize(
     ("layers", "active", "tokens"),
-    [(30, 135e6, 8192), (24, 1.7e9, 2048), (48, 3.3e9, 2048), (36, 8.2e9, 0), (64, 27e9, 0)],
+    [(30, 135e6, 8192), (24, 1.7e9, 2048), (48, 3.3e9, 2048), (36, 8.2e9, 1024), (64, 27e9, 0)],
 )
 def test_all_servers_of_a_launch_bound_target_get_graphs_for_prompts(
     bench, monkeypatch, layers, active, tokens
@@ -189,7 +193,10 @@ def test_all_servers_of_a_launch_bound_target_get_graphs_for_prompts(
     bench(loads=(1, 32))
     graphs = [serving_options(one)["compilation-config"] for one in bench.simulation.started]
     assert len(graphs) > 5
-    assert {one.get("max_prefill_cudagraph_capture_tokens", 0) for one in graphs} == {tokens}
+    for one in graphs:
+        sizes = one.get("prefill_cudagraph_capture_token_sizes", [])
+        assert max([*sizes, one.get("max_prefill_cudagraph_capture_tokens", 0)]) == tokens
+        assert all(more - less <= max(8, less / 16) for less, more in pairwise(sizes))
 
 
 @pytest.mark.parametrize(
@@ -241,6 +248,27 @@ def test_files_count_by_their_size_at_every_load(bench):
 def test_a_baseline_drafts_less_under_load_as_ours_does(bench):
     best = bench(right_by_ngrams=0.25).baselines[0]
     assert best.method != "plain" and all(run.speedup > 0.9 for run in best.runs[::4])
+
+
+@pytest.mark.parametrize("lucky", ["", "adaptive"])
+def test_suffix_drafting_verifies_adaptively_only_if_that_paid_for_ours(bench, lucky):
+    served = bench(loads=(1, 8), lucky=lucky)
+    assert any(one.tuning.adaptive for one in bench.simulation.started)
+    adaptive = {one.method for one in [served.chosen, *served.baselines] if one.tuning.adaptive}
+    assert adaptive == ({"dflash", "suffix"} if lucky else set())
+
+
+@pytest.mark.parametrize(("times", "deploy"), [(1.1, True), (1.3, False)])
+def test_a_baseline_that_leads_at_one_load_alone_is_compared_there(bench, times, deploy):
+    rates = {"right": 0.5, "right_when_long": 0.5, "right_by_ngrams": 0.25}
+    options = {"loads": (1, 2, 3, 4, 8), "settings": {"draft_lengths": [3]}, **rates}
+    decision = decided(served := bench(uneven=("suffix", 8, times), **options))
+    even = served.against("ngram")[-1].speedup
+    assert (decision.baseline, decision.deploy) == ("ngram", deploy)
+    assert decision.slower_on == ["8 requests in flight"] * (not deploy)
+    assert (
+        f"is suffix drafting, and its speed over that is {even / times:.2f}." in decision.reasons[1]
+    )
 
 
 def test_a_load_that_loses_is_named_and_its_slices_are_not(bench):

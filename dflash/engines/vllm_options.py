@@ -10,10 +10,11 @@ from typing import Any
 import yaml
 
 from dflash.engines.deployment import NGRAMS, Deployment
-from dflash.planning.served import NGRAM, SUFFIX
+from dflash.planning.served import NGRAM, SUFFIX, Tuning
 from dflash.system.secrets import PLACEHOLDER
 
 SEQUENCES, PROMPT_TOKENS = 256, 8192  # at once, unless a load is given; and of prompts, in a step
+COARSE_FROM = 2048  # tokens of the largest graph; such a target loses nothing by padded steps
 DRAFTING = "speculative-config"
 FLAG = re.compile(r"(?s)(--?[A-Za-z][\w-]*)([^=]*)(?:=(.*))?")  # its name, a path in it, a value
 LONG_NAMES = {  # a file takes no short ones
@@ -52,17 +53,24 @@ def serving_options(deployment: Deployment) -> Options:
         options["mm-processor-kwargs"] = dict(d.image_options)
     if d.tensor_parallel > 1:
         options["tensor-parallel-size"] = d.tensor_parallel
-    graphs = {  # both kinds would stop at 512 tokens
-        "max_decode_cudagraph_capture_requests": sequences * d.tuning.all_graphs,
-        "max_prefill_cudagraph_capture_tokens": d.tuning.prefill_graphs,
-    }
-    if any(graphs.values()):
-        options["compilation-config"] = {key: most for key, most in graphs.items() if most}
+    if graphs := _graphs(d.tuning, sequences):
+        options["compilation-config"] = graphs
     if d.tuning.flat_cache:
         options["disable-hybrid-kv-cache-manager"] = True
     if d.draft_length:
         options[DRAFTING] = _drafting(d)
     return options
+
+
+def _graphs(tuning: Tuning, sequences: int) -> Options:
+    """The sizes of CUDA graphs. Both kinds would otherwise stop at 512 tokens."""
+    graphs: Options = {"max_decode_cudagraph_capture_requests": sequences * tuning.all_graphs}
+    if (most := tuning.prefill_graphs) < COARSE_FROM:  # sixteen sizes to each doubling
+        sizes = [n for n in range(8, most + 1, 8) if n % max(8, 2 ** n.bit_length() // 32) == 0]
+        graphs["prefill_cudagraph_capture_token_sizes"] = sizes
+    else:  # vLLM takes four
+        graphs["max_prefill_cudagraph_capture_tokens"] = most
+    return {key: value for key, value in graphs.items() if value}
 
 
 def _drafting(deployment: Deployment) -> Options:

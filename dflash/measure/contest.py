@@ -26,8 +26,7 @@ def contest(
     plain = servers.measure(alone)
     search.improve(plain, search.settings.max_servers - servers.starts - len(others))
 
-    adapts = any(one.deployment.tuning.adaptive for one in search.tried)
-    tuned = (_as_fairly(one, search.best.deployment.tuning, adapts) for one in others)
+    tuned = (_as_fairly(one, search.best.deployment.tuning) for one in others)
     rivals = [servers.measure(one, [CONFIRMING]) for one in tuned]
     about = {"engine": servers.engine.name, "version": servers.program.version, "device": device}
     measured = [one for one in (plain, *rivals) if one]
@@ -35,11 +34,12 @@ def contest(
     return served.model_copy(update={"failures": [*servers.failures]})
 
 
-def _as_fairly(baseline: Deployment, ours: Tuning, adapts: bool) -> Deployment:
+def _as_fairly(baseline: Deployment, ours: Tuning) -> Deployment:
     """The baseline with what our search found: fewer drafts under load, or adaptive verification.
 
     Of the methods without a drafter, only suffix drafting has the confidences for the latter.
     """
     most = baseline.draft_length
     schedule = [(low, high, most if low == 1 else min(most, n)) for low, high, n in ours.schedule]
-    return baseline.tuned(schedule=tuple(schedule), adaptive=adapts and baseline.method == SUFFIX)
+    adapts = ours.adaptive and baseline.method == SUFFIX
+    return baseline.tuned(schedule=tuple(schedule), adaptive=adapts)

@@ -42,7 +42,6 @@ def summarise(
     runs.sort(key=lambda run: (run.concurrency, run.draft_length))
     by_concurrency = itertools.groupby(runs, lambda run: run.concurrency)
     ranked = sorted(baselines, key=_slowness)
-    rivals = [one for one in ranked if one is ranked[0] or one is plain]
     calls = [call for one in chosen.measured.timings[CONFIRMING].values() for call in one.calls]
     measured = [*filter(None, [plain]), *ours]
     return Served(
@@ -56,7 +55,7 @@ def summarise(
         best=[max(group, key=lambda run: run.tokens_per_s) for _, group in by_concurrency],
         chosen=_trial(chosen, plain, timed),
         baselines=[_trial(one, plain, timed) for one in ranked],
-        comparisons=[one for rival in rivals for one in _compared(chosen, rival, workload)],
+        comparisons=[*_with_rivals(chosen, ranked, workload)],
         reply_tokens=statistics.fmean(call.tokens for call in calls),
         commands={
             one.deployment.draft_length: one.measured.command
@@ -139,6 +138,20 @@ def _run(load: int, tried: Tried, plain: Tried | None, sessions: list[Session]) 
             for name in sorted({*names.tolist()})
         }
     return run
+
+
+def _with_rivals(ours: Tried, ranked: Sequence[Tried], workload: Workload) -> Iterator[Comparison]:
+    """Our speed over the best baseline's and plain decoding's, and over any that leads a load."""
+    leaders = {
+        load: min(ranked, key=lambda one: one.measured.timings[CONFIRMING][load].seconds_per_token)
+        for load in workload.concurrency
+        if ranked
+    }
+    for rival in ranked:
+        always = rival is ranked[0] or rival.deployment.name == PLAIN
+        for one in _compared(ours, rival, workload):
+            if always or (rival is leaders[one.concurrency] and not one.kind):
+                yield one
 
 
 def _compared(ours: Tried, rival: Tried, workload: Workload) -> Iterator[Comparison]:

@@ -26,7 +26,7 @@ from dflash.target.spec import TargetShape
 MARGIN = 1.01  # by which settings must beat simpler ones
 SAMPLED_SHARE = 0.1  # of the calls, from which sampled drafts are tried
 LAUNCH_FLOPS = 5e11  # that an H100 does in the 0.8 ms in which its host launches a layer's kernels
-PREFILL_GRAPHS = 8192, 4096, 2048  # tokens; below those, vLLM's finer sizes are worth more
+PREFILL_GRAPHS = 8192, 4096, 2048, 1024  # tokens; vLLM's own end at 512
 
 
 @dataclass
@@ -209,7 +209,11 @@ def _schedule(loads: Sequence[int], drafts: Sequence[int]) -> tuple[tuple[int, i
 
 
 def _launch_bound_tokens(target: TargetShape) -> int:
-    """The tokens up to which a step without a CUDA graph waits for the host. 0 if they are few."""
+    """The tokens up to which a step without a CUDA graph waits for the host. 0 if they are few.
+
+    The drafter's graphs depend on it too. vLLM gives them no more tokens than the target's largest
+    graph has, and under a schedule that is far less than a whole block for each request.
+    """
     most = LAUNCH_FLOPS * target.layers / (2 * target.active_parameters)
     return next((tokens for tokens in PREFILL_GRAPHS if tokens <= most), 0)
 

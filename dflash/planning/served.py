@@ -91,7 +91,7 @@ class Served(ServedAcceptance):
     best: list[ServedRun]  # for each concurrency
     chosen: Trial
     baselines: list[Trial]  # the best first
-    comparisons: list[Comparison]  # with the best, and with plain decoding
+    comparisons: list[Comparison]  # with the best, with plain decoding, and with a load's fastest
     failures: list[str] = []  # the names of servers that gave no figures
     reply_tokens: float  # of a call, on average
     commands: dict[int, str]  # by draft length, 0 for the target alone

@@ -1,7 +1,7 @@
 """The verdict on a server's figures: against the best baseline, at each load and on each slice."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from dflash.planning.served import MTP, NGRAM, PLAIN, SUFFIX, Comparison, Served
@@ -64,6 +64,7 @@ def on_the_server(served: Served, cost: Cost | None, files: Mapping[str, str]) -
         f"requests in flight: {speeds}. That is with {chosen.name}, on {served.engine} "
         f"{served.version}{device}."
     ]
+    reasons += _at_others_loads(served)
     if slower:
         worst = (
             f"{name} ({own[0].speedup:.2f} of {title(own[0].baseline)})"
@@ -120,6 +121,18 @@ def comparison_table(served: Served) -> dict[str, dict[int, tuple[Comparison, st
             shows = "slower" if is_slower(one) else "gains" if gains(one) else ""
             table[name_of(one, {}) if one.kind else "all calls"][one.concurrency] = one, shows
     return table
+
+
+def _at_others_loads(served: Served) -> Iterator[str]:
+    """What it gains at the loads at which another baseline is faster than the best."""
+    for best in served.against(served.baselines[0].name):
+        own = (one for one in served.comparisons if one.concurrency == best.concurrency)
+        least = min((one for one in own if not one.kind), key=lambda one: one.speedup)
+        if least.speedup < best.speedup:
+            yield (
+                f"At {_in_flight(least.concurrency)}, the fastest baseline is "
+                f"{title(least.baseline)}, and its speed over that is {least.speedup:.2f}."
+            )
 
 
 def _sizeable(served: Served) -> list[Comparison]:

@@ -4,7 +4,7 @@ It draws bar charts and pages of Python's manual, and writes a gateway's log of 
 them. Both drafters are of config/smollm2-gpu.yaml. The second gets the same questions without their
 images, and that overlay's own prompts. Run it in a working folder.
 
-    python benchmarks/images.py [OVERLAY...] [--count 4000] [--arms images text]
+    python benchmarks/images.py [OVERLAY...] [--count 3000] [--arms images text]
 """
 
 import argparse
@@ -92,7 +92,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Train with and without images.")
     parser.add_argument("overlays", type=Path, nargs="*", help="laid over that one")
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
-    parser.add_argument("--count", type=int, default=4000, help="calls to train on")
+    parser.add_argument("--count", type=int, default=3000, help="calls to train on")
     parser.add_argument("--held-out", type=int, default=200)
     parser.add_argument("--arms", nargs="*", choices=["images", "text"], default=["images", "text"])
     options = parser.parse_args()

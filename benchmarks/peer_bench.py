@@ -1,19 +1,21 @@
 """A server that starts from serve.yaml, beside `vllm bench serve` and vLLM's default settings.
 
 Our load generator and vLLM's send the first turns of an experiment's evaluation, with one sampling
-and a cold prefix cache, and count tokens over the wall time. Then all of bench's sessions are
-replayed, there and on a server that is told only of the drafter and its block. Prints lines of
-JSON. Run it in the working folder, on an idle GPU.
+and a cold prefix cache, and count tokens over the wall time. They take turns, since a host's speed
+drifts. All of bench's sessions are also replayed, there and on a server that is told only of the
+drafter and its block. Prints lines of JSON. Run it in the working folder, on an idle GPU.
 
     python benchmarks/peer_bench.py NAME --vllm ENV/bin/vllm
 """
 
 import argparse
 import json
+import statistics
 import subprocess
 import tempfile
 import time
 import uuid
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -78,10 +80,14 @@ def beside_their_client(
     for load in workload.concurrency:
         asked = [Request(prompt, REPLY, sampling) for prompt in first[: max(16, 8 * load)]]
         texts = [template.decode_raw(list(one.prompt)) for one in asked]
-        rates = {"ours": ours(server.url, asked, load)}
-        rates["theirs"] = theirs(options.vllm, server.url, target, texts, load, sampling)
-        about = {"load": load, "requests": len(asked), "ratio": rates["ours"] / rates["theirs"]}
-        print(json.dumps(about | rates), flush=True)
+        clients = {
+            "ours": partial(ours, server.url, asked, load),
+            "theirs": partial(theirs, options.vllm, server.url, target, texts, load, sampling),
+        }
+        pairs = [{name: send() for name, send in clients.items()} for _ in range(options.repeats)]
+        ratio = statistics.median(pair["ours"] / pair["theirs"] for pair in pairs)
+        line = {"load": load, "requests": len(asked), "ratio": ratio, "pairs": pairs}
+        print(json.dumps(line), flush=True)
 
 
 def replay(server: VllmServer, workload: Workload) -> dict[int, np.ndarray]:
@@ -100,6 +106,7 @@ def main() -> None:
     parser.add_argument("name")
     parser.add_argument("--vllm", required=True, help="its program")
     parser.add_argument("--temperature", type=float, default=0.0, help="for the two generators")
+    parser.add_argument("--repeats", type=int, default=5, help="of the two, in turns")
     options = parser.parse_args()
     experiment = Experiment.model_validate_json((RESULTS / options.name / SAVED).read_bytes())
     config, paths = experiment.config, experiment.paths

@@ -9,11 +9,14 @@ accepts of greedy drafts, without the luck of another sample. Give it the GPU to
 
 import json
 import statistics
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import standard_task
+import torch
+from distances import Teacher, trained_on_distance
 from standard_task import HOME, TESTS, Task
 
 from dflash.data.reader import Tally
@@ -34,16 +37,23 @@ from dflash.training.metrics import read_metrics
 
 TEMPERATURES, PILOT_STEPS = (0.0, 0.7, 1.0), 100
 SOONER = (0.15, 4), (0.4, 8)
+FEW, FEW_CALLS, OPENER_WORDS = HOME / "few.jsonl", 300, 8
 
 
 class Arm(NamedTuple):
     settings: dict[str, Any]
     curriculum: tuple[tuple[float, int], ...] = RECIPES["fast"].curriculum
+    distance: str = ""  # to the `label` or to the `target`: see distances.py
+    pilot: str = ""  # the arm whose steps it gets, where its own are dearer than they need be
+    is_like_theirs: bool = False  # the target's own prompts begin as those of the source do
 
 
 SAMPLED = {"data": {"temperature": 0.7}}
+OF_FEW = {"data": {"sources": [str(FEW)]}}  # a user who has few calls
 ARMS = {"fast": Arm({}), "sooner": Arm({}, SOONER), "sampled": Arm(SAMPLED)}
 ARMS["openers"] = Arm({"data": {"openers": ["bundled"]}})
+ARMS |= {"few": Arm(OF_FEW), "like-theirs": Arm(OF_FEW, is_like_theirs=True)}
+ARMS |= {f"tv-{to}": Arm(SAMPLED, distance=to, pilot="sampled") for to in ("label", "target")}
 ARMS |= {
     f"{head}-{layers}": Arm(
         SAMPLED
@@ -56,12 +66,26 @@ ARMS |= {
 
 def train(task: Task, name: str, seed: int, steps: int) -> tuple[Experiment, float]:
     """Gives the seconds of its steps too."""
-    arm = ARMS[name]
+    arm, lines = ARMS[name], (HOME / "gsm8k_train.jsonl").read_text().splitlines(keepends=True)
+    FEW.write_text("".join(lines := lines[:FEW_CALLS]))
     settings = arm.settings | {"train": arm.settings.get("train", {}) | {"steps": steps}}
-    settings["seed"] = 1000 * [*ARMS].index(name) + seed  # no cache key holds a curriculum
-    with patch.dict(RECIPES, fast=replace(RECIPES["fast"], curriculum=arm.curriculum)):
+    settings["seed"] = 1000 * [*ARMS].index(name) + seed  # no cache key holds what is patched
+    if arm.is_like_theirs:
+        words = (json.loads(line)["question"].split()[:OPENER_WORDS] for line in lines)
+        settings["data"] = settings["data"] | {"openers": [*map(" ".join, words)]}
+    with ExitStack() as patches:
+        recipe = replace(RECIPES["fast"], curriculum=arm.curriculum)
+        patches.enter_context(patch.dict(RECIPES, fast=recipe))
+        if arm.distance:
+            teacher = _teacher(task.run("long", {}, "warmup")) if arm.distance == "target" else None
+            patches.enter_context(trained_on_distance(teacher))
         experiment = task.run(f"long-{name}-{seed}", settings, "export")
     return experiment, read_metrics(experiment.paths.metrics)[-1]["seconds"]
+
+
+def _teacher(experiment: Experiment) -> Teacher:
+    device, config = torch.device("cuda" if experiment.gpus else "cpu"), experiment.config
+    return Teacher(experiment.target_folder, config.train.row_tokens, device, experiment.dtype)
 
 
 class Tests:
@@ -84,15 +108,16 @@ class Tests:
                 pairs = zip(asked, replies, strict=True)
                 self.texts[temperature, name] = [(one.prompt, said.tokens) for one, said in pairs]
 
-    def scores(self, experiment: Experiment) -> dict[float, float]:
-        """By temperature, the mean of the test sets' acceptance lengths."""
+    def scores(self, experiment: Experiment) -> dict[float, dict[str, float]]:
+        """By temperature, each test set's acceptance length, and their mean."""
         drafter = load_drafter(experiment.paths.drafter, self.target.device, self.target.dtype)
 
         def length(texts: list[Text]) -> float:
             (replies,) = teacher_forced(self.target, [drafter], texts)
             return acceptance(replies, drafter.spec.block_size).acceptance_length or 1
 
-        return {t: statistics.fmean(length(self.texts[t, n]) for n in TESTS) for t in TEMPERATURES}
+        found = {t: {name: length(self.texts[t, name]) for name in TESTS} for t in TEMPERATURES}
+        return {t: {"mean": statistics.fmean(own.values())} | own for t, own in found.items()}
 
 
 def main() -> None:
@@ -104,7 +129,8 @@ def main() -> None:
     task = Task(options)
     tests, few = Tests(task.run("long", {}, "validate")), task.steps(PILOT_STEPS)
     for name in options.arms:
-        steps = max(1, round(few * options.seconds / train(task, name, 0, few)[1]))
+        pilot = train(task, ARMS[name].pilot or name, 0, few)[1]
+        steps = max(1, round(few * options.seconds / pilot))
         for seed in range(1, options.seeds + 1):
             experiment, seconds = train(task, name, seed, steps)
             about = {"arm": name, "seed": seed, "steps": steps, "seconds": round(seconds, 1)}

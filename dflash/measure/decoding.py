@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
+from dflash.drafter.model import Drafter
 from dflash.engines.builtin import load_target
 from dflash.engines.decoder import Proposer, SpeculativeDecoder
-from dflash.engines.interface import Request
+from dflash.engines.interface import Reply, Request
 from dflash.formats.weights import load_drafter
 from dflash.measure import scoring, timing
 from dflash.measure.breakdown import break_down
@@ -19,7 +20,6 @@ from dflash.measure.samples import choose_samples
 from dflash.planning.experiment import Experiment
 from dflash.planning.records import (
     DatasetScores,
-    Difference,
     DraftLength,
     EvaluateRecord,
     Probe,
@@ -56,8 +56,10 @@ def score_by_decoding(
         probed = {kind: _probe(probe, groups, speculative) for kind, probe in probes.items()}
         answered = {n: [(one.prompt, one.reply) for one in own] for n, own in groups.items()}
         samples = choose_samples(experiment, template, answered, speculative)
+    texts = [(result.request.prompt, result.reply.tokens) for result in results]
+    before = [teacher_forced(target, [one], texts)[0] for one in _warm_start(experiment, target)]
     return EvaluateRecord(
-        **_of_replies(experiment, template, groups, speculative),
+        **_of_replies(experiment, template, groups, speculative, before),
         probes=probed,
         unenforced_schemas=_with_schemas(results),
         draft_lengths=lengths,
@@ -70,20 +72,21 @@ def score_by_decoding(
 
 def score_by_forcing(experiment: Experiment, template: Template, groups: Groups) -> EvaluateRecord:
     """Score the drafter on the logged replies. Only the prompts that have none are decoded."""
-    logged = [result for result in groups.all if result.prompt.logged]
-    others = [result for result in groups.all if not result.prompt.logged]
-    target, proposer = _load(experiment)
-    log.info("Reading %d logged replies, and decoding %d prompts.", len(logged), len(others))
+    results = groups.all
+    others = [result for result in results if not result.prompt.logged]
+    (target, proposer), logged = _load(experiment), len(results) - len(others)
+    log.info("Reading %d logged replies, and decoding %d prompts.", logged, len(others))
     with Bar("evaluate", None, "step") as bar:
         decoder = SpeculativeDecoder(target, proposer, bar.advance)
-        texts = [(result.request.prompt, result.prompt.logged) for result in logged]
-        (forced,) = teacher_forced(target, [proposer.drafter], texts)
-        replies = *forced, *decoder.decode(requests_of(others))
-    for result, reply in zip(logged + others, replies, strict=True):
+        written = (reply.tokens for reply in decoder.decode(requests_of(others)))
+        texts = [(one.request.prompt, one.prompt.logged or next(written)) for one in results]
+        drafters = [proposer.drafter, *_warm_start(experiment, target)]
+        forced, *before = teacher_forced(target, drafters, texts)
+    for result, reply in zip(results, forced, strict=True):
         result.reply = reply
     return EvaluateRecord(
-        **_of_replies(experiment, template, groups, decoder),
-        logged=len(logged),
+        **_of_replies(experiment, template, groups, decoder, before),
+        logged=logged,
         unenforced_schemas=_with_schemas(others),
     )
 
@@ -97,13 +100,18 @@ def _load(experiment: Experiment) -> tuple[Target, Proposer]:
 
 
 def _of_replies(
-    experiment: Experiment, template: Template, groups: Groups, decoder: SpeculativeDecoder
+    experiment: Experiment,
+    template: Template,
+    groups: Groups,
+    decoder: SpeculativeDecoder,
+    before: list[list[Reply]],  # the same replies with a warm start's commits, if there is one
 ) -> dict[str, Any]:
     """The fields of the record that follow from the prompts' replies."""
+    replies = [result.reply for result in groups.all]
     return dict(_score(groups.all, decoder)) | {
         "datasets": {n: DatasetScores(**dict(_score(own, decoder))) for n, own in groups.items()},
         "breakdown": break_down(template, [(one.request, one.reply) for one in groups.lead]),
-        "gain": _gain(experiment, groups.all, decoder.target),
+        "gain": scoring.difference(replies, *before) if before else None,
         "device": machine.device_name(experiment.gpus),
     }
 
@@ -145,14 +153,10 @@ def _decode(groups: Groups, plain: SpeculativeDecoder, speculative: SpeculativeD
         )
 
 
-def _gain(experiment: Experiment, results: list[PromptResult], target: Target) -> Difference | None:
-    """The gain in acceptance length over a warm start at step 0, on the same replies."""
-    if not (experiment.config.train.steps and (folder := experiment.init_folder)):
-        return None
-    start = load_drafter(folder, target.device, target.dtype)
-    texts = [(result.request.prompt, result.reply.tokens) for result in results]
-    (before,) = teacher_forced(target, [start], texts)
-    return scoring.difference([result.reply for result in results], before)
+def _warm_start(experiment: Experiment, target: Target) -> list[Drafter]:
+    """The drafter that training started from, if there is one."""
+    folder = experiment.config.train.steps and experiment.init_folder
+    return [load_drafter(folder, target.device, target.dtype)] if folder else []
 
 
 def _time(

@@ -129,7 +129,7 @@ def report(experiment: Experiment) -> ReportRecord:
         "evaluation": short_hash(export.target_fingerprint, scores.prompts_digest),
         "refresh": refresh and asdict(refresh),
         "exported_step": export.step,
-        "resolved": (resolved := _resolved(config, experiment.dtype, spec)),
+        "resolved": (resolved := _resolved(config, experiment.dtype, spec, train.fp8)),
         "sweep": _place_in_sweep(experiment.point, config, resolved),
         "warnings": warnings,
         "stages": stage_figures(records) | {"report": {"seconds": time.perf_counter() - start}},
@@ -158,11 +158,11 @@ def report(experiment: Experiment) -> ReportRecord:
     return ReportRecord(files=paths.sizes(*written))
 
 
-def _resolved(config: Config, dtype: str, spec: DrafterSpec) -> dict[str, Any]:
+def _resolved(config: Config, dtype: str, spec: DrafterSpec, fp8: bool) -> dict[str, Any]:
     """The resolved value of each setting that was `auto`, by dotted key."""
     known = {f"drafter.{key}": value for key, value in vars(spec).items()}
     known |= {"drafter.target_layers": spec.target_layer_ids, "dtype": dtype}
-    known |= {"train.lr": choose_schedule(config).recipe.lr}
+    known |= {"train.lr": choose_schedule(config).recipe.lr, "train.fp8": fp8}
     return {
         key: known[key]
         for key, value in flat(config.model_dump()).items()

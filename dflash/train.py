@@ -104,6 +104,7 @@ def train(experiment: Experiment) -> TrainRecord:
         tokens_per_s=progress.tokens / progress.seconds,
         flop_utilisation=progress.flops / (progress.device_seconds * warmup.peak_flops.rate),
         peak_gib=max(filter(None, (rank.result.peak_gib for rank in ranks)), default=None),
+        fp8=any(rank.result.fp8 for rank in ranks),
         skipped_steps=progress.skipped_steps,
         slow=progress.slow,
         val_acceptance_length=progress.val_acceptance_length,

@@ -132,6 +132,15 @@ def test_the_pages_fetch_nothing_fit_a_phone_and_keep_markup_as_text(finished):
         browser.close()
 
 
+def test_the_report_names_the_precision_that_training_took(finished):
+    assert finished.read("summary.json")["resolved"]["train.fp8"] is False
+    record = finished.record("train") | {"fp8": True}
+    (finished.cache("train") / "record.json").write_text(json.dumps(record))
+    finished.run("-R", "report")
+    assert finished.read("summary.json")["resolved"]["train.fp8"] is True
+    assert "recipe in FP8." in (finished.home / "report.html").read_text()
+
+
 def test_an_export_whose_layer_ids_were_shifted_raises_the_alarm(finished):
     config = finished.read("drafter/config.json")
     config["dflash_config"]["target_layer_ids"] = [2, 3, 4]

@@ -53,7 +53,7 @@ def estimate(overlays: list[Path], gpu: str | None, budget: float | None, as_jso
         "device": name,
         "gpus": experiment.gpus * config.topology.nodes,
         "rates": "measured by warmup" if warmup else "modelled",
-        **{key: getattr(total, key) for key in ("hours", "gpu_hours", "disk_gib")},
+        **{key: getattr(total, key) for key in ("hours", "gpu_hours", "disk_gib", "peak_gib")},
         "tokens": {
             "corpus": round(text.tokens),
             "generated": round(text.written - text.reused_replies),
@@ -177,12 +177,11 @@ def _table(name: str, figures: dict[str, Any], device: Device) -> str:
             duration(3600 * cost["hours"]),
             cost["gpu_hours"],
             cost["disk_gib"],
-            cost.get("peak_gib") or None,
+            cost["peak_gib"] or None,
         ]
         for stage, cost in [*figures["stages"].items(), ("total", figures)]
     ]
     tokens, count = figures["tokens"], f"{figures['gpus']} x " * device.is_gpu
-    peak = max(cost["peak_gib"] for cost in figures["stages"].values())
     dropped, left_out = counted(figures["dropped"]), counted(figures["left_out"])
     lines = [
         f"{name}, on {count}{figures['device']}: an estimate, with rates {figures['rates']}.\n",
@@ -193,7 +192,8 @@ def _table(name: str, figures: dict[str, Any], device: Device) -> str:
         *[f"Of {figures['examples']:,} examples, prepare would drop: {dropped}."] * bool(dropped),
         *[f"Of those kept, it would leave out: {left_out}."] * bool(left_out),
         *[f"The run would stop in prepare. {figures['refused']}"] * bool(figures["refused"]),
-        *[f"It may not fit: a device has {device.gib:.0f} GiB."] * (peak > device.gib),
+        *[f"It may not fit: a device has {device.gib:.0f} GiB."]
+        * (figures["peak_gib"] > device.gib),
         *(
             f"{one['change']}. It saves {duration(3600 * one['hours'])}."
             for one in figures["savings"]

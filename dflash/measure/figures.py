@@ -148,10 +148,11 @@ def _with_rivals(ours: Tried, ranked: Sequence[Tried], workload: Workload) -> It
         if ranked
     }
     for rival in ranked:
-        always = rival is ranked[0] or rival.deployment.name == PLAIN
-        for one in _compared(ours, rival, workload):
-            if always or (rival is leaders[one.concurrency] and not one.kind):
-                yield one
+        if rival is ranked[0] or rival.deployment.name == PLAIN:
+            yield from _compared(ours, rival, workload)
+        elif leads := {load for load, leader in leaders.items() if leader is rival}:
+            compared = _compared(ours, rival, workload)
+            yield from (one for one in compared if one.concurrency in leads and not one.kind)
 
 
 def _compared(ours: Tried, rival: Tried, workload: Workload) -> Iterator[Comparison]:

@@ -23,7 +23,7 @@ from dflash.planning.engines import (
     vllm_cache_bytes,
     vllm_sequences,
 )
-from dflash.planning.estimate import bytes_per_token, lack_of_space
+from dflash.planning.estimate import bytes_per_token, fits_disk
 from dflash.planning.experiment import Experiment
 from dflash.planning.topology import Rates, training_layout
 from dflash.target.spec import TargetShape
@@ -324,8 +324,8 @@ class Model:
     def streams(self) -> bool:
         """Whether hidden states are streamed, as `auto` does too if they do not fit the disk."""
         is_auto = self.experiment.config.topology.mode == "auto"
-        lack = lack_of_space(self.state_bytes, self._kept_checkpoint_bytes, self.disk)
-        return self.experiment.streams or (is_auto and bool(lack))
+        fits = fits_disk(self.state_bytes, self.disk - self._kept_checkpoint_bytes)
+        return self.experiment.streams or (is_auto and not fits)
 
     @property
     def state_bytes(self) -> float:

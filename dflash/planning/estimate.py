@@ -32,10 +32,13 @@ def free_disk() -> int:
     return shutil.disk_usage(RESULTS).free
 
 
-def lack_of_space(needed: float, reserved: float, disk: float | None = None) -> str | None:
+def fits_disk(needed: float, free: float) -> bool:
+    return needed <= USABLE_DISK * max(0, free)
+
+
+def lack_of_space(needed: float, reserved: float) -> str | None:
     """An error message if `needed` bytes of hidden states do not fit beside those `reserved`."""
-    free = max(0, (free_disk() if disk is None else disk) - reserved)
-    if needed <= USABLE_DISK * free:
+    if fits_disk(needed, free := max(0, free_disk() - reserved)):
         return None
     return (
         f"The hidden states need {needed / 2**30:,.1f} GiB, and the disk has {free / 2**30:,.1f} "

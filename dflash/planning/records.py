@@ -186,6 +186,7 @@ class TrainRecord(Record, Throughput):
     mode: Literal["cached", "streaming"] | None = None
     flop_utilisation: float | None = None
     peak_gib: float | None = None  # of a drafter rank's tensors, on its GPU
+    fp8: bool = False  # what train.fp8 came to
     skipped_steps: int = 0
     slow: bool = False
     val_acceptance_length: float | None = None

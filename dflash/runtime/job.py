@@ -45,6 +45,7 @@ class RankResult(BaseModel):
     compile: dict[str, int] = {}  # see device.compile_counts
     progress: TrainState | None = None  # of a drafter rank
     peak_gib: float | None = None  # the same
+    fp8: bool = False  # whether it trained in that
 
 
 class Job(BaseModel):

@@ -36,8 +36,8 @@ HIGH = 2.0  # times the loss of guessing, or that of the first step if it was mo
 def train(rank: Rank) -> RankResult:
     loop = Loop(rank)
     loop.run()
-    peak = peak_gib(loop.collator.device)
-    return RankResult(progress=loop.progress, compile=compile_counts(), peak_gib=peak)
+    peak, fp8 = peak_gib(loop.collator.device), loop.trainer.fp8
+    return RankResult(progress=loop.progress, compile=compile_counts(), peak_gib=peak, fp8=fp8)
 
 
 class Loop:

@@ -49,7 +49,7 @@ class Trainer:
         fp8: bool = False,
         node_peers: dist.ProcessGroup | None = None,
     ) -> None:
-        self.drafter, self.shared, self.recipe = drafter, shared, recipe
+        self.drafter, self.shared, self.recipe, self.fp8 = drafter, shared, recipe, fp8
         self.backends = backends = choose_backends(
             drafter.spec, shared.head, fp8 and recipe.fp8_head
         )

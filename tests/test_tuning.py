@@ -57,6 +57,7 @@ class Simulation:
     lucky: str = ""  # settings that are twice as fast on the requests that choose
     fails: str = "nothing"  # a word of a command
     mtp: bool = False
+    surprise: int = 0  # a load at which a schedule's drafts take longer than foreseen
     uneven: tuple = ("", 0, 1)  # a method, and a load at which it is so many times as fast
 
     def drafts(self, d, load):
@@ -75,7 +76,8 @@ class Simulation:
         drafting = 0.2 * (d.baseline is None and drafts > 0)
         written = 1 + self.slots(d, load, is_long).sum()
         tokens = load * (drafts + 1 + drafting * (d.draft_length + 1) + written * 440 / 101)
-        return 0.01 * max(1 + drafting, tokens / 250) / written
+        slowed = 1.25 if d.tuning.schedule and drafting and load == self.surprise else 1
+        return 0.01 * slowed * max(1 + drafting, tokens / 250) / written
 
     def measure_server(self, engine, program, d, workload, log_file, halves, scored):
         self.started.append(d)
@@ -161,6 +163,15 @@ def test_sampled_drafts_are_kept_only_if_they_pay(bench, gain, is_kept):
     assert bench(temperature=0.7, sampling_gain=gain).chosen.tuning.sampled_drafts == is_kept
     bench(sampling_gain=gain)
     assert not any(one.tuning.sampled_drafts for one in bench.simulation.started)
+
+
+@pytest.mark.parametrize("version", ["0.26.0", "0.36.0"])
+def test_a_plan_that_turns_out_to_slow_a_load_stops_drafting_there(bench, version):
+    served = bench(version, loads=(1, 8, 32, 128), surprise=32)
+    assert min(run.speedup for run in served.runs if "load" in run.settings) < 0.95
+    assert len(bench.simulation.started) <= 8
+    assert all(run.speedup >= 0.98 for run in served.chosen.runs)
+    assert served.chosen.runs[0].speedup > 2
 
 
 def test_luck_in_choosing_does_not_reach_the_report(bench):

@@ -9,7 +9,6 @@ import math
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -17,13 +16,14 @@ import numpy as np
 from dflash.config import BenchConfig
 from dflash.drafter.spec import DrafterSpec
 from dflash.engines.deployment import Deployment
-from dflash.engines.interface import Counters
 from dflash.measure.servers import Servers, Tried
+from dflash.measure.speed_model import SpeedModel, slot_acceptance
 from dflash.measure.workload import CHOOSING, CONFIRMING, Workload
 from dflash.planning.served import Tuning
 from dflash.target.spec import TargetShape
 
 MARGIN = 1.01  # by which settings must beat simpler ones
+LOSING, LOSS_WEIGHT = 0.98, 3  # of plain speed; and the times that such a loss counts in a choice
 SAMPLED_SHARE = 0.1  # of the calls, from which sampled drafts are tried
 LAUNCH_FLOPS = 5e11  # that an H100 does in the 0.8 ms in which its host launches a layer's kernels
 PREFILL_GRAPHS = 8192, 4096, 2048, 1024  # tokens; vLLM's own end at 512
@@ -36,13 +36,14 @@ class Search:
     target: TargetShape
     settings: BenchConfig
     tried: list[Tried] = field(default_factory=list)  # the first has answered every prompt
+    plain: Tried | None = None  # once it is measured
 
     @property
     def best(self) -> Tried:
-        """The fastest over all loads, of those that were timed."""
+        """The fastest over all loads, of those that were timed. Slowing a load weighs heavily."""
         best, *others = (one for one in self.tried if one.measured.timings)
         for one in others:
-            best = one if _speed(one) > MARGIN * _speed(best) else best
+            best = one if self._merit(one) > MARGIN * self._merit(best) else best
         return best
 
     def measure_lengths(self, deployment: Deployment) -> None:
@@ -63,8 +64,8 @@ class Search:
 
     def improve(self, plain: Tried | None, spare: int) -> None:
         """Try other settings, the likeliest first, in at most `spare` starts."""
-        last = self.servers.starts + spare
-        for deployment in self._candidates(plain):
+        self.plain, last = plain, self.servers.starts + spare
+        for deployment in self._candidates():
             is_new = all(deployment != one.deployment for one in self.tried)
             is_served = not self.servers.engine.unsupported_reason(deployment)
             if is_new and is_served and self.servers.starts < last:
@@ -74,14 +75,12 @@ class Search:
         ours = self.tried[0].deployment.tuning
         return baseline.tuned(all_graphs=ours.all_graphs, prefill_graphs=ours.prefill_graphs)
 
-    def _candidates(self, plain: Tried | None) -> Iterator[Deployment]:
-        abilities, fixed = (
-            self.servers.abilities,
-            [one for one in self.tried if one.measured.timings],
-        )
-        planned = self.best.deployment
-        if plain and len(fixed) > 1:
-            planned = self._by_the_model(plain, fixed).tuned(sampled_drafts=_sampling_pays(fixed))
+    def _candidates(self) -> Iterator[Deployment]:
+        abilities, planned = self.servers.abilities, self.best.deployment
+        fixed = [one for one in self.tried if one.measured.timings]
+        if self.plain and len(fixed) > 1:
+            planned = self._by_the_model(self.plain, fixed)
+            planned = planned.tuned(sampled_drafts=_sampling_pays(fixed))
         if "adaptive" in abilities:  # it needs a schedule only to stop drafting
             most, tiers = planned.draft_length, planned.tuning.schedule
             stops = next((low for low, _, drafts in tiers if not drafts), 0)
@@ -89,9 +88,33 @@ class Search:
             yield planned.tuned(adaptive=True, schedule=schedule)
         yield planned
         if self._may_sample and not any(one.deployment.tuning.sampled_drafts for one in self.tried):
-            yield self.best.deployment.tuned(sampled_drafts=True)
+            yield self._without_losses(self.best).tuned(sampled_drafts=True)
         if "fp8" in abilities:
-            yield self.best.deployment.tuned(fp8=True)
+            yield self._without_losses(self.best).tuned(fp8=True)
+        yield self._without_losses(self.best)
+
+    def _losses(self, tried: Tried) -> dict[int, float]:
+        """Its share of plain decoding's speed, at each load that it slows."""
+        own, plain = (one.measured.timings[CHOOSING] for one in (tried, self.plain or tried))
+        shares = {load: plain[load].seconds_per_token / own[load].seconds_per_token for load in own}
+        return {load: share for load, share in shares.items() if share < LOSING}
+
+    def _merit(self, tried: Tried) -> float:
+        timings, losses = tried.measured.timings[CHOOSING].items(), self._losses(tried)
+        return statistics.geometric_mean(
+            losses.get(load, 1) ** (LOSS_WEIGHT - 1) / timing.seconds_per_token
+            for load, timing in timings
+        )
+
+    def _without_losses(self, tried: Tried) -> Deployment:
+        """Its deployment, with no drafts from the first load on that it was measured to slow."""
+        own, loads = tried.deployment, self.servers.workload.concurrency
+        first = min(self._losses(tried), default=loads[0])
+        if first == loads[0] or "schedule" not in self.servers.abilities:
+            return own
+        tiers = own.tuning.schedule or [(1, loads[-1], own.draft_length)]
+        drafts = [next(n for _, end, n in tiers if load <= end) * (load < first) for load in loads]
+        return own.tuned(schedule=_schedule(loads, drafts))
 
     def _by_the_model(self, plain: Tried, fixed: list[Tried]) -> Deployment:
         spec, given = self.spec, self.settings.draft_lengths
@@ -123,80 +146,11 @@ class Search:
         )
 
 
-class SpeedModel:
-    """The seconds for each token at any draft length, from servers with two or more fixed ones.
-
-    A step's cost is linear in the tokens that it computes, but never below a plain step's and the
-    drafter's. One token of the drafter counts as `weight` of the target's. A step also computes its
-    share of the `prompt` tokens that a call brings, which grows with what the step accepts.
-    """
-
-    def __init__(self, plain: Tried, fixed: Sequence[Tried], weight: float, prompt: float) -> None:
-        self.plain, self.fixed, self.weight = plain, fixed, weight
-        calls = [call for one in plain.measured.timings[CHOOSING].values() for call in one.calls]
-        self.read_per_written = prompt / statistics.fmean(call.tokens for call in calls)
-        longest = max(fixed, key=lambda one: one.deployment.draft_length)
-        self.acceptance = np.cumsum([1, *_slots(longest)])  # by draft length
-
-    def seconds(self, load: int, drafts: int, block: int) -> float:
-        """The seconds for each token, if `drafts` of the `block` that are drafted are verified."""
-        plain = self.plain.measured.timings[CHOOSING][load].seconds_per_token
-        if not drafts:
-            return MARGIN * plain
-        lengths = [one.deployment.draft_length for one in self.fixed]
-        timings = [one.measured.timings[CHOOSING][load] for one in self.fixed]
-        steps = [one.seconds_per_token * (one.counters.acceptance_length or 1) for one in timings]
-        sizes = [self._size(length, length) for length in lengths]
-        slope = max(0.0, np.polyfit(sizes, steps, 1)[0])
-        step = np.mean(steps) + slope * (self._size(drafts, block) - np.mean(sizes))
-        return float(max(step, min(*steps, (1 + self.weight) * plain)) / self.acceptance[drafts])
-
-    def best_drafts(self, loads: Sequence[int], lengths: Sequence[int], by_load: bool) -> list[int]:
-        """The best draft length at each load. They are all the same, unless they go `by_load`."""
-
-        def within(block: int) -> list[int]:
-            drafts = [block]
-            for load in loads[1:]:  # a higher load never takes more
-                allowed = [n for n in (0, *lengths) if n <= drafts[-1]] if by_load else [block]
-                drafts.append(min(allowed, key=partial(self.seconds, load, block=block)))
-            return drafts
-
-        def cost(drafts: list[int]) -> float:
-            return math.prod(
-                self.seconds(*pair, drafts[0]) for pair in zip(loads, drafts, strict=True)
-            )
-
-        return min((within(n) for n in lengths if n < len(self.acceptance)), key=cost)
-
-    def _size(self, drafts: int, block: int) -> float:
-        read = self.read_per_written * float(self.acceptance[drafts])
-        return drafts + 1 + self.weight * (block + 1) + read
-
-
-def _speed(tried: Tried) -> float:
-    timings = tried.measured.timings[CHOOSING].values()
-    return 1 / statistics.geometric_mean(timing.seconds_per_token for timing in timings)
-
-
-def _slots(tried: Tried) -> np.ndarray:
-    """The share of verify steps that accepted each slot.
-
-    Where a server counts only their sum, each slot is taken to be as likely as the one before.
-    """
-    timings, length = tried.measured.timings[CHOOSING].values(), tried.deployment.draft_length
-    total = Counters.total(timing.counters for timing in timings)
-    counted = np.sum([timing.accepted_by_slot[:length] for timing in timings], 0)
-    if len(counted) == length and total.verify_steps:
-        return np.asarray(counted / total.verify_steps)
-    curves = np.linspace(0, 1, 201)[:, None] ** np.arange(1, length + 1)
-    return np.asarray(curves[abs(1 + curves.sum(1) - (total.acceptance_length or 1)).argmin()])
-
-
 def _sampling_pays(fixed: Sequence[Tried]) -> bool:
     """Whether sampled drafts were accepted more often than greedy ones, in the slots both had."""
     greedy, other = fixed[0], fixed[-1]
     shared = other.deployment.draft_length
-    gain = (1 + _slots(other).sum()) / (1 + _slots(greedy)[:shared].sum())
+    gain = (1 + slot_acceptance(other).sum()) / (1 + slot_acceptance(greedy)[:shared].sum())
     return other.deployment.tuning.sampled_drafts and bool(gain > MARGIN)
 
 

@@ -7,7 +7,6 @@ the cross-entropy.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -18,6 +17,9 @@ from transformers import AutoModelForCausalLM
 
 from dflash.drafter.loss import CrossEntropy, RowLoss, chunk_size, row_loss
 from dflash.drafter.mask import Blocks
+from dflash.planning.experiment import Experiment
+from dflash.system import machine
+from dflash.system.device import open_device
 from dflash.training.loader import Batch
 from dflash.training.step import Trainer
 
@@ -27,8 +29,10 @@ SHARE = 0.9
 class Teacher:
     """The target, as transformers runs it. No shard has its last states, so it reads each row."""
 
-    def __init__(self, folder: Path, row_tokens: int, device: torch.device, dtype: str) -> None:
-        self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device)
+    def __init__(self, experiment: Experiment) -> None:
+        folder, row_tokens = experiment.target_folder, experiment.config.train.row_tokens
+        device = open_device(experiment.gpus > 0, machine.cores())
+        self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=experiment.dtype).to(device)
         self.head = self.model.requires_grad_(False).get_output_embeddings().weight
         self.states = self.head.new_zeros(row_tokens, self.head.shape[1])  # CUDA graphs read it
 

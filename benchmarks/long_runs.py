@@ -9,13 +9,12 @@ accepts of greedy drafts, without the luck of another sample. Give it the GPU to
 
 import json
 import statistics
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import standard_task
-import torch
 from distances import Teacher, trained_on_distance
 from standard_task import HOME, TESTS, Task
 
@@ -66,26 +65,18 @@ ARMS |= {
 
 def train(task: Task, name: str, seed: int, steps: int) -> tuple[Experiment, float]:
     """Gives the seconds of its steps too."""
-    arm, lines = ARMS[name], (HOME / "gsm8k_train.jsonl").read_text().splitlines(keepends=True)
-    FEW.write_text("".join(lines := lines[:FEW_CALLS]))
+    arm = ARMS[name]
     settings = arm.settings | {"train": arm.settings.get("train", {}) | {"steps": steps}}
     settings["seed"] = 1000 * [*ARMS].index(name) + seed  # no cache key holds what is patched
     if arm.is_like_theirs:
-        words = (json.loads(line)["question"].split()[:OPENER_WORDS] for line in lines)
-        settings["data"] = settings["data"] | {"openers": [*map(" ".join, words)]}
-    with ExitStack() as patches:
-        recipe = replace(RECIPES["fast"], curriculum=arm.curriculum)
-        patches.enter_context(patch.dict(RECIPES, fast=recipe))
-        if arm.distance:
-            teacher = _teacher(task.run("long", {}, "warmup")) if arm.distance == "target" else None
-            patches.enter_context(trained_on_distance(teacher))
+        questions = (json.loads(line)["question"] for line in FEW.read_text().splitlines())
+        openers = [" ".join(one.split()[:OPENER_WORDS]) for one in questions]
+        settings["data"] = settings["data"] | {"openers": openers}
+    teacher = Teacher(task.run("long", {}, "validate")) if arm.distance == "target" else None
+    loss = trained_on_distance(teacher) if arm.distance else nullcontext()
+    with loss, patch.dict(RECIPES, fast=replace(RECIPES["fast"], curriculum=arm.curriculum)):
         experiment = task.run(f"long-{name}-{seed}", settings, "export")
     return experiment, read_metrics(experiment.paths.metrics)[-1]["seconds"]
-
-
-def _teacher(experiment: Experiment) -> Teacher:
-    device, config = torch.device("cuda" if experiment.gpus else "cpu"), experiment.config
-    return Teacher(experiment.target_folder, config.train.row_tokens, device, experiment.dtype)
 
 
 class Tests:
@@ -127,6 +118,8 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=2)
     options = parser.parse_args()
     task = Task(options)
+    lines = (options.data / "gsm8k_train.jsonl").read_text().splitlines(keepends=True)
+    FEW.write_text("".join(lines[:FEW_CALLS]))
     tests, few = Tests(task.run("long", {}, "validate")), task.steps(PILOT_STEPS)
     for name in options.arms:
         pilot = train(task, ARMS[name].pilot or name, 0, few)[1]

@@ -142,15 +142,14 @@ def _run(load: int, tried: Tried, plain: Tried | None, sessions: list[Session]) 
 
 def _with_rivals(ours: Tried, ranked: Sequence[Tried], workload: Workload) -> Iterator[Comparison]:
     """Our speed over the best baseline's and plain decoding's, and over any that leads a load."""
-    leaders = {
-        load: min(ranked, key=lambda one: one.measured.timings[CONFIRMING][load].seconds_per_token)
-        for load in workload.concurrency
-        if ranked
-    }
+
+    def leader(load: int) -> Tried:
+        return min(ranked, key=lambda one: one.measured.timings[CONFIRMING][load].seconds_per_token)
+
     for rival in ranked:
         if rival is ranked[0] or rival.deployment.name == PLAIN:
             yield from _compared(ours, rival, workload)
-        elif leads := {load for load, leader in leaders.items() if leader is rival}:
+        elif leads := {load for load in workload.concurrency if leader(load) is rival}:
             compared = _compared(ours, rival, workload)
             yield from (one for one in compared if one.concurrency in leads and not one.kind)
 

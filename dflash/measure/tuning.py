@@ -88,10 +88,10 @@ class Search:
             yield planned.tuned(adaptive=True, schedule=schedule)
         yield planned
         if self._may_sample and not any(one.deployment.tuning.sampled_drafts for one in self.tried):
-            yield self._without_losses(self.best).tuned(sampled_drafts=True)
+            yield self._best_without_losses.tuned(sampled_drafts=True)
         if "fp8" in abilities:
-            yield self._without_losses(self.best).tuned(fp8=True)
-        yield self._without_losses(self.best)
+            yield self._best_without_losses.tuned(fp8=True)
+        yield self._best_without_losses
 
     def _losses(self, tried: Tried) -> dict[int, float]:
         """Its share of plain decoding's speed, at each load that it slows."""
@@ -106,10 +106,11 @@ class Search:
             for load, timing in timings
         )
 
-    def _without_losses(self, tried: Tried) -> Deployment:
-        """Its deployment, with no drafts from the first load on that it was measured to slow."""
-        own, loads = tried.deployment, self.servers.workload.concurrency
-        first = min(self._losses(tried), default=loads[0])
+    @property
+    def _best_without_losses(self) -> Deployment:
+        """The best so far, with no drafts from the first load on that it was measured to slow."""
+        best, loads = self.best, self.servers.workload.concurrency
+        own, first = best.deployment, min(self._losses(best), default=loads[0])
         if first == loads[0] or "schedule" not in self.servers.abilities:
             return own
         tiers = own.tuning.schedule or [(1, loads[-1], own.draft_length)]

@@ -1,17 +1,19 @@
 """Recipes for long runs and sampled traffic, at equal seconds. Prints lines of JSON.
 
-On the standard task, a short pilot gives each arm's number of steps. Every drafter is then scored
-on the same replies of the target, at each temperature, by teacher forcing. That is what a server
-accepts of greedy drafts, without the luck of another sample. Give it the GPU to itself.
+An arm is the standard task with some changes, joined by `+`. A short pilot gives its number of
+steps. Every drafter is then scored on the same replies of the target, at each temperature, by
+teacher forcing. That is what a server accepts of greedy drafts, without the luck of another sample.
+With --vllm a real server scores it too, as `engines.vllm` sets it up. Give it the GPU to itself.
 
-    python benchmarks/long_runs.py DATA_FOLDER [OVERLAY...] [--seconds 30] [--arms fast sooner]
+    python benchmarks/long_runs.py DATA_FOLDER [OVERLAY...] [--arms fast dspark+wide+sampled]
 """
 
 import json
 import statistics
+import zlib
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 from unittest.mock import patch
 
 import standard_task
@@ -24,6 +26,7 @@ from dflash.engines.builtin import load_target
 from dflash.engines.decoder import SpeculativeDecoder
 from dflash.engines.interface import Request
 from dflash.formats.weights import load_drafter
+from dflash.measure.counters import answer_on_vllm
 from dflash.measure.forcing import Text, teacher_forced
 from dflash.measure.scoring import acceptance
 from dflash.planning.experiment import Experiment
@@ -34,100 +37,102 @@ from dflash.tokens.sampling import Sampling
 from dflash.tokens.template import Template
 from dflash.training.metrics import read_metrics
 
-TEMPERATURES, PILOT_STEPS = (0.0, 0.7, 1.0), 100
+TEMPERATURES, PILOT_STEPS, SAMPLES = (0.0, 0.7, 1.0), 200, 2  # of each prompt, on a server
 SOONER = (0.15, 4), (0.4, 8)
 FEW, FEW_CALLS, OPENER_WORDS = HOME / "few.jsonl", 300, 8
-
-
-class Arm(NamedTuple):
-    settings: dict[str, Any]
-    curriculum: tuple[tuple[float, int], ...] = RECIPES["fast"].curriculum
-    distance: str = ""  # to the `label` or to the `target`: see distances.py
-    pilot: str = ""  # the arm whose steps it gets, where its own are dearer than they need be
-    is_like_theirs: bool = False  # the target's own prompts begin as those of the source do
-
-
-SAMPLED = {"data": {"temperature": 0.7}}
-OF_FEW = {"data": {"sources": [str(FEW)]}}  # a user who has few calls
-ARMS = {"fast": Arm({}), "sooner": Arm({}, SOONER), "sampled": Arm(SAMPLED)}
-ARMS["openers"] = Arm({"data": {"openers": ["bundled"]}})
-ARMS |= {"few": Arm(OF_FEW), "like-theirs": Arm(OF_FEW, is_like_theirs=True)}
-ARMS |= {f"tv-{to}": Arm(SAMPLED, distance=to, pilot="sampled") for to in ("label", "target")}
-ARMS |= {
-    f"{head}-{layers}": Arm(
-        SAMPLED
-        | {"drafter": {"architecture": head, "layers": layers}, "train": {"row_tokens": 10240}}
-    )
-    for head in ("dspark", "dflash2")
-    for layers in (3, 5)
+DISTANCES = ("tv-label", "tv-target")  # see distances.py. Their steps are dearer than they need be.
+SETTINGS: dict[str, dict[str, Any]] = {
+    **{name: {} for name in ("sooner", "like-theirs", *DISTANCES)},
+    **{recipe: {"train.recipe": recipe} for recipe in ("fast", "faster")},
+    **{head: {"drafter.architecture": head} for head in ("dspark", "dflash2")},
+    "shallow": {"drafter.layers": 3},
+    "wide": {"train.row_tokens": 10240},
+    "sampled": {"data.temperature": 0.7},
+    "openers": {"data.openers": ["bundled"]},
+    "few": {"data.sources": [str(FEW)]},  # a user who has few calls
 }
+ARMS = ["fast", "sooner", "sampled", "openers", "few", "few+like-theirs"]
+ARMS += [f"sampled+{distance}" for distance in DISTANCES]
+ARMS += [f"{h}+wide+sampled{depth}" for h in ("dspark", "dflash2") for depth in ("", "+shallow")]
 
 
-def train(task: Task, name: str, seed: int, steps: int) -> tuple[Experiment, float]:
+def train(task: Task, changes: list[str], seed: int, steps: int) -> tuple[Experiment, float]:
     """Gives the seconds of its steps too."""
-    arm = ARMS[name]
-    settings = arm.settings | {"train": arm.settings.get("train", {}) | {"steps": steps}}
-    settings["seed"] = 1000 * [*ARMS].index(name) + seed  # no cache key holds what is patched
-    if arm.is_like_theirs:
+    name = "-".join(["long", *changes, str(seed)])
+    dotted = {key: value for change in changes for key, value in SETTINGS[change].items()}
+    if "like-theirs" in changes:  # the target's own prompts begin as those of the source do
         questions = (json.loads(line)["question"] for line in FEW.read_text().splitlines())
-        openers = [" ".join(one.split()[:OPENER_WORDS]) for one in questions]
-        settings["data"] = settings["data"] | {"openers": openers}
-    teacher = Teacher(task.run("long", {}, "validate")) if arm.distance == "target" else None
-    loss = trained_on_distance(teacher) if arm.distance else nullcontext()
-    with loss, patch.dict(RECIPES, fast=replace(RECIPES["fast"], curriculum=arm.curriculum)):
-        experiment = task.run(f"long-{name}-{seed}", settings, "export")
+        dotted["data.openers"] = [" ".join(one.split()[:OPENER_WORDS]) for one in questions]
+    settings: dict[str, Any] = {"seed": zlib.crc32(name.encode()) >> 1}  # no key holds a patch
+    for key, value in (dotted | {"train.steps": steps}).items():
+        settings.setdefault(key.split(".")[0], {})[key.split(".")[1]] = value
+    teacher = Teacher(task.run(name, settings, "validate")) if "tv-target" in changes else None
+    loss = trained_on_distance(teacher) if {*changes} & {*DISTANCES} else nullcontext()
+    sooner = {key: replace(one, curriculum=SOONER) for key, one in RECIPES.items()}
+    with loss, patch.dict(RECIPES, sooner if "sooner" in changes else {}):
+        experiment = task.run(name, settings, "export")
     return experiment, read_metrics(experiment.paths.metrics)[-1]["seconds"]
 
 
 class Tests:
-    """The target's replies to the test prompts, at each temperature."""
+    """The test prompts at each temperature, and the target's replies."""
 
     def __init__(self, experiment: Experiment) -> None:
         self.target = load_target(experiment, open_device(experiment.gpus > 0, machine.cores()))
         template = Template.load(experiment.target_folder, experiment.config.target)
         reader = PromptReader(experiment.config, template, experiment.target_shape.max_positions)
-        self.texts: dict[tuple[float, str], list[Text]] = {}
+        self.stops, self.asked = template.stop_tokens, dict[tuple[float, str], list[Request]]()
+        self.texts: list[list[Text]] = []
         for name in TESTS:
             prompts = reader.of_files([(HOME / f"{name}.jsonl", None)], Tally())
             for temperature in TEMPERATURES:
-                sampling = Sampling.of(template.stop_tokens, temperature)
-                asked = [
+                sampling = Sampling.of(self.stops, temperature)
+                self.asked[temperature, name] = asked = [
                     replace(Request.of(one, seed), sampling=sampling)
                     for seed, one in enumerate(prompts)
                 ]
-                replies = SpeculativeDecoder(self.target).decode(asked)
-                pairs = zip(asked, replies, strict=True)
-                self.texts[temperature, name] = [(one.prompt, said.tokens) for one, said in pairs]
+                pairs = zip(asked, SpeculativeDecoder(self.target).decode(asked), strict=True)
+                self.texts.append([(one.prompt, said.tokens) for one, said in pairs])
 
-    def scores(self, experiment: Experiment) -> dict[float, dict[str, float]]:
-        """By temperature, each test set's acceptance length, and their mean."""
+    def forced(self, experiment: Experiment) -> dict[float, dict[str, float]]:
         drafter = load_drafter(experiment.paths.drafter, self.target.device, self.target.dtype)
+        replies = (teacher_forced(self.target, [drafter], texts)[0] for texts in self.texts)
+        block = drafter.spec.block_size
+        return self._by_temperature([acceptance(one, block).acceptance_length for one in replies])
 
-        def length(texts: list[Text]) -> float:
-            (replies,) = teacher_forced(self.target, [drafter], texts)
-            return acceptance(replies, drafter.spec.block_size).acceptance_length or 1
+    def served(self, experiment: Experiment) -> dict[float, dict[str, float]]:
+        groups = [own * (SAMPLES if key[0] else 1) for key, own in self.asked.items()]
+        answered = answer_on_vllm(experiment, self.stops, groups)
+        return self._by_temperature([one.counters.acceptance_length for one in answered])
 
-        found = {t: {name: length(self.texts[t, name]) for name in TESTS} for t in TEMPERATURES}
+    def _by_temperature(self, lengths: list[float | None]) -> dict[float, dict[str, float]]:
+        """Each test set's acceptance length, and their mean."""
+        of = dict(zip(self.asked, lengths, strict=True))
+        found = {t: {name: of[t, name] or 1 for name in TESTS} for t in TEMPERATURES}
         return {t: {"mean": statistics.fmean(own.values())} | own for t, own in found.items()}
 
 
 def main() -> None:
     parser = standard_task.parser("Compare recipes for long runs and sampled traffic.")
     parser.add_argument("--seconds", type=float, default=30, help="of each run's steps")
-    parser.add_argument("--arms", nargs="+", choices=ARMS, default=[*ARMS])
-    parser.add_argument("--seeds", type=int, default=2)
+    parser.add_argument("--arms", nargs="+", default=ARMS, help=f"of {', '.join(SETTINGS)}")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--vllm", action="store_true", help="score on engines.vllm too")
     options = parser.parse_args()
     task = Task(options)
     lines = (options.data / "gsm8k_train.jsonl").read_text().splitlines(keepends=True)
     FEW.write_text("".join(lines[:FEW_CALLS]))
     tests, few = Tests(task.run("long", {}, "validate")), task.steps(PILOT_STEPS)
-    for name in options.arms:
-        pilot = train(task, ARMS[name].pilot or name, 0, few)[1]
+    for arm in options.arms:
+        changes = arm.split("+")
+        pilot = train(task, [one for one in changes if one not in DISTANCES], 0, few)[1]
         steps = max(1, round(few * options.seconds / pilot))
-        for seed in range(1, options.seeds + 1):
-            experiment, seconds = train(task, name, seed, steps)
-            about = {"arm": name, "seed": seed, "steps": steps, "seconds": round(seconds, 1)}
-            print(json.dumps(about | tests.scores(experiment)), flush=True)
+        for seed in options.seeds:
+            experiment, seconds = train(task, changes, seed, steps)
+            line = {"arm": arm, "seed": seed, "steps": steps, "seconds": round(seconds, 1)}
+            print(json.dumps(line | {"forced": tests.forced(experiment)}), flush=True)
+            if options.vllm:
+                print(json.dumps(line | {"served": tests.served(experiment)}), flush=True)
 
 
 if __name__ == "__main__":

@@ -181,7 +181,8 @@ class SamplingConfig(Section):
     top_p: Auto | Annotated[float, Field(gt=0, le=1)] = "auto"
     top_k: Auto | Annotated[int, Field(ge=0, le=MOST_COUNT)] = "auto"
     max_new_tokens: Auto | ReplyTokens = "auto"
-    default_new_tokens: ReplyTokens = 256  # where neither says
+    default_temperature: NonNegativeFloat = 0.0  # these two hold where neither says
+    default_new_tokens: ReplyTokens = 256
     schemas: bool = True
 
     @property

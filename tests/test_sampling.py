@@ -74,7 +74,9 @@ def test_the_config_wins_over_the_request_and_that_over_the_target(target_folder
     usual = {"temperature": 0.6, "top_p": 0.95, "top_k": 20, "max_new_tokens": 99}
     assert chosen({}, {}) == chosen({}, {"top_p": 0.5}) == (0, 1, 0, 256)
     assert chosen({"do_sample": True}, {}, default_new_tokens=7) == (1, 1, 0, 7)
-    assert chosen(usual, {}) == (0.6, 0.95, 20, 99)
+    assert chosen({}, {}, default_temperature=0.7)[0] == 0.7
+    assert chosen({}, {"temperature": 0}, default_temperature=0.7)[0] == 0
+    assert chosen(usual, {}, default_temperature=0.7) == chosen(usual, {}) == (0.6, 0.95, 20, 99)
     assert chosen(usual, {"temperature": 1, "max_new_tokens": 5}) == (1, 0.95, 20, 5)
     assert chosen(usual, {"temperature": 0}) == (0, 1, 0, 99)
     assert chosen(usual, usual, temperature=2, top_k=0, max_new_tokens=8) == (2, 0.95, 0, 8)

@@ -44,8 +44,10 @@ GENERATE = PREPARE | {
     "top_p": 1.0,
     "top_k": 0,
     "schemas": False,
+    "default_temperature": 0.0,
     "default_new_tokens": 256,
 }
+DEFAULT_OF = {"temperature": "default_temperature", "max_new_tokens": "default_new_tokens"}
 CAPTURE = {"fp8": False}
 # Of `drafter`: those that drafter.init's own shape fills in, and the rest.
 SHAPE = {
@@ -179,8 +181,9 @@ def costly_keys(experiment: Experiment, inputs: InputHashes) -> dict[str, str]:
     tokenized = [experiment.reading, inputs.named_templates] * bool(experiment.reading)
     prepare = short_hash(_target(experiment), config.target.thinking, sources, settings, *tokenized)
     writing = _held(data, GENERATE)
-    if data.max_new_tokens != "auto":
-        writing.pop("default_new_tokens", None)
+    for given, default in DEFAULT_OF.items():
+        if getattr(data, given) != "auto":
+            writing.pop(default, None)
     generate = short_hash(prepare, experiment.text_writer, writing)
     states, window = _states(experiment, generate), experiment.stored_window
     length = "epochs" if config.train.epochs else "steps"

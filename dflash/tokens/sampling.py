@@ -45,7 +45,7 @@ class SamplingRules:
     def sampling(self, logged: Stated) -> Sampling:
         chosen = self._chosen(logged)
         schema = chosen.get("schema", "") if self.settings.schemas else ""
-        if not (temperature := float(chosen.get("temperature", 0))):
+        if not (temperature := float(chosen.get("temperature", self.settings.default_temperature))):
             return Sampling(stop_tokens=self.stop_tokens, schema=schema)
         top_p, top_k = float(chosen.get("top_p", 1)), chosen.get("top_k", 0)
         return Sampling(temperature, self.stop_tokens, top_p, top_k, schema)

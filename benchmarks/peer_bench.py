@@ -1,9 +1,10 @@
 """A server that starts from serve.yaml, beside `vllm bench serve` and vLLM's default settings.
 
-Our load generator and vLLM's send the first turns of an experiment's evaluation, with one sampling
-and a cold prefix cache, and count tokens over the wall time. They take turns, since a host's speed
-drifts. All of bench's sessions are also replayed, there and on a server that is told only of the
-drafter and its block. Prints lines of JSON. Run it in the working folder, on an idle GPU.
+Our load generator and vLLM's send the first turns of an experiment's evaluation as token ids, with
+one sampling and a cold prefix cache, and count tokens over the wall time. They take turns, since a
+host's speed drifts. All of bench's sessions are also replayed, there and on a server that is told
+only of the drafter and its block. Prints lines of JSON. Run it in the working folder, on an idle
+GPU.
 
     python benchmarks/peer_bench.py NAME --vllm ENV/bin/vllm
 """
@@ -43,20 +44,18 @@ def ours(url: str, requests: list[Request], load: int) -> float:
     return tokens / (time.perf_counter() - start)
 
 
-def theirs(
-    vllm: str, url: str, target: Path, texts: list[str], load: int, sampling: Sampling
-) -> float:
+def theirs(vllm: str, url: str, requests: list[Request], load: int) -> float:
+    """Without a tokenizer it passes token ids on, and asks for one token unless told otherwise."""
+    sampling = requests[0].sampling
     with tempfile.TemporaryDirectory() as folder:
         prompts, result = Path(folder, "prompts.jsonl"), Path(folder, "result.json")
-        prompts.write_text("".join(json.dumps({"prompt": text}) + "\n" for text in texts))
-        extra = {"cache_salt": uuid.uuid4().hex, "add_special_tokens": False, "top_k": -1}
+        prompts.write_text("".join(json.dumps({"prompt": one.prompt}) + "\n" for one in requests))
+        extra = {"cache_salt": uuid.uuid4().hex, "max_tokens": REPLY, "top_k": -1}
         flags = {
             "base-url": url,
-            "tokenizer": target,
             "dataset-name": "custom",
             "dataset-path": prompts,
-            "custom-output-len": REPLY,
-            "num-prompts": len(texts),
+            "num-prompts": len(requests),
             "max-concurrency": load,
             "temperature": sampling.temperature,
             "top-p": sampling.top_p,
@@ -65,7 +64,7 @@ def theirs(
             "result-filename": result,
         }
         words = [f"--{name}={value}" for name, value in flags.items()]
-        words += ["--skip-chat-template", "--disable-shuffle", "--disable-tqdm", "--save-result"]
+        words += ["--skip-tokenizer-init", "--disable-shuffle", "--disable-tqdm", "--save-result"]
         subprocess.run([vllm, "bench", "serve", *words], check=True, stdout=subprocess.DEVNULL)
         return json.loads(result.read_text())["output_throughput"]
 
@@ -73,16 +72,14 @@ def theirs(
 def beside_their_client(
     experiment: Experiment, server: VllmServer, workload: Workload, options: argparse.Namespace
 ) -> None:
-    target = experiment.target_folder
-    template = Template.load(target, experiment.config.target)
+    template = Template.load(experiment.target_folder, experiment.config.target)
     sampling = Sampling.of(template.stop_tokens, options.temperature)
     first = [one.calls[0].prompt for own in workload.sessions.values() for one in own]
     for load in workload.concurrency:
         asked = [Request(prompt, REPLY, sampling) for prompt in first[: max(16, 8 * load)]]
-        texts = [template.decode_raw(list(one.prompt)) for one in asked]
         clients = {
             "ours": partial(ours, server.url, asked, load),
-            "theirs": partial(theirs, options.vllm, server.url, target, texts, load, sampling),
+            "theirs": partial(theirs, options.vllm, server.url, asked, load),
         }
         pairs = [{name: send() for name, send in clients.items()} for _ in range(options.repeats)]
         ratio = statistics.median(pair["ours"] / pair["theirs"] for pair in pairs)

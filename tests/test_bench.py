@@ -113,6 +113,13 @@ def test_sessions_are_replayed_with_a_cache_that_never_holds_the_same_prompt(ses
     assert all(0 < one.first_seconds <= one.seconds for one in measured.timings[1][2].calls)
 
 
+def test_a_timed_reply_is_asked_for_in_two_events_so_that_the_client_keeps_up():
+    bodies, fake = [], FakeVllm(0)
+    with serving(lambda *asked: bodies.append(asked[2]) or fake(*asked)) as url:
+        assert VllmServer(url).time(Request([1], 500, Sampling())).tokens == 500
+    assert [(body["stream"], body["stream_interval"]) for body in bodies] == [(True, 500)]
+
+
 def test_a_stream_that_breaks_off_is_a_failure():
     events = b'data: {"choices": [{"text": "a"}]}\n\ndata: {"error": "oh"}\n\ndata: [DONE]\n\n'
     with serving(lambda *_: (200, events, {})) as url, pytest.raises(UserError, match="no usable"):

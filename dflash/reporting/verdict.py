@@ -75,7 +75,7 @@ def on_the_server(served: Served, cost: Cost | None, files: Mapping[str, str]) -
     if gaining and not slower:
         headline = f"Deploy it: it beats {title(rival)}"
         if (most := gaining[-1].concurrency) < loads[-1].concurrency:
-            headline += f" up to {_in_flight(most)}"
+            headline += f" at {'up to ' * (most > 1)}{_in_flight(most)}, and slows no other load"
     elif good:
         headline = f"Use it only for {' or '.join(good)}, and not for {' or '.join(bad)}"
     elif gaining:

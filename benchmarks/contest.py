@@ -80,10 +80,11 @@ class Contest:
         self.program = self.engine.program(PINNED)  # before our stages change the environment
         files = str(self.base.target_folder), None, False, HOME, HOME
         self.plain = Deployment(*files, 0, CONTEXT, max(options.prompts, *options.loads))
-        layers, data = self.base.target_shape.layers, self.base.config.data
+        self.template = Template.load(self.base.target_folder, self.base.config.target)
+        layers, rules = self.base.target_shape.layers, self.template.rules(self.base.config.data)
         self.job = Job(
             *(self.plain.model, [2, layers // 2, layers - 3]),
-            *(data.fixed_temperature, data.usual_new_tokens, options.concurrency),
+            *(rules.sampling({}).temperature, rules.limit({}), options.concurrency),
             *(sorted(options.shares), options.tuning_share or min(options.shares)),
             *(options.peer_rate, options.peer_args),
         )
@@ -213,12 +214,8 @@ class Contest:
         )
 
     def _workloads(self) -> dict[str, Workload]:
-        base, options = self.base, self.options
-        template = Template.load(base.target_folder, base.config.target)
-        reader, stops = (
-            PromptReader(base.config, template, CONTEXT),
-            frozenset(template.stop_tokens),
-        )
+        options, stops = self.options, frozenset(self.template.stop_tokens)
+        reader = PromptReader(self.base.config, self.template, CONTEXT)
         read = {n: reader.of_files([(options.data / f"{n}.jsonl", None)], Tally()) for n in TESTS}
         count, found = min(map(len, read.values())), {}
         for temperature in TEMPERATURES:

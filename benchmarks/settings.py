@@ -24,6 +24,7 @@ import runs
 import shapes
 from synthetic import SyntheticVllm, deployed
 
+from dflash.catalog.heads import HEADS
 from dflash.config import BenchConfig, DrafterConfig, EngineConfig
 from dflash.engines.deployment import Deployment
 from dflash.engines.engine import Program
@@ -99,13 +100,16 @@ def show(role: str, tried: Tried, plain: Tried) -> None:
         print(json.dumps(line), flush=True)
 
 
-def set_up(folder: Path, settings: EngineConfig) -> tuple[Search, Deployment, Deployment]:
+def set_up(
+    folder: Path, settings: EngineConfig, head: str
+) -> tuple[Search, Deployment, Deployment]:
     """Gives the search, and the deployments with the drafter and without."""
-    rates = [CHANCE**slot for slot in range(1, DRAFTER.block_size)]
+    drafter = DRAFTER.model_copy(update={"architecture": head})
+    rates = [CHANCE**slot for slot in range(1, drafter.block_size)]
     engine, bench = WithoutConfidences(settings, folder, rates), BenchConfig(baselines=[])
     servers = Servers(engine, engine.find(None), TRAFFIC[SHORT], folder)
-    ours = deployed(DRAFTER, folder, 8192, TRAFFIC[SHORT].concurrency[-1])
-    search = Search(servers, runs.spec_at_8b(DRAFTER), shape_of(shapes.config("8b")), bench)
+    ours = deployed(drafter, folder, 8192, TRAFFIC[SHORT].concurrency[-1])
+    search = Search(servers, runs.spec_at_8b(drafter), shape_of(shapes.config("8b")), bench)
     return search, ours, choose_baselines(bench, ours, servers.abilities, folder / "target")[0]
 
 
@@ -115,11 +119,12 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="for the configs, logs and measurements")
     parser.add_argument("--vllm", required=True, help="its program")
     parser.add_argument("--args", type=shlex.split, default=[], help="more for `vllm serve`")
+    parser.add_argument("--head", choices=HEADS, default=DRAFTER.architecture)
     parser.add_argument("--fixed", type=int, nargs="*", default=[2, 3], help="beside 15 and 7")
     parser.add_argument("--defaults", type=int, nargs="*", default=[7], help="lengths, untuned")
     options = parser.parse_args()
     settings = EngineConfig(command=[options.vllm], args=options.args)
-    search, ours, alone = set_up(options.folder, settings)
+    search, ours, alone = set_up(options.folder, settings, options.head)
     servers = search.servers
     search.measure_lengths(ours)
     if not (search.tried and (plain := servers.measure(search.with_our_graphs(alone)))):

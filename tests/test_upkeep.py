@@ -112,6 +112,17 @@ def test_replies_are_not_reused_across_sampling_settings_or_from_kept_ones(write
     assert write(conversations, max_new_tokens=9)[1] == 0
 
 
+def test_a_default_temperature_gives_that_temperatures_text_and_none_of_the_greedy(write):
+    conversations = [chat(f"Q{n}", "A") for n in range(5)]
+    greedy = write(conversations, self_prompts=3)[0]
+    sampled = write(conversations, self_prompts=3, default_temperature=0.7)[0]
+    assert write(conversations, self_prompts=3, max_new_tokens=9) == (greedy, 0)
+    shutil.rmtree("results")
+    assert greedy != sampled == write(conversations, self_prompts=3, temperature=0.7)[0]
+    overruled = ({"temperature": 0.7, "default_temperature": default} for default in (0, 1))
+    assert len({plans.experiment(data=data).keys["generate"] for data in overruled}) == 1
+
+
 @pytest.mark.parametrize("edited", ["", "Be kind.", "Be brief. Be kind."])
 def test_own_prompts_are_written_again_when_the_template_is_edited_in_place(edited, write):
     def written(system):

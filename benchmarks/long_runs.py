@@ -13,6 +13,7 @@ import statistics
 import zlib
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 from unittest.mock import patch
 
@@ -30,6 +31,7 @@ from dflash.measure.counters import answer_on_vllm
 from dflash.measure.forcing import Text, teacher_forced
 from dflash.measure.scoring import acceptance
 from dflash.planning.experiment import Experiment
+from dflash.planning.overlays import overlaid
 from dflash.system import machine
 from dflash.system.device import open_device
 from dflash.tokens.prompts import PromptReader
@@ -43,13 +45,13 @@ FEW, FEW_CALLS, OPENER_WORDS = HOME / "few.jsonl", 300, 8
 DISTANCES = ("tv-label", "tv-target")  # see distances.py. Their steps are dearer than they need be.
 SETTINGS: dict[str, dict[str, Any]] = {
     **{name: {} for name in ("sooner", "like-theirs", *DISTANCES)},
-    **{recipe: {"train.recipe": recipe} for recipe in ("fast", "faster")},
-    **{head: {"drafter.architecture": head} for head in ("dspark", "dflash2")},
-    "shallow": {"drafter.layers": 3},
-    "wide": {"train.row_tokens": 10240},
-    "sampled": {"data.temperature": 0.7},
-    "openers": {"data.openers": ["bundled"]},
-    "few": {"data.sources": [str(FEW)]},  # a user who has few calls
+    **{recipe: {"train": {"recipe": recipe}} for recipe in ("fast", "faster")},
+    **{head: {"drafter": {"architecture": head}} for head in ("dspark", "dflash2")},
+    "shallow": {"drafter": {"layers": 3}},
+    "wide": {"train": {"row_tokens": 10240}},
+    "sampled": {"data": {"temperature": 0.7}},
+    "openers": {"data": {"openers": ["bundled"]}},
+    "few": {"data": {"sources": [str(FEW)]}},  # a user who has few calls
 }
 ARMS = ["fast", "sooner", "sampled", "openers", "few", "few+like-theirs"]
 ARMS += [f"sampled+{distance}" for distance in DISTANCES]
@@ -59,13 +61,12 @@ ARMS += [f"{h}+wide+sampled{depth}" for h in ("dspark", "dflash2") for depth in 
 def train(task: Task, changes: list[str], seed: int, steps: int) -> tuple[Experiment, float]:
     """Gives the seconds of its steps too."""
     name = "-".join(["long", *changes, str(seed)])
-    dotted = {key: value for change in changes for key, value in SETTINGS[change].items()}
+    own = {"seed": zlib.crc32(name.encode()) >> 1, "train": {"steps": steps}}  # no key has a patch
+    settings = reduce(overlaid, (SETTINGS[change] for change in changes), own)
     if "like-theirs" in changes:  # the target's own prompts begin as those of the source do
         questions = (json.loads(line)["question"] for line in FEW.read_text().splitlines())
-        dotted["data.openers"] = [" ".join(one.split()[:OPENER_WORDS]) for one in questions]
-    settings: dict[str, Any] = {"seed": zlib.crc32(name.encode()) >> 1}  # no key holds a patch
-    for key, value in (dotted | {"train.steps": steps}).items():
-        settings.setdefault(key.split(".")[0], {})[key.split(".")[1]] = value
+        openers = [" ".join(one.split()[:OPENER_WORDS]) for one in questions]
+        settings = overlaid(settings, {"data": {"openers": openers}})
     teacher = Teacher(task.run(name, settings, "validate")) if "tv-target" in changes else None
     loss = trained_on_distance(teacher) if {*changes} & {*DISTANCES} else nullcontext()
     sooner = {key: replace(one, curriculum=SOONER) for key, one in RECIPES.items()}

@@ -66,10 +66,10 @@ class VllmServer(Server):
         return self.ask(path, lambda r: list(r.json()["choices"][0]["token_ids"]), body)
 
     def streamed(self, request: Request, repeat: int) -> Streamed:
-        # Only the first token and the last are sent. At 10,000 events a second this process would
-        # set the pace, and most of all for plain decoding, which has an event for every token.
-        ends_only = {"stream_interval": request.max_new_tokens}
-        path, body = request.for_vllm(return_token_ids=False, **ends_only)
+        # Only the first token and the last are sent. Under load this process could otherwise set
+        # the pace, and most of all for plain decoding, which has an event for every token.
+        most = request.max_new_tokens
+        path, body = request.for_vllm(return_token_ids=False, stream_interval=most)
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         body["cache_salt"] = self.salt(repeat)
         return self.stream(path, lambda last: last["usage"]["completion_tokens"], body)

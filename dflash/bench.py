@@ -116,7 +116,7 @@ def _users_servers(settings: BenchConfig, workload: Workload) -> Served:
             raise UserError(f"{settings.plain_url} drafts too. Start it without a drafter.")
         drafted, plain = tried(server, length), [tried(baseline, 0)] if baseline else []
         about = {"engine": name, "version": server.version(), "device": server.url}
-        return summarise(about, workload, [drafted], drafted, plain)
+        return summarise(about, workload, [drafted], [drafted], plain)
     except RequestFailure as error:
         raise UserError(
             f"{error} Check that the servers of bench.url and bench.plain_url are up, and that "

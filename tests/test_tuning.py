@@ -58,6 +58,7 @@ class Simulation:
     fails: str = "nothing"  # a word of a command
     mtp: bool = False
     surprise: int = 0  # a load at which a schedule's drafts take longer than foreseen
+    quick_start: int = 0  # the number of a start during which the machine is half as fast again
     uneven: tuple = ("", 0, 1)  # a method, and a load at which it is so many times as fast
 
     def drafts(self, d, load):
@@ -81,11 +82,12 @@ class Simulation:
 
     def measure_server(self, engine, program, d, workload, log_file, halves, scored):
         self.started.append(d)
-        if self.fails in " ".join(engine.command(program, d)):
+        if self.fails in " ".join([*engine.command(program, d), log_file.stem]):
             raise UserError("It died.")
 
         def timing(half, load, sessions):
             luck = 2 if half == CHOOSING and self.lucky and self.lucky in d.name else 1
+            luck *= 1.5 if len(self.started) == self.quick_start else 1
             luck *= self.uneven[2] if (d.method, load) == self.uneven[:2] else 1
             luck *= 0.9 if d.method == self.uneven[0] and load != self.uneven[1] else 1
             each = [self.seconds(d, load, one.dataset == "long") / luck for one in sessions]
@@ -174,10 +176,37 @@ def test_a_plan_that_turns_out_to_slow_a_load_stops_drafting_there(bench, versio
     assert served.chosen.runs[0].speedup > 2
 
 
-def test_luck_in_choosing_does_not_reach_the_report(bench):
+def test_luck_in_choosing_does_not_reach_the_report(bench, monkeypatch):
+    monkeypatch.setattr(TARGET, "layers", 0)  # so that no step waits for the host
     fair, lucky = bench().chosen, bench(lucky="FP8").chosen
     assert lucky.tuning.fp8 and not fair.tuning.fp8
     assert [run.speedup for run in lucky.runs] == pytest.approx([run.speedup for run in fair.runs])
+
+
+@pytest.mark.parametrize("quick_start", [1, 8])
+def test_a_machine_that_is_quicker_for_one_start_does_not_make_a_winner(bench, quick_start):
+    rates = {"right": 0.7, "right_when_long": 0.7, "right_by_ngrams": 0.65}
+    options = {"loads": (1, 2), "settings": {"draft_lengths": [15, 13, 11]}, **rates}
+    steady, served = bench(**options), bench(quick_start=quick_start, **options)
+    assert len(bench.simulation.started) == 8
+    assert (steady.drift, served.drift) == pytest.approx((0, 0.5))
+    true, found = (one.against(one.baselines[0].name)[0] for one in (steady, served))
+    assert found.interval == pytest.approx([true.speedup, 1.5 * true.speedup])
+    assert found.speedup == pytest.approx(true.speedup * (1.5 if quick_start == 8 else 1))
+    assert not decided(steady).deploy and not decided(served).deploy
+    assert "differed by 50%" in decided(served).reasons[1]
+    assert "differed" not in " ".join(decided(steady).reasons)
+
+
+def test_a_winner_that_fails_its_second_start_keeps_the_figures_of_its_first(bench):
+    whole, served = bench(), bench(fails="a-second-time")
+    assert served.failures == [f"{whole.chosen.name}, a second time"]
+    assert served.chosen == whole.chosen and served.drift is None
+
+
+def test_a_gain_at_low_loads_alone_is_said_to_be_so(bench):
+    headline = decided(bench(loads=(1, 8, 256))).headline
+    assert headline.endswith("at up to 8 requests in flight, and slows no other load")
 
 
 def test_an_older_or_eager_vllm_gets_the_settings_that_it_has(bench):

@@ -15,6 +15,9 @@ def contest(
 ) -> Served:
     """Find the drafter's best settings, and measure the baselines, of which plain is the first.
 
+    A start that is left times the winner again. A machine's speed drifts, so it may have won by its
+    minute, which both halves of the traffic share.
+
     Raises if no server with the drafter gave figures.
     """
     servers = search.servers
@@ -28,9 +31,12 @@ def contest(
 
     tuned = (_as_fairly(one, search.best.deployment.tuning) for one in others)
     rivals = [servers.measure(one, [CONFIRMING]) for one in tuned]
+    starts = [search.best]
+    if servers.starts < search.settings.max_servers:
+        starts += filter(None, [servers.measure(search.best.deployment, [CONFIRMING], again=True)])
     about = {"engine": servers.engine.name, "version": servers.program.version, "device": device}
     measured = [one for one in (plain, *rivals) if one]
-    served = summarise(about, servers.workload, search.tried, search.best, measured)
+    served = summarise(about, servers.workload, search.tried, starts, measured)
     return served.model_copy(update={"failures": [*servers.failures]})
 
 

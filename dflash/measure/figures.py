@@ -10,7 +10,7 @@ import numpy as np
 
 from dflash.engines.interface import Counters, Request
 from dflash.measure.breakdown import IMAGES, Slice
-from dflash.measure.intervals import interval, speedup
+from dflash.measure.intervals import spanning, speedup
 from dflash.measure.load import Answered, Timing
 from dflash.measure.servers import Tried
 from dflash.measure.workload import CONFIRMING, Session, Workload
@@ -26,19 +26,26 @@ from dflash.planning.served import (
 )
 
 ALL = "", ""  # the kind and the value of the slice that has every call
+# Of the same settings. Figures are the last one's, and their intervals span those of all.
+Starts = Sequence[Tried]
 
 
 def summarise(
     about: dict[str, Any],
     workload: Workload,
     ours: Sequence[Tried],
-    chosen: Tried,
+    starts: Starts,
     baselines: Sequence[Tried],
 ) -> Served:
-    """`about` has the engine, its version and the device. The first of `ours` answered all."""
+    """The figures of our servers, of which the first answered all, and of the chosen `starts`.
+
+    `about` has the engine, its version and the device.
+    """
     plain = next((one for one in baselines if one.deployment.name == PLAIN), None)
     timed, scored = workload.timed(CONFIRMING), ours[0].measured.datasets
-    runs = [run for one in ours if one.measured.timings for run in _trial(one, plain, timed).runs]
+    chosen = starts[-1]
+    trials = (starts if one is starts[0] else [one] for one in ours if one.measured.timings)
+    runs = [run for own in trials for run in _trial(own, plain, timed).runs]
     runs.sort(key=lambda run: (run.concurrency, run.draft_length))
     by_concurrency = itertools.groupby(runs, lambda run: run.concurrency)
     ranked = sorted(baselines, key=_slowness)
@@ -53,9 +60,10 @@ def summarise(
         },
         runs=runs,
         best=[max(group, key=lambda run: run.tokens_per_s) for _, group in by_concurrency],
-        chosen=_trial(chosen, plain, timed),
-        baselines=[_trial(one, plain, timed) for one in ranked],
-        comparisons=[*_with_rivals(chosen, ranked, workload)],
+        chosen=_trial(starts, plain, timed),
+        drift=max(_drift(starts, load) for load in timed) if len(starts) > 1 else None,
+        baselines=[_trial([one], plain, timed) for one in ranked],
+        comparisons=[*_with_rivals(starts, ranked, workload)],
         reply_tokens=statistics.fmean(call.tokens for call in calls),
         commands={
             one.deployment.draft_length: one.measured.command
@@ -65,6 +73,17 @@ def summarise(
         kv_cache_tokens=chosen.measured.kv_cache_tokens,
         plain_kv_cache_tokens=plain.measured.kv_cache_tokens if plain else None,
     )
+
+
+def _timing(tried: Tried, load: int) -> Timing:
+    return tried.measured.timings[CONFIRMING][load]
+
+
+def _drift(starts: Starts, load: int) -> float:
+    """By the time of a verify step, since sampled replies differ in what is accepted of them."""
+    timings = [_timing(one, load) for one in starts]
+    steps = [one.seconds_per_token * (one.counters.acceptance_length or 1) for one in timings]
+    return max(steps) / min(steps) - 1
 
 
 def _slowness(tried: Tried) -> float:
@@ -91,28 +110,28 @@ def _acceptance(answered: Iterable[Answered], ours: Iterable[list[Decoded]]) -> 
     )
 
 
-def _trial(tried: Tried, plain: Tried | None, timed: dict[int, list[Session]]) -> Trial:
-    deployment, measured = tried
+def _trial(starts: Starts, plain: Tried | None, timed: dict[int, list[Session]]) -> Trial:
+    deployment, measured = starts[-1]
     return Trial(
         name=deployment.name,
         method=deployment.method or deployment.name,
         draft_length=deployment.draft_length,
         tuning=deployment.tuning,
         command=measured.command,
-        runs=[_run(load, tried, plain, sessions) for load, sessions in timed.items()],
+        runs=[_run(load, starts, plain, sessions) for load, sessions in timed.items()],
         kv_cache_tokens=measured.kv_cache_tokens,
     )
 
 
-def _run(load: int, tried: Tried, plain: Tried | None, sessions: list[Session]) -> ServedRun:
-    timing = tried.measured.timings[CONFIRMING][load]
-    own, rate = _samples(timing, sessions), 1 / timing.seconds_per_token  # of one request
-    bounds = interval(own, np.divide)
+def _run(load: int, starts: Starts, plain: Tried | None, sessions: list[Session]) -> ServedRun:
+    deployment, timing = starts[-1].deployment, _timing(starts[-1], load)
+    samples = [_samples(_timing(one, load), sessions) for one in starts]
+    rate, bounds = 1 / timing.seconds_per_token, spanning(samples, np.divide)  # of one request
     firsts = [(call, call.first_seconds) for call in timing.calls if call.first_seconds]
     run = ServedRun(
         concurrency=load,
-        draft_length=tried.deployment.draft_length,
-        settings=tried.deployment.name,
+        draft_length=deployment.draft_length,
+        settings=deployment.name,
         requests=len(timing.calls),
         tokens_per_s=load * rate,
         tokens_per_s_interval=bounds and [load * bound for bound in bounds],
@@ -124,27 +143,25 @@ def _run(load: int, tried: Tried, plain: Tried | None, sessions: list[Session]) 
         acceptance_length=timing.counters.acceptance_length,
     )
     if plain:
-        theirs = plain.measured.timings[CONFIRMING][load]
-        paired = np.hstack([_samples(theirs, sessions), own])
+        theirs = _timing(plain, load)
+        pairs = [np.hstack([_samples(theirs, sessions), own]) for own in samples]
         names = np.array([session.dataset for session in sessions])
         run.plain_ms_per_token = 1000 * theirs.seconds_per_token
         run.plain_tokens_per_s = load / theirs.seconds_per_token
-        run.speedup, run.speedup_interval = (
-            float(speedup(*paired.sum(0))),
-            interval(paired, speedup),
-        )
+        run.speedup = float(speedup(*pairs[-1].sum(0)))
+        run.speedup_interval = spanning(pairs, speedup)
         run.dataset_speedups = {
-            name: float(speedup(*paired[names == name].sum(0)))
+            name: float(speedup(*pairs[-1][names == name].sum(0)))
             for name in sorted({*names.tolist()})
         }
     return run
 
 
-def _with_rivals(ours: Tried, ranked: Sequence[Tried], workload: Workload) -> Iterator[Comparison]:
+def _with_rivals(ours: Starts, ranked: Sequence[Tried], workload: Workload) -> Iterator[Comparison]:
     """Our speed over the best baseline's and plain decoding's, and over any that leads a load."""
 
     def leader(load: int) -> Tried:
-        return min(ranked, key=lambda one: one.measured.timings[CONFIRMING][load].seconds_per_token)
+        return min(ranked, key=lambda one: _timing(one, load).seconds_per_token)
 
     for rival in ranked:
         if rival is ranked[0] or rival.deployment.name == PLAIN:
@@ -154,25 +171,25 @@ def _with_rivals(ours: Tried, ranked: Sequence[Tried], workload: Workload) -> It
             yield from (one for one in compared if one.concurrency in leads and not one.kind)
 
 
-def _compared(ours: Tried, rival: Tried, workload: Workload) -> Iterator[Comparison]:
+def _compared(ours: Starts, rival: Tried, workload: Workload) -> Iterator[Comparison]:
     """Our speed over a baseline's at each load: on all calls, and on each slice of them."""
     everything = itertools.chain(*workload.sessions.values())
     calls = [(session.dataset, call) for session in everything for call in session.calls]
     counts = Counter(own for name, call in calls for own in _slices(name, call))
     slices = [own for own, count in counts.items() if count < len(calls) or own == ALL]
     for load, sessions in workload.timed(CONFIRMING).items():
-        timings = [one.measured.timings[CONFIRMING][load] for one in (rival, ours)]
         for own in slices:
-            paired = np.hstack([_samples(timing, sessions, own) for timing in timings])
-            if len(paired := paired[paired[:, 1] > 0]):
+            theirs, *starts = (_samples(_timing(t, load), sessions, own) for t in (rival, *ours))
+            pairs = [np.hstack([theirs, one])[theirs[:, 1] > 0] for one in starts]
+            if len(pairs[-1]):
                 yield Comparison(
                     baseline=rival.deployment.name,
                     concurrency=load,
                     kind=own[0],
                     value=own[1],
                     share=counts[own] / len(calls),
-                    speedup=float(speedup(*paired.sum(0))),
-                    interval=interval(paired, speedup),
+                    speedup=float(speedup(*pairs[-1].sum(0))),
+                    interval=spanning(pairs, speedup),
                 )
 
 

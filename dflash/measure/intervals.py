@@ -1,6 +1,6 @@
 """Confidence intervals for the ratios that are reported: acceptance lengths and speed-ups."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,12 @@ def interval(samples: np.ndarray, ratio: Callable[..., Any]) -> list[float] | No
     t = np.interp(len(samples) - 1, list(T95), list(T95.values()))
     factor = np.exp(t * without_each.std() * np.sqrt(len(samples) - 1))
     return [float(ratio(*samples.sum(0)) * side) for side in (1 / factor, factor)]
+
+
+def spanning(starts: Sequence[np.ndarray], ratio: Callable[..., Any]) -> list[float] | None:
+    """The interval that spans those of several starts of a server, on the same prompts."""
+    bounds = [bound for samples in starts for bound in interval(samples, ratio) or []]
+    return [min(bounds), max(bounds)] if bounds else None
 
 
 def speedup(plain_tokens: Any, plain_seconds: Any, tokens: Any, seconds: Any) -> Any:

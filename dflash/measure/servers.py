@@ -48,9 +48,10 @@ class Servers:
         deployment: Deployment,
         halves: Collection[int] = (CHOOSING, CONFIRMING),
         scored: bool = False,
+        again: bool = False,
     ) -> Tried | None:
         """Measure a deployment, or take its stored figures. None if its server fails."""
-        engine, name = self.engine, deployment.name
+        engine, name = self.engine, deployment.name + ", a second time" * again
         stem = re.sub(r"\W+", "-", name)
         weights = self.weights if deployment.baseline is None else ""
         key = short_hash(engine.command(self.program, deployment), weights, [*halves], scored)

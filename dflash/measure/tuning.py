@@ -27,6 +27,7 @@ LOSING, LOSS_WEIGHT = 0.98, 3  # of plain speed; and the times that such a loss 
 SAMPLED_SHARE = 0.1  # of the calls, from which sampled drafts are tried
 LAUNCH_FLOPS = 5e11  # that an H100 does in the 0.8 ms in which its host launches a layer's kernels
 PREFILL_GRAPHS = 8192, 4096, 2048, 1024  # tokens; vLLM's own end at 512
+HOST_BOUND = 2048  # launch-bound tokens, from which a step waits for the host and not for weights
 
 
 @dataclass
@@ -89,7 +90,7 @@ class Search:
         yield planned
         if self._may_sample and not any(one.deployment.tuning.sampled_drafts for one in self.tried):
             yield self._best_without_losses.tuned(sampled_drafts=True)
-        if "fp8" in abilities:
+        if "fp8" in abilities and _launch_bound_tokens(self.target) < HOST_BOUND:
             yield self._best_without_losses.tuned(fp8=True)
         yield self._best_without_losses
 

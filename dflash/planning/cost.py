@@ -175,7 +175,7 @@ class Model:
             "evaluate": self._evaluate(loading),
         }
         if config.bench.wanted:  # a server takes about four minutes on one GPU
-            seconds = config.bench.max_servers * 240 if self.device.is_gpu else 5 * 90
+            seconds = config.bench.max_servers * 240 if self.device.is_gpu else 6 * 90
             costs["bench"] = self._cost(seconds)
         unneeded = () if config.train.steps else ("warmup", "generate", "capture", "train")
         return {stage: cost for stage, cost in costs.items() if stage not in unneeded}

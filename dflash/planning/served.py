@@ -90,6 +90,7 @@ class Served(ServedAcceptance):
     runs: list[ServedRun]  # of all our trials
     best: list[ServedRun]  # for each concurrency
     chosen: Trial
+    drift: float | None = None  # by which two starts of it differed at most, as a share
     baselines: list[Trial]  # the best first
     comparisons: list[Comparison]  # with the best, with plain decoding, and with a load's fastest
     failures: list[str] = []  # the names of servers that gave no figures

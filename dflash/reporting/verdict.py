@@ -9,6 +9,7 @@ from dflash.system.progress import duration
 
 WORTHWHILE = 1.05  # a smaller speed-up does not repay a second model
 SLOWER = 0.97  # a smaller loss does not count
+UNSTEADY = 0.1  # a smaller difference between two starts is usual
 SIZEABLE = 0.1  # of the calls, for a slice that is no file
 TITLES = {
     PLAIN: "plain decoding",
@@ -65,6 +66,11 @@ def on_the_server(served: Served, cost: Cost | None, files: Mapping[str, str]) -
         f"{served.version}{device}."
     ]
     reasons += _at_others_loads(served)
+    if served.drift and served.drift > UNSTEADY:
+        reasons.append(
+            f"Two starts of those settings differed by {served.drift:.0%}, and only what both show "
+            "counts. For closer figures, add `-R bench` when the machine is quiet."
+        )
     if slower:
         worst = (
             f"{name} ({own[0].speedup:.2f} of {title(own[0].baseline)})"

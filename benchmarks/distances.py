@@ -1,7 +1,7 @@
-"""Losses on a total variation distance, for long_runs.py to try. The workflow has neither.
+"""A loss on the total variation distance to the target, for long_runs.py to try.
 
-Each takes nine tenths of the cross-entropy's place, for DFlash. The slots' weights stay those of
-the cross-entropy.
+It takes nine tenths of the cross-entropy's place, for DFlash. The slots' weights stay those of the
+cross-entropy.
 """
 
 from collections.abc import Iterator
@@ -56,17 +56,11 @@ class Teacher:
 
 
 @contextmanager
-def trained_on_distance(teacher: Teacher | None) -> Iterator[None]:
-    """Train on the distance to the teacher's distribution, or without one to the label.
-
-    The latter costs nothing. Its mean over sampled labels is least where the drafter is sure of the
-    target's likeliest token, which is what greedy drafts need.
-    """
+def trained_on_distance(teacher: Teacher) -> Iterator[None]:
     accumulate = Trainer.accumulate
 
     def reading(trainer: Trainer, batch: Batch, last: bool = True) -> None:
-        if teacher:
-            teacher.read(batch)
+        teacher.read(batch)
         accumulate(trainer, batch, last)
 
     def loss(*given: Any) -> RowLoss:
@@ -75,8 +69,7 @@ def trained_on_distance(teacher: Teacher | None) -> Iterator[None]:
 
     def mixed(own: CrossEntropy, blocks: Blocks, *given: Any) -> Tensor:
         (hidden, _, shortlist, *_), plain = given, own(*given)
-        distance = teacher.distance(hidden, blocks, shortlist) if teacher else -(-plain).expm1()
-        mix = SHARE * distance + (1 - SHARE) * plain
+        mix = SHARE * teacher.distance(hidden, blocks, shortlist) + (1 - SHARE) * plain
         return plain.detach() + mix - mix.detach()
 
     with patch("dflash.training.step.row_loss", loss), patch.object(Trainer, "accumulate", reading):

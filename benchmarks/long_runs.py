@@ -42,20 +42,19 @@ from dflash.training.metrics import read_metrics
 TEMPERATURES, PILOT_STEPS, SAMPLES = (0.0, 0.7, 1.0), 200, 2  # of each prompt, on a server
 SOONER = (0.15, 4), (0.4, 8)
 FEW, FEW_CALLS, OPENER_WORDS = HOME / "few.jsonl", 300, 8
-DISTANCES = ("tv-label", "tv-target")  # see distances.py. Their steps are dearer than they need be.
+DISTANCE = "tv"  # see distances.py. Its steps are dearer than they need be, and get no pilot.
 SETTINGS: dict[str, dict[str, Any]] = {
-    **{name: {} for name in ("sooner", "like-theirs", *DISTANCES)},
+    **{name: {} for name in ("sooner", "like-theirs", DISTANCE)},
     **{recipe: {"train": {"recipe": recipe}} for recipe in ("fast", "faster")},
     **{head: {"drafter": {"architecture": head}} for head in ("dspark", "dflash2")},
-    "shallow": {"drafter": {"layers": 3}},
     "wide": {"train": {"row_tokens": 10240}},
     "sampled": {"data": {"temperature": 0.7}},
+    "hot": {"data": {"temperature": 1.0}},
     "openers": {"data": {"openers": ["bundled"]}},
     "few": {"data": {"sources": [str(FEW)]}},  # a user who has few calls
 }
 ARMS = ["fast", "sooner", "sampled", "openers", "few", "few+like-theirs"]
-ARMS += [f"sampled+{distance}" for distance in DISTANCES]
-ARMS += [f"{h}+wide+sampled{depth}" for h in ("dspark", "dflash2") for depth in ("", "+shallow")]
+ARMS += ["sampled+tv", "dspark+wide+sampled", "dflash2+wide+sampled"]
 
 
 def train(task: Task, changes: list[str], seed: int, steps: int) -> tuple[Experiment, float]:
@@ -67,8 +66,8 @@ def train(task: Task, changes: list[str], seed: int, steps: int) -> tuple[Experi
         questions = (json.loads(line)["question"] for line in FEW.read_text().splitlines())
         openers = [" ".join(one.split()[:OPENER_WORDS]) for one in questions]
         settings = overlaid(settings, {"data": {"openers": openers}})
-    teacher = Teacher(task.run(name, settings, "validate")) if "tv-target" in changes else None
-    loss = trained_on_distance(teacher) if {*changes} & {*DISTANCES} else nullcontext()
+    teacher = DISTANCE in changes and Teacher(task.run(name, settings, "validate"))
+    loss = trained_on_distance(teacher) if teacher else nullcontext()
     sooner = {key: replace(one, curriculum=SOONER) for key, one in RECIPES.items()}
     with loss, patch.dict(RECIPES, sooner if "sooner" in changes else {}):
         experiment = task.run(name, settings, "export")
@@ -126,7 +125,7 @@ def main() -> None:
     tests, few = Tests(task.run("long", {}, "validate")), task.steps(PILOT_STEPS)
     for arm in options.arms:
         changes = arm.split("+")
-        pilot = train(task, [one for one in changes if one not in DISTANCES], 0, few)[1]
+        pilot = train(task, [one for one in changes if one != DISTANCE], 0, few)[1]
         steps = max(1, round(few * options.seconds / pilot))
         for seed in options.seeds:
             experiment, seconds = train(task, changes, seed, steps)

@@ -32,13 +32,13 @@ def price(model):
 
 def test_a_token_is_worth_less_at_each_pass():
     worth = [effective_tokens(100, passes) for passes in (0.5, 1, 2, 3, 1000)]
-    assert worth == pytest.approx([50, 100, 194.0, 277.0, 900], abs=0.1)
+    assert worth == pytest.approx([50, 100, 194.0, 277.0, 350.2], abs=0.1)
 
 
 def test_no_other_settings_within_the_budget_train_on_more(in_a_folder):
     model, found = at_8b(), []
     best = plans_within(10, model, OWN)[0]
-    assert 9.9 < price(best.model) < 10.05
+    assert 9.9 < price(best.model) < 10.05 and 3 < best.passes < 4.5
     for prompts, targets, fp8 in itertools.product(range(80, 280, 40), (3, 4, 5), (False, True)):
         text = PROMPT.scaled(1000 * prompts)
         for steps in range(2800, 0, -50):

@@ -18,7 +18,8 @@ from dflash.planning.cost import Cost, Model, Text, step_tokens
 from dflash.planning.topology import streaming_splits
 
 FADING = 8.0  # passes, over which the worth of another falls by a factor of e
-MOST_PASSES = 10
+USEFUL_PASSES = 4  # after which a long run gains nothing from another
+MOST_PASSES = 10  # if there is no more text: a run of few steps gains from those too
 SHARES = np.geomspace(1e-3, 1, 73)  # of the user's data, a tenth apart
 OWN_PROMPTS = np.geomspace(100, MOST_PROMPTS, 146)
 MANY_STEPS = 10**5  # over which a step is priced, with its share of the checkpoints
@@ -54,7 +55,8 @@ class Plan(NamedTuple):
 
 def effective_tokens(text: float, passes: float, fading: float = FADING) -> float:
     """The fresh tokens that these passes over a text are worth (arXiv 2305.16264)."""
-    return text * (min(passes, 1) - fading * math.expm1(-max(passes - 1, 0) / fading))
+    repeats = max(min(passes, USEFUL_PASSES) - 1, 0)
+    return text * (min(passes, 1) - fading * math.expm1(-repeats / fading))
 
 
 def plans_within(gpu_hours: float, model: Model, supply: Supply) -> list[Plan]:

@@ -1,12 +1,13 @@
 """Time the product's training step on the standard workload. Prints one line of JSON.
 
-    python benchmarks/step.py [--precision bf16|fp8]
+    python benchmarks/step.py [--precision bf16|fp8] [--head dflash2]
 
 The work is that of peer_step.py: all anchors, all slots, the full vocabulary, clipping and AdamW.
 """
 
 import argparse
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ import torch
 import workload
 from workload import DEVICE, GPU, SPEC
 
+from dflash.catalog.heads import HEADS
 from dflash.drafter.recipe import RECIPES, Phase, Recipe, Schedule
 from dflash.drafter.spec import DrafterSpec
 from dflash.system.device import use_compile_cache
@@ -76,6 +78,7 @@ def main() -> None:
         default="paper",
         help="fast and faster: their first, lightest rows",
     )
+    parser.add_argument("--head", choices=HEADS, default=SPEC.architecture)
     parser.add_argument("--rows", type=int, default=1, help="rows in a step")
     parser.add_argument("--context", type=int, help="one sequence of this many tokens")
     parser.add_argument("--cache", type=Path, help="keep compiled code here between runs")
@@ -86,7 +89,8 @@ def main() -> None:
         use_compile_cache(options.cache or Path(cold))
         recipe = RECIPES[options.recipe]
         row = standard_row(Schedule(recipe, 1, workload.BLOCK).phases[0], options.context)
-        measure(build(SPEC, recipe, options.precision == "fp8"), row, options.rows)
+        spec = replace(SPEC, architecture=options.head, head=dict(HEADS[options.head].sizes))
+        measure(build(spec, recipe, options.precision == "fp8"), row, options.rows)
 
 
 if __name__ == "__main__":

@@ -181,7 +181,7 @@ class SamplingConfig(Section):
     top_p: Auto | Annotated[float, Field(gt=0, le=1)] = "auto"
     top_k: Auto | Annotated[int, Field(ge=0, le=MOST_COUNT)] = "auto"
     max_new_tokens: Auto | ReplyTokens = "auto"
-    default_temperature: NonNegativeFloat = 0.0  # these two hold where neither says
+    default_temperature: Auto | NonNegativeFloat = "auto"  # these two hold where neither says
     default_new_tokens: ReplyTokens = 256
     schemas: bool = True
 
@@ -203,6 +203,7 @@ class SamplingConfig(Section):
 
 
 class DataConfig(SamplingConfig):
+    default_temperature: NonNegativeFloat = 0.0
     sources: Sources = []
     columns: dict[
         Column, Annotated[str, BeforeValidator(lambda name: "none" if name is None else name)]

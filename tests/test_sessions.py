@@ -160,6 +160,29 @@ def test_held_out_sessions_stay_out_and_at_most_half_are(target_folder):
     assert not trained & later and not more & (aside | later) and later != aside
 
 
+@pytest.mark.parametrize(
+    ("row", "settings", "expected"),
+    [
+        (lambda q: call(chat(q), "a"), {}, 1),
+        (lambda q: {"model": "m", "messages": chat(q, "a")}, {}, 1),
+        (lambda q: {"messages": chat(q, "a"), "max_tokens": 9}, {}, 1),
+        (lambda q: {"messages": chat(q, "a"), "temperature": 0}, {}, 0),
+        (lambda q: {"messages": chat(q, "a")}, {}, 0),
+        (lambda q: {"messages": chat(q, "a")}, {"default_temperature": 0.7}, 0.7),
+        (lambda q: call(chat(q), "a"), {"default_temperature": 0}, 0),
+    ],
+)
+def test_a_request_without_a_temperature_is_judged_as_vllm_samples_it(
+    row, settings, expected, target_folder
+):
+    Path("a.jsonl").write_text(jsonl(row(f"q{number}") for number in range(12)))
+    run = Run(target_folder, evaluate={"held_out": 4} | settings)
+    reader, tally = PromptReader(run.experiment.config, run.template, 512), Tally(quiet=True)
+    held_out = [one for session in run.held_out for one in reader.of_session(session, tally)]
+    whole_file = reader.of_files([(Path("a.jsonl"), None)], tally)
+    assert [one.sampling.temperature for one in held_out + whole_file] == [expected] * 16
+
+
 def test_only_new_calls_are_tokenized_and_the_documents_are_those_of_a_cold_run(target_folder):
     log = random_log(random.Random(0), 60)
     Path("a.jsonl").write_text(jsonl(log[:-10]))

@@ -40,6 +40,7 @@ class Conversation:
     variables: dict[str, Any] = field(default_factory=dict)  # its own, for the template
     sampling: Stated = field(default_factory=Stated)  # of the request for its last reply
     is_call: bool = False  # one request to a server, whose earlier replies are other calls'
+    is_request: bool = False  # it was sent to a server: it is a call, or names a model or sampling
     session: str = ""  # as a column names it
     time: float | None = None  # in seconds since 1970
     templated: bool = False  # its one prompt has been through the target's template
@@ -138,9 +139,11 @@ class ConversationParser:
         session, time = (columns.first(cells, kind) for kind in ("session", "time"))
         answered = is_open and messages[-1]["role"] == "assistant"
         response = as_object(cells.values.get("response"))
+        is_call = cells.logged or (answered and kind in ("messages", "input") and len(turns) > 1)
         return Conversation(
             *(messages, tools, kind == "text", variables, sampling),
-            is_call=cells.logged or (answered and kind in ("messages", "input") and len(turns) > 1),
+            is_call=is_call,
+            is_request=is_call or bool(sampling) or is_filled(cells.values.get("model")),
             session=str(session) if is_filled(session) else "",
             time=logs.time_of(time or response.get("created") or response.get("created_at")),
             images=images,

@@ -115,7 +115,8 @@ class PromptReader:
         earlier = self.prompts if turn == turns[0] else self.openings
         if prompt_hash(tokens) in self.prompts or prompt_hash(first) in earlier:
             raise Unusable(TRAINED)
-        prompt = Prompt(tokens, text, rules.sampling(stated), rules.limit(stated), asked)
+        sampling = rules.sampling(stated, conversation.is_request)
+        prompt = Prompt(tokens, text, sampling, rules.limit(stated), asked)
         return self._within_context(prompt, tokens)
 
     def _within_context(self, prompt: Prompt, tokens: list[int]) -> Prompt:

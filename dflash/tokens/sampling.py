@@ -8,6 +8,7 @@ from dflash.config import SamplingConfig
 from dflash.data.requests import Stated
 
 SETTINGS = {"temperature", "top_p", "top_k", "max_new_tokens"}
+SERVERS_TEMPERATURE = 1.0  # of vLLM and the OpenAI API, where none is stated
 
 
 @dataclass(frozen=True)
@@ -42,10 +43,12 @@ class SamplingRules:
     of_target: Stated  # its generation_config.json
     stop_tokens: frozenset[int]
 
-    def sampling(self, logged: Stated) -> Sampling:
-        chosen = self._chosen(logged)
+    def sampling(self, logged: Stated, is_request: bool = False) -> Sampling:
+        chosen, default = self._chosen(logged), self.settings.default_temperature
+        if default == "auto":
+            default = SERVERS_TEMPERATURE if is_request else 0.0
         schema = chosen.get("schema", "") if self.settings.schemas else ""
-        if not (temperature := float(chosen.get("temperature", self.settings.default_temperature))):
+        if not (temperature := float(chosen.get("temperature", default))):
             return Sampling(stop_tokens=self.stop_tokens, schema=schema)
         top_p, top_k = float(chosen.get("top_p", 1)), chosen.get("top_k", 0)
         return Sampling(temperature, self.stop_tokens, top_p, top_k, schema)

@@ -48,6 +48,7 @@ def test_the_server_accepts_what_we_do_and_a_wrong_export_raises_the_alarm(
     tried = {run["settings"] for run in served["runs"]}
     assert "3 drafts and quantized weights" in tried and not served["failures"]
     assert any("adaptive" in name for name in tried) == (architecture != "dspark")
+    assert served["drift"] > 0  # the winner was started again
     (run,) = served["chosen"]["runs"]
     assert 0 < run["first_token_ms"]["median"] < 32 * run["ms_per_token"] and run["later_token_ms"]
 
@@ -69,6 +70,7 @@ def test_the_server_accepts_what_we_do_and_a_wrong_export_raises_the_alarm(
     # Neighbouring layers are so alike that acceptance may move either way, or not at all.
     shifted = GGUFReader(folder.home / "drafter.gguf").fields["dflash.target_layers"].contents()
     assert shifted == [tap + 2 for tap in taps]  # GGUF counts them from 1
-    assert len(list(folder.cache("bench").glob("3-drafts-and-quantized-*.json"))) == 2
+    starts = folder.cache("bench").glob("3-drafts-and-quantized-*.json")
+    assert len([path for path in starts if "a-second-time" not in path.name]) == 2
     assert WRONG_EXPORT in summary["warnings"] and summary["decision"]["deploy"] is False
     folder.assert_tidy()

@@ -232,19 +232,19 @@ def test_long_replies_hold_up_no_other_turn_and_no_later_shard(connect, writer):
 
 
 def test_no_reply_is_asked_for_again_after_a_stop_but_one_cut_short(connect, writer):
-    folder, answered, room = writer.paths.folder("generate"), [], [5]
+    folder, answered = writer.paths.folder("generate"), []
 
     def answer(path, headers, body):
-        if len(answered) == room[0]:
-            return 500, b"", {}
         answered.append(body["prompt"])
         return completion(body)
 
-    with connect(answer, concurrency=1, retries=0) as server, pytest.raises(UserError):
+    def break_after_five(*request):  # for good: a request may still reach it after the stop
+        return answer(*request) if len(answered) < 5 else (500, b"", {})
+
+    with connect(break_after_five, concurrency=1, retries=0) as server, pytest.raises(UserError):
         write(server, writer)
     journal = min(folder.iterdir())
     journal.write_bytes(journal.read_bytes()[:-3])
-    room[0] = None
     with connect(answer) as server:
         assert len(write(server, writer)) == 20
     assert len(answered) == 2 * 20 + 1

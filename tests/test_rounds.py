@@ -15,6 +15,7 @@ import numpy as np
 import plans
 import psutil
 import pytest
+import tiny
 from fake_vllm import FakeVllm
 from mocks import serving
 
@@ -25,12 +26,13 @@ from dflash.engines.interface import Request
 from dflash.errors import UserError
 from dflash.follow import service
 from dflash.follow.intake import Intake
+from dflash.follow.replay import sample_older
 from dflash.follow.scores import OWN_SURPRISE, Change, compare, why_not_train
 from dflash.follow.state import Home, Round, State, Text
 from dflash.follow.tidy import tidy
 from dflash.target.agreement import excess_surprise
 from dflash.tokens.sampling import Sampling
-from dflash.tokens.shards import Document
+from dflash.tokens.shards import Document, Shard, shard_path, write_shard
 
 HOME = Home("live")
 
@@ -157,6 +159,21 @@ def test_one_lucky_session_is_no_gain_and_a_first_drafter_must_draft():
     assert Change.between(None, scores(1.2)).is_better
     assert not Change.between(None, scores(1, 0)).is_better
     assert not Change.between([(3, 1)], [(9, 1)]).is_better
+
+
+@pytest.mark.parametrize(("calls", "count"), [(0, 0), (20, 20), (101, 101), (900, 120)])
+def test_half_of_the_replayed_text_is_the_latest_of_this_target(calls, count, in_a_folder):
+    state, path = State(), Path("older.arrow")
+    for number, target in enumerate(["ours", "ours", "ours", "another"], 1):
+        lengths = range(40 * number, 40 * number + 40)  # which tell the documents apart
+        write_shard(shard_path(HOME.text(number), 0), tiny.documents(lengths))
+        state.rounds.append(Round(number=number, calls=40))
+        state.texts[number] = Text(documents=40, target=target)
+    sample_older(HOME, state, "ours", calls, path)
+    drawn = [len(one.tokens) for one in Shard(path)] if path.exists() else []
+    assert len(set(drawn)) == len(drawn) == count
+    assert {*range(160 - count // 2, 160)} <= {*drawn} <= {*range(40, 160)}
+    assert not count or min(drawn) < 80
 
 
 def test_training_is_spared_only_after_a_round_that_made_no_difference():

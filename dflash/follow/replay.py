@@ -16,7 +16,10 @@ log = logging.getLogger("dflash")
 
 
 def sample_older(home: Home, state: State, target: str, calls: float, path: Path) -> None:
-    """Write as many of this target's earlier documents as came of so many calls, drawn evenly."""
+    """Write as many of this target's earlier documents as came of so many calls.
+
+    Half are the latest, which are most like the new traffic. The rest are drawn evenly.
+    """
     texts = {n: one for n, one in state.texts.items() if one.documents and one.target == target}
     starts = [0, *itertools.accumulate(text.documents for text in texts.values())]
     earlier = sum(one.calls for one in state.rounds if one.number in texts)
@@ -28,7 +31,9 @@ def sample_older(home: Home, state: State, target: str, calls: float, path: Path
         shard, within = divmod(index - starts[at], SHARD_DOCUMENTS)
         return shard_path(home.text([*texts][at]), shard), within
 
-    drawn = sorted(random.Random(state.next_number).sample(range(starts[-1]), count))
+    latest = range(starts[-1] - count // 2, starts[-1])
+    evenly = random.Random(state.next_number).sample(range(latest.start), count - len(latest))
+    drawn = [*sorted(evenly), *latest]
     documents: list[Document] = []
     for shard_file, places in itertools.groupby(map(place, drawn), lambda pair: pair[0]):
         try:

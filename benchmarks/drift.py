@@ -2,7 +2,8 @@
 
 The server answers each round's calls. After the last round of each move it is restarted from
 serve.yaml, and a drafter is trained from scratch on the whole log, in as many passes as the first
-round made. All are scored on test prompts of that kind, and of maths. Run it in a working folder.
+round made. All are scored on the server's replies to test prompts of that kind, and of maths, by
+teacher forcing. Run it in a working folder.
 
 GPU seconds are those of capture, the steps, judging and evaluate. The stages run in this process,
 so they leave out start-ups, and bench is off.
@@ -15,6 +16,7 @@ import ast
 import itertools
 import json
 import random
+import statistics
 import sysconfig
 import time
 from collections import Counter
@@ -27,21 +29,30 @@ from unittest.mock import patch
 
 import in_process
 import runs
+import torch
 import traffic
-import windows
 
 from dflash.commands.follow import follow
 from dflash.config import EngineConfig
+from dflash.data.conversations import ConversationParser
+from dflash.data.reader import Tally, read_conversations
+from dflash.engines.builtin import load_target
 from dflash.engines.vllm import Vllm
 from dflash.follow.judge import judge
 from dflash.follow.scores import Job
 from dflash.follow.state import Home
 from dflash.follow.workbench import Workbench
+from dflash.formats.weights import load_drafter
+from dflash.measure.forcing import teacher_forced
 from dflash.planning.experiment import Experiment
 from dflash.planning.overlays import read_config
 from dflash.planning.records import EvaluateRecord
 from dflash.planning.resolve import plan_experiment
+from dflash.system import machine
+from dflash.system.device import open_device
 from dflash.system.files import write_json
+from dflash.tokens.prompts import PromptReader
+from dflash.tokens.template import Template
 
 KINDS, ROUNDS, TESTED = ("maths", "code", "rag"), 3, 256
 HOME, LOG, SETTINGS = Home("drift"), Path("drift.jsonl"), Path("drift.json")
@@ -137,6 +148,24 @@ def one_round(overlays: list[Path]) -> dict[str, float]:
     return seconds
 
 
+def score(experiment: Experiment, logs: list[Path], folder: Path) -> dict[str, float]:
+    """The acceptance length of the drafter in `folder`, on each log's replies."""
+    device = open_device(experiment.gpus > 0, machine.cores())
+    target = load_target(experiment, device)
+    drafter = load_drafter(folder, device, getattr(torch, experiment.dtype))
+    template = Template.load(experiment.target_folder, experiment.config.target)
+    context, lengths = experiment.target_shape.max_positions, {}
+    reader = PromptReader(experiment.config, template, context, keeps=True)
+    parser = ConversationParser(experiment.data.columns, experiment.data.roles)
+    for log in logs:
+        asked = read_conversations(log, lambda one: one, Tally(), parser)
+        calls = (last for one in asked for last in reader.of_session([one], Tally())[-1:])
+        texts = [(one.tokens, one.logged) for one in calls if one.logged]
+        (replies,) = teacher_forced(target, [drafter], texts)
+        lengths[log.stem] = round(statistics.mean(n for one in replies for n in one.commits), 3)
+    return lengths
+
+
 def show(figures: dict[str, Any], seconds: dict[str, float]) -> None:
     seconds = {"all": sum(seconds.values()), **seconds}
     print(
@@ -154,11 +183,12 @@ def main() -> None:
     parser.add_argument("--epochs", type=float, default=10, help="of a drafter from scratch")
     parser.add_argument("--limit", type=int, default=256, help="of a reply")
     options = parser.parse_args()
+    held_out = options.calls // 8
     settings = {
         "name": HOME.name,
         "data": {"sources": [str(LOG)], "self_prompts": 0, "replies": "keep"},
         "train": {"epochs": options.epochs},
-        "evaluate": {"sources": [], "held_out": options.calls // 8, "timed_prompts": 0},
+        "evaluate": {"sources": [], "held_out": held_out, "timed_prompts": 0, "replies": "keep"},
         "bench": {"engine": "none"},
         "follow": {"min_calls": max(8, options.calls // 2)},
     }
@@ -184,14 +214,14 @@ def main() -> None:
                 service.answer(kind, source, calls, LOG)
                 seconds, last = one_round(overlays), HOME.read().rounds[-1]
                 figures = last.model_dump(include={"number", "before", "after", "promoted"})
-                show(figures | windows.score(judged, tests, False, HOME.path / "drafter"), seconds)
+                show(figures | score(judged, tests, HOME.path / "drafter"), seconds)
             service.restart()
             served = {"before": stale, "after": test(kind, Path("again.jsonl"))}
             print(json.dumps({"served": kind} | served), flush=True)
             if not is_first:
                 anew = runs.plan(f"scratch-{kind}", {}, overlays, afresh=True)
                 seconds = run_stages(anew, "report")
-                show({"scratch": kind} | windows.score(anew, tests, False), seconds)
+                show({"scratch": kind} | score(anew, tests, anew.paths.drafter), seconds)
 
 
 if __name__ == "__main__":

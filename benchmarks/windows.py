@@ -48,10 +48,8 @@ def in_our_engine(
     return [acceptance(decoder.decode(own), decoder.block).acceptance_length for own in groups]
 
 
-def score(
-    experiment: Experiment, files: list[Path], on_vllm: bool, drafter: Path | None = None
-) -> dict[str, float]:
-    drafter = drafter or experiment.paths.drafter
+def score(experiment: Experiment, files: list[Path], on_vllm: bool) -> dict[str, float]:
+    drafter = experiment.paths.drafter
     template = Template.load(experiment.target_folder, experiment.config.target)
     reader = PromptReader(experiment.config, template, experiment.target_shape.max_positions)
     prompts = (reader.of_files([(path, None)], Tally()) for path in files)

@@ -55,6 +55,7 @@ class Simulation:
     temperature: float = 0.0
     sampling_gain: float = 1.0
     lucky: str = ""  # settings that are twice as fast on the requests that choose
+    lucky_replies: str = ""  # settings whose replies at one request, in choosing, are easy to draft
     fails: str = "nothing"  # a word of a command
     mtp: bool = False
     surprise: int = 0  # a load at which a schedule's drafts take longer than foreseen
@@ -91,7 +92,12 @@ class Simulation:
             luck *= self.uneven[2] if (d.method, load) == self.uneven[:2] else 1
             luck *= 0.9 if d.method == self.uneven[0] and load != self.uneven[1] else 1
             each = [self.seconds(d, load, one.dataset == "long") / luck for one in sessions]
-            slots, steps = self.slots(d, load), 100 * bool(self.drafts(d, load))
+            slots, steps = self.slots(d, load), 100 * load * bool(self.drafts(d, load))
+            if (half, load, d.name) == (CHOOSING, 1, self.lucky_replies):
+                each, slots = (
+                    np.multiply(each, (1 + slots.sum()) / (1 + (slots**0.5).sum())),
+                    slots**0.5,
+                )
             return Timing(
                 sessions=[[Timed(101, 101 * one, one)] for one in each],
                 weights=[one.weight for one in sessions],
@@ -181,6 +187,14 @@ def test_luck_in_choosing_does_not_reach_the_report(bench, monkeypatch):
     fair, lucky = bench().chosen, bench(lucky="FP8").chosen
     assert lucky.tuning.fp8 and not fair.tuning.fp8
     assert [run.speedup for run in lucky.runs] == pytest.approx([run.speedup for run in fair.runs])
+
+
+def test_a_few_replies_that_are_easy_to_draft_do_not_make_a_winner(bench):
+    options = {"loads": (1, 32), "settings": {"draft_lengths": [7, 5]}, "version": "0.26.0"}
+    fair = bench(**options)
+    for other in {run.settings for run in fair.runs} - {fair.chosen.name}:
+        assert bench(lucky_replies=other, **options).chosen.name == fair.chosen.name
+    assert len(fair.runs) > 2
 
 
 @pytest.mark.parametrize("quick_start", [1, 8])
@@ -288,6 +302,12 @@ def test_files_count_by_their_size_at_every_load(bench):
 def test_a_baseline_drafts_less_under_load_as_ours_does(bench):
     best = bench(right_by_ngrams=0.25).baselines[0]
     assert best.method != "plain" and all(run.speedup > 0.9 for run in best.runs[::4])
+
+
+def test_a_baseline_gets_no_schedule_that_leaves_its_drafts_as_they_are(bench):
+    served = bench(loads=(1, 12), right=0.9, right_when_long=0.9, lucky="by load")
+    assert min(drafts for *_, drafts in served.chosen.tuning.schedule) >= 8
+    assert not any(one.tuning.schedule for one in served.baselines)
 
 
 @pytest.mark.parametrize("lucky", ["", "adaptive"])

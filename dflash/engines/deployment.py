@@ -93,6 +93,10 @@ class Deployment:
         }
         return " and ".join(text for text, applies in words.items() if applies)
 
+    def drafts_at(self, load: int) -> int:
+        """The drafts that it verifies for each request, with so many in flight."""
+        return next((n for _, end, n in self.tuning.schedule if load <= end), self.draft_length)
+
     def tuned(self, **changes: Any) -> "Deployment":
         return replace(self, tuning=self.tuning.but(**changes))
 

@@ -81,8 +81,7 @@ def _timing(tried: Tried, load: int) -> Timing:
 
 def _drift(starts: Starts, load: int) -> float:
     """By the time of a verify step, since sampled replies differ in what is accepted of them."""
-    timings = [_timing(one, load) for one in starts]
-    steps = [one.seconds_per_token * (one.counters.acceptance_length or 1) for one in timings]
+    steps = [_timing(one, load).seconds_per_step for one in starts]
     return max(steps) / min(steps) - 1
 
 

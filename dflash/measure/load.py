@@ -56,6 +56,10 @@ class Timing(BaseModel):
         tokens, seconds = np.dot(self.weights, sums)
         return float(seconds / tokens)
 
+    @property
+    def seconds_per_step(self) -> float:
+        return self.seconds_per_token * (self.counters.acceptance_length or 1)
+
 
 class Answered(BaseModel):
     """A server's replies to all the prompts of a data set, and its counters for them."""

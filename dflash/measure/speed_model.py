@@ -35,8 +35,7 @@ class SpeedModel:
         if not drafts:
             return IDLE_COST * plain
         lengths = [one.deployment.draft_length for one in self.fixed]
-        timings = [one.measured.timings[CHOOSING][load] for one in self.fixed]
-        steps = [one.seconds_per_token * (one.counters.acceptance_length or 1) for one in timings]
+        steps = [one.measured.timings[CHOOSING][load].seconds_per_step for one in self.fixed]
         sizes = [self._size(length, length) for length in lengths]
         slope = max(0.0, np.polyfit(sizes, steps, 1)[0])
         step = np.mean(steps) + slope * (self._size(drafts, block) - np.mean(sizes))
@@ -65,14 +64,31 @@ class SpeedModel:
 
 
 def slot_acceptance(tried: Tried) -> np.ndarray:
-    """The share of verify steps that accepted each slot.
+    """The share of verify steps that accepted each slot, over all loads at which it is verified.
 
     Where a server counts only their sum, each slot is taken to be as likely as the one before.
     """
-    timings, length = tried.measured.timings[CHOOSING].values(), tried.deployment.draft_length
-    total = Counters.total(timing.counters for timing in timings)
-    counted = np.sum([timing.accepted_by_slot[:length] for timing in timings], 0)
-    if len(counted) == length and total.verify_steps:
-        return np.asarray(counted / total.verify_steps)
-    curves = np.linspace(0, 1, 201)[:, None] ** np.arange(1, length + 1)
-    return np.asarray(curves[abs(1 + curves.sum(1) - (total.acceptance_length or 1)).argmin()])
+    timings, length = tried.measured.timings[CHOOSING], tried.deployment.draft_length
+    total, slots = Counters.total(one.counters for one in timings.values()), np.arange(length)
+    counted = np.sum([one.accepted_by_slot[:length] for one in timings.values()], 0)
+    if len(counted) == length:
+        verified = [slots < tried.deployment.drafts_at(load) for load in timings]
+        steps = np.dot([one.counters.verify_steps for one in timings.values()], verified)
+        return np.asarray(counted / np.maximum(steps, 1))
+    chances = np.linspace(0, 1, 201)
+    lengths = 1 + (chances[:, None] ** (slots + 1)).sum(1)
+    return np.asarray(np.interp(total.acceptance_length or 1, lengths, chances) ** (slots + 1))
+
+
+def luck(tried: Tried, load: int) -> float | None:
+    """Its acceptance length at a load, over what the replies at all loads give for those drafts.
+
+    None if it drafts nothing there, or if its acceptance depends on the load.
+    """
+    own = tried.measured.timings[CHOOSING][load].counters.acceptance_length
+    if (
+        not (own and (drafts := tried.deployment.drafts_at(load)))
+        or tried.deployment.tuning.adaptive
+    ):
+        return None
+    return float(own / (1 + slot_acceptance(tried)[:drafts].sum()))

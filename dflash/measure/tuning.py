@@ -17,7 +17,7 @@ from dflash.config import BenchConfig
 from dflash.drafter.spec import DrafterSpec
 from dflash.engines.deployment import Deployment
 from dflash.measure.servers import Servers, Tried
-from dflash.measure.speed_model import SpeedModel, slot_acceptance
+from dflash.measure.speed_model import SpeedModel, luck, slot_acceptance
 from dflash.measure.workload import CHOOSING, CONFIRMING, Workload
 from dflash.planning.served import Tuning
 from dflash.target.spec import TargetShape
@@ -40,9 +40,13 @@ class Search:
     plain: Tried | None = None  # once it is measured
 
     @property
+    def timed(self) -> list[Tried]:
+        return [one for one in self.tried if one.measured.timings]
+
+    @property
     def best(self) -> Tried:
         """The fastest over all loads, of those that were timed. Slowing a load weighs heavily."""
-        best, *others = (one for one in self.tried if one.measured.timings)
+        best, *others = self.timed
         for one in others:
             best = one if self._merit(one) > MARGIN * self._merit(best) else best
         return best
@@ -78,8 +82,7 @@ class Search:
 
     def _candidates(self) -> Iterator[Deployment]:
         abilities, planned = self.servers.abilities, self.best.deployment
-        fixed = [one for one in self.tried if one.measured.timings]
-        if self.plain and len(fixed) > 1:
+        if self.plain and len(fixed := self.timed) > 1:
             planned = self._by_the_model(self.plain, fixed)
             planned = planned.tuned(sampled_drafts=_sampling_pays(fixed))
         if "adaptive" in abilities:  # it needs a schedule only to stop drafting
@@ -94,17 +97,30 @@ class Search:
             yield self._best_without_losses.tuned(fp8=True)
         yield self._best_without_losses
 
+    def _speeds(self, tried: Tried) -> dict[int, float]:
+        """A request's tokens a second at each load, without the luck of its sampled replies.
+
+        A low load has few replies, and they differ between servers. Luck that all servers share
+        is that of the prompts, and stays.
+        """
+        speeds = {}
+        for load, timing in tried.measured.timings[CHOOSING].items():
+            speeds[load] = 1 / timing.seconds_per_token
+            if own := luck(tried, load):
+                shared = filter(None, (luck(one, load) for one in self.timed))
+                speeds[load] *= statistics.geometric_mean(shared) / own
+        return speeds
+
     def _losses(self, tried: Tried) -> dict[int, float]:
         """Its share of plain decoding's speed, at each load that it slows."""
-        own, plain = (one.measured.timings[CHOOSING] for one in (tried, self.plain or tried))
-        shares = {load: plain[load].seconds_per_token / own[load].seconds_per_token for load in own}
+        own, plain = self._speeds(tried), self._speeds(self.plain or tried)
+        shares = {load: own[load] / plain[load] for load in own}
         return {load: share for load, share in shares.items() if share < LOSING}
 
     def _merit(self, tried: Tried) -> float:
-        timings, losses = tried.measured.timings[CHOOSING].items(), self._losses(tried)
+        speeds, losses = self._speeds(tried).items(), self._losses(tried)
         return statistics.geometric_mean(
-            losses.get(load, 1) ** (LOSS_WEIGHT - 1) / timing.seconds_per_token
-            for load, timing in timings
+            speed * losses.get(load, 1) ** (LOSS_WEIGHT - 1) for load, speed in speeds
         )
 
     @property
@@ -114,8 +130,7 @@ class Search:
         own, first = best.deployment, min(self._losses(best), default=loads[0])
         if first == loads[0] or "schedule" not in self.servers.abilities:
             return own
-        tiers = own.tuning.schedule or [(1, loads[-1], own.draft_length)]
-        drafts = [next(n for _, end, n in tiers if load <= end) * (load < first) for load in loads]
+        drafts = [own.drafts_at(load) * (load < first) for load in loads]
         return own.tuned(schedule=_schedule(loads, drafts))
 
     def _by_the_model(self, plain: Tried, fixed: list[Tried]) -> Deployment:

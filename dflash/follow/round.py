@@ -119,7 +119,7 @@ class RoundRun:
         record.older_after = acceptance_length(judged.older[record.weights])
         record.is_flat = not (new.is_better or new.is_worse or old.is_worse)
         is_better, record.reason = compare(new, old)
-        if not start:
+        if is_better and not start:
             record.reason = (
                 f"It is the first, with an acceptance length of {record.after or 1:.2f}."
             )

@@ -447,8 +447,8 @@ class FollowConfig(Section):
     min_calls: Annotated[int, Field(ge=8, le=MOST_COUNT)] = 2000
     on_promote: str = Field(default="", exclude=True)  # it may hold a secret, so no file gets it
     keep_gib: float = Field(default=100.0, gt=0, le=10**6)
-    epochs: float = Field(default=3.0, gt=0, le=10**6)
-    old_share: float = Field(default=0.5, ge=0, le=10**6)
+    epochs: float = Field(default=4.0, gt=0, le=10**6)
+    old_share: float = Field(default=3.0, ge=0, le=10**6)
     poll_seconds: Seconds = 60.0
 
 

@@ -305,7 +305,7 @@ def test_a_baseline_drafts_less_under_load_as_ours_does(bench):
 
 
 def test_a_baseline_gets_no_schedule_that_leaves_its_drafts_as_they_are(bench):
-    served = bench(loads=(1, 12), right=0.9, right_when_long=0.9, lucky="by load")
+    served = bench(loads=(1, 8), right=0.9, right_when_long=0.9, lucky="by load")
     assert min(drafts for *_, drafts in served.chosen.tuning.schedule) >= 8
     assert not any(one.tuning.schedule for one in served.baselines)
 

@@ -21,7 +21,8 @@ from dflash.measure import servers as servers_module
 from dflash.measure.baselines import choose_baselines
 from dflash.measure.contest import contest
 from dflash.measure.load import Answered, Measurement, Timed, Timing
-from dflash.measure.servers import Servers
+from dflash.measure.servers import Servers, Tried
+from dflash.measure.speed_model import slot_acceptance
 from dflash.measure.tuning import Search
 from dflash.measure.workload import CHOOSING, Workload
 from dflash.planning.records import Decoded, EvaluateRecord, Probe
@@ -195,6 +196,18 @@ def test_a_few_replies_that_are_easy_to_draft_do_not_make_a_winner(bench):
     for other in {run.settings for run in fair.runs} - {fair.chosen.name}:
         assert bench(lucky_replies=other, **options).chosen.name == fair.chosen.name
     assert len(fair.runs) > 2
+
+
+def test_a_slot_is_counted_only_at_the_loads_that_verify_it():
+    def timing(steps, slots):
+        return Timing(sessions=[], weights=[], counters=(steps, 0, 0), accepted_by_slot=slots)
+
+    timings = {1: timing(100, [80, 40]), 64: timing(900, [420, 7])}  # 7 while its load rose
+    planned = Deployment("t", None, False, Path(), Path(), 2).tuned(
+        schedule=[(1, 8, 2), (9, 64, 1)]
+    )
+    tried = Tried(planned, Measurement(timings={CHOOSING: timings}))
+    assert slot_acceptance(tried) == pytest.approx([0.5, 0.4])
 
 
 @pytest.mark.parametrize("quick_start", [1, 8])

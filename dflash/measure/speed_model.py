@@ -70,11 +70,11 @@ def slot_acceptance(tried: Tried) -> np.ndarray:
     """
     timings, length = tried.measured.timings[CHOOSING], tried.deployment.draft_length
     total, slots = Counters.total(one.counters for one in timings.values()), np.arange(length)
-    counted = np.sum([one.accepted_by_slot[:length] for one in timings.values()], 0)
-    if len(counted) == length:
-        verified = [slots < tried.deployment.drafts_at(load) for load in timings]
+    counted = np.array([one.accepted_by_slot[:length] for one in timings.values()])
+    if counted.shape[1] == length:
+        verified = np.array([slots < tried.deployment.drafts_at(load) for load in timings])
         steps = np.dot([one.counters.verify_steps for one in timings.values()], verified)
-        return np.asarray(counted / np.maximum(steps, 1))
+        return np.asarray((counted * verified).sum(0) / np.maximum(steps, 1))
     chances = np.linspace(0, 1, 201)
     lengths = 1 + (chances[:, None] ** (slots + 1)).sum(1)
     return np.asarray(np.interp(total.acceptance_length or 1, lengths, chances) ** (slots + 1))
@@ -86,9 +86,7 @@ def luck(tried: Tried, load: int) -> float | None:
     None if it drafts nothing there, or if its acceptance depends on the load.
     """
     own = tried.measured.timings[CHOOSING][load].counters.acceptance_length
-    if (
-        not (own and (drafts := tried.deployment.drafts_at(load)))
-        or tried.deployment.tuning.adaptive
-    ):
+    drafts = tried.deployment.drafts_at(load)
+    if not (own and drafts) or tried.deployment.tuning.adaptive:
         return None
     return float(own / (1 + slot_acceptance(tried)[:drafts].sum()))

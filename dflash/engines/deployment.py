@@ -98,7 +98,10 @@ class Deployment:
         return next((n for _, end, n in self.tuning.schedule if load <= end), self.draft_length)
 
     def tuned(self, **changes: Any) -> "Deployment":
-        return replace(self, tuning=self.tuning.but(**changes))
+        """With these settings, but no schedule that changes nothing: it would slow the server."""
+        tuning = self.tuning.but(**changes)
+        is_fixed = all(drafts == self.draft_length for *_, drafts in tuning.schedule)
+        return replace(self, tuning=tuning.but(schedule=()) if is_fixed else tuning)
 
     def template_flags(self, file_flag: str, variables_flag: str) -> list[str]:
         """The flags with which a server renders prompts as training did."""

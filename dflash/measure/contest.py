@@ -48,5 +48,4 @@ def _as_fairly(baseline: Deployment, ours: Tuning) -> Deployment:
     most = baseline.draft_length
     schedule = [(low, high, most if low == 1 else min(most, n)) for low, high, n in ours.schedule]
     adapts = ours.adaptive and baseline.method == SUFFIX
-    is_fixed = all(drafts == most for *_, drafts in schedule)  # a schedule would only slow it
-    return baseline.tuned(schedule=() if is_fixed else tuple(schedule), adaptive=adapts)
+    return baseline.tuned(schedule=tuple(schedule), adaptive=adapts)

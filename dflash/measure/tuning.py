@@ -142,7 +142,7 @@ class Search:
         loads = workload.concurrency
         drafts = model.best_drafts(loads, lengths, "schedule" in self.servers.abilities)
         own = replace(fixed[0].deployment, draft_length=max(drafts))
-        return own.tuned(schedule=_schedule(loads, drafts) if len(set(drafts)) > 1 else ())
+        return own.tuned(schedule=_schedule(loads, drafts))
 
     def _reasoned(self) -> Tuning:
         """The settings that need no trial."""

@@ -16,7 +16,6 @@ import ast
 import itertools
 import json
 import random
-import statistics
 import sysconfig
 import time
 from collections import Counter
@@ -44,6 +43,7 @@ from dflash.follow.state import Home
 from dflash.follow.workbench import Workbench
 from dflash.formats.weights import load_drafter
 from dflash.measure.forcing import teacher_forced
+from dflash.measure.scoring import acceptance
 from dflash.planning.experiment import Experiment
 from dflash.planning.overlays import read_config
 from dflash.planning.records import EvaluateRecord
@@ -162,7 +162,8 @@ def score(experiment: Experiment, logs: list[Path], folder: Path) -> dict[str, f
         calls = (last for one in asked for last in reader.of_session([one], Tally())[-1:])
         texts = [(one.tokens, one.logged) for one in calls if one.logged]
         (replies,) = teacher_forced(target, [drafter], texts)
-        lengths[log.stem] = round(statistics.mean(n for one in replies for n in one.commits), 3)
+        length = acceptance(replies, drafter.spec.block_size).acceptance_length
+        lengths[log.stem] = round(length or 1, 3)
     return lengths
 
 

@@ -126,6 +126,16 @@ def test_a_first_round_waits_for_enough_calls_and_is_promoted(live, command):
 
 
 @pytest.mark.full
+def test_a_first_drafter_that_drafts_nothing_is_not_promoted(live):
+    live.folder.configure(train={"recipe": "paper", "lr": 1e-9, "steps": 2})
+    live.log(160)
+    live.once()
+    (first,) = live.rounds
+    assert not first["promoted"] and first["reason"].startswith("It is not clearly better")
+    assert not (live.home / "drafter").exists() and not (live.folder.path / "promoted").exists()
+
+
+@pytest.mark.full
 def test_rounds_learn_what_is_new_and_promote_no_harm(live, command):
     live.log(160)
     live.folder.run()  # follow goes on from this drafter

@@ -1,6 +1,6 @@
 """The curve behind `estimate --budget`, and one budget's plan against others. Prints lines of JSON.
 
-    python benchmarks/budget.py DATA_FOLDER [OVERLAY...] [--budget GPU_HOURS]
+    python benchmarks/budget.py DATA_FOLDER [OVERLAY...] [--budget GPU_HOURS | --passes 4]
 
 With a budget, the plan is run as a user would run it, and timed, so begin in an empty working
 folder. Three plans with other amounts of text follow. Without one, the standard task is trained
@@ -22,18 +22,19 @@ from dflash.commands.guess import guess_supply
 from dflash.planning.budget import Plan, effective_tokens, plans_within
 from dflash.planning.records import GenerateRecord
 
-SHARES, PASSES = (1, 1 / 2, 1 / 4), (10, 4, 1.5)  # longest first, or a run would go on from another
-OTHER_TEXT = (1 / 3, 2 / 3, 1.5)  # times the plan's
+SHARES = 1, 1 / 2, 1 / 4
+OTHER_TEXT = (0.5, 0.75, 1.2)  # times the plan's
 
 
-def fit(task: Task) -> None:
-    points = []
-    for share, passes in itertools.product(SHARES, PASSES):
+def fit(task: Task, all_passes: list[float]) -> None:
+    points, longest_first = [], sorted(all_passes, reverse=True)  # so none goes on from another
+    for share, passes in itertools.product(SHARES, longest_first):
         settings = {"data": {"share": share}, "train": {"epochs": passes}}
         experiment = task.run(f"curve-{share}-{passes}", settings, "evaluate")
         tokens = GenerateRecord.read(experiment.paths).tokens
         points.append((tokens, passes, score := standard_task.score(experiment)))
-        print(json.dumps({"tokens": tokens, "passes": passes, "score": score}), flush=True)
+        line = {"tokens": tokens, "passes": passes, "score": score}
+        print(json.dumps(line | standard_task.scores(experiment)), flush=True)
     for fading in (1, 2, 3, 4, 6, 8, 12, 16, 32):
         logs = [math.log(effective_tokens(tokens, passes, fading)) for tokens, passes, _ in points]
         (slope, _), (squares,), *_ = np.polyfit(logs, [one[-1] for one in points], 1, full=True)
@@ -63,11 +64,14 @@ def main() -> None:
     parser = standard_task.parser("Fit the curve of `estimate --budget`, or check a plan.")
     parser.add_argument("--budget", type=float, help="in GPU-hours")
     parser.add_argument("--gpu", help="to plan for, if not this machine's")
+    parser.add_argument(
+        "--passes", type=float, nargs="+", default=[10, 4, 1.5], help="of the curve"
+    )
     options = parser.parse_args()
     if options.budget:
         check(Task(options), options.budget, options.gpu)
     else:
-        fit(Task(options))
+        fit(Task(options), options.passes)
 
 
 if __name__ == "__main__":

@@ -11,19 +11,23 @@ are given apart. They overlap each other, which lengthens them, but never any ti
 One vLLM 0.36 server for each shape of drafter takes each budget's weights in turn, and counts its
 acceptance on equally many prompts of each test set. The times of a prefill and of a verify step do
 not depend on the weights. So only the largest budget is timed, and each budget's time for a token
-is that prefill's share, plus that step over its own acceptance length.
+is that prefill's share, plus that step over its own acceptance length. A host's speed drifts, so
+the servers take turns, and each time is the median of those.
 
-Every finished step is stored in results/contest/, with the plot, and a second run goes on from
-there. So give other OVERLAYs another --name, and delete that folder for another target or data.
+All that is made is stored in results/contest/, with the plot, and a second run goes on from there,
+and serves it all anew. So give other OVERLAYs another --name, and delete that folder for another
+target or data.
 """
 
 import argparse
 import fcntl
+import itertools
 import json
 import logging
 import os
 import shlex
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -61,7 +65,8 @@ log = logging.getLogger("dflash")
 HERE, PARTS = Path(__file__).parent, ["data", "ours", "peer", "serve"]
 TEMPERATURES, CONTEXT, REHEARSED_STEPS = (0.0, 0.7), 2048, 25
 # Each server's share of the GPU, and its KV cache, so that several fit: for data, and to be timed.
-MEMORY = {True: (0.2, 12 * 10**9), False: (0.1, 4 * 10**9)}
+MEMORY = {True: (0.05, 7 * 10**9), False: (0.03, 2 * 10**9)}
+GRAPHS = Tuning(all_graphs=True, prefill_graphs=8192)  # as bench has them for so small a target
 
 
 class Contest:
@@ -79,13 +84,14 @@ class Contest:
         self.engine = Vllm("vllm", EngineConfig(command=[options.vllm], args=options.args), 1, HOME)
         self.program = self.engine.program(PINNED)  # before our stages change the environment
         files = str(self.base.target_folder), None, False, HOME, HOME
-        self.plain = Deployment(*files, 0, CONTEXT, max(options.prompts, *options.loads))
+        most = max(options.prompts, *options.loads)
+        self.plain = Deployment(*files, 0, CONTEXT, most, tuning=GRAPHS)
         self.template = Template.load(self.base.target_folder, self.base.config.target)
         layers, rules = self.base.target_shape.layers, self.template.rules(self.base.config.data)
         self.job = Job(
             *(self.plain.model, [2, layers // 2, layers - 3]),
             *(rules.sampling({}).temperature, rules.limit({}), options.concurrency),
-            *(sorted(options.shares), options.tuning_share or min(options.shares)),
+            *(sorted(options.shares), options.tuning_share),
             *(options.peer_rate, options.peer_args),
         )
 
@@ -160,22 +166,18 @@ class Contest:
         own = {"text": flags({"api-server-count": self.options.front_ends})}
         own["states"] = [*flags({k: json.dumps(v) for k, v in states.items()}), "--enforce-eager"]
         wide = replace(self.plain, concurrency=self.job.concurrency)
+        deployed = {"text": wide, "states": replace(wide, tuning=Tuning())}
         due = [name for name in own if not load(f"peer/{name}-made")]
-        return {f"{name}_url": self.server(name, wide, *own[name]) for name in due}
+        return {f"{name}_url": self.server(name, deployed[name], *own[name]) for name in due}
 
     def train_and_serve(self) -> None:
         """The peer compiles while the servers start. They then idle until it has trained."""
         job, parts = self.job, self.options.parts
         names = {h: [f"entries/{THEIRS}{h}-{s:g}" for s in job.shares] for h in self.options.heads}
         heads = [head for head in names if not all(map(load, names[head]))] * ("peer" in parts)
-        firsts = {
-            arm: Path(own[0]["drafter"])
-            for arm, own in entries().items()
-            if not (load(f"timed/{arm}") and all("acceptance" in entry for entry in own))
-        }
+        firsts = {arm: Path(own[0]["drafter"]) for arm, own in entries().items()}
         firsts |= {THEIRS + head: PEER / f"{head}-blank" for head in heads}
-        wanted = {} if load(f"timed/{PLAIN}") else {PLAIN: self.plain}
-        wanted |= {arm: self._deployed(arm, folder) for arm, folder in firsts.items()}
+        wanted = {PLAIN: self.plain} | {arm: self._deployed(arm, firsts[arm]) for arm in firsts}
         with ExitStack() as servers, ThreadPoolExecutor(len(wanted) + len(HEADS)) as pool:
             with QUIET.open("a+") as lock:
                 fcntl.flock(lock, fcntl.LOCK_SH)
@@ -189,8 +191,9 @@ class Contest:
                 self._succeeds(peer)
             loads = self._workloads() if urls else {}
             scored = {arm: pool.submit(score, arm, url, loads) for arm, url in urls.items()}
-            for arm in [arm for arm, work in scored.items() if self._succeeds(work)]:
-                self._succeeds(pool.submit(time_steps, arm, urls[arm], loads))
+            made = {PLAIN, *entries()}
+            urls = {arm: urls[arm] for arm in scored if self._succeeds(scored[arm]) and arm in made}
+            time_in_turns(urls, loads, self.options.turns)
 
     def _succeeds(self, work: Future) -> bool:
         """Wait for it. A failure is kept for the end, so that it wastes no other start-up."""
@@ -208,7 +211,7 @@ class Contest:
         else:
             spec = read_spec(folder)[0]
             method, drafts = spec.kind.method, spec.block_size - 1
-        tuning = Tuning(sampled_drafts=self.options.sampled_drafts)
+        tuning = GRAPHS.but(sampled_drafts=not self.options.greedy_drafts)
         return replace(
             self.plain, method=method, draft_length=drafts, drafter=folder, tuning=tuning
         )
@@ -237,7 +240,8 @@ def swapped(url: str, entry: dict[str, Any]) -> VllmServer:
 
 
 def score(arm: str, url: str, workloads: dict[str, Workload]) -> None:
-    for entry in (one for one in entries().get(arm, []) if "acceptance" not in one):
+    """Score every budget. The server is left with the weights of the largest."""
+    for entry in entries().get(arm, []):
         server, lengths = swapped(url, entry), {}
         for temperature, workload in workloads.items():
             at_once = replace(workload, concurrency=[len(workload.datasets[TESTS[0]])])
@@ -249,19 +253,19 @@ def score(arm: str, url: str, workloads: dict[str, Workload]) -> None:
         store(f"entries/{arm}-{entry['share']:g}", entry | {"acceptance": lengths})
 
 
-def time_steps(arm: str, url: str, workloads: dict[str, Workload]) -> None:
-    """Store the ms of prefill for each token of a reply, and those of a step."""
-    if arm != PLAIN and arm not in entries():
-        return
-    server = VllmServer(url) if arm == PLAIN else swapped(url, entries()[arm][-1])
-    found: dict[str, Any] = {temperature: {} for temperature in workloads}
-    for temperature, workload in workloads.items():
-        for n, timing in measure(server, workload, [CONFIRMING]).timings[CONFIRMING].items():
+def time_in_turns(urls: dict[str, str], workloads: dict[str, Workload], turns: int) -> None:
+    """Store the ms of prefill for each token of a reply, and those of a step, in every turn."""
+    found = {arm: {temperature: defaultdict(list) for temperature in workloads} for arm in urls}
+    for _, (temperature, workload), arm in itertools.product(range(turns), workloads.items(), urls):
+        timings = measure(VllmServer(urls[arm]), workload, [CONFIRMING]).timings[CONFIRMING]
+        for n, timing in timings.items():
             tokens, seconds, first = np.sum(timing.calls, 0)
-            length = timing.counters.acceptance_length or 1
-            step = (seconds - first) / tokens * length
-            found[temperature][n] = {"prefill_ms": 1e3 * first / tokens, "step_ms": 1e3 * step}
-    store(f"timed/{arm}", found)
+            step = (seconds - first) / tokens * (timing.counters.acceptance_length or 1)
+            found[arm][temperature][n] += [
+                {"prefill_ms": 1e3 * first / tokens, "step_ms": 1e3 * step}
+            ]
+    for arm, times in found.items():
+        store(f"timed/{arm}", times)
 
 
 def main() -> None:
@@ -278,14 +282,15 @@ def main() -> None:
     add("--rows", type=int, help="of the training prompts, if not all")
     add("--heads", nargs="+", choices=HEADS, default=list(HEADS), help="the peer's")
     add("--peer-rate", type=float, default=3e-3, help="where tuning starts")
-    add("--tuning-share", type=float, help="its budget, if not the smallest")
+    add("--tuning-share", type=float, default=0.25, help="its budget")
     add("--peer-args", type=shlex.split, default=[], help="more for its trainer")
     add("--concurrency", type=int, default=1024, help="of its requests for text")
     add("--front-ends", type=int, default=4, help="the API processes of its text server")
     add("--prompts", type=int, default=80, help="to score, of each test set")
-    add("--timed", type=int, default=4, help="prompts of each test set, at least")
-    add("--loads", type=int, nargs="+", default=[1], help="requests in flight, when timed")
-    add("--sampled-drafts", action="store_true", help="on every server; by default they are greedy")
+    add("--timed", type=int, default=2, help="prompts of each test set in a turn, at least")
+    add("--turns", type=int, default=3, help="in which each server is timed")
+    add("--loads", type=int, nargs="+", default=[1, 32], help="requests in flight, when timed")
+    add("--greedy-drafts", action="store_true", help="on every server; by default they are sampled")
     add("--args", type=shlex.split, default=[], help="more for every `vllm serve`")
     options, failures = parser.parse_args(), []
     try:

@@ -32,10 +32,14 @@ def results() -> Iterator[dict[str, Any]]:
                 continue
             for temperature, lengths in entry["acceptance"].items():
                 for n in sorted(timed[temperature].keys() & plain[temperature].keys(), key=int):
-                    times, alone = timed[temperature][n], sum(plain[temperature][n].values())
+                    times, alone = _median(timed[temperature][n]), _median(plain[temperature][n])
                     token = times["prefill_ms"] + times["step_ms"] / lengths["acceptance_length"]
                     served = {"temperature": float(temperature), "load": int(n), **lengths, **times}
-                    yield line | served | {"plain_ms": alone, "speedup": alone / token}
+                    yield line | served | {"speedup": sum(alone.values()) / token}
+
+
+def _median(turns: list[dict[str, float]]) -> dict[str, float]:
+    return pd.DataFrame(turns).median().to_dict()
 
 
 def verdict(ours: pd.DataFrame, theirs: pd.DataFrame) -> dict[str, Any]:

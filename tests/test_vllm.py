@@ -63,8 +63,8 @@ KINDS = {
 }
 
 
-def on_vllm(path, family="llama", **changes):
-    model = tiny.language_model(family, **SHAPE | (OF_FAMILY | KINDS).get(family, {}))
+def on_vllm(path, family="llama", shape=SHAPE, **changes):
+    model = tiny.language_model(family, **shape | (OF_FAMILY | KINDS).get(family, {}))
     model.bfloat16().save_pretrained(path / "target")
     tiny.tokenizer().save_pretrained(path / "target")
     folder = Folder.create(path / "work", path / "target")
@@ -181,6 +181,26 @@ def test_any_kind_that_it_taps_gets_a_drafter_that_it_accepts(kind, tmp_path):
     accepted = folder.read("summary.json")["served"]["acceptance_length"]
     print(kind, "cosine:", cosine, "acceptance length:", accepted)
     assert float(cosine) >= 0.99 and accepted > 1.2  # by chance it is 1 + 1 / 264
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5"])
+def test_it_accepts_of_dflash_2_what_we_do_for_experts_and_for_hybrids(family, tmp_path):
+    folder = on_vllm(
+        tmp_path,
+        family,
+        SHAPE | {"initializer_range": 0.015},
+        drafter={"architecture": "dflash2", "mask_token_id": 262},
+        train={"steps": 400, "log_every": 100, "validate_every": 400, "checkpoint_every": 400},
+        bench={"engine": "vllm", "baselines": [], "draft_lengths": [7], "concurrency": [4]},
+    )
+    folder.configure(target={"engine": "builtin"}, capture={"engine": "builtin"})
+    folder.configure(bench={"max_servers": 2}, evaluate={"held_out": 64, "timed_prompts": 0})
+    folder.run(seconds=3600)
+    summary = folder.read("summary.json")
+    ours, served = (one["datasets"]["held_out"] for one in (summary, summary["served"]))
+    print(family, "acceptance lengths:", ours["acceptance_length"], served["acceptance_length"])
+    assert ours["acceptance_length"] > 1.2  # by chance it is 1 + 1 / 264
+    assert served["acceptance_length"] == pytest.approx(ours["acceptance_length"], rel=0.15)
 
 
 def test_calls_with_images_go_from_a_log_to_a_verdict(tmp_path):

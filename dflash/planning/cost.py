@@ -36,6 +36,9 @@ PADDING = 1.75  # of capture, where documents cannot be packed
 EXPERTS = 0.73  # of that share, for an MoE target: each expert's matmuls are small
 FP8_GAIN = 1.5
 VLLM_MOST_TOKENS = 20_000  # that a replica writes in a second, however small the target
+CAPTURE_MOST_TOKENS = 250_000  # and that a rank captures and stores
+# What DFlash 2 adds to training, in bytes moved: for a value in a layer, and for a slot's selector.
+CONVOLVED_BYTES, SELECTED_BYTES = 100, 940_000
 STEP_SECONDS = 0.003  # of any step, in small kernels and in waiting for the device
 TRACE_SECONDS = 6.0  # in which a drafter loads its compiled graphs
 VLLM_START_SECONDS, VLLM_WARM_START_SECONDS = 74.0, 29.0  # the second with its compile cache
@@ -161,17 +164,15 @@ class Model:
         warming = self.device.compile_seconds + _start(self._engines.capture)
         if self._engines.capture == VLLM and self.target.recurrent_layers:
             warming += HYBRID_TUNING_SECONDS
+        given, start = text.tokens - text.written, self.device.start_seconds
         costs = {
-            "validate": replace(self._cost(self.device.start_seconds), disk_gib=weights),
+            "validate": self._cost(start, weights),
             "warmup": self._cost(loading + warming, peak=self._train_gib),
-            "prepare": Cost(
-                (text.documents * 6e-4 + (text.tokens - text.written) / TOKENIZED) / 3600,
-                disk_gib=5 * (text.tokens - text.written) / GIB,
-            ),
+            "prepare": self._cost(text.documents * 6e-4 + given / TOKENIZED, 5 * given / GIB),
             "generate": self._generate(loading),
             "capture": self._capture(loading),
             "train": self._train(loading),
-            "export": Cost((5 + 5 * drafter) / 3600, disk_gib=2 * self._itemsize * drafter),
+            "export": self._cost(start + 5 * drafter, 2 * self._itemsize * drafter),
             "evaluate": self._evaluate(loading),
         }
         if config.bench.wanted:  # a server takes about four minutes on one GPU
@@ -224,10 +225,10 @@ class Model:
     def _capture(self, loading: float) -> Cost:
         if self.streams:
             return Cost()
-        rows = (self.text.kept - self.text.reused_states) / self.experiment.config.train.row_tokens
-        engine = self._engines.capture
+        tokens, engine = self.text.kept - self.text.reused_states, self._engines.capture
+        each = self._rates(whole_blocks=True).capture_row / self.experiment.config.train.row_tokens
         ranks = max(1, self._devices // self.gpus_of_a_target)
-        seconds = rows * self._rates(whole_blocks=True).capture_row / ranks
+        seconds = tokens * max(each, 1 / CAPTURE_MOST_TOKENS) / ranks
         seconds += _start(engine, after_warmup=True)
         disk = self.state_bytes / GIB
         return self._cost(loading + seconds, disk, self._target_gib(engine), shared=True)
@@ -282,13 +283,16 @@ class Model:
         on_hopper = self.device.capability == HOPPER and self._itemsize == 2
         fp8 = trains_in_fp8(self.experiment.config, spec, on_hopper)
         gain = FP8_GAIN if fp8 and spec.hidden_size >= FP8_WIDTH else 1
+        moved = CONVOLVED_BYTES * spec.layers * spec.hidden_size + SELECTED_BYTES
+        added = spec.convolves * train.row_slots * moved / self.device.bandwidth
+        rows = [one / self._flops(TRAIN_SHARE) / gain + added for one in flops]
         muon = 25 * target.hidden_size * bool(recipe.muon) / self._flops(1)
         rates = self.measured or Rates(
             capture_row=2 * body * passes * train.row_tokens / self._target_flops,
-            train_row=flops[-1] / self._flops(TRAIN_SHARE) / gain,
+            train_row=rows[-1],
             update=STEP_SECONDS + self._spec.parameters * (40 / self.device.bandwidth + muon),
         )
-        share = 1 if whole_blocks else fmean(flops) / flops[-1]
+        share = 1 if whole_blocks else fmean(rows) / rows[-1]
         # A row of excerpts costs the reading of their documents, whose attention is dearer too.
         shares = target.packs if self._engines.capture != VLLM else target.is_all_full_attention
         read = self.text.read if shares and self.device.is_gpu else self.text.tokens

@@ -164,11 +164,13 @@ class Model:
         warming = self.device.compile_seconds + _start(self._engines.capture)
         if self._engines.capture == VLLM and self.target.recurrent_layers:
             warming += HYBRID_TUNING_SECONDS
-        given, start = text.tokens - text.written, self.device.start_seconds
+        start, own = self.device.start_seconds, config.data.own_prompts  # which need no preparing
+        given = text.scaled(max(0, 1 - own / max(text.documents, 1)))
+        read = given.tokens - given.written
         costs = {
             "validate": self._cost(start, weights),
             "warmup": self._cost(loading + warming, peak=self._train_gib),
-            "prepare": self._cost(text.documents * 6e-4 + given / TOKENIZED, 5 * given / GIB),
+            "prepare": self._cost(given.documents * 6e-4 + read / TOKENIZED, 5 * read / GIB),
             "generate": self._generate(loading),
             "capture": self._capture(loading),
             "train": self._train(loading),
@@ -225,10 +227,10 @@ class Model:
     def _capture(self, loading: float) -> Cost:
         if self.streams:
             return Cost()
-        tokens, engine = self.text.kept - self.text.reused_states, self._engines.capture
-        each = self._rates(whole_blocks=True).capture_row / self.experiment.config.train.row_tokens
+        rows = (self.text.kept - self.text.reused_states) / self.experiment.config.train.row_tokens
+        engine = self._engines.capture
         ranks = max(1, self._devices // self.gpus_of_a_target)
-        seconds = tokens * max(each, 1 / CAPTURE_MOST_TOKENS) / ranks
+        seconds = rows * self._rates(whole_blocks=True).capture_row / ranks
         seconds += _start(engine, after_warmup=True)
         disk = self.state_bytes / GIB
         return self._cost(loading + seconds, disk, self._target_gib(engine), shared=True)
@@ -297,7 +299,8 @@ class Model:
         shares = target.packs if self._engines.capture != VLLM else target.is_all_full_attention
         read = self.text.read if shares and self.device.is_gpu else self.text.tokens
         longer = read / max(self.text.kept, 1) * self._token_flops(body) / (2 * body)
-        return Rates(rates.capture_row * longer, rates.train_row * share, rates.update)
+        capture_row = max(rates.capture_row * longer, train.row_tokens / CAPTURE_MOST_TOKENS)
+        return Rates(capture_row, rates.train_row * share, rates.update)
 
     def _token_flops(self, parameters: int) -> float:
         """The target's FLOPs for a token: these weights, and attention at the mean context."""

@@ -43,6 +43,7 @@ def test_no_other_settings_within_the_budget_train_on_more(in_a_folder):
         text = PROMPT.scaled(1000 * prompts)
         for steps in range(2800, 0, -50):
             changed = model.experiment.changed(
+                data={"self_prompts": 1000 * prompts},
                 train={"steps": steps, "fp8": fp8},
                 topology={"targets": targets, "drafters": 8 - targets},
             )

@@ -59,6 +59,7 @@ def _use_one_compile_cache(_: Path) -> None:
 
 @patch("dflash.system.device.use_compile_cache", _use_one_compile_cache)
 @patch("dflash.engines.builtin.use_compile_cache_copy", lambda *_: None)
+@patch("dflash.training.loop.use_compile_cache_copy", lambda *_: None)
 @patch("dflash.stage.leave", lambda: None)
 @patch("dflash.corpus.on_ranks.launch", _launch)
 @patch("dflash.runtime.supervisor.launch", _launch)

@@ -3,10 +3,10 @@
     python benchmarks/contest.py DATA_FOLDER [OVERLAY...] --peer ENV/bin/python --vllm ENV/bin/vllm
 
 Both get the target of config/smollm2-gpu.yaml and the OVERLAYs, GSM8K's training prompts and no
-others, and its sampling of replies. A budget is a share of the prompts, with as many passes as the
-largest. Each is charged for text, capture and training: ours as measured, and the peer its share of
-one run over all prompts, and its steps (see peer_pipeline.py). Tuning its rate is free. Start-ups
-are given apart. They overlap each other, which lengthens them, but never any timed work.
+others, and replies at one temperature. A budget is a share of the prompts, with as many passes as
+the largest. Each is charged for text, capture and training: ours as measured, and the peer its
+share of one run over all prompts, and its steps (see peer_pipeline.py). Tuning its rate is free.
+Start-ups are given apart. They overlap each other, which lengthens them, but never any timed work.
 
 One vLLM 0.36 server for each shape of drafter takes each budget's weights in turn, and counts its
 acceptance on equally many prompts of each test set. The times of a prefill and of a verify step do
@@ -54,6 +54,7 @@ from dflash.formats.config import read_spec
 from dflash.measure.load import measure
 from dflash.measure.workload import CONFIRMING, Workload, to_decoded
 from dflash.planning.experiment import Experiment
+from dflash.planning.overlays import overlaid
 from dflash.planning.served import PLAIN, Tuning
 from dflash.system.files import read_json
 from dflash.tokens.prompts import PromptReader
@@ -66,6 +67,8 @@ HERE, PARTS = Path(__file__).parent, ["data", "ours", "peer", "serve"]
 TEMPERATURES, CONTEXT, REHEARSED_STEPS = (0.0, 0.7), 2048, 25
 # Each server's share of the GPU, and its KV cache, so that several fit: for data, and to be timed.
 MEMORY = {True: (0.05, 7 * 10**9), False: (0.03, 2 * 10**9)}
+OURS = {"drafter": {"architecture": "dflash2"}, "train": {"row_tokens": 10240, "steps": 1500}}
+OURS["data"] = {"default_temperature": 0.7}
 GRAPHS = Tuning(all_graphs=True, prefill_graphs=8192)  # as bench has them for so small a target
 
 
@@ -75,8 +78,8 @@ class Contest:
         rows = (options.data / "gsm8k_train.jsonl").read_bytes().splitlines()[: options.rows]
         chats = ([{"role": "user", "content": json.loads(row)["question"]}] for row in rows)
         data = {"sources": [str(HOME / "prompts.jsonl")], "self_prompts": 0}
-        evaluate = {"max_prompts": options.prompts}
-        store("overlay", {"data": data, "evaluate": evaluate, "bench": {"engine": "none"}})
+        own = {"data": data, "evaluate": {"max_prompts": options.prompts}}
+        store("overlay", overlaid(OURS, own | {"bench": {"engine": "none"}}))
         lines = (json.dumps({"messages": chat}) + "\n" for chat in chats)
         (HOME / "prompts.jsonl").write_text("".join(lines))
         self.overlays = [Path("config/smollm2-gpu.yaml"), HOME / "overlay.json", *options.overlays]
@@ -261,9 +264,8 @@ def time_in_turns(urls: dict[str, str], workloads: dict[str, Workload], turns: i
         for n, timing in timings.items():
             tokens, seconds, first = np.sum(timing.calls, 0)
             step = (seconds - first) / tokens * (timing.counters.acceptance_length or 1)
-            found[arm][temperature][n] += [
-                {"prefill_ms": 1e3 * first / tokens, "step_ms": 1e3 * step}
-            ]
+            turn = {"prefill_ms": 1e3 * first / tokens, "step_ms": 1e3 * step}
+            found[arm][temperature][n].append(turn)
     for arm, times in found.items():
         store(f"timed/{arm}", times)
 

@@ -1,5 +1,6 @@
 """The figures, the verdict and the plot of contest.py, from the steps that it has stored."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ from dflash.system.files import read_json
 
 THEIRS = "speculators-"  # how the names of the peer's arms begin
 CHARGES = {"text": "generate", "capture": "capture", "train": "train"}  # and our stage for each
+TESTS = {"all": "acceptance_length", "GSM8K": "gsm8k_test"}  # only the second is like the text
 
 
 def entries() -> dict[str, list[dict[str, Any]]]:
@@ -31,10 +33,11 @@ def results() -> Iterator[dict[str, Any]]:
                 yield line
                 continue
             for temperature, lengths in entry["acceptance"].items():
-                for n in sorted(timed[temperature].keys() & plain[temperature].keys(), key=int):
+                for n, tests in itertools.product(timed[temperature], TESTS):
                     times, alone = _median(timed[temperature][n]), _median(plain[temperature][n])
-                    token = times["prefill_ms"] + times["step_ms"] / lengths["acceptance_length"]
-                    served = {"temperature": float(temperature), "load": int(n), **lengths, **times}
+                    token = times["prefill_ms"] + times["step_ms"] / lengths[TESTS[tests]]
+                    served = {"temperature": float(temperature), "load": int(n), "tests": tests}
+                    served |= {"acceptance_length": lengths[TESTS[tests]], **times}
                     yield line | served | {"speedup": sum(alone.values()) / token}
 
 
@@ -73,12 +76,15 @@ def report() -> None:
         show(line)
     if (table := pd.DataFrame([line for line in lines if "speedup" in line])).empty:
         return
-    for (temperature, n), own in table.groupby(["temperature", "load"]):
+    for case, own in table.groupby(by := ["tests", "temperature", "load"]):
         theirs = own[own.arm.str.startswith(THEIRS)]
         for arm, ours in own.drop(theirs.index).groupby("arm") if len(theirs) else []:
-            show({"verdict": arm, "temperature": temperature, "load": n} | verdict(ours, theirs))
+            show({"verdict": arm} | dict(zip(by, case, strict=True)) | verdict(ours, theirs))
     sns.set_theme(style="whitegrid", palette="colorblind")
-    axes = {"x": "seconds", "y": "speedup", "hue": "arm", "col": "temperature", "row": "load"}
-    grid = sns.relplot(table, kind="line", marker="o", height=3.5, **axes).set(xscale="log")
-    grid.set_axis_labels("GPU seconds of text, capture and training", "served speed-up")
+    axes = {"x": "seconds", "y": "speedup", "hue": "arm", "style": "load"}
+    axes |= {"col": "temperature", "row": "tests"}
+    looks = {"kind": "line", "marker": "o", "height": 3.2, "facet_kws": {"sharey": "row"}}
+    grid = sns.relplot(table, **looks, **axes).set(xscale="log")
+    grid.set_axis_labels("GPU seconds", "served speed-up")
+    grid.set_titles("{row_name} prompts, temperature {col_name}")
     grid.savefig(HOME / "contest.svg", metadata={"Date": None})

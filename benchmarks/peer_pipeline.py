@@ -24,6 +24,7 @@ from unittest.mock import patch
 HOME = Path("results/contest").absolute()
 PEER, QUIET = HOME / "peer", HOME / "quiet.lock"  # start-ups share it, and timed work does not
 COMMON = {"epochs": 5, "max-anchors": 3072, "draft-vocab-size": 32000, "log-freq": 100}
+COMMON["mask-token-id"] = 16  # one that SmolLM2 never uses; its own choice would be the stop token
 HEADS = {  # the settings of its two examples. Widths follow the target's.
     "dflash": {"num-layers": 5, "block-size": 16, "total-seq-len": 8192}
     | {"loss-fn": "ce", "per-position-loss-weight": "dpace"},

@@ -68,6 +68,33 @@ def test_the_model_gives_the_rates_that_were_measured_at_8b(in_a_folder):
     assert costs["train"].peak_gib == pytest.approx(35.3, rel=0.15)
 
 
+def test_the_model_gives_what_dflash_2_was_measured_to_add_at_8b(in_a_folder):
+    """It is in docs/performance.md."""
+
+    def training(architecture):
+        drafter = {"architecture": architecture, "layers": 5, "block_size": 16}
+        train = {"recipe": "paper", "fp8": True, "steps": 10**4, "checkpoint_every": 10**4}
+        experiment = plans.experiment(
+            dtype="bfloat16", topology={"gpus": 1}, drafter=drafter, train=train
+        )
+        return Model(experiment, shape_of(DENSE), card("h100"), corpus(1e6, 3e9, 0)).costs()[
+            "train"
+        ]
+
+    one, two = training("dflash"), training("dflash2")
+    assert 3600 * (two.hours - one.hours) / 10**4 == pytest.approx(0.392 - 0.327, rel=0.1)
+    assert two.peak_gib - one.peak_gib == pytest.approx(40.5 - 30.8, rel=0.1)
+
+
+def test_every_stage_is_charged_the_gpus_of_its_node_as_in_the_report(in_a_folder):
+    experiment = plans.experiment(dtype="bfloat16", topology={"gpus": 8})
+    costs = Model(experiment, shape_of(DENSE), card("h100"), corpus(1e6, 3e9, 1e9)).costs()
+    assert costs["prepare"].hours > 0 and costs["export"].hours > 0
+    assert [one.gpu_hours for one in costs.values()] == pytest.approx(
+        [8 * one.hours for one in costs.values()]
+    )
+
+
 def test_estimate_needs_no_weights_counts_generation_and_knows_the_cache(
     command, finished, target_folder
 ):

@@ -38,7 +38,7 @@ FP8_GAIN = 1.5
 VLLM_MOST_TOKENS = 20_000  # that a replica writes in a second, however small the target
 CAPTURE_MOST_TOKENS = 250_000  # and that a rank captures and stores
 # What DFlash 2 adds to training, in bytes moved: for a value in a layer, and for a slot's selector.
-CONVOLVED_BYTES, SELECTED_BYTES = 100, 940_000
+CONVOLVED_BYTES, SELECTED_BYTES = 310, 340_000
 STEP_SECONDS = 0.003  # of any step, in small kernels and in waiting for the device
 TRACE_SECONDS = 6.0  # in which a drafter loads its compiled graphs
 VLLM_START_SECONDS, VLLM_WARM_START_SECONDS = 74.0, 29.0  # the second with its compile cache
@@ -174,7 +174,7 @@ class Model:
             "generate": self._generate(loading),
             "capture": self._capture(loading),
             "train": self._train(loading),
-            "export": self._cost(start + 5 * drafter, 2 * self._itemsize * drafter),
+            "export": self._cost(start + drafter, 2 * self._itemsize * drafter),
             "evaluate": self._evaluate(loading),
         }
         if config.bench.wanted:  # a server takes about four minutes on one GPU
@@ -368,7 +368,8 @@ class Model:
         activations.
         """
         spec, train = self._spec, self.experiment.config.train
-        slot = spec.layers * (10 * spec.hidden_size + 3 * spec.intermediate_size)
+        narrow = 26 if spec.convolves else 10
+        slot = spec.layers * (narrow * spec.hidden_size + 3 * spec.intermediate_size)
         values = train.row_slots * slot / (spec.layers if train.recompute else 1) / 2
         values += 2 * spec.vocab_size * spec.hidden_size + 6 * train.row_tokens * spec.context_width
         return (18 * self._spec.parameters + self._itemsize * values) / GIB

@@ -196,7 +196,7 @@ class Contest:
             scored = {arm: pool.submit(score, arm, url, loads) for arm, url in urls.items()}
             made = {PLAIN, *entries()}
             urls = {arm: urls[arm] for arm in scored if self._succeeds(scored[arm]) and arm in made}
-            time_in_turns(urls, loads, self.options.turns)
+            self._succeeds(pool.submit(time_in_turns, urls, loads, self.options.turns))
 
     def _succeeds(self, work: Future) -> bool:
         """Wait for it. A failure is kept for the end, so that it wastes no other start-up."""

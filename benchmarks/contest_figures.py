@@ -14,7 +14,7 @@ from dflash.system.files import read_json
 
 THEIRS = "speculators-"  # how the names of the peer's arms begin
 CHARGES = {"text": "generate", "capture": "capture", "train": "train"}  # and our stage for each
-TESTS = {"all": "acceptance_length", "GSM8K": "gsm8k_test"}  # only the second is like the text
+VIEWS = {"all": "acceptance_length", "GSM8K": "gsm8k_test"}  # only the second is like the text
 
 
 def entries() -> dict[str, list[dict[str, Any]]]:
@@ -33,11 +33,12 @@ def results() -> Iterator[dict[str, Any]]:
                 yield line
                 continue
             for temperature, lengths in entry["acceptance"].items():
-                for n, tests in itertools.product(timed[temperature], TESTS):
+                for n, tests in itertools.product(timed[temperature], VIEWS):
                     times, alone = _median(timed[temperature][n]), _median(plain[temperature][n])
-                    token = times["prefill_ms"] + times["step_ms"] / lengths[TESTS[tests]]
+                    length = lengths[VIEWS[tests]]
+                    token = times["prefill_ms"] + times["step_ms"] / length
                     served = {"temperature": float(temperature), "load": int(n), "tests": tests}
-                    served |= {"acceptance_length": lengths[TESTS[tests]], **times}
+                    served |= {"acceptance_length": length, **times}
                     yield line | served | {"speedup": sum(alone.values()) / token}
 
 

@@ -77,9 +77,8 @@ def test_the_model_gives_what_dflash_2_was_measured_to_add_at_8b(in_a_folder):
         experiment = plans.experiment(
             dtype="bfloat16", topology={"gpus": 1}, drafter=drafter, train=train
         )
-        return Model(experiment, shape_of(DENSE), card("h100"), corpus(1e6, 3e9, 0)).costs()[
-            "train"
-        ]
+        model = Model(experiment, shape_of(DENSE), card("h100"), corpus(1e6, 3e9, 0))
+        return model.costs()["train"]
 
     one, two = training("dflash"), training("dflash2")
     assert 3600 * (two.hours - one.hours) / 10**4 == pytest.approx(0.392 - 0.327, rel=0.1)

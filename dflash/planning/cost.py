@@ -158,19 +158,16 @@ class Model:
 
     def costs(self) -> dict[str, Cost]:
         """The cost of each stage, as if none were finished."""
-        config, text = self.experiment.config, self.text
-        loading = self.device.start_seconds + self._weight_bytes / LOAD_RATE
+        config, start = self.experiment.config, self.device.start_seconds
+        loading = start + self._weight_bytes / LOAD_RATE
         weights, drafter = self._weight_bytes / GIB, self._spec.parameters / GIB
         warming = self.device.compile_seconds + _start(self._engines.capture)
         if self._engines.capture == VLLM and self.target.recurrent_layers:
             warming += HYBRID_TUNING_SECONDS
-        start, own = self.device.start_seconds, config.data.own_prompts  # which need no preparing
-        given = text.scaled(max(0, 1 - own / max(text.documents, 1)))
-        read = given.tokens - given.written
         costs = {
             "validate": self._cost(start, weights),
             "warmup": self._cost(loading + warming, peak=self._train_gib),
-            "prepare": self._cost(given.documents * 6e-4 + read / TOKENIZED, 5 * read / GIB),
+            "prepare": self._prepare(),
             "generate": self._generate(loading),
             "capture": self._capture(loading),
             "train": self._train(loading),
@@ -182,6 +179,13 @@ class Model:
             costs["bench"] = self._cost(seconds)
         unneeded = () if config.train.steps else ("warmup", "generate", "capture", "train")
         return {stage: cost for stage, cost in costs.items() if stage not in unneeded}
+
+    def _prepare(self) -> Cost:
+        """The cost of prepare, which never sees the target's own prompts."""
+        own = self.experiment.config.data.own_prompts
+        given = self.text.scaled(max(0, 1 - own / max(self.text.documents, 1)))
+        read = given.tokens - given.written
+        return self._cost(given.documents * 6e-4 + read / TOKENIZED, 5 * read / GIB)
 
     def _generate(self, loading: float) -> Cost:
         config, disk = self.experiment.config, 5 * self.text.tokens / GIB
@@ -368,8 +372,8 @@ class Model:
         activations.
         """
         spec, train = self._spec, self.experiment.config.train
-        narrow = 26 if spec.convolves else 10
-        slot = spec.layers * (narrow * spec.hidden_size + 3 * spec.intermediate_size)
+        kept = 26 if spec.convolves else 10  # tensors of the hidden size, in a layer
+        slot = spec.layers * (kept * spec.hidden_size + 3 * spec.intermediate_size)
         values = train.row_slots * slot / (spec.layers if train.recompute else 1) / 2
         values += 2 * spec.vocab_size * spec.hidden_size + 6 * train.row_tokens * spec.context_width
         return (18 * self._spec.parameters + self._itemsize * values) / GIB

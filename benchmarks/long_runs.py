@@ -14,6 +14,7 @@ import zlib
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import reduce
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -31,7 +32,7 @@ from dflash.measure.counters import answer_on_vllm
 from dflash.measure.forcing import Text, teacher_forced
 from dflash.measure.scoring import acceptance
 from dflash.planning.experiment import Experiment
-from dflash.planning.overlays import overlaid
+from dflash.planning.overlays import overlaid, read_config
 from dflash.system import machine
 from dflash.system.device import open_device
 from dflash.tokens.prompts import PromptReader
@@ -42,6 +43,7 @@ from dflash.training.metrics import read_metrics
 TEMPERATURES, PILOT_STEPS, SAMPLES = (0.0, 0.7, 1.0), 200, 2  # of each prompt, on a server
 SOONER = (0.15, 4), (0.4, 8)
 FEW, FEW_CALLS, OPENER_WORDS = HOME / "few.jsonl", 300, 8
+DEFAULT_OPENERS = read_config([Path("config/config.yaml")]).data.openers
 DISTANCE = "tv"  # see distances.py. Its steps are dearer than they need be, and get no pilot.
 SETTINGS: dict[str, dict[str, Any]] = {
     **{name: {} for name in ("sooner", "like-theirs", DISTANCE)},
@@ -50,10 +52,13 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "wide": {"train": {"row_tokens": 10240}},
     "sampled": {"data": {"temperature": 0.7}},
     "hot": {"data": {"temperature": 1.0}},
-    "openers": {"data": {"openers": ["bundled"]}},
+    "shallow": {"drafter": {"layers": 3}},
+    # Only the target's own prompts, about as many tokens of each kind.
+    "own": {"data": {"sources": [], "openers": DEFAULT_OPENERS, "self_prompts": 12288}},
+    "own-bundled": {"data": {"sources": [], "openers": ["bundled"], "self_prompts": 8192}},
     "few": {"data": {"sources": [str(FEW)]}},  # a user who has few calls
 }
-ARMS = ["fast", "sooner", "sampled", "openers", "few", "few+like-theirs"]
+ARMS = ["fast", "sooner", "sampled", "own", "own-bundled", "few", "few+like-theirs"]
 ARMS += ["sampled+tv", "dspark+wide+sampled", "dflash2+wide+sampled"]
 
 

@@ -63,8 +63,9 @@ KINDS = {
 }
 
 
-def on_vllm(path, family="llama", shape=SHAPE, **changes):
+def on_vllm(path, family="llama", shape=SHAPE, stops=True, **changes):
     model = tiny.language_model(family, **shape | (OF_FAMILY | KINDS).get(family, {}))
+    model.get_output_embeddings().weight.data[tiny.STOP] *= stops
     model.bfloat16().save_pretrained(path / "target")
     tiny.tokenizer().save_pretrained(path / "target")
     folder = Folder.create(path / "work", path / "target")
@@ -183,24 +184,27 @@ def test_any_kind_that_it_taps_gets_a_drafter_that_it_accepts(kind, tmp_path):
     assert float(cosine) >= 0.99 and accepted > 1.2  # by chance it is 1 + 1 / 264
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5"])
-def test_it_accepts_of_dflash_2_what_we_do_for_experts_and_for_hybrids(family, tmp_path):
+@pytest.mark.parametrize(("family", "spread"), [("qwen3_moe", 0.1), ("qwen3_5", 0.015)])
+def test_it_accepts_of_dflash_2_what_we_do_for_experts_and_for_hybrids(family, spread, tmp_path):
     folder = on_vllm(
         tmp_path,
         family,
-        SHAPE | {"initializer_range": 0.015},
+        SHAPE | {"initializer_range": spread},  # so that its text is neither a loop nor chaos
+        stops=False,  # or replies may be too short to measure
         drafter={"architecture": "dflash2", "mask_token_id": 262},
         train={"steps": 400, "log_every": 100, "validate_every": 400, "checkpoint_every": 400},
         bench={"engine": "vllm", "baselines": [], "draft_lengths": [7], "concurrency": [4]},
     )
+    args = f"{ARGS} --language-model-only"  # the hybrid has no image processor
+    folder.configure(engines={"vllm": {"command": COMMAND, "args": args}})
     folder.configure(target={"engine": "builtin"}, capture={"engine": "builtin"})
     folder.configure(bench={"max_servers": 2}, evaluate={"held_out": 64, "timed_prompts": 0})
     folder.run(seconds=3600)
     summary = folder.read("summary.json")
-    ours, served = (one["datasets"]["held_out"] for one in (summary, summary["served"]))
-    print(family, "acceptance lengths:", ours["acceptance_length"], served["acceptance_length"])
-    assert ours["acceptance_length"] > 1.2  # by chance it is 1 + 1 / 264
-    assert served["acceptance_length"] == pytest.approx(ours["acceptance_length"], rel=0.15)
+    ours, served = summary["acceptance_length"], summary["served"]["delivered_length"]
+    print(family, "acceptance lengths:", ours, served)
+    assert ours > 1.2  # by chance it is 1 + 1 / 264
+    assert served == pytest.approx(ours, rel=0.15)
 
 
 def test_calls_with_images_go_from_a_log_to_a_verdict(tmp_path):

@@ -2,7 +2,7 @@
 
     python benchmarks/contest.py DATA_FOLDER [OVERLAY...] --peer ENV/bin/python --vllm ENV/bin/vllm
 
-Both get the target of config/smollm2-gpu.yaml and the OVERLAYs, GSM8K's training prompts and no
+Both get the target of small-task.yaml and the OVERLAYs, GSM8K's training prompts and no
 others, and replies at one temperature. A budget is a share of the prompts, with as many passes as
 the largest. Each is charged for text, capture and training: ours as measured, and the peer its
 share of one run over all prompts, and its steps (see peer_pipeline.py). Tuning its rate is free.
@@ -82,7 +82,7 @@ class Contest:
         store("overlay", overlaid(OURS, own | {"bench": {"engine": "none"}}))
         lines = (json.dumps({"messages": chat}) + "\n" for chat in chats)
         (HOME / "prompts.jsonl").write_text("".join(lines))
-        self.overlays = [Path("config/smollm2-gpu.yaml"), HOME / "overlay.json", *options.overlays]
+        self.overlays = [runs.SMALL_TASK, HOME / "overlay.json", *options.overlays]
         self.base = runs.run("contest-base", {}, self.overlays, "validate")
         self.engine = Vllm("vllm", EngineConfig(command=[options.vllm], args=options.args), 1, HOME)
         self.program = self.engine.program(PINNED)  # before our stages change the environment
@@ -274,7 +274,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Race speculators from prompts to served speed.")
     add, files = parser.add_argument, ", ".join(f"{n}.jsonl" for n in ("gsm8k_train", *TESTS))
     add("data", type=Path, help=f"the folder of {files}")
-    add("overlays", type=Path, nargs="*", help="laid over config/smollm2-gpu.yaml")
+    add("overlays", type=Path, nargs="*", help="laid over small-task.yaml")
     add("--peer", required=True, help="the Python that has speculators")
     add("--vllm", required=True, help="its program")
     add("--parts", nargs="*", choices=PARTS, default=PARTS, help="with none, it only reports")

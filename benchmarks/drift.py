@@ -177,7 +177,7 @@ def show(figures: dict[str, Any], seconds: dict[str, float]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Follow traffic that moves.")
     parser.add_argument("data", type=Path, help="the folder of gsm8k_{train,test}.jsonl")
-    parser.add_argument("overlays", type=Path, nargs="*", help="laid over smollm2-gpu.yaml")
+    parser.add_argument("overlays", type=Path, nargs="*", help="laid over small-task.yaml")
     parser.add_argument("--vllm", required=True, help="its program")
     parser.add_argument("--first", type=int, default=6000, help="calls of maths")
     parser.add_argument("--calls", type=int, default=1000, help="of each later round")
@@ -194,7 +194,7 @@ def main() -> None:
         "follow": {"min_calls": max(8, options.calls // 2)},
     }
     write_json(SETTINGS, settings)
-    overlays = [Path("config/smollm2-gpu.yaml"), SETTINGS, *options.overlays]
+    overlays = [runs.SMALL_TASK, SETTINGS, *options.overlays]
     config = read_config([Path("config/config.yaml"), *overlays])
     flags, tested = config.engines.named("vllm").args, min(TESTED, options.calls)
     service = Service(options.vllm, config.target.model, flags, options.limit)

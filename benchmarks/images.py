@@ -1,7 +1,7 @@
 """A drafter trained with images, and one trained on text alone, on held-out images. Prints JSON.
 
 It draws bar charts and pages of Python's manual, and writes a gateway's log of questions about
-them. Both drafters are of config/smollm2-gpu.yaml. The second gets the same questions without their
+them. Both drafters are of small-task.yaml. The second gets the same questions without their
 images, and that overlay's own prompts. Run it in a working folder.
 
     python benchmarks/images.py [OVERLAY...] [--count 3000] [--arms images text]
@@ -107,7 +107,7 @@ def main() -> None:
             "data": {"sources": [f"{arm}.jsonl"], **data[arm]},
             "evaluate": {"sources": ["held.jsonl", "bundled"], "held_out": 0},
         }
-        overlays = [Path("config/smollm2-gpu.yaml"), *options.overlays]
+        overlays = [runs.SMALL_TASK, *options.overlays]
         experiment = runs.run_workflow(arm, settings, overlays, "all")
         summary = read_json(experiment.paths.home / "summary.json")
         print(json.dumps({"arm": arm} | summary["breakdown"]["images"]), flush=True)

@@ -28,6 +28,7 @@ from dflash.planning.resolve import plan_experiment
 from dflash.target.spec import shape_of
 from dflash.tokens.shards import Document, Shard
 
+SMALL_TASK = Path(__file__).with_name("small-task.yaml")
 # In an H100's second, from docs/performance.md: tokens, tokens, and the standard step's FLOPs.
 GENERATED_AT_8B, CAPTURED_AT_8B, TRAINED_AT_8B = 10_815, 39_700, 288.1e12 * 25_400 / 12_288
 

@@ -1,6 +1,6 @@
 """Acceptance by the drafter's window and by the length of the prompt. Prints lines of JSON.
 
-Each arm trains config/smollm2-gpu.yaml with the OVERLAYs, which name the data. It is then scored on
+Each arm trains small-task.yaml with the OVERLAYs, which name the data. It is then scored on
 each file of --prompts, such as traffic.py writes, in our engine or with --vllm in a real server.
 
     python benchmarks/windows.py OVERLAY... --arms auto 0 256 512+full dspark:auto --prompts FILE...
@@ -70,7 +70,7 @@ def main() -> None:
     parser.add_argument("--prompts", type=Path, nargs="*", default=[])
     parser.add_argument("--vllm", action="store_true", help="that of engines.vllm.command")
     options = parser.parse_args()
-    overlays = [Path("config/smollm2-gpu.yaml"), *options.overlays]
+    overlays = [runs.SMALL_TASK, *options.overlays]
     for seed in options.seeds:
         for arm in options.arms:
             name = "-".join(["window", *arm.replace("+", ":").split(":"), str(seed)])

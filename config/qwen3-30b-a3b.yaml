@@ -3,19 +3,20 @@
 name: qwen3-30b-a3b
 target: {model: Qwen/Qwen3-30B-A3B, thinking: false}
 data:
-  self_prompts: 400000
+  self_prompts: 250000
   self_prompt_tokens: 256
   default_new_tokens: 2048
+  default_temperature: 0.7 # for a target that states none
   validation_fraction: 0.001
-drafter: {layers: 5, block_size: 16}
+drafter: {architecture: dflash2, layers: 5, block_size: 16}
 train:
-  steps: 4000
-  rows_per_step: 24
-  row_tokens: 12288
+  steps: 3000
+  rows_per_step: 12
+  row_tokens: 20480
   row_slots: 32768
   validate_every: 250
   validation_rows: 3
-  checkpoint_every: 250
+  checkpoint_every: 500
 topology: {mode: streaming, gpus: 8, targets: 5, drafters: 3, spool_dir: /dev/shm, spool_gib: 16}
 evaluate: {held_out: 256, default_new_tokens: 1024, timed_prompts: 8}
 bench: {engine: auto} # vLLM, if it can be had here

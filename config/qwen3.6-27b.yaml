@@ -3,15 +3,16 @@
 name: qwen3.6-27b
 target: {model: Qwen/Qwen3.6-27B, thinking: false}
 data:
-  self_prompts: 400000
+  self_prompts: 250000
   self_prompt_tokens: 256
   default_new_tokens: 2048
+  default_temperature: 0.7 # for a target that states none
   validation_fraction: 0.001
-drafter: {layers: 5, block_size: 16}
+drafter: {architecture: dflash2, layers: 5, block_size: 16}
 train:
-  steps: 8000
+  steps: 3000
   rows_per_step: 24
-  row_tokens: 6144
+  row_tokens: 10240
   row_slots: 16384
   validate_every: 250
   validation_rows: 3

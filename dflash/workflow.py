@@ -18,6 +18,7 @@ from dflash.checks.space import space_problems
 from dflash.config import Config
 from dflash.corpus.identity import identify_servers
 from dflash.errors import UserError, explain
+from dflash.planning.defaults import Layer, with_shipped_settings
 from dflash.planning.experiment import Experiment
 from dflash.planning.hashes import short_hash, training_code
 from dflash.planning.overlays import parse_config, read_overlay
@@ -38,9 +39,8 @@ class Stages:
         """Plan the experiment of these settings. `snakemake` is the Snakefile's `workflow`."""
         self.snakemake, self.points = snakemake, list[Experiment]()
         try:
-            for path in snakemake.configfiles:
-                read_overlay(Path(path))  # it refuses what Snakemake would misread
-            config = parse_config(settings)
+            layers = _layers(snakemake)
+            config = with_shipped_settings(parse_config(settings), layers)
             check_not_followed(config.name)
             self.saved = RESULTS / config.name / SAVED
             if snakemake.remote_exec:  # a cluster job keeps the keys of the machine that sent it
@@ -205,6 +205,14 @@ def _rechecked(experiment: Experiment) -> Experiment:
             again = {"validate": short_hash(experiment.keys["validate"], "short")}
             return experiment.model_copy(update={"keys": experiment.keys | again})
     return experiment
+
+
+def _layers(snakemake: Any) -> list[Layer]:
+    """The settings that Snakemake stacks, in order. Refuses a file that it would misread."""
+    given = snakemake.config_settings
+    first = [path for path in map(Path, snakemake.configfiles) if path not in given.configfiles]
+    files = [(path, read_overlay(path)) for path in [*first, *given.configfiles]]
+    return [*files, (None, given.config or {})]
 
 
 def _forced_rules(words: list[str]) -> set[str]:

@@ -98,7 +98,7 @@ def test_only_the_recipes_own_rate_is_lowered_unasked_for_fine_tuning(init, trai
 
 
 @pytest.mark.parametrize(
-    ("first", "prompts", "lr"), [("smollm2-gpu", 410, 2.5e-3), ("qwen3-8b", 40_000, 2.5e-3)]
+    ("first", "prompts", "lr"), [("smollm2-gpu", 1229, 2.5e-3), ("qwen3-8b", 25_000, 2.5e-3)]
 )
 def test_a_refresh_takes_its_text_from_the_first_run_and_half_the_recipes_rate(first, prompts, lr):
     Path("mine.yaml").write_text("drafter: {init: earlier}")
@@ -112,7 +112,7 @@ def test_the_8b_overlays_differ_only_in_what_they_train():
         read_config([ROOT / "config/config.yaml", ROOT / f"config/{name}.yaml"])
         for name in ("qwen3-8b", "qwen3-8b-dspark")
     )
-    own = {"name": True, "drafter": {"architecture", "layers"}, "train": {"recipe", "steps"}}
+    own = {"name": True, "drafter": {"architecture", "layers"}, "train": {"recipe"}}
     assert dflash.model_dump(exclude=own) == dspark.model_dump(exclude=own)
 
 

@@ -4,6 +4,7 @@ The releases are taken from git's history, so these need a full clone.
 """
 
 import io
+import json
 import shutil
 import subprocess
 import sys
@@ -14,6 +15,10 @@ from pathlib import Path
 import pytest
 from chats import INPUTS, chat, jsonl
 from folders import ROOT, Folder
+from plans import RELEASED
+
+from dflash.planning.overlays import read_config
+from dflash.planning.resolve import plan_experiment
 
 FIRST, SECOND = "12a62e6", "2a50516"
 COSTLY = {"prepare", "generate", "capture", "train"}
@@ -83,6 +88,68 @@ def test_finished_work_is_reused_and_interrupted_training_resumes(
     finished.forget("train")
     finished.run("train")
     assert losses(finished) == released
+
+
+def test_a_clones_run_outlives_the_upgrade_of_its_overlay(code_of, target_folder, tmp_path):
+    old = init(tmp_path / "work", code_of(SECOND))
+    old.write_prompts("train.jsonl", [f"Count to {n}." for n in range(40)])
+    mine = {
+        "name": "tiny",
+        "target": {"model": str(target_folder)},
+        "data": {"sources": ["train.jsonl"], "self_prompts": 0}
+        | {"max_new_tokens": 16, "max_length": 128},
+        "drafter": {"layers": 1},
+        "train": {"steps": 2, "row_slots": 128},
+        "topology": {"gpus": 0},
+    }
+    (old.path / "mine.yaml").write_text(json.dumps(mine))
+    words = ["train", "--configfile", "config/smollm2-gpu.yaml", "mine.yaml"]
+    old.run(*words)
+
+    shutil.copytree(ROOT / "config", old.path / "config", dirs_exist_ok=True)  # as a pull does
+    new = Folder(old.path)
+    assert not new.rules(*words) & COSTLY
+    said = new.screen.read_text()
+    assert 'drafter.architecture stays "dflash" (today "dflash2")' in said
+    assert "train.steps stays" not in said  # that one is the user's
+    assert not new.rules("-n", *words) & COSTLY  # now that today's code has saved the plan
+    asked = new.rules("-n", *words, "--config", "drafter={architecture: dflash2}")
+    assert asked & COSTLY == {"train"}
+    new.run("-n", *words, "--config", "name=other")
+    assert " stays " not in new.screen.read_text()
+
+
+@pytest.mark.parametrize("overlay", sorted(path.name for path in ROOT.glob("config/*.yaml")))
+def test_each_shipped_config_keeps_its_released_keys(overlay, code_of, in_a_folder):
+    shutil.copytree(code_of(SECOND) / "config", "config")
+    Path("mine.yaml").write_text("{dtype: float32, target: {model: model}, topology: {gpus: 0}}")
+    Path("released.yaml").write_text(json.dumps(RELEASED))
+    stack = [Path("config/config.yaml"), Path("config", overlay), Path("mine.yaml")]
+    old = plan_experiment(read_config([Path("released.yaml"), *stack]))
+    old.model_copy(update={"defaults": {}}).save()  # that release recorded none
+    old.paths.folder("generate").mkdir(parents=True)
+
+    shutil.copytree(ROOT / "config", "config", dirs_exist_ok=True)
+    new = plan_experiment(read_config(stack))
+    assert all(new.keys[stage] == old.keys[stage] for stage in COSTLY)
+
+
+@pytest.mark.parametrize("is_clone", [True, False])
+def test_a_users_edit_of_a_shipped_config_is_obeyed(is_clone, code_of, in_a_folder):
+    """In a clone it was made before the upgrade, and in a folder of `init` after it."""
+    shutil.copytree(code_of(SECOND) / "config", "config")
+    Path("mine.yaml").write_text("{dtype: float32, target: {model: model}}")
+    stack = [Path("config/config.yaml"), Path("config/smollm2-gpu.yaml"), Path("mine.yaml")]
+    edited = stack[1].read_text().replace("drafter: {", "drafter: {architecture: dflash2, ")
+    if is_clone:
+        stack[1].write_text(edited)
+    old = plan_experiment(read_config(stack))
+    old.model_copy(update={"defaults": {}}).save()
+    old.paths.folder("generate").mkdir(parents=True)
+
+    stack[1].write_text((ROOT / stack[1]).read_text() if is_clone else edited)
+    config = read_config(stack)
+    assert (config.drafter.architecture, config.train.steps) == ("dflash2", 2500)
 
 
 def test_a_new_default_redoes_no_finished_work(finished, tmp_path):

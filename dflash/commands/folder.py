@@ -14,12 +14,11 @@ from tabulate import tabulate
 from dflash.errors import STOPPED, UserError, check_version
 from dflash.formats.provenance import Provenance, clearly_better
 from dflash.planning import migrate
-from dflash.planning.paths import PROGRESS, RESULTS, RUN_LOCK, SAVED, STAGE_LOCK, Paths
+from dflash.planning.paths import PROGRESS, RESULTS, RUN_LOCK, SAVED, STAGE_LOCK, STARTER, Paths
 from dflash.planning.runs import caches_in_use
 from dflash.system.files import folder_bytes, is_locked, read_json, size_text, try_lock, user_path
 from dflash.system.progress import Progress, last_error
 
-STARTER = Path(__file__).parent.parent / "starter"  # in a clone, links to its own folders
 COPIED = ("config/*", "docs/*", "workflow/profiles/*/*")
 SNAKEFILE = """\
 # The rules come from the installed dflash-workflow, so an upgrade needs no change here.

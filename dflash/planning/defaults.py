@@ -2,8 +2,10 @@
 
 import json
 import sys
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from operator import attrgetter
+from pathlib import Path
 from typing import Any
 
 from dflash.config import Config
@@ -12,6 +14,8 @@ from dflash.planning.keys import KEYED
 from dflash.planning.paths import RESULTS, SAVED, Paths
 from dflash.planning.runs import caches_in_use
 from dflash.system.files import read_json
+
+Layer = tuple[Path | None, Mapping[str, Any]]  # settings, and their file if they have one
 
 
 def kept_defaults(name: str) -> dict[str, Any]:
@@ -34,18 +38,47 @@ def kept_defaults(name: str) -> dict[str, Any]:
 
 def with_defaults(config: Config, defaults: dict[str, Any]) -> Config:
     """The config with these values for the settings that it leaves unset."""
-    kept = []
-    for key, value in defaults.items():
+
+    def is_unset(key: str) -> bool:
         section, _, name = key.rpartition(".")
-        settings = attrgetter(section)(config) if section else config
-        if name not in settings.model_fields_set and (todays := getattr(settings, name)) != value:
+        return name not in (attrgetter(section)(config) if section else config).model_fields_set
+
+    unset = {key: value for key, value in defaults.items() if is_unset(key)}
+    return _keeping(config, unset, "defaults")
+
+
+def with_shipped_settings(config: Config, layers: Sequence[Layer]) -> Config:
+    """The config of these layers, with what the shipped ones said when its work was begun.
+
+    An upgrade of a clone replaces those files. The user's own values still win, as does one of
+    today's that the last run already had.
+    """
+    if not migrate.began_earlier(kept_defaults(config.name)):
+        return config
+    last_run, earlier = read_json(RESULTS / config.name / SAVED)["config"], dict[str, Any]()
+    for path, overlay in layers:
+        changes = migrate.reshipped(path) if path else {}
+        for section, own in overlay.items():
+            for name, value in own.items() if isinstance(own, Mapping) else []:
+                earlier.pop(key := f"{section}.{name}", None)
+                is_todays = key in changes and value == changes[key][1]
+                if is_todays and value != last_run[section].get(name):
+                    earlier[key] = changes[key][0]
+    return _keeping(config, earlier, "shipped settings")
+
+
+def _keeping(config: Config, values: dict[str, Any], kind: str) -> Config:
+    kept = []
+    for key, value in values.items():
+        if (todays := attrgetter(key)(config)) != value:
             kept.append(f"{key} stays {json.dumps(value)} (today {json.dumps(todays)})")
+            section, _, name = key.rpartition(".")
             own = {name: value}
             config = config.changed(**{section: own}) if section else config.model_copy(update=own)
     if kept:
         print(
-            f"{config.name} keeps the defaults under which it was begun: {', '.join(kept)}. To "
-            "take today's, set them, or use another name.",
+            f"{config.name} keeps the {kind} under which it was begun: {', '.join(kept)}. To "
+            "take today's, set them yourself, or use another name.",
             file=sys.stderr,
         )
     return config

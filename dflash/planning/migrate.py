@@ -23,7 +23,7 @@ from dflash.errors import Damaged, HubFailure, UserError
 from dflash.planning.experiment import Experiment
 from dflash.planning.hashes import HashCache, short_hash
 from dflash.planning.keys import KEYED, InputHashes, costly_keys
-from dflash.planning.paths import Paths
+from dflash.planning.paths import STARTER, Paths
 from dflash.planning.pins import LISTING_VERSION, pins_in_use
 from dflash.planning.records import (
     TOKENIZATION_VERSION,
@@ -45,6 +45,35 @@ log = logging.getLogger(__name__)
 # The production overlays hold out so many conversations. At first they held out none, at this rate.
 OVERLAYS_HELD_OUT, OVERLAYS_RATE = 256, 1e-3
 
+# The shipped configs' costly settings that have changed: each in both releases, and today.
+_HEAD = {"drafter.architecture": ("dflash", "dflash2")}
+_SAMPLED = {"data.default_temperature": (0.0, 0.7)}
+_TEXT = _SAMPLED | {"data.self_prompts": (400_000, 250_000)}
+_ROWS = {"train.rows_per_step": (24, 12), "train.row_tokens": (12288, 20480)}
+RESHIPPED: dict[str, dict[str, tuple[Any, Any]]] = {
+    "config.yaml": {
+        "drafter.layers": (2, 1),
+        "drafter.block_size": (8, 4),
+        "train.steps": (280, 480),
+    },
+    "smollm2-gpu.yaml": {
+        **_HEAD,
+        **_SAMPLED,
+        "data.self_prompts": (4096, 12288),
+        "train.row_tokens": (5120, 10240),
+        "train.steps": (2500, 1250),
+    },
+    "qwen3-8b.yaml": {**_HEAD, **_TEXT, **_ROWS, "train.steps": (4000, 3000)},
+    "qwen3-8b-dspark.yaml": {**_TEXT, **_ROWS, "train.steps": (5700, 3000)},
+    "qwen3-30b-a3b.yaml": {**_HEAD, **_TEXT, **_ROWS, "train.steps": (4000, 3000)},
+    "qwen3.6-27b.yaml": {
+        **_HEAD,
+        **_TEXT,
+        "train.row_tokens": (6144, 10240),
+        "train.steps": (8000, 3000),
+    },
+}
+
 
 # Stored files, in today's form.
 
@@ -59,6 +88,17 @@ def defaults(saved: Mapping[str, Any]) -> dict[str, Any]:
     shipped = {f"data.{key}": data[key] for key in ("max_length", "max_new_tokens")}
     recorded = saved.get("defaults") or shipped
     return {key: recorded.get(key, value) for key, value in KEYED.items()}
+
+
+def began_earlier(kept_defaults: Mapping[str, Any]) -> bool:
+    """Whether an experiment with these defaults was begun by the first release or the second."""
+    return not kept_defaults["drafter.sliding_window"]
+
+
+def reshipped(config_file: Path) -> dict[str, tuple[Any, Any]]:
+    """What an upgrade changed in this file: nothing, unless it is one that today's code ships."""
+    changes, shipped = RESHIPPED.get(config_file.name), STARTER / "config" / config_file.name
+    return changes if changes and shipped.read_bytes() == config_file.read_bytes() else {}
 
 
 def progress(stored: Mapping[str, Any]) -> dict[str, Any]:

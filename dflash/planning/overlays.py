@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from dflash.config import Config
 from dflash.errors import UserError
+from dflash.planning.defaults import with_shipped_settings
 from dflash.system.secrets import hide
 
 MOST_VALUES = 100_000
@@ -31,7 +32,9 @@ def parse_config(settings: Mapping[str, Any]) -> Config:
 
 def read_config(paths: Sequence[Path]) -> Config:
     """Stack YAML files as Snakemake does: later ones win, key by key."""
-    return parse_config(reduce(overlaid, map(read_overlay, paths), {}))
+    overlays = list(map(read_overlay, paths))
+    config = parse_config(reduce(overlaid, overlays, {}))
+    return with_shipped_settings(config, [*zip(paths, overlays, strict=True)])
 
 
 def read_overlay(path: Path) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from pathlib import Path
 from dflash.catalog.stages import stages_with
 from dflash.errors import UserError
 
+STARTER = Path(__file__).parent.parent / "starter"  # in a clone, links to its own folders
 RESULTS = Path("results")
 SAVED = "stages/experiment.json"  # under results/<name>/
 ROUNDS = "rounds.json"  # there too, if that name is followed

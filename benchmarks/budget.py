@@ -22,13 +22,12 @@ from dflash.commands.guess import guess_supply
 from dflash.planning.budget import Plan, effective_tokens, plans_within
 from dflash.planning.records import GenerateRecord
 
-SHARES = 1, 1 / 2, 1 / 4
 OTHER_TEXT = (0.5, 0.75, 1.2)  # times the plan's
 
 
-def fit(task: Task, all_passes: list[float]) -> None:
+def fit(task: Task, shares: list[float], all_passes: list[float]) -> None:
     points, longest_first = [], sorted(all_passes, reverse=True)  # so none goes on from another
-    for share, passes in itertools.product(SHARES, longest_first):
+    for share, passes in itertools.product(shares, longest_first):
         settings = {"data": {"share": share}, "train": {"epochs": passes}}
         experiment = task.run(f"curve-{share}-{passes}", settings, "evaluate")
         tokens = GenerateRecord.read(experiment.paths).tokens
@@ -67,11 +66,12 @@ def main() -> None:
     parser.add_argument(
         "--passes", type=float, nargs="+", default=[10, 4, 1.5], help="of the curve"
     )
+    parser.add_argument("--shares", type=float, nargs="+", default=[1, 0.5, 0.25], help="of text")
     options = parser.parse_args()
     if options.budget:
         check(Task(options), options.budget, options.gpu)
     else:
-        fit(Task(options), options.passes)
+        fit(Task(options), options.shares, options.passes)
 
 
 if __name__ == "__main__":

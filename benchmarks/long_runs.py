@@ -16,14 +16,12 @@ from dataclasses import replace
 from functools import reduce
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import standard_task
 from distances import Teacher, trained_on_distance
 from standard_task import HOME, TESTS, Task
 
 from dflash.data.reader import Tally
-from dflash.drafter.recipe import RECIPES
 from dflash.engines.builtin import load_target
 from dflash.engines.decoder import SpeculativeDecoder
 from dflash.engines.interface import Request
@@ -41,24 +39,22 @@ from dflash.tokens.template import Template
 from dflash.training.metrics import read_metrics
 
 TEMPERATURES, PILOT_STEPS, SAMPLES = (0.0, 0.7, 1.0), 200, 2  # of each prompt, on a server
-SOONER = (0.15, 4), (0.4, 8)
 FEW, FEW_CALLS, OPENER_WORDS = HOME / "few.jsonl", 300, 8
 DEFAULT_OPENERS = read_config([Path("config/config.yaml")]).data.openers
 DISTANCE = "tv"  # see distances.py. Its steps are dearer than they need be, and get no pilot.
 SETTINGS: dict[str, dict[str, Any]] = {
-    **{name: {} for name in ("sooner", "like-theirs", DISTANCE)},
+    **{name: {} for name in ("like-theirs", DISTANCE)},
     **{recipe: {"train": {"recipe": recipe}} for recipe in ("fast", "faster")},
     **{head: {"drafter": {"architecture": head}} for head in ("dspark", "dflash2")},
     "wide": {"train": {"row_tokens": 10240}},
     "sampled": {"data": {"temperature": 0.7}},
     "hot": {"data": {"temperature": 1.0}},
-    "shallow": {"drafter": {"layers": 3}},
     # Only the target's own prompts, about as many tokens of each kind.
     "own": {"data": {"sources": [], "openers": DEFAULT_OPENERS, "self_prompts": 12288}},
     "own-bundled": {"data": {"sources": [], "openers": ["bundled"], "self_prompts": 8192}},
     "few": {"data": {"sources": [str(FEW)]}},  # a user who has few calls
 }
-ARMS = ["fast", "sooner", "sampled", "own", "own-bundled", "few", "few+like-theirs"]
+ARMS = ["fast", "sampled", "own", "own-bundled", "few", "few+like-theirs"]
 ARMS += ["sampled+tv", "dspark+wide+sampled", "dflash2+wide+sampled"]
 
 
@@ -72,9 +68,7 @@ def train(task: Task, changes: list[str], seed: int, steps: int) -> tuple[Experi
         openers = [" ".join(one.split()[:OPENER_WORDS]) for one in questions]
         settings = overlaid(settings, {"data": {"openers": openers}})
     teacher = DISTANCE in changes and Teacher(task.run(name, settings, "validate"))
-    loss = trained_on_distance(teacher) if teacher else nullcontext()
-    sooner = {key: replace(one, curriculum=SOONER) for key, one in RECIPES.items()}
-    with loss, patch.dict(RECIPES, sooner if "sooner" in changes else {}):
+    with trained_on_distance(teacher) if teacher else nullcontext():
         experiment = task.run(name, settings, "export")
     return experiment, read_metrics(experiment.paths.metrics)[-1]["seconds"]
 

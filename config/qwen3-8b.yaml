@@ -1,6 +1,6 @@
 # A production drafter for Qwen3-8B on eight GPUs: five run the target, three train the drafter.
 # Add your own prompts under data.sources, and lower self_prompts to match.
-# It takes 18 GPU-hours. More buy a better drafter: see `dflash-workflow estimate --budget`.
+# More GPU-hours buy a better drafter: see `dflash-workflow estimate --budget`.
 name: qwen3-8b
 target: {model: Qwen/Qwen3-8B, thinking: false}
 data:

@@ -14,7 +14,6 @@ import zlib
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import reduce
-from pathlib import Path
 from typing import Any
 
 import standard_task
@@ -30,7 +29,8 @@ from dflash.measure.counters import answer_on_vllm
 from dflash.measure.forcing import Text, teacher_forced
 from dflash.measure.scoring import acceptance
 from dflash.planning.experiment import Experiment
-from dflash.planning.overlays import overlaid, read_config
+from dflash.planning.overlays import overlaid, read_overlay
+from dflash.planning.paths import STARTER
 from dflash.system import machine
 from dflash.system.device import open_device
 from dflash.tokens.prompts import PromptReader
@@ -40,7 +40,7 @@ from dflash.training.metrics import read_metrics
 
 TEMPERATURES, PILOT_STEPS, SAMPLES = (0.0, 0.7, 1.0), 200, 2  # of each prompt, on a server
 FEW, FEW_CALLS, OPENER_WORDS = HOME / "few.jsonl", 300, 8
-DEFAULT_OPENERS = read_config([Path("config/config.yaml")]).data.openers
+DEFAULT_OPENERS = read_overlay(STARTER / "config/config.yaml")["data"]["openers"]
 DISTANCE = "tv"  # see distances.py. Its steps are dearer than they need be, and get no pilot.
 SETTINGS: dict[str, dict[str, Any]] = {
     **{name: {} for name in ("like-theirs", DISTANCE)},

@@ -14,12 +14,11 @@ import shapes
 import torch
 import workload
 from production import OVERLAYS
-from workload import DEVICE, GPU
+from workload import GPU
 
 from dflash.drafter.recipe import choose_schedule
 from dflash.drafter.spec import design_drafter
 from dflash.planning.overlays import read_config
-from dflash.target.head import EmbeddingAndHead
 from dflash.target.spec import shape_of
 from dflash.training.step import build_trainer
 
@@ -34,9 +33,8 @@ def main() -> None:
     own = (Path(f"config/{name}.yaml") for name in ("config", OVERLAYS[options.shape]))
     config = read_config([*own, *options.overlays])
     spec = design_drafter(config.drafter, shape_of(shapes.config(options.shape)), spare_token=16)
-    size = spec.vocab_size, spec.hidden_size
-    weights = (torch.randn(size, dtype=torch.bfloat16, device=DEVICE).mul_(0.02) for _ in range(2))
-    trainer, collator = build_trainer(config, spec, EmbeddingAndHead(*weights), None, GPU)
+    target = workload.random_embedding_and_head(spec)
+    trainer, collator = build_trainer(config, spec, target, None, GPU)
 
     schedule, seconds, updates = choose_schedule(config), {}, []
     for phase in schedule.phases:

@@ -19,7 +19,6 @@ from dflash.catalog.heads import HEADS
 from dflash.drafter.recipe import RECIPES, Phase, Recipe, Schedule
 from dflash.drafter.spec import DrafterSpec
 from dflash.system.device import use_compile_cache
-from dflash.target.head import EmbeddingAndHead
 from dflash.training.loader import Batch, Collator
 from dflash.training.step import Trainer, new_drafter
 
@@ -28,9 +27,7 @@ LR = 6e-4
 
 def build(spec: DrafterSpec, recipe: Recipe, fp8: bool) -> Trainer:
     torch.manual_seed(0)
-    shape = spec.vocab_size, spec.hidden_size
-    weights = (torch.randn(shape, dtype=torch.bfloat16, device=DEVICE).mul_(0.02) for _ in range(2))
-    target = EmbeddingAndHead(*weights)
+    target = workload.random_embedding_and_head(spec)
     return Trainer(new_drafter(spec, recipe, target.head), target, recipe, compiled=GPU, fp8=fp8)
 
 

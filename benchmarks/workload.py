@@ -12,6 +12,7 @@ import torch
 from dflash.drafter.spec import DrafterSpec
 from dflash.system import machine
 from dflash.system.device import open_device, synchronize
+from dflash.target.head import EmbeddingAndHead
 from dflash.tokens.shards import Document
 
 GPU = torch.cuda.is_available()
@@ -57,6 +58,12 @@ def random_target(layers: int = 36, **changes: Any) -> Any:
     )
     with DEVICE:
         return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def random_embedding_and_head(spec: DrafterSpec) -> EmbeddingAndHead:
+    shape = spec.vocab_size, spec.hidden_size
+    weights = (torch.randn(shape, dtype=torch.bfloat16, device=DEVICE).mul_(0.02) for _ in range(2))
+    return EmbeddingAndHead(*weights)
 
 
 def random_documents(count: int = SEQUENCES) -> list[Document]:

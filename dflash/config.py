@@ -5,6 +5,7 @@ A default may change: an experiment with stored work keeps its own (see planning
 
 import re
 import shlex
+from collections.abc import Mapping
 from datetime import datetime
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
 
@@ -536,3 +537,12 @@ class Config(Section):
         if problem := self.length_problem:
             raise ValueError(problem)
         return self
+
+
+def flat(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Flatten a config's sections into one dict with dotted keys."""
+    settings: dict[str, Any] = {}
+    for name, section in config.items():
+        pairs = section.items() if isinstance(section, dict) else [("", section)]
+        settings |= {f"{name}.{key}".rstrip("."): value for key, value in pairs}
+    return settings

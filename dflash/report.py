@@ -5,7 +5,7 @@ import time
 from dataclasses import asdict, replace
 from typing import Any
 
-from dflash.config import Config
+from dflash.config import Config, flat
 from dflash.drafter.recipe import choose_schedule
 from dflash.drafter.spec import DrafterSpec
 from dflash.engines.deployment import Deployment
@@ -28,7 +28,7 @@ from dflash.reporting import advice
 from dflash.reporting.card import public_names, write_card
 from dflash.reporting.data import write_data
 from dflash.reporting.decision import decide, edits, within_its_training
-from dflash.reporting.pages import flat, render_page, write_index
+from dflash.reporting.pages import render_page, write_index
 from dflash.reporting.refresh import refresh_of
 from dflash.reporting.serve_file import write_serve_file
 from dflash.reporting.tables import build_samples, build_tables, stage_figures, write_tables

@@ -8,7 +8,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from dflash.config import Config
+from dflash.config import Config, flat
 from dflash.planning import migrate
 from dflash.planning.keys import KEYED
 from dflash.planning.paths import RESULTS, SAVED, Paths
@@ -55,15 +55,14 @@ def with_shipped_settings(config: Config, layers: Sequence[Layer]) -> Config:
     """
     if not migrate.began_earlier(kept_defaults(config.name)):
         return config
-    last_run, earlier = read_json(RESULTS / config.name / SAVED)["config"], dict[str, Any]()
+    last_run, earlier = flat(read_json(RESULTS / config.name / SAVED)["config"]), dict[str, Any]()
     for path, overlay in layers:
         changes = migrate.reshipped(path) if path else {}
-        for section, own in overlay.items():
-            for name, value in own.items() if isinstance(own, Mapping) else []:
-                earlier.pop(key := f"{section}.{name}", None)
-                is_todays = key in changes and value == changes[key][1]
-                if is_todays and value != last_run[section].get(name):
-                    earlier[key] = changes[key][0]
+        settings = flat(overlay)
+        earlier = {key: then for key, then in earlier.items() if key not in settings}
+        for key, (then, today) in changes.items():
+            if settings.get(key) == today and last_run.get(key) != today:
+                earlier[key] = then
     return _keeping(config, earlier, "shipped settings")
 
 

@@ -12,7 +12,7 @@ import yaml
 
 from dflash.catalog.engines import BUILTIN, ENGINES
 from dflash.catalog.heads import HEADS
-from dflash.config import Config
+from dflash.config import Config, flat
 from dflash.engines.deployment import Deployment
 from dflash.errors import UserError, check_version
 from dflash.formats.provenance import Provenance
@@ -129,15 +129,6 @@ def write_index(results: Path) -> None:
         plots=plots,
     )
     write_text(results / "index.html", page)
-
-
-def flat(config: dict[str, Any]) -> dict[str, Any]:
-    """Flatten a config's sections into one dict with dotted keys."""
-    settings: dict[str, Any] = {}
-    for name, section in config.items():
-        pairs = section.items() if isinstance(section, dict) else [("", section)]
-        settings |= {f"{name}.{key}".rstrip("."): value for key, value in pairs}
-    return settings
 
 
 def _shown_settings(summary: dict[str, Any]) -> dict[str, str]:

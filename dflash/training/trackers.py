@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from dflash.config import flat
 from dflash.planning.experiment import Experiment
 from dflash.training.metrics import read_metrics
 
@@ -82,9 +83,9 @@ def _settings(experiment: Experiment) -> dict[str, Any]:
 
     Those that may hold a key or a prompt, such as a server's flags, are left out.
     """
-    sections = experiment.config.model_dump(include={"drafter", "train"})
-    flat = {f"{name}.{key}": value for name, own in sections.items() for key, value in own.items()}
-    return flat | {"target.model": experiment.config.target.model, "seed": experiment.config.seed}
+    config = experiment.config
+    settings = flat(config.model_dump(include={"drafter", "train"}))
+    return settings | {"target.model": config.target.model, "seed": config.seed}
 
 
 TRACKERS = {"wandb": _wandb, "mlflow": _mlflow}

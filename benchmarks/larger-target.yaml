@@ -1,4 +1,4 @@
-# The standard task for SmolLM2-1.7B, with the text that a quarter of an hour on an H100 buys.
+# The standard task for SmolLM2-1.7B, with more text. docs/performance.md has its figures.
 target: {model: HuggingFaceTB/SmolLM2-1.7B-Instruct}
 data:
   self_prompts: 20480
